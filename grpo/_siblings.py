@@ -1,16 +1,32 @@
-"""Imports our `rewards` package by its place, so that a `rewards.py` beside a user's script cannot hide it."""
+"""Lets our `rewards` package live beside a user's `rewards.py`, whichever of the two is imported first.
 
+If the user has one, the name `rewards` stays theirs. Our modules are still found, as Python looks up
+`rewards.scorer` among the loaded modules before it looks at `rewards`.
+"""
+
+import importlib
 import importlib.util
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-_spec = PathFinder.find_spec("rewards", [str(Path(__file__).parent.parent)])
-if _spec and _spec.loader and "rewards" not in sys.modules:
-    sys.modules["rewards"] = importlib.util.module_from_spec(_spec)
-    _spec.loader.exec_module(sys.modules["rewards"])
-if not hasattr(sys.modules.get("rewards"), "__path__"):
-    raise ImportError(
-        "Your module `rewards` has the name of a package that grpo needs. Rename it, or do not import it "
-        "yourself: name its function in the config, as rewards.py:NAME."
-    )
+_DRIVER_MODULES = ("rewards.scorer", "rewards.builtin_settings")  # with what they import, all that `grpo` uses
+
+
+def _load_ours() -> None:
+    ours = PathFinder.find_spec("rewards", [str(Path(__file__).parent.parent)])
+    theirs = sys.modules.get("rewards")
+    found = getattr(theirs, "__spec__", None) if theirs else importlib.util.find_spec("rewards")
+    if not ours or not ours.loader or (found and found.origin == ours.origin):
+        return
+    sys.modules["rewards"] = importlib.util.module_from_spec(ours)
+    try:
+        for name in _DRIVER_MODULES:
+            importlib.import_module(name)
+    finally:
+        del sys.modules["rewards"]
+        if theirs:
+            sys.modules["rewards"] = theirs
+
+
+_load_ours()

@@ -38,11 +38,11 @@ def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) 
         reward, length = _reward(settings, rollout), len(rollout.sample.token_ids)
         return None if reward is None else reward - overlong_penalty(settings.overlong, length, max_new_tokens)
 
-    trajectories = (Trajectory.from_sample(group.prompt.token_ids, rollout.sample) for rollout in group.rollouts)
+    trajectories = (Trajectory.from_sample(tuple(group.prompt.token_ids), rollout.sample) for rollout in group.rollouts)
     return ScoredGroup(tuple(trajectories), tuple(map(shaped, group.rollouts)))
 
 
-def batch_metrics(
+def shaping_metrics(
     settings: AlgorithmSettings, groups: list[Group], replaced: list[Group], max_new_tokens: int
 ) -> dict[str, float]:
     metrics = {"groups/equal_fraction": fmean(all_equal(settings, group) for group in groups)}

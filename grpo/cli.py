@@ -3,16 +3,16 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import grpo
-from grpo.config.loading import recipe_names
+from grpo.config.loading import load_config, recipe_names
 from grpo.experiments.lab_command import as_table, run_lab
-from grpo.terminal import say
+from grpo.terminal import printable, say
 
 app = typer.Typer(
     help="Train language models with GRPO or RLOO on verifiable rewards.",
@@ -32,9 +32,10 @@ Overrides = Annotated[
 ]
 
 
-def _print_result(work: Callable[[], Any], show: Callable[[Any], str] = json.dumps) -> None:
+def _print_result(work: Callable[[], Any], show: Callable[[Any], Iterable[str]] | None = None) -> None:
+    """`show` makes the lines to print. By default, the result is one line of JSON."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # a reward function may print
+        with contextlib.redirect_stdout(sys.stderr):  # a library may print
             result = work()
     except (grpo.InputError, grpo.RunError) as error:
         say(f"error: {error}", style="red")
@@ -42,7 +43,12 @@ def _print_result(work: Callable[[], Any], show: Callable[[Any], str] = json.dum
     except KeyboardInterrupt:
         say("Interrupted.")
         raise typer.Exit(130) from None
-    print(show(result))
+    for line in show(result) if show else _json_lines([result]):
+        print(line)
+
+
+def _json_lines(rows: Iterable[Any]) -> Iterable[str]:
+    return (json.dumps(row, default=str) for row in rows)
 
 
 @app.command()
@@ -67,6 +73,40 @@ def evaluate(config: ConfigArgument, overrides: Overrides = None) -> None:
     _print_result(lambda: grpo.evaluate(config, overrides or []))
 
 
+@app.command()
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    rows: Annotated[bool, typer.Option("--rows", help="Print each training row as read, as JSON.")] = False,
+) -> None:
+    """Try the config, the data and the rewards, without loading weights."""
+
+    def work() -> Iterable[str]:
+        settings = load_config(config, overrides or [])
+        from grpo.commands.check import run_check
+
+        report, read = run_check(settings)
+        if rows:
+            say("\n".join(report))
+        return _json_lines(read) if rows else map(printable, report)
+
+    _print_result(work, iter)
+
+
+@app.command()
+def score(
+    config: ConfigArgument,
+    file: Annotated[
+        Path, typer.Argument(help="Rows with a `completion` beside the data's columns, or a run's samples.")
+    ],
+    overrides: Overrides = None,
+) -> None:
+    """Try the rewards on saved completions. Prints one JSON object for each row."""
+    from grpo.commands.score import run_score
+
+    _print_result(lambda: run_score(load_config(config, overrides or []), file), _json_lines)
+
+
 @app.command("kl-lab")
 def kl_lab(
     language: Annotated[Path | None, typer.Option(help="A language file. By default, a built-in one.")] = None,
@@ -76,4 +116,4 @@ def kl_lab(
 ) -> None:
     """Show exactly where each KL term converges, on a language small enough to enumerate."""
     figure = out or (None if as_json else Path("kl-lab.png"))
-    _print_result(lambda: run_lab(language, beta, figure), json.dumps if as_json else as_table)
+    _print_result(lambda: run_lab(language, beta, figure), None if as_json else lambda rows: [as_table(rows)])

@@ -3,6 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
+from rewards.records import RewardError, RewardSetupError
+from rollout_workers.errors import ActorError, StaleSampleError
+
 
 class InputError(ValueError):
     """The config, data, model or rewards cannot work. Raised before training starts. Exit status 2."""
@@ -15,10 +18,6 @@ class RunError(RuntimeError):
 @contextlib.contextmanager
 def public_errors() -> Iterator[None]:
     """Gives the errors of `rewards` and `rollout_workers`, which cannot import ours, their public type."""
-    from rewards.records import RewardError, RewardSetupError
-    from rollout_workers.actor import ActorError
-    from rollout_workers.pool import StaleSampleError
-
     try:
         yield
     except RewardSetupError as error:

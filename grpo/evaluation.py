@@ -3,8 +3,9 @@
 import math
 from statistics import fmean
 
+from grpo.config.schema import EvalSettings
 from grpo.plan import Plan
-from grpo.rollouts import Group, Rollout, describe, draw, score
+from grpo.rollouts import Group, describe, draw, score
 from rollout_workers.pool import Pool
 
 
@@ -13,20 +14,24 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def run_evaluation(plan: Plan, pool: Pool) -> tuple[dict[str, float | None], list[Group]]:
-    settings = plan.config.eval
+def run_evaluation(plan: Plan, pool: Pool, steps_done: int) -> tuple[dict[str, float | None], list[Group]]:
+    settings, prompts = plan.config.eval, [prompt for share in plan.held_out for prompt in share.prompts]
     # Every evaluation of a run has the same seeds, so a change in the result is a change in the policy.
-    samples = draw(pool, plan.eval_prompts, plan.eval_sampling, plan.config.train.seed, "eval")
-    groups = score(plan.scorer, plan.model.tokenizer, plan.eval_prompts, samples)
-    judge = settings.pass_reward or plan.config.rewards[0].title
-
-    def passes(rollout: Rollout) -> bool:
-        value = rollout.score.parts[judge]
-        return value is not None and value >= settings.pass_threshold
-
-    counts = [sum(map(passes, group.rollouts)) for group in groups]
+    stream = (plan.config.train.seed, "eval")
+    groups = score(plan, prompts, draw(pool, prompts, plan.eval_sampling, *stream), steps_done, *stream)
+    counts = [_passes(settings, group) for group in groups]
     metrics: dict[str, float | None] = {
         f"pass@{k}": fmean(pass_at_k(settings.samples, count, k) for count in counts)
         for k in sorted({1, *settings.pass_at, settings.samples})
     }
-    return metrics | describe(groups) | {"prompts": len(groups)}, groups
+    for source in [share.source.title for share in plan.held_out if len(plan.held_out) > 1]:
+        own = [count for count, group in zip(counts, groups, strict=True) if group.source == source]
+        metrics[f"source/{source}/pass@1"] = fmean(own) / settings.samples
+    return metrics | describe(groups, len(plan.held_out) > 1) | {"prompts": len(groups)}, groups
+
+
+def _passes(settings: EvalSettings, group: Group) -> int:
+    labels = group.prompt.problem.layout.rewards
+    judge = settings.pass_reward if settings.pass_reward in labels else labels[0]
+    scores = [rollout.score for rollout in group.rollouts if judge not in rollout.score.failures]
+    return sum((value := result.parts[judge]) is not None and value >= settings.pass_threshold for result in scores)

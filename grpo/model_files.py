@@ -52,10 +52,17 @@ class ModelFiles:
                 "Check the spelling and the network. A gated model needs `hf auth login`."
             ) from error
 
-    def fetch_weights(self) -> int:
-        """Downloads them if need be, and returns the number of parameters."""
+    def check_weights(self) -> None:
+        """As far as that can be done without a download."""
+        if self.is_local:
+            self.count_parameters()
+
+    def fetch_weights(self) -> None:
         if not self.is_local:
             self._download(["*.safetensors"], revision=self.folder.name)
+        self.count_parameters()
+
+    def count_parameters(self) -> int:
         count = 0
         for path in self.folder.glob("*.safetensors"):
             try:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from grpo.config.schema import Config
-from grpo.data.loading import load_prompts
-from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.data.loading import Share
 from grpo.errors import InputError
+from grpo.inputs import load_inputs
 from grpo.model_files import ModelFiles
 from grpo.placement import Placement, place, usable_cores
 from grpo.sync import PROBE_LENGTH
@@ -22,10 +22,9 @@ from rollout_workers.records import EngineSpec, Sampling
 class Plan:
     config: Config
     model: ModelFiles
-    parameters: int
     scorer: Scorer
-    train_prompts: list[Prompt]
-    eval_prompts: list[Prompt]
+    train: list[Share]
+    held_out: list[Share]
     sampling: Sampling
     eval_sampling: Sampling
     placement: Placement
@@ -33,32 +32,27 @@ class Plan:
     spec: EngineSpec
 
     def summary(self) -> str:
-        counts = {"training": len(self.train_prompts), "held-out": len(self.eval_prompts)}
+        counts = {"training": _count(self.train), "held-out": _count(self.held_out)}
         prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         how = f"{self.engine}, {self.spec.dtype}, {self.spec.device}"
         return f"{self.config.model.name} ({how}) with {prompts} prompts"
 
 
-def make_plan(config: Config, notify: Callable[[str], None], *, training: bool) -> Plan:
+def _count(shares: list[Share]) -> int:
+    return sum(len(share.prompts) for share in shares)
+
+
+def make_plan(config: Config, scorer: Scorer, notify: Callable[[str], None], *, training: bool) -> Plan:
     rollout = config.rollout
     placement = place(rollout.workers, training, torch.cuda.device_count(), usable_cores())
     engine = _choose_engine(rollout.engine, placement.device, notify)
-    scorer = Scorer(config.rewards)
-    model = ModelFiles(config.model.name)
-    encoder = PromptEncoder(config.data, model.tokenizer)
+    model, train, held_out = load_inputs(config, scorer, notify, training)
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
-
-    train_prompts, eval_prompts = [], []
-    if training:
-        limit = _prompt_limit(config, model, "rollout", sampling)
-        train_prompts = load_prompts(encoder, scorer, notify, held_out=False, max_tokens=limit)
-    if config.data.eval:
-        limit = _prompt_limit(config, model, "eval", eval_sampling)
-        rows = config.eval.max_prompts
-        eval_prompts = load_prompts(encoder, scorer, notify, held_out=True, max_tokens=limit, max_rows=rows)
-
-    lengths = [len(prompt.token_ids) + sampling.max_new_tokens for prompt in train_prompts]
-    lengths += [len(prompt.token_ids) + eval_sampling.max_new_tokens for prompt in eval_prompts]
+    lengths = [
+        max(len(prompt.token_ids) for prompt in share.prompts) + how.max_new_tokens
+        for shares, how in ((train, sampling), (held_out, eval_sampling))
+        for share in shares
+    ]
     per_step = math.ceil(config.train.prompts_per_step / rollout.workers) * rollout.group_size
     has_bfloat16 = placement.device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
     default_dtype = "bfloat16" if has_bfloat16 else "float32"
@@ -73,10 +67,9 @@ def make_plan(config: Config, notify: Callable[[str], None], *, training: bool) 
     return Plan(
         config=config,
         model=model,
-        parameters=model.fetch_weights(),
         scorer=scorer,
-        train_prompts=train_prompts,
-        eval_prompts=eval_prompts,
+        train=train,
+        held_out=held_out,
         sampling=sampling,
         eval_sampling=eval_sampling,
         placement=placement,
@@ -111,15 +104,3 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
         top_p=held_out.top_p,
         top_k=held_out.top_k,
     )
-
-
-def _prompt_limit(config: Config, model: ModelFiles, section: str, sampling: Sampling) -> int | None:
-    if model.context is None:
-        return config.data.max_prompt_tokens
-    room = model.context - sampling.max_new_tokens
-    if room < 1:
-        raise InputError(
-            f"{section}.max_new_tokens is {sampling.max_new_tokens}, which leaves no room for a prompt in "
-            f"the model's context of {model.context} tokens. Lower it."
-        )
-    return min(room, config.data.max_prompt_tokens or room)

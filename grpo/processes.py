@@ -46,7 +46,7 @@ def training_processes(plan: Plan, logs: Path) -> Iterator[tuple[Pool, Actor]]:
         settings=config.learner,
     )
     # Room for two copies of the weights, as Ray frees the last one only in the background.
-    with _pool(plan, logs, 2 * plan.parameters * getattr(torch, spec.dtype).itemsize) as pool:
+    with _pool(plan, logs, 2 * plan.model.count_parameters() * getattr(torch, spec.dtype).itemsize) as pool:
         learner = Actor("learner", plan.placement.learner, logs, Learner, spec)
         try:
             gather([actor.started for actor in [learner, *pool.actors]])

@@ -1,14 +1,15 @@
 """Prompts to samples to scores, and the figures that describe them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
-from typing import Any
 
+from grpo.attempts import attempts_at
 from grpo.data.prompts import Prompt
+from grpo.plan import Plan
 from grpo.seeds import derive_seed
-from rewards.records import Attempt, Score
-from rewards.scorer import Scorer
+from rewards.records import Progress, Score
 from rollout_workers.pool import Pool
 from rollout_workers.records import Request, Sample, Sampling
 
@@ -25,37 +26,54 @@ class Group:
     prompt: Prompt
     rollouts: list[Rollout]
 
+    @property
+    def source(self) -> str:
+        return self.prompt.problem.layout.source.title
+
 
 def draw(pool: Pool, prompts: Sequence[Prompt], sampling: Sampling, *stream: object) -> list[list[Sample]]:
     """Seeds come from `stream` and a prompt's place in the list, never from the worker that draws it."""
-    requests = [Request(prompt.token_ids, derive_seed(*stream, i)) for i, prompt in enumerate(prompts)]
+    requests = [Request(tuple(prompt.token_ids), derive_seed(*stream, i)) for i, prompt in enumerate(prompts)]
     return pool.generate(requests, sampling)
 
 
-def score(scorer: Scorer, tokenizer: Any, prompts: Sequence[Prompt], samples: list[list[Sample]]) -> list[Group]:
-    def one(prompt: Prompt, sample: Sample) -> Rollout:
-        # Only the stop token is left out: other special tokens, such as <think>, are part of the answer.
-        shown = sample.token_ids[:-1] if sample.finished else sample.token_ids
-        text = tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        attempt = Attempt(text, sample.token_ids, sample.finished, prompt.content, prompt.answer, prompt.row.columns)
-        return Rollout(sample, text, scorer.score(attempt))
+def score(
+    plan: Plan, prompts: Sequence[Prompt], samples: list[list[Sample]], steps_done: int, *stream: object
+) -> list[Group]:
+    attempts = [
+        attempts_at(prompt, [(s.token_ids, s.finished) for s in group], plan.model.tokenizer, derive_seed(*stream, i))
+        for i, (prompt, group) in enumerate(zip(prompts, samples, strict=True))
+    ]
+    scores = plan.scorer.score(attempts, Progress(steps_done, plan.config.train.steps))
+    return [
+        Group(prompt, [Rollout(sample, seen.completion, given) for sample, seen, given in zip(*members, strict=True)])
+        for prompt, *members in zip(prompts, samples, attempts, scores, strict=True)
+    ]
 
-    return [Group(p, [one(p, sample) for sample in group]) for p, group in zip(prompts, samples, strict=True)]
 
-
-def describe(groups: Sequence[Group]) -> dict[str, float | None]:
+def describe(groups: Sequence[Group], by_source: bool) -> dict[str, float | None]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
+    values: defaultdict[str, list[float | None]] = defaultdict(list)
+    for group in groups:
+        for result in (rollout.score for rollout in group.rollouts):
+            for name, value in (result.parts | result.extras).items():
+                values[f"reward/{name}"].append(value)
+            for label in result.parts:
+                values[f"failed/{label}"].append(label in result.failures)
+            if by_source:
+                values[f"source/{group.source}/reward"].append(result.total)
     totals = [rollout.score.total for rollout in rollouts if rollout.score.total is not None]
-    metrics = {
-        "reward/mean": fmean(totals) if totals else None,
+    return {
+        "reward/mean": _mean(totals),
         "reward/std": pstdev(totals) if totals else None,
-    }
-    for title in rollouts[0].score.parts:
-        values = [value for rollout in rollouts if (value := rollout.score.parts[title]) is not None]
-        metrics[f"reward/{title}"] = fmean(values) if values else None
-    return metrics | {
+        **{name: _mean(found) for name, found in values.items()},
         "unscored/fraction": 1 - len(totals) / len(rollouts),
         "length/mean": fmean(len(rollout.sample.token_ids) for rollout in rollouts),
         "length/max": max(len(rollout.sample.token_ids) for rollout in rollouts),
         "truncated/fraction": fmean(not rollout.sample.finished for rollout in rollouts),
     }
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

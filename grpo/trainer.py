@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from grpo.batching import batch_metrics, fill_batch, for_learner
+from grpo.batching import fill_batch, for_learner, shaping_metrics
 from grpo.data.order import Stream
 from grpo.display import Display
 from grpo.evaluation import run_evaluation
@@ -26,7 +26,8 @@ class Trainer:
         self.plan, self.pool, self.learner, self.folder, self.display = plan, pool, learner, folder, display
         self.config = plan.config
         self.sync = WeightSync(pool, learner, plan.engine, plan.spec.dtype, plan.config.sync.max_logprob_gap)
-        self.prompts = Stream(plan.train_prompts, plan.config.train.seed)
+        weights = [share.source.weight for share in plan.train]
+        self.prompts = Stream([share.prompts for share in plan.train], weights, plan.config.train.seed)
         self.health = Health()
         self.result = RunResult(folder.path, folder.path / "model", metrics=[], evaluations=[])
         self.times: dict[str, float] = {}
@@ -55,8 +56,8 @@ class Trainer:
             self.sync.check_gap(learned["sync/logprob_gap"], step)
             with self.timed("sync"):
                 self.sync.push(version=step)
-        shaping = batch_metrics(algorithm, groups, replaced, self.plan.sampling.max_new_tokens)
-        metrics = describe(groups + replaced) | shaping | learned | self.times
+        shaping = shaping_metrics(algorithm, groups, replaced, self.plan.sampling.max_new_tokens)
+        metrics = describe(groups + replaced, len(self.plan.train) > 1) | shaping | learned | self.times
         self.folder.log_step(step, metrics, groups, replaced)
         self.result.metrics.append({"step": step, **metrics})
         self.display.step(step, metrics)
@@ -70,7 +71,7 @@ class Trainer:
         with self.timed("sample"):
             samples = draw(self.pool, prompts, plan.sampling, self.config.train.seed, *stream)
         with self.timed("reward"):
-            return score(plan.scorer, plan.model.tokenizer, prompts, samples)
+            return score(plan, prompts, samples, step - 1, self.config.train.seed, *stream)
 
     def verify(self) -> None:
         if reason := self.learner.call("plain_path_reason").result():
@@ -80,9 +81,9 @@ class Trainer:
         self.sync.self_test(vocabulary, self.plan.spec.max_length, self.plan.sampling.temperature)
 
     def evaluate(self, step: int) -> None:
-        if self.plan.eval_prompts:
+        if self.plan.held_out:
             self.display.phase("evaluating")
-            metrics, groups = run_evaluation(self.plan, self.pool)
+            metrics, groups = run_evaluation(self.plan, self.pool, step)
             self.folder.log_evaluation(step, metrics, groups)
             self.result.evaluations.append({"step": step, **metrics})
             self.display.evaluation(step, metrics)

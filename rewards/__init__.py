@@ -1,4 +1,4 @@
-"""Scoring completions: the built-in rewards, users' own functions, and their weighted sum.
+"""Scoring completions: the built-in rewards, users' own functions, and the processes that they run in.
 
-Internal to the trainer. Nothing here imports torch, Ray, `grpo` or `rollout_workers`.
+Internal to the trainer. Nothing here imports Ray, `grpo` or `rollout_workers`, and only a reward model imports torch.
 """

@@ -1,61 +1,112 @@
-"""From a reward's settings to its function."""
+"""In a reward process: from where a reward is said to be, to something that can be called."""
 
-import hashlib
 import importlib
 import importlib.util
+import inspect
+import os
+import pickle
+import re
 import sys
-import traceback
+import sysconfig
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.exact_match import exact_match
 from rewards.records import RewardSetupError
-from rewards.settings import RewardSettings
 
 
-def load_reward(settings: RewardSettings, files: dict[str, ModuleType]) -> Callable[..., Any]:
-    """`files` holds the files that were run already, so that two rewards from one file share its state."""
-    if settings.name == "math":
-        from rewards.math_reward import math_reward  # sympy is slow to import
+def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
+    """`source` is a built-in's module:name, an entry point's group and name, a pickle, or a config's `function`."""
+    arguments = _with_environment(arguments)
+    if kind == "built-in":
+        module, _, name = source.partition(":")
+        return getattr(importlib.import_module(f"rewards.builtin.{module}"), name)(**arguments)
+    # From here on the name `rewards` is free for the user's own file or package. Ours stays in use.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "rewards"]:
+        del sys.modules[name]
+    if kind == "entry point":
+        found = entry_points(group=source[0])[source[1]].load()
+    else:
+        found = pickle.loads(source) if kind == "object" else _find(source)
+    if not inspect.isclass(found) and not arguments:
+        return found
+    signature = inspect.signature(found)
+    try:
+        (signature.bind if inspect.isclass(found) else signature.bind_partial)(**arguments)
+    except TypeError as error:
+        raise RewardSetupError(f"its `settings` do not fit {signature}: {error}") from error
+    reward = found(**arguments) if inspect.isclass(found) else partial(found, **arguments)
+    if not callable(reward):
+        raise RewardSetupError("the class has no __call__ method. Add one, which scores a sample")
+    return reward
 
-        return partial(math_reward, require_box=settings.require_box)
-    if settings.name == "exact_match":
-        return partial(exact_match, ignore_case=settings.ignore_case)
-    source, _, name = str(settings.function).rpartition(":")
-    if source not in files:
-        files[source] = _import(source)
-    module = files[source]
-    function = getattr(module, name, None)
-    if not callable(function):
+
+def _with_environment(value: Any) -> Any:
+    """Fills in ${NAME}, so that a secret need not stand in a config."""
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise RewardSetupError(f"its settings use ${{{match[1]}}}. Set that environment variable")
+        return os.environ[match[1]]
+
+    if isinstance(value, dict):
+        return {key: _with_environment(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_environment(item) for item in value]
+    return re.sub(r"\$\{([A-Z_][A-Z0-9_]*)\}", fill, value) if isinstance(value, str) else value
+
+
+def _find(function: str) -> Any:
+    source, _, name = function.rpartition(":")
+    module = _run_file(Path(source)) if source.endswith(".py") else _import(source)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise RewardSetupError(f"{source} has no function {name!r}. It defines: {', '.join(own) or 'none'}")
-    return function
+    return found
 
 
-def _import(source: str) -> ModuleType:
-    if source.endswith(".py") and not Path(source).is_file():
-        raise RewardSetupError(f"The reward file {source} does not exist. Check the path in `function`")
+def _import(name: str) -> ModuleType:
     try:
-        return _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
-            raise RewardSetupError(
-                f"No module named {source} is installed. For a file, write {source}.py:NAME"
-            ) from error
-        raise RewardSetupError(f"Importing {source} failed:\n{traceback.format_exc(limit=-3)}") from error
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise RewardSetupError(f"no module named {name} is installed. For a file, write {name}.py:NAME") from error
+        raise
+
+
+def _put_on_path(folders: list[Path]) -> None:
+    """Neighbours come before installed packages, as for a script, but never before the standard library."""
+    library = os.path.dirname(sysconfig.get_path("stdlib"))
+    standard = [entry for entry in sys.path if entry.startswith(f"{library}/python") and "-packages" not in entry]
+    sys.path[:] = dict.fromkeys([*standard, *map(str, folders), *sys.path])
+    # A folder without __init__.py is a package only if no other has its name, and ours does.
+    for folder in (folders[0] / "rewards", folders[0]):
+        loose = folder.name == "rewards" and folder.is_dir() and not (folder / "__init__.py").exists()
+        if loose and not (folders[0] / "rewards.py").exists():
+            sys.modules.setdefault("rewards", ModuleType("rewards")).__path__ = [str(folder)]
 
 
 def _run_file(path: Path) -> ModuleType:
-    # A name of its own, so that a user's `rewards.py` does not replace this package.
-    name = f"_reward_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file():
+        raise RewardSetupError(f"the file {path} does not exist. Check the path in `function`")
+    root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():  # so that relative imports work
+        root, names = root.parent, [root.name, *names]
+    _put_on_path([root, path.parent])
+    if names and all(map(str.isidentifier, names)) and names[0] not in sys.modules:
+        top = importlib.util.find_spec(names[0])
+        if top and top.origin and Path(top.origin) in (root / f"{names[0]}.py", root / names[0] / "__init__.py"):
+            return importlib.import_module(".".join(names))
+    # Its own name is taken (math.py), or is no module's name.
+    spec = importlib.util.spec_from_file_location("_reward_file", path)
     assert spec is not None  # as for any .py path
     assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # last: its neighbours can be imported, and hide no package
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -1,91 +1,108 @@
 """The weighted sum of a config's rewards."""
 
-import inspect
+import contextlib
 import math
-import traceback
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, Self
 
-from rewards.loader import load_reward
-from rewards.records import Attempt, RewardError, RewardSetupError, Score
+from rewards.failures import EVASIVE, Watch, explain, stand_in
+from rewards.part import Part
+from rewards.records import FIELDS, Attempt, Outcome, Progress, RewardSetupError, Score, Signature, find_column
 from rewards.settings import RewardSettings
 
-FIELDS = [field.name for field in fields(Attempt) if field.name != "columns"]
-
-
-class Part:
-    """One reward function, called with the arguments that it names."""
-
-    def __init__(self, settings: RewardSettings, function: Callable[..., Any]) -> None:
-        self.settings, self.function = settings, function
-        if inspect.iscoroutinefunction(function) or inspect.isclass(function):
-            raise RewardSetupError(f"The reward {settings.title} must be a plain function, not async or a class")
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if settings.name:  # a built-in's keyword-only parameters are its settings, never columns
-            named = [p for p in named if p.kind != p.KEYWORD_ONLY]
-        self.wants = {p.name for p in named}
-        self.needs = [p.name for p in named if p.default is p.empty]
-        self.wants_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
-
-    def __call__(self, attempt: Attempt) -> float | None:
-        if self.settings.require_finished and not attempt.finished:
-            return 0.0
-        offered = {**attempt.columns, **{name: getattr(attempt, name) for name in FIELDS}}
-        arguments = {name: value for name, value in offered.items() if self.wants_all or name in self.wants}
-        try:
-            value = self.function(**arguments)
-        except Exception as error:
-            raise self._failure(f"raised an error:\n{traceback.format_exc().rstrip()}", attempt) from error
-        if value is None:
-            return None
-        if not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0 or not math.isfinite(value):
-            raise self._failure(f"returned {value!r}. It must return a finite number, or None.", attempt)
-        return float(value)
-
-    def _failure(self, what: str, attempt: Attempt) -> RewardError:
-        return RewardError(
-            f"The reward {self.settings.title} {what}\nprompt: {attempt.prompt!r}\ncompletion: {attempt.completion!r}"
-        )
+Groups = Sequence[Sequence[Attempt]]
 
 
 class Scorer:
-    def __init__(self, settings: Sequence[RewardSettings]) -> None:
-        files: dict[str, ModuleType] = {}
-        self.parts = [Part(entry, load_reward(entry, files)) for entry in settings]
+    """A context manager. The rewards load in the background, each in processes of its own.
 
-    @property
-    def needs_answer(self) -> bool:
-        return any("answer" in part.needs for part in self.parts)
+    A `patient` scorer goes on whatever fails.
+    """
 
-    def check_columns(self, columns: Collection[str]) -> None:
+    def __init__(
+        self, settings: Sequence[RewardSettings], notify: Callable[[str], None], patient: bool = False
+    ) -> None:
+        self.parts: dict[str, Part] = {}
+        self.watches = {entry.title: Watch(entry, notify, patient) for entry in settings}
+        with contextlib.ExitStack() as stack:
+            for entry in settings:
+                self.parts[entry.title] = Part(entry, notify)
+                stack.callback(self.parts[entry.title].pool.close)
+            self._closing = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.close()
+
+    def signatures(self, labels: Collection[str] | None = None) -> dict[str, Signature]:
+        return {label: part.pool.signature for label, part in self.parts.items() if labels is None or label in labels}
+
+    def check_columns(self, labels: Collection[str], columns: Collection[str], source: str) -> None:
         """Refuses a reward that asks for something that this data cannot give it."""
-        offered = list(dict.fromkeys([*FIELDS, *columns]))
-        for part in self.parts:
-            for name in part.needs:
-                if name not in offered:
+        for label, signature in self.signatures(labels).items():
+            for name in signature.needs:
+                if name not in FIELDS and not find_column(name, columns):
+                    own = FIELDS if signature.form == "sample" else ()
                     raise RewardSetupError(
-                        f"The reward {part.settings.title} asks for {name!r}, which the data does not have. "
-                        f"A reward scores one sample, and its parameters may be: {', '.join(offered)}"
+                        f"The reward {label} (called in {signature.form} form) asks for {name!r}, which {source} does "
+                        f"not have. Its parameters may be: {', '.join(dict.fromkeys([*own, *columns]))}"
                     )
 
-    def can_read(self, answer: Any) -> bool:
-        """Whether the rewards could ever be earned against this gold answer."""
-        if self.needs_answer and answer is None:
-            return False
-        built_in = {part.settings.name for part in self.parts}
-        if "exact_match" in built_in and (isinstance(answer, list | dict) or answer != answer):  # NaN
-            return False
-        if "math" in built_in:
-            from rewards.math_reward import read_gold
+    def unreadable(self, labels: Collection[str], rows: Sequence[tuple[Any, Mapping[str, Any]]]) -> dict[int, str]:
+        """Of answers with their rows' columns: where some reward has no gold that it can use, and that gold's name."""
+        found: dict[int, str] = {}
+        for label, signature in self.signatures(labels).items():
+            if "answer" in signature.needs:
+                found |= {i: "answer" for i, (answer, _) in enumerate(rows) if answer is None}
+            if name := signature.gold:
+                golds = [answer if name == "answer" else row.get(find_column(name, row) or "") for answer, row in rows]
+                found |= {i: name for i, fine in enumerate(self.parts[label].readable(golds)) if not fine}
+        return dict(sorted(found.items()))
 
-            return read_gold(answer) is not None
-        return True
+    def score(self, groups: Groups, progress: Progress) -> list[list[Score]]:
+        """A group is the samples of one prompt."""
+        asked = {label: [[a for a in group if self._asks(label, a)] for group in groups] for label in self.parts}
+        coming = {label: part.score(asked[label], progress) for label, part in self.parts.items()}
+        outcomes = {label: self._collect(label, asked[label], coming[label]) for label in self.parts}
+        results = {label: iter(self._with_stand_ins(label, batch)) for label, batch in outcomes.items()}
 
-    def score(self, attempt: Attempt) -> Score:
-        values = [part(attempt) for part in self.parts]
-        pairs = list(zip(self.parts, values, strict=True))
-        weighted = [part.settings.weight * v for part, v in pairs if v is not None and part.settings.weight]
-        return Score(math.fsum(weighted) if weighted else None, {p.settings.title: v for p, v in pairs})
+        def result(label: str, attempt: Attempt) -> Outcome:
+            return next(results[label]) if self._asks(label, attempt) else Outcome(0.0)
+
+        return [
+            [self._total({label: result(label, a) for label in self.parts if label in a.rewards}) for a in group]
+            for group in groups
+        ]
+
+    def _asks(self, label: str, attempt: Attempt) -> bool:
+        return label in attempt.rewards and (attempt.finished or not self.parts[label].settings.require_finished)
+
+    def _collect(self, label: str, groups: Groups, coming: Iterator[Outcome]) -> list[Outcome]:
+        batch: list[Outcome] = []
+        for group in groups:
+            outcomes = list(islice(coming, len(group)))
+            self.watches[label].group(group, outcomes)
+            batch += outcomes
+        self.watches[label].batch(batch)
+        return batch
+
+    def _with_stand_ins(self, label: str, batch: list[Outcome]) -> list[Outcome]:
+        settings = self.parts[label].settings
+        examples = {outcome.failure: outcome for outcome in batch if outcome.failure}
+        values = {kind: stand_in(settings, example, batch) for kind, example in examples.items()}
+        return [Outcome(values[o.failure], {}, o.failure, explain(settings, o)) if o.failure else o for o in batch]
+
+    def _total(self, outcomes: dict[str, Outcome]) -> Score:
+        counted = [(w, outcome) for label, outcome in outcomes.items() if (w := self.parts[label].settings.weight)]
+        weighted = [weight * outcome.value for weight, outcome in counted if outcome.value is not None]
+        withdrawn = any(outcome.failure and outcome.value is None for _, outcome in counted)
+        evasive = any(outcome.failure in EVASIVE for _, outcome in counted)
+        return Score(
+            total=math.fsum(weighted) if weighted and (evasive or not withdrawn) else None,
+            parts={label: outcome.value for label, outcome in outcomes.items()},
+            extras={f"{label}/{name}": v for label, outcome in outcomes.items() for name, v in outcome.extras.items()},
+            failures={label: outcome.detail for label, outcome in outcomes.items() if outcome.failure},
+        )

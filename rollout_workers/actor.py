@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
-class ActorError(RuntimeError):
-    """A rollout worker or the learner raised an error, or died."""
+from rollout_workers.errors import ActorError
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rollout_workers.actor import Actor, Call, Resources, gather
 from rollout_workers.engine import Engine
+from rollout_workers.errors import StaleSampleError
 from rollout_workers.records import EngineSpec, Request, Sample, Sampling
 from rollout_workers.transport import RawTensor, from_raw
 
@@ -20,10 +21,6 @@ class Worker:
 
     def load_weights(self, raw: dict[str, RawTensor], version: int) -> None:
         self.engine.load_weights(from_raw(raw), version)
-
-
-class StaleSampleError(RuntimeError):
-    """A sample was drawn with other weights than the last that were sent."""
 
 
 class Pool:

@@ -5,11 +5,9 @@ import shutil
 import pytest
 
 import grpo
-from grpo.config.loading import load_config
 from grpo.placement import place
-from grpo.plan import make_plan
 from rollout_workers.actor import Resources
-from tests.support.runs import needs_vllm, tiny_config
+from tests.support.runs import needs_vllm, plan_for, tiny_config
 
 
 @pytest.mark.parametrize(
@@ -41,7 +39,7 @@ def test_an_incomplete_model_folder_is_refused(tiny, tmp_path, pattern, message)
 def test_without_vllm_auto_means_transformers_and_says_so(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("grpo.plan.vllm_installed", lambda: False)
     config, notices = tiny_config(tiny(), tmp_path), []
-    assert make_plan(load_config(config), notices.append, training=True).engine == "transformers"
+    assert plan_for(config, notify=notices.append).engine == "transformers"
     assert "vLLM is not installed" in notices[0]
     with pytest.raises(grpo.InputError, match="not installed"):
         grpo.train(config, ["rollout.engine=vllm"])
@@ -56,11 +54,11 @@ def test_a_vllm_that_is_built_for_another_device_is_not_used(tiny, tmp_path, mon
 
 def test_evaluation_has_sampling_settings_of_its_own(tiny, tmp_path):
     overrides = ["rollout.temperature=0.8", "eval.top_p=0.9", "eval.max_new_tokens=50", "eval.max_prompts=5"]
-    plan = make_plan(load_config(tiny_config(tiny(), tmp_path), overrides), print, training=True)
+    plan = plan_for(tiny_config(tiny(), tmp_path), overrides)
     assert (plan.sampling.samples, plan.sampling.top_p, plan.sampling.max_new_tokens) == (7, 1, 6)
     assert (plan.eval_sampling.samples, plan.eval_sampling.top_p, plan.eval_sampling.temperature) == (4, 0.9, 0.8)
-    assert len(plan.eval_prompts) == 5
-    assert plan.spec.max_length == len(plan.eval_prompts[0].token_ids) + 50
+    assert len(plan.held_out[0].prompts) == 5
+    assert plan.spec.max_length == len(plan.held_out[0].prompts[0].token_ids) + 50
 
 
 @pytest.mark.parametrize(

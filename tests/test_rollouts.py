@@ -1,17 +1,20 @@
 import itertools
 import math
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
-from grpo.batching import batch_metrics, fill_batch, for_learner
+from grpo.batching import fill_batch, for_learner, shaping_metrics
+from grpo.data.problems import Layout, Problem
 from grpo.data.prompts import Prompt
-from grpo.data.rows import Row
+from grpo.data.settings import Source
 from grpo.evaluation import pass_at_k
+from grpo.learner.settings import TrainSettings
 from grpo.objective.settings import AlgorithmSettings
 from grpo.rollouts import score
+from rewards.builtin_settings import parse_reward
 from rewards.scorer import Scorer
-from rewards.settings import RewardSettings
 from rollout_workers.records import Sample
 from tests.support.learning import make_learner, record_gradients
 from tests.support.tiny import END, EOS, make_tokenizer
@@ -21,8 +24,11 @@ AB = 4
 
 def scored(*completions):
     samples = [Sample(ids, (0.0,) * len(ids), "stop" if ids[-1] in (EOS, END) else "length", 0) for ids in completions]
-    prompt = Prompt(Row(1, {}), "p", "ab", (1, 20))
-    return score(Scorer([RewardSettings(name="exact_match")]), make_tokenizer(), [prompt], [samples])[0]
+    layout = Layout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
+    with Scorer([parse_reward({"name": "exact_match"})], print) as scorer:
+        model, config = SimpleNamespace(tokenizer=make_tokenizer()), SimpleNamespace(train=TrainSettings())
+        plan = SimpleNamespace(scorer=scorer, model=model, config=config)
+        return score(plan, [Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))], [samples], 0)[0]
 
 
 def test_the_sampled_ids_reach_the_learner_and_the_reward_sees_their_text():
@@ -48,7 +54,7 @@ def test_overlong_samples_are_penalised_softly_or_masked():
     group = scored((AB, EOS), (*[9] * 7, EOS), (*[9] * 8, EOS), (*[9] * 9, EOS), (9,) * 10)
     dapo, masking = AlgorithmSettings(name="dapo"), AlgorithmSettings(overlong={"mask_truncated": True})
     assert for_learner(dapo, group, 10).rewards == (1, 0, -0.25, -0.5, -0.5)
-    assert batch_metrics(dapo, [group], [], 10)["overlong/penalty"] == 1.25 / 5
+    assert shaping_metrics(dapo, [group], [], 10)["overlong/penalty"] == 1.25 / 5
     assert for_learner(masking, group, 10).rewards == (1, 0, 0, 0, None)
 
 

@@ -8,11 +8,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from grpo.config.keys import holds_text
+from grpo.config.paths import anchor_paths
 from grpo.config.problems import explain, nearest
 from grpo.config.schema import Config
-from grpo.config.yaml_text import parse_yaml
-from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES
+from grpo.config.yaml_text import parse_yaml, read_yaml
+from grpo.data.settings import spell_out_sources
 from grpo.errors import InputError
+from rewards.builtin_settings import spell_out_reward
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -25,7 +27,7 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+def load_config(source: ConfigSource, overrides: Iterable[str] = (), rewards: Any = None) -> Config:
     """Checks a YAML file, a shipped recipe or a mapping, with `key=value` overrides on top.
 
     Raises InputError, naming each key that is wrong. Paths in the result are absolute.
@@ -36,14 +38,19 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         settings = _copy(source)
     else:
         path = _find(os.fspath(source))
-        settings = parse_yaml(path.read_bytes(), str(path))
+        settings = read_yaml(path)
         if not isinstance(settings, dict):
             raise InputError(f"{path} must hold keys and values, with at least model, data and rewards.")
         settings = _copy(settings)  # so that an override changes only one use of a YAML alias
-        _anchor_paths(settings, path.absolute().parent)
+        _spell_out(settings)
+        anchor_paths(settings, path.absolute().parent)
+    if rewards is not None:
+        settings["rewards"] = _copy(rewards if isinstance(rewards, list | tuple) else [rewards])
+    _spell_out(settings)
     for key, value in _parse_overrides(overrides).items():
         _assign(settings, key, value)
-    _anchor_paths(settings, Path.cwd())
+        _spell_out(settings)
+    anchor_paths(settings, Path.cwd())
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -70,6 +77,16 @@ def _copy(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _spell_out(settings: dict[str, Any]) -> None:
+    """Turns short forms into lists of mappings, so that an override can reach into them."""
+    data, rewards = settings.get("data"), settings.get("rewards")
+    for key in ("train", "eval"):
+        if isinstance(data, dict) and data.get(key) is not None:
+            data[key] = spell_out_sources(data[key])
+    if isinstance(rewards, list):
+        settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
+
+
 def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for override in overrides:
@@ -79,7 +96,7 @@ def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
         if key in parsed:
             raise InputError(f"{key} is overridden twice. Keep one.")
         # Text is taken as typed: YAML would read `{question}` as a mapping and `007` as 7.
-        parsed[key] = text if holds_text(key) and text != "null" else parse_yaml(text, key)
+        parsed[key] = text if holds_text(key, text) and text != "null" else parse_yaml(text, key)
     return parsed
 
 
@@ -106,26 +123,3 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
         elif node[slot] is None:
             node[slot] = [] if key.split(".")[depth + 1].isdecimal() else {}
         node = node[slot]
-
-
-def _anchor_paths(settings: dict[str, Any], base: Path) -> None:
-    """Makes paths absolute. Anything of the wrong type is left for validation to explain."""
-
-    def absolute(path: str) -> str:
-        return os.path.abspath(base / os.path.expanduser(path))
-
-    def text(section: Any, key: str) -> str:
-        value = section.get(key) if isinstance(section, dict) else None
-        return value if isinstance(value, str) else ""
-
-    for section, key in (("model", "name"), ("data", "train"), ("data", "eval")):
-        name = text(settings.get(section), key)
-        explicit = name.startswith((".", "~")) or name.lower().endswith(FILE_SUFFIXES)
-        if name and name != ARITHMETIC and (explicit or os.path.exists(base / name)):  # or else a hub id
-            settings[section][key] = absolute(name)
-    if text(settings, "output_dir"):
-        settings["output_dir"] = absolute(settings["output_dir"])
-    for reward in settings["rewards"] if isinstance(settings.get("rewards"), list) else []:
-        file, _, function = text(reward, "function").rpartition(":")
-        if file.endswith(".py"):
-            reward["function"] = f"{absolute(file)}:{function}"

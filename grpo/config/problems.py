@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from grpo.config.keys import all_keys, choices, without_positions
+from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, without_positions
 
 
 def explain(error: ValidationError) -> str:
@@ -36,14 +36,19 @@ def nearest_key(key: str) -> str:
 def _explain(problem: ErrorDetails) -> str:
     key, given, kind = ".".join(map(str, problem["loc"])), problem["input"], problem["type"]
     field = all_keys().get(without_positions(key))
+    if kind == "extra_forbidden" and field and key.startswith("rewards."):
+        owners = [name for name, settings in REWARD_KINDS.items() if problem["loc"][-1] in settings.model_fields]
+        return f"{key}: this is a setting of {' and '.join(owners)} rewards only. Remove it."
     if kind == "extra_forbidden" and field:
         return f"{key}: in a file or a mapping, keys are nested. Dotted keys are for overrides."
     if kind == "extra_forbidden":
         if isinstance(given, dict) and given:  # a misspelt section: name the whole key
             key = f"{key}.{next(iter(given))}"
-        return f"{key}: unknown key. The nearest valid one is {nearest_key(key)}."
+        own = " A setting of your own function or class goes under `settings`." * key.startswith("rewards.")
+        return f"{key}: unknown key. The nearest valid one is {nearest_key(key)}.{own}"
     if kind == "missing":
-        inner = [k for k, f in all_keys().items() if k.startswith(f"{key}.") and f.is_required()]
+        inner = [k for k, f in all_keys().items() if k.rpartition(".")[0] == key and f.is_required()]
+        inner = [] if key in ("rewards", *SOURCE_KEYS) else inner
         return f"{(inner or [key])[0]}: required, and not given."
     if kind == "value_error":
         reason = str(problem["ctx"]["error"])

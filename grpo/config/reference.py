@@ -6,7 +6,10 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from grpo.config.keys import all_keys, choices, section_type
+from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, section_type
+from grpo.config.schema import Config
+from grpo.data.settings import Source
+from rewards.settings import RewardSettings
 
 MARKER = "<!-- What follows is written by `python -m grpo.config.reference docs/config.md`. -->\n"
 HEADER = "| key | default | allowed | meaning |\n|---|---|---|---|"
@@ -15,13 +18,49 @@ BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 def with_tables(page: str) -> str:
     lines = [page.partition(MARKER)[0] + MARKER.rstrip()]
-    for key, field in all_keys().items():
+    for key, field in Config.model_fields.items():
         section = section_type(field)
-        if "." not in key:
-            lines += [f"\n## `{key}`\n", *([f"{section.__doc__}\n"] if section else []), HEADER]
-        if not section:
-            lines.append(_row(key.replace("rewards.", "rewards.N."), field))
+        lines += [f"\n## `{key}`\n", *([f"{section.__doc__}\n"] if section else []), HEADER]
+        if section is RewardSettings:
+            lines += _reward_rows()
+        elif section:
+            inner = all_keys(section, f"{key}.").items()
+            lines += [_row(k, f) for k, f in inner if k in SOURCE_KEYS or not (section_type(f) or _in_source(k))]
+        else:
+            lines.append(_row(key, field))
+        if key == "data":
+            lines += [
+                "\n### A source\n",
+                "An entry of `data.train` or `data.eval`. A text stands for its `path`.\n",
+                HEADER,
+            ]
+            lines += [_row(f"data.train.N.{name}", inner) for name, inner in Source.model_fields.items()]
     return "\n".join(lines) + "\n"
+
+
+def _in_source(key: str) -> bool:
+    return key.rpartition(".")[0] in SOURCE_KEYS
+
+
+def _reward_rows() -> list[str]:
+    """The common keys, then those that each kind adds or gives another default."""
+    common = RewardSettings.model_fields
+    lines = [_row(f"rewards.N.{name}", field) for name, field in common.items()]
+    for title, kind in REWARD_KINDS.items():
+        own = {name: f for name, f in kind.model_fields.items() if name not in common}
+        changed = [
+            f"`{n}: {f.default:g}`"
+            for n, f in kind.model_fields.items()
+            if n in common and f.default != common[n].default
+        ]
+        if own:
+            lines += [
+                f"\n### Rewards: {title}\n",
+                *[f"Its defaults are {', '.join(changed)}.\n"] * bool(changed),
+                HEADER,
+            ]
+            lines += [_row(f"rewards.N.{name}", field) for name, field in own.items()]
+    return lines
 
 
 def _row(key: str, field: FieldInfo) -> str:

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from grpo.data.settings import DataSettings
 from grpo.learner.settings import LearnerSettings, TrainSettings
 from grpo.objective.settings import AlgorithmSettings
 from grpo.section import Section
+from rewards.builtin_settings import parse_reward
 from rewards.settings import RewardSettings
 from rollout_workers.settings import MIN_TEMPERATURE, RolloutSettings
 
@@ -27,7 +28,9 @@ class EvalSettings(Section):
     """Evaluation on `data.eval`: before training, during it and after it."""
 
     every: int = Field(25, ge=0, description="Steps between evaluations. 0 is before and after only.")
-    max_prompts: int | None = Field(None, ge=1, description="Use only the first so many prompts.")
+    max_prompts: int | None = Field(
+        None, ge=1, description="Use only the first so many prompts, taken from the sources in turn."
+    )
     samples: int = Field(1, ge=1, description="Samples for each prompt (n).")
     pass_at: list[Annotated[int, Field(ge=1)]] = Field(
         [], description="Further k to report pass@k for, besides 1 and n."
@@ -37,7 +40,7 @@ class EvalSettings(Section):
     top_k: int = Field(0, ge=0, description="Sample among the k likeliest tokens. 0 is off.")
     max_new_tokens: int | None = Field(None, ge=1, description="By default, `rollout.max_new_tokens`.")
     pass_reward: str | None = Field(
-        None, description="The label of the reward that decides a pass. By default, the first."
+        None, description="The label of the reward that decides a pass. By default, a source's first."
     )
     pass_threshold: float = Field(1.0, description="The least that reward gives a pass, before weighting.")
 
@@ -77,7 +80,7 @@ class Config(Section):
 
     model: ModelSettings
     data: DataSettings
-    rewards: list[RewardSettings] = Field(min_length=1)
+    rewards: list[Annotated[SerializeAsAny[RewardSettings], BeforeValidator(parse_reward)]] = Field(min_length=1)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
@@ -106,4 +109,14 @@ class Config(Section):
         labels = [reward.title for reward in self.rewards]
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels)}")
+        weights = {reward.title: reward.weight for reward in self.rewards}
+        for key in ("train", "eval"):
+            for place, source in enumerate(getattr(self.data, key) or []):
+                if unknown := set(source.rewards or []) - set(labels):
+                    raise ValueError(
+                        f"data.{key}.{place}.rewards: {min(unknown)!r} is not the label of an entry under `rewards`. "
+                        f"There are: {', '.join(labels)}"
+                    )
+                if not any(weights[label] for label in source.rewards or labels):
+                    raise ValueError(f"data.{key}.{place}.rewards: each has a weight of 0. Add one that counts")
         return self

@@ -1,11 +1,17 @@
 """YAML as people expect it: `1e-6` is a number, and a repeated key is an error."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from grpo.errors import InputError
+from grpo.text_files import find_encoding
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 50_000  # with every alias written out
 
 _EXPONENT = (
     "tag:yaml.org,2002:float",
@@ -26,8 +32,15 @@ _Loader.add_implicit_resolver(*_EXPONENT)
 _Dumper.add_implicit_resolver(*_EXPONENT)
 
 
-def parse_yaml(text: str | bytes, where: str) -> Any:
+def read_yaml(path: Path) -> Any:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Is it the right file?")
+    return parse_yaml(path.read_text(find_encoding(path, None, "Save it as UTF-8.")), str(path))
+
+
+def parse_yaml(text: str, where: str) -> Any:
     try:
+        _check_limits(text, where)
         _refuse_repeats(yaml.compose(text, _Loader), "", where, set())
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -43,6 +56,31 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
 
 def dump_yaml(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _check_limits(text: str, where: str) -> None:
+    """From the parser's events, before anything is built: a few lines of aliases can stand for billions of values."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # the number of values under each, and their depth
+    opened: list[tuple[str | None, int]] = []  # each unclosed collection's anchor, and the count at its start
+    deepest, count = [0], 0
+    for event in yaml.parse(text, _Loader):
+        place = f"{where}, line {getattr(event.start_mark, 'line', 0) + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor in (anchor for anchor, _ in opened):
+                raise InputError(f"{place}: the alias *{event.anchor} is inside its own anchor. Write the value out.")
+            size, depth = anchors.get(event.anchor, (1, 0))
+            count, deepest[-1] = count + size, max(deepest[-1], depth)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            deepest.append(0)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, start), depth = opened.pop(), deepest.pop() + 1
+            anchors[anchor], deepest[-1] = (count - start + 1, depth), max(deepest[-1], depth)
+        count += not isinstance(event, yaml.CollectionStartEvent)
+        if count > MAX_VALUES:
+            raise InputError(f"{place}: with its aliases written out, over the limit of {MAX_VALUES:,} values.")
+        if len(opened) + deepest[-1] > MAX_DEPTH:
+            raise InputError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
 def _refuse_repeats(node: yaml.Node | None, prefix: str, where: str, visited: set[int]) -> None:

@@ -1,63 +1,99 @@
-"""A source's usable prompts: read, checked against the rewards, encoded, and within the length limit."""
+"""A config's usable prompts: read, checked against the rewards, encoded, and within the length limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice, zip_longest
 
+from grpo.data.holdout import choose_held_out, fingerprint, overlap
+from grpo.data.problems import Problem, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
-from grpo.data.rows import Row, read_rows
-from grpo.data.settings import DataSettings
-from grpo.data.template import check_template
+from grpo.data.settings import DataSettings, Source
+from grpo.data.sources import read_source
 from grpo.errors import InputError
 from rewards.scorer import Scorer
 
+Notify = Callable[[str], None]
 
-def load_prompts(
-    encoder: PromptEncoder,
-    scorer: Scorer,
-    notify: Callable[[str], None],
-    *,
-    held_out: bool,
-    max_tokens: int | None,
-    max_rows: int | None = None,
-) -> list[Prompt]:
-    settings = encoder.settings
-    source = str(settings.eval if held_out else settings.train)
-    rows = read_rows(settings, held_out)[:max_rows]
-    _check_columns(rows, source, settings, scorer)
-    prompts = [encoder.encode(row, source) for row in rows]
+LONGEST_TOKEN = 200  # characters; a text of more than this for each allowed token is not even tokenized
 
-    def keep(usable: Callable[[Prompt], bool], fault: str, fix: str) -> list[Prompt]:
-        dropped = {prompt.row.number: None for prompt in prompts if not usable(prompt)}
-        if len(dropped) == len(prompts):
-            raise InputError(f"Every row of {source} has {fault}. {fix}")
-        if dropped:
-            listed = ", ".join(map(str, list(dropped)[:10])) + (", …" if len(dropped) > 10 else "")
-            notify(f"Dropped {len(dropped)} of {len(rows)} rows of {source}, for {fault}: rows {listed}. {fix}")
-        return [prompt for prompt in prompts if prompt.row.number not in dropped]
 
-    prompts = keep(
-        lambda prompt: scorer.can_read(prompt.answer),
-        "a missing or unreadable answer",
-        "Check data.answer_field.",
-    )
-    return keep(
-        lambda prompt: max_tokens is None or len(prompt.token_ids) <= max_tokens,
+@dataclass
+class Share:
+    """What one source gives to training, or to evaluation."""
+
+    source: Source
+    problems: list[Problem]  # all that were read
+    prompts: list[Prompt] = field(default_factory=list)  # those that are used
+    dropped: dict[Problem, str] = field(default_factory=dict)
+
+
+def read_shares(data: DataSettings, scorer: Scorer, notify: Notify, training: bool) -> tuple[list[Share], list[Share]]:
+    """For training and for evaluation, as yet without prompts."""
+
+    def read(source: Source, held_out: bool) -> Share:
+        tables = read_source(source, data, held_out, notify)
+        return Share(source, [problem for table in tables for problem in read_problems(table, source, scorer, notify)])
+
+    train = [read(source, False) for source in data.sources(False)] if training or data.eval_fraction else []
+    held_out = [read(source, True) for source in data.sources(True)]
+    if data.eval_fraction:
+        chosen = set().union(*(choose_held_out(share.problems, data.eval_fraction) for share in train))
+        for share in train:
+            held_out.append(Share(share.source, [p for p in share.problems if fingerprint(p) in chosen]))
+            share.problems = [p for p in share.problems if fingerprint(p) not in chosen]
+    elif train and held_out:
+        evaluated = [problem for share in held_out for problem in share.problems]
+        if leaked := overlap((problem for share in train for problem in share.problems), evaluated):
+            notify(
+                f"{len(leaked):,} of {len(evaluated):,} evaluation prompts also occur in training, which flatters the "
+                f"evaluation: {_named(leaked)}. Remove them from one, or use data.eval_fraction."
+            )
+    return train if training else [], held_out
+
+
+def keep_first(shares: list[Share], count: int | None) -> list[Share]:
+    """`count` problems in all, taken from the sources in turn."""
+    in_turn = filter(None, chain.from_iterable(zip_longest(*(share.problems for share in shares))))
+    kept = set(islice(in_turn, count))
+    cut = (Share(share.source, [problem for problem in share.problems if problem in kept]) for share in shares)
+    return [share for share in cut if share.problems]
+
+
+def prepare(share: Share, encoder: PromptEncoder, scorer: Scorer, max_tokens: int | None, notify: Notify) -> None:
+    """Fills in the share's prompts, and what is dropped."""
+
+    def drop(problems: Sequence[Problem], fault: str, fix: str) -> None:
+        share.dropped |= dict.fromkeys(problems, fault)
+        if len(share.dropped) == len(share.problems):
+            which = "Every row" if len(problems) == len(share.problems) else "Every remaining row"
+            raise InputError(f"{which} of {share.source.path} has {fault}. {fix}")
+        if problems:
+            notify(f"Dropped {len(problems):,} of {len(share.problems):,} rows, for {fault}: {_named(problems)}. {fix}")
+
+    if not share.problems:
+        raise InputError(f"data.eval_fraction leaves no row of {share.source.path} for training. Lower it.")
+    golds = scorer.unreadable(share.problems[0].layout.rewards, [(p.answer, p.cells) for p in share.problems])
+    for name in dict.fromkeys(golds.values()):
+        fix = "Check data.answer_field." if name == "answer" else "docs/rewards.md says what it must hold."
+        fault = "a missing or unreadable answer" if name == "answer" else f"a missing or unreadable `{name}`"
+        drop([share.problems[i] for i, gold in golds.items() if gold == name], fault, fix)
+
+    limit = max_tokens or float("inf")
+    usable = [problem for problem in share.problems if problem not in share.dropped]
+    plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
+    share.prompts = [prompt for prompt in encoder.encode(plausible) if len(prompt.token_ids) <= limit]
+    fitting = {prompt.problem for prompt in share.prompts}
+    drop(
+        [problem for problem in usable if problem not in fitting],
         f"a prompt of over {max_tokens} tokens",
         "The limit is data.max_prompt_tokens, or the model's context less max_new_tokens.",
     )
 
 
-def _check_columns(rows: list[Row], source: str, settings: DataSettings, scorer: Scorer) -> None:
-    columns = {name for row in rows for name in row.columns}
-    needed = {"prompt_field": settings.prompt_field}
-    if scorer.needs_answer:
-        needed["answer_field"] = settings.answer_field
-    for key, name in needed.items():
-        if name not in columns:
-            raise InputError(
-                f"{source} has no column {name!r}. Set data.{key} to one of: {', '.join(sorted(columns))}."
-            )
-    if settings.prompt_template is not None:
-        check_template(settings.prompt_template, columns, settings.prompt_field, settings.answer_field)
-    scorer.check_columns(sorted(columns))
-    for row in rows:  # as in a table, a cell that a row leaves out is empty
-        row.columns.update(dict.fromkeys(columns - row.columns.keys()))
+def _named(problems: Sequence[Problem]) -> str:
+    files = (
+        f"{layout.name}, {layout.unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+        for layout, run in groupby(problems[:10], lambda problem: problem.layout)
+        if (numbers := [str(problem.number) for problem in run])
+    )
+    return "; ".join(files) + (", …" if len(problems) > 10 else "")

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Generic, TypeVar
 
 from grpo.seeds import derive_seed
@@ -10,20 +11,26 @@ T = TypeVar("T")
 
 
 class Stream(Generic[T]):
-    """The items, pass after pass. Each pass is shuffled anew, and none is cut short."""
+    """A weighted mix of sources, each read pass after pass. Each pass is shuffled anew, and none is cut short."""
 
-    def __init__(self, items: Sequence[T], seed: int) -> None:
-        self.items, self.seed = items, seed
-        self.position = 0  # all of the state
-        self._order: tuple[int, list[int]] = (-1, [])
+    def __init__(self, sources: Sequence[Sequence[T]], weights: Sequence[float | None], seed: int) -> None:
+        pooled = None in weights
+        self.sources = [[item for source in sources for item in source]] if pooled else sources
+        self.weights = [Fraction(1)] if pooled else [Fraction(str(weight)) for weight in weights]
+        self.seed = seed
+        self.positions = [0] * len(self.sources)  # all of the state
+        self._orders: dict[int, tuple[int, list[int]]] = {}
 
     def take(self, count: int) -> list[T]:
-        self.position += count
-        return [self._at(position) for position in range(self.position - count, self.position)]
+        return [self._next() for _ in range(count)]
 
-    def _at(self, position: int) -> T:
-        size = len(self.items)
-        epoch, offset = divmod(position, size)
-        if self._order[0] != epoch:
-            self._order = (epoch, random.Random(derive_seed(self.seed, "order", epoch)).sample(range(size), size))
-        return self.items[self._order[1][offset]]
+    def _next(self) -> T:
+        # The source that is furthest behind its share, so that every step has the mix, and not only their average.
+        number = min(range(len(self.sources)), key=lambda i: (2 * self.positions[i] + 1) / self.weights[i])
+        items = self.sources[number]
+        epoch, offset = divmod(self.positions[number], len(items))
+        self.positions[number] += 1
+        if self._orders.get(number, (-1,))[0] != epoch:
+            seed = derive_seed(self.seed, "order", epoch, *[number] * (number > 0))
+            self._orders[number] = (epoch, random.Random(seed).sample(range(len(items)), len(items)))
+        return items[self._orders[number][1][offset]]

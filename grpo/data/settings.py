@@ -1,13 +1,16 @@
 """The `data` section of a config."""
 
-from typing import Self
+import codecs
+from pathlib import PurePath
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from grpo.section import Section
 
 ARITHMETIC = "arithmetic"
-FILE_SUFFIXES = (".jsonl", ".parquet")
+GYM_PREFIX = "reasoning-gym:"
+FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 class ArithmeticSettings(Section):
@@ -24,16 +27,77 @@ class ArithmeticSettings(Section):
         return self
 
 
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "".encode(codecs.lookup(name or "utf-8").name)
+    except LookupError:
+        raise ValueError(f"{name!r} is no text encoding. Examples are utf-8, cp1251 and shift_jis") from None
+    return name
+
+
+Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
+INHERITED = ("subset", "encoding", "prompt_field", "answer_field", "prompt_template", "system_prompt")
+_OWN = "In place of `data`'s."
+
+
+class Source(Section):
+    """One entry of a mix."""
+
+    path: str = Field(min_length=1, description="A file, a pattern, a folder, a hub id or a generated task.")
+    label: str | None = Field(
+        None, pattern=r"^[\w.-]+$", description="Its name in the metrics. By default, from `path`."
+    )
+    weight: float | None = Field(
+        None, gt=0, description="Its share of the prompts, against the others' weights. Without any, rows are pooled."
+    )
+    rewards: list[str] | None = Field(
+        None, min_length=1, description="The labels of those that score it. By default, all."
+    )
+    settings: dict[str, JsonValue] = Field({}, description="A reasoning-gym task's own, such as `size`.")
+    subset: str | None = Field(None, description=_OWN)
+    split: str | None = Field(None, description=_OWN)
+    encoding: Encoding = Field(None, description=_OWN)
+    prompt_field: str | None = Field(None, description=_OWN)
+    answer_field: str | None = Field(None, description=_OWN)
+    prompt_template: str | None = Field(None, description=_OWN)
+    system_prompt: str | None = Field(None, description=_OWN)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.settings and not self.path.startswith(GYM_PREFIX):
+            raise ValueError(f"only a {GYM_PREFIX} task has settings. Remove them")
+        return self
+
+    @property
+    def title(self) -> str:
+        path = PurePath(self.path.removeprefix(GYM_PREFIX))
+        name = path.stem if path.suffix.lower() in FILE_SUFFIXES else path.name
+        return self.label or name.strip("*?-_.") or path.parent.name
+
+
+def spell_out_sources(value: Any) -> list[Any]:
+    """A source may be cut down to its path, and a list to its only source."""
+    return [{"path": e} if isinstance(e, str) else e for e in (value if isinstance(value, list) else [value])]
+
+
 class DataSettings(Section):
     """Where the problems come from, and how they become prompts."""
 
-    train: str = Field(min_length=1, description="A `.jsonl` or `.parquet` file, a hub data set's id, or `arithmetic`.")
-    eval: str | None = Field(None, min_length=1, description="The same, for held-out evaluation.")
-    subset: str | None = Field(None, description="Hub data sets only: the subset, such as `main`.")
-    train_split: str = Field("train", description="Hub data sets only: the split of `data.train`.")
-    eval_split: str = Field("test", description="Hub data sets only: the split of `data.eval`.")
-    prompt_field: str = Field("prompt", description="The column with a text, or a list of chat messages.")
-    answer_field: str = Field("answer", description="The column that rewards receive as `answer`.")
+    train: list[Source] = Field(min_length=1, description="A [source](data.md#sources), or a list of them to mix.")
+    eval: list[Source] | None = Field(None, min_length=1, description="The same, for held-out evaluation.")
+    eval_fraction: float | None = Field(
+        None, gt=0, lt=1, description="In place of `data.eval`: the share of each training source to hold out."
+    )
+    subset: str | None = Field(None, description="A hub data set's subset, such as `main`.")
+    train_split: str = Field("train", description="The split of `data.train`, where it has several.")
+    eval_split: str = Field("test", description="The split of `data.eval`, where it has several.")
+    encoding: Encoding = Field(None, description="Of a text file that is none of UTF-8, UTF-16 and Windows-1252.")
+    prompt_field: str | None = Field(
+        None, description="The column with a text, or a list of chat messages. By default, [found](data.md#columns)."
+    )
+    answer_field: str | None = Field(
+        None, description="The column that rewards receive as `answer`; `a.b` reaches inside one. By default, found."
+    )
     prompt_template: str | None = Field(
         None, description="Wraps the prompt, or a chat's last user message: `Solve this. {prompt}`."
     )
@@ -49,11 +113,36 @@ class DataSettings(Section):
     )
     arithmetic: ArithmeticSettings = Field(default_factory=ArithmeticSettings)
 
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return None if value is None else spell_out_sources(value)
+
+    @field_serializer("train", "eval")
+    def _as_written(self, sources: list[Source] | None) -> Any:
+        entries = [source.model_dump(exclude_defaults=True) for source in sources or []]
+        return entries[0]["path"] if [len(entry) for entry in entries] == [1] else entries or None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.chat is False and self.system_prompt is not None:
+        if self.chat is False and any(s.system_prompt is not None for s in self.sources(False) + self.sources(True)):
             raise ValueError(
                 "data.system_prompt needs a chat template, but data.chat is false. Remove one, "
                 "or put the text into data.prompt_template"
             )
+        if self.eval and self.eval_fraction:
+            raise ValueError("data.eval and data.eval_fraction both say what to evaluate on. Set one to null")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("data.train gives only some of its sources a weight. Give each one, or none")
         return self
+
+    def sources(self, held_out: bool) -> list[Source]:
+        """With this section's settings filled in, and each with a label of its own."""
+        sources: list[Source] = []
+        for source in (self.eval or []) if held_out else self.train:
+            defaults = {name: getattr(self, name) for name in INHERITED if getattr(source, name) is None}
+            taken = source.title in [other.label for other in sources]
+            defaults["label"] = f"{source.title}-{len(sources)}" if taken else source.title
+            defaults["split"] = source.split or (self.eval_split if held_out else self.train_split)
+            sources.append(source.model_copy(update=defaults))
+        return sources

@@ -90,16 +90,19 @@ class RunFolder:
 def _sample_rows(groups: Sequence["Group"], **more: Any) -> list[dict[str, Any]]:
     return [
         {
-            "row": group.prompt.row.number,
-            "prompt": group.prompt.content,
-            "answer": group.prompt.answer,
+            "source": group.source,
+            "row": group.prompt.problem.number,
+            "prompt": group.prompt.problem.content,
+            "answer": group.prompt.problem.answer,
             "completion": rollout.text,
             "reward": rollout.score.total,
-            "rewards": rollout.score.parts,
+            "rewards": rollout.score.parts | rollout.score.extras,
+            "failures": rollout.score.failures,
             "length": len(rollout.sample.token_ids),
             "finish_reason": rollout.sample.finish_reason,
             "weights_version": rollout.sample.weights_version,
             **more,
+            "completion_ids": rollout.sample.token_ids,
         }
         for group in groups
         for rollout in group.rollouts

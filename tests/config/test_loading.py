@@ -29,7 +29,6 @@ def test_defaults(load):
     config = load()
     assert (config.algorithm.name, config.algorithm.kl.term, config.algorithm.kl.beta) == ("grpo", "k3-as-loss", 0.04)
     assert (config.train.epochs, config.train.minibatches, config.train.schedule) == (1, 1, "constant")
-    assert (config.data.prompt_field, config.data.answer_field) == ("prompt", "answer")
 
 
 def test_an_exponent_is_a_number_in_a_file_and_in_an_override(load):
@@ -56,8 +55,8 @@ def test_paths_are_relative_to_the_file_or_to_the_current_folder(load, tmp_path,
     here.mkdir()
     monkeypatch.chdir(here)
     config = load(MINIMAL + "output_dir: out", "data.eval=test.jsonl", "rewards.1.function=mine.py:f")
-    assert (config.data.train, config.output_dir) == (str(tmp_path / "train.jsonl"), str(tmp_path / "out"))
-    assert (config.data.eval, config.rewards[1].function) == (str(here / "test.jsonl"), f"{here}/mine.py:f")
+    assert (config.data.train[0].path, config.output_dir) == (str(tmp_path / "train.jsonl"), str(tmp_path / "out"))
+    assert (config.data.eval[0].path, config.rewards[1].function) == (str(here / "test.jsonl"), f"{here}/mine.py:f")
     assert config.model.name == "org/model"
 
 
@@ -138,8 +137,56 @@ def test_an_unknown_recipe_names_the_nearest():
 
 
 @pytest.mark.parametrize(
-    "code", ["import grpo.cli; grpo.api.load_config('quickstart')", "import rewards.scorer, rewards.math_reward"]
+    "code",
+    [
+        "import grpo.cli; grpo.api.load_config('quickstart')",
+        "import rewards.scorer, rewards.builtin.math_reward, grpo.commands.score",
+    ],
 )
 def test_checking_a_config_and_scoring_need_no_slow_import(code):
     report = "; import sys; print(*{'torch', 'ray', 'transformers', 'datasets', 'vllm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code + report], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28)), "50,000 values"),
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)), "50,000"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "32 levels"),
+        ("a: &a [*a]", "inside its own anchor"),
+        ("a: " + "[" * 100_000, "32 levels"),
+        ("#" * 2**21, "bytes"),
+    ],
+    ids=["aliases", "merges", "deep aliases", "cycle", "deep", "large"],
+)
+def test_yaml_that_would_never_finish_is_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_in_another_encoding_with_ordinary_aliases(tmp_path, encoding):
+    text = "model: {name: m}\r\ndata: {train: &t [a.csv], eval: *t, system_prompt: é}\r\nrewards: [math]\r\n"
+    (tmp_path / "a.yaml").write_bytes(text.encode(encoding))
+    data = load_config(tmp_path / "a.yaml", ["data.train.0.weight=2"]).data
+    assert (data.system_prompt, data.train[0].weight, data.eval[0].weight) == ("é", 2, None)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rewards.0.name=regex", "rewards.0.pattern: required"),
+        ("rewards.0.pattern=a", "a setting of regex rewards only"),
+        ("rewards.0={name: regex, pattern: '('}", "rewards.0.pattern: not a regular expression"),
+        ("rewards.0.on_failure=zero", "must be a number, worst, unscored or stop"),
+        ("data.train.0.rewards=[maths]", "'maths' is not the label"),
+        ("data.train=[{path: a.csv, weight: 1}, b.csv]", "only some of its sources a weight"),
+        ("data.eval_fraction=0.1", "Set one to null"),
+        ("data.encoding=klingon", "no text encoding"),
+    ],
+)
+def test_bad_rewards_and_sources_are_explained(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config("quickstart", [override])

@@ -1,8 +1,8 @@
 import pytest
 
 from grpo import InputError
+from grpo.data.problems import Layout, read_problem
 from grpo.data.prompts import PromptEncoder
-from grpo.data.rows import Row
 from grpo.data.settings import DataSettings
 from grpo.data.template import check_template, fill_template
 from tests.support.tiny import make_tokenizer
@@ -11,9 +11,10 @@ CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"},
 
 
 def rendered(prompt, tokenizer=None, **settings):
-    tokenizer = tokenizer or make_tokenizer()
-    encoder = PromptEncoder(DataSettings(train="x", **settings), tokenizer)
-    return tokenizer.decode(encoder.encode(Row(3, {"prompt": prompt, "topic": "sums"}), "file").token_ids)
+    tokenizer, data = tokenizer or make_tokenizer(), DataSettings(train="x", **settings)
+    layout = Layout("file", "row", (), data.sources(False)[0], (), ("prompt",), None)
+    problem = read_problem(layout, (3, {"prompt": prompt, "Topic": "sums"}))
+    return tokenizer.decode(list(next(PromptEncoder(data, tokenizer).encode([problem])).token_ids))
 
 
 def test_a_chat_prompt_has_one_bos_although_template_and_tokenizer_each_add_one():
@@ -47,7 +48,7 @@ def test_a_final_assistant_message_is_continued():
     assert rendered(CHAT[:2]) == "<s>user:a<end>assistant:b"
 
 
-@pytest.mark.parametrize("prompt", [None, "", " ", 5, [], [{"role": "user"}], ["hi"]])
+@pytest.mark.parametrize("prompt", [None, "", " ", 5, [], [{"role": "user"}], ["hi"], "\ud83d"])
 def test_what_is_no_prompt_is_refused_with_its_row(prompt):
     with pytest.raises(InputError, match="file, row 3"):
         rendered(prompt)

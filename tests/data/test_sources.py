@@ -1,82 +1,126 @@
-import re
+"""From rows to the prompts that are trained on: columns, what is dropped, mixes and held-out sets."""
 
-import datasets
+import re
+from collections import Counter
+
 import pytest
 
 from grpo import InputError
-from grpo.data.loading import load_prompts
+from grpo.data.loading import keep_first, prepare, read_shares
 from grpo.data.order import Stream
 from grpo.data.prompts import PromptEncoder
-from grpo.data.rows import read_rows
 from grpo.data.settings import DataSettings
-from rewards.scorer import Scorer
-from rewards.settings import RewardSettings
 from tests.support.runs import write_jsonl
+from tests.support.scoring import attempt, make_scorer, totals
 from tests.support.tiny import make_tokenizer
 
-ROWS = [{"prompt": "one", "answer": "1"}, {"prompt": "two\u2028lines", "answer": "007"}]
+ASKED = [{"role": "user", "content": "q"}]
+REPLY = [{"role": "assistant", "content": "a"}]
 
 
-def columns(source, held_out=False, **settings):
-    rows = read_rows(DataSettings(train=str(source), eval=str(source), **settings), held_out)
-    return [row.columns for row in rows]
+@pytest.fixture(scope="module")
+def scorer():
+    with make_scorer(["math", {"name": "length", "limit": 9}]) as scorer:
+        yield scorer
 
 
-def test_jsonl_values_load_as_written(tmp_path):
-    rows = [{"answer": answer} for answer in (5, "3/4", "007", 2.5, "2020-01-01", 10**30, None)]
-    assert repr(columns(write_jsonl(tmp_path / "a[1].jsonl", rows))) == repr(rows)
+@pytest.fixture
+def read(scorer, tmp_path):
+    def read(rows, notify=print, **settings):
+        path = str(write_jsonl(tmp_path / "a.jsonl", rows))
+        return read_shares(DataSettings(**{"train": path} | settings), scorer, notify, training=True)
 
-
-def test_parquet(tmp_path):
-    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
-    assert columns(tmp_path / "a.parquet") == ROWS
-
-
-def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
-    """A hub data set's layout, read by the same call from a folder."""
-    for split, rows in (("train", ROWS), ("test", ROWS[:1])):
-        datasets.Dataset.from_list(rows).to_parquet(tmp_path / f"{split}.parquet")
-    files = "[{split: train, path: train.parquet}, {split: test, path: test.parquet}]"
-    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- {{config_name: main, data_files: {files}}}\n---\n")
-    assert columns(tmp_path, subset="main") == ROWS
-    assert columns(tmp_path, held_out=True, subset="main") == ROWS[:1]
-    with pytest.raises(InputError, match=r"data\.eval_split"):
-        columns(tmp_path, held_out=True, subset="main", eval_split="dev")
+    return read
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("row", "settings", "prompt"),
     [
-        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": \n', "line 3: not JSON"),
-        ("a.jsonl", b"[1]\n", "line 1: not an object"),
-        ("a.jsonl", b"", "no rows"),
-        ("a.jsonl", b'{"prompt": "\xe9"}', "UTF-8"),
-        ("a.parquet", b"text", "Parquet"),
-        ("a.xlsx", b"text", "Save it as"),
-        ("a.jsonl", None, "does not exist"),
+        ({"question": "q", "target": "a"}, {}, "q"),
+        ({"Problem": "q", "SOLUTION": "a"}, {}, "q"),
+        ({"problem": "q", "solution": "the working", "answer": "a"}, {}, "q"),
+        ({"prompt": ASKED, "question": "raw", "solution": "a"}, {}, ASKED),  # TRL's
+        (
+            {"prompt": ASKED, "answer": "raw", "reward_model": {"style": "rule", "ground_truth": "a"}},
+            {},
+            ASKED,
+        ),  # verl's
+        ({"messages": ASKED, "answer": "a"}, {}, ASKED),
+        ({"messages": ASKED + REPLY}, {}, ASKED),
+        ({"messages": [*ASKED, {"role": "assistant", "content": "the working"}], "answer": "a"}, {}, ASKED),
+        ({"prompt": ASKED + REPLY, "answer": "a"}, {}, ASKED + REPLY),
+        ({"prompt": repr(ASKED), "answer": "a"}, {}, ASKED),
+        ({"My Text": "q", "gold": {"value": "a"}}, {"prompt_field": "my_text", "answer_field": "gold.value"}, "q"),
     ],
 )
-def test_a_bad_file_is_refused(tmp_path, name, content, message):
-    if content is not None:
-        (tmp_path / name).write_bytes(content)
+def test_the_prompt_and_the_answer_are_found(read, row, settings, prompt):
+    (problem,) = read([row], **settings)[0][0].problems
+    assert (problem.content, problem.answer) == (prompt, "a")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"question": "a", "problem": "b", "answer": 1}, {}, "data.prompt_field to one of: question, problem"),
+        ({"prompt": "a", "solution": "b", "target": 1}, {}, "data.answer_field to one of: solution, target"),
+        ({"Prompt": "a", "PROMPT": "b", "answer": 1}, {}, "one of: Prompt, PROMPT"),
+        ({"text": "a", "answer": 1}, {}, "no column 'prompt'. Set data.prompt_field to one of: answer, text"),
+        ({"prompt": "a", "answer": 1}, {"answer_field": "gold"}, "no column 'gold'.* one of: answer, prompt"),
+        ({"prompt": None, "answer": 1}, {}, "a.jsonl, line 1: prompt is empty"),
+    ],
+)
+def test_an_unclear_column_lists_the_candidates(read, row, settings, message):
     with pytest.raises(InputError, match=message):
-        columns(tmp_path / name)
+        read([row], **settings)
 
 
-def test_a_folder_of_jsonl_files_is_refused_rather_than_retyped(tmp_path):
-    write_jsonl(tmp_path / "train.jsonl", ROWS)
-    with pytest.raises(InputError, match=r"Name a \.jsonl file"):
-        columns(tmp_path)
+def test_an_answer_that_no_reward_uses_need_not_be_clear(read, tmp_path):
+    source = {"path": str(tmp_path / "a.jsonl"), "rewards": ["length"]}
+    assert read([{"prompt": "a", "solution": "b", "target": 1}], train=source)[0][0].problems[0].answer is None
 
 
-def test_arithmetic_is_right_and_holds_out_whole_pairs():
-    def pairs(held_out):
-        rows = columns("arithmetic", held_out)
-        found = [tuple(map(int, re.findall(r"\d+", row["prompt"]))) for row in rows]
-        assert [int(row["answer"]) for row in rows] == [a + b for a, b in found]
+def test_long_prompts_and_unreadable_golds_are_dropped_and_named(read, scorer):
+    rows = [{"prompt": "abcd", "answer": 1}, {"prompt": "abcde", "answer": 1}, {"prompt": "a", "answer": "N/A"}]
+    rows += [{"prompt": "b"}, {"prompt": "c" * 10**6, "answer": 1}]
+    encoder, notes = PromptEncoder(DataSettings(train="x", chat=False), make_tokenizer()), []
+    prepare(share := read(rows)[0][0], encoder, scorer, 5, notes.append)
+    assert [prompt.problem.content for prompt in share.prompts] == ["abcd"]
+    assert re.search(r"Dropped 2 of 5 rows, for .* unreadable answer: .*a\.jsonl, lines 3, 4\.", notes[0])
+    assert re.search(r"over 5 tokens: .*a\.jsonl, lines 2, 5\.", notes[1])
+    with pytest.raises(InputError, match="Every remaining row"):
+        prepare(read(rows)[0][0], encoder, scorer, 2, print)
+
+
+def test_a_held_out_share_depends_on_the_prompts_alone(read):
+    def split(rows):
+        return [{problem.content.lower() for problem in side[0].problems} for side in read(rows, eval_fraction=0.2)]
+
+    rows = [{"prompt": f"{word} {n}", "answer": n} for n in range(50) for word in ("add", "ADD")]
+    train, held_out = split(rows)
+    assert (len(train), len(held_out), train & held_out) == (40, 10, set())
+    assert split(rows[::-1]) == [train, held_out]
+
+
+def test_evaluation_prompts_that_occur_in_training_are_named(read, tmp_path):
+    held_out = [{"question": "new", "answer": 1}, {"question": " Q\n", "answer": 1}]
+    notes, path = [], str(write_jsonl(tmp_path / "b.jsonl", held_out))
+    read([{"prompt": [{"role": "system", "content": "s"}, *ASKED], "answer": 1}], notes.append, eval=path)
+    assert re.match(r"1 of 2 evaluation prompts also occur in training.*b\.jsonl, line 2\.", notes[0])
+
+
+def test_a_cut_evaluation_takes_from_every_source(read, tmp_path):
+    _, held_out = read([{"prompt": "a", "answer": n} for n in range(4)], eval=[str(tmp_path / "a.jsonl")] * 2)
+    kept = {share.source.title: [p.answer for p in share.problems] for share in keep_first(held_out, 3)}
+    assert kept == {"a": [0, 1], "a-1": [0]}
+
+
+def test_arithmetic_is_right_and_holds_out_whole_pairs(read):
+    def pairs(share):
+        found = [tuple(map(int, re.findall(r"\d+", problem.content))) for problem in share.problems]
+        assert [int(problem.answer) for problem in share.problems] == [a + b for a, b in found]
         return found
 
-    train, held_out = pairs(False), pairs(True)
+    train, held_out = (pairs(side[0]) for side in read([], train="arithmetic", eval="arithmetic"))
     assert sorted(train + held_out) == [(a, b) for a in range(2, 31) for b in range(2, 31)]
     assert held_out
     assert not set(map(frozenset, train)) & set(map(frozenset, held_out))
@@ -84,7 +128,7 @@ def test_arithmetic_is_right_and_holds_out_whole_pairs():
 
 def test_each_pass_covers_every_row_in_a_new_seeded_order():
     def order(seed):
-        stream = Stream(range(20), seed)
+        stream = Stream([range(5), range(5, 20)], [None, None], seed)
         return [row for _ in range(20) for row in stream.take(3)]
 
     passes = [order(0)[start : start + 20] for start in (0, 20, 40)]
@@ -93,23 +137,28 @@ def test_each_pass_covers_every_row_in_a_new_seeded_order():
     assert order(0) == order(0) != order(1)
 
 
-def load(path, notices, max_tokens=None, **settings):
-    encoder = PromptEncoder(DataSettings(train=str(path), chat=False, **settings), make_tokenizer())
-    scorer = Scorer([RewardSettings(name="math")])
-    return load_prompts(encoder, scorer, notices.append, held_out=False, max_tokens=max_tokens)
+def test_every_step_of_a_mix_has_its_weights_whatever_the_sources_sizes():
+    stream = Stream(["ab", range(1000)], [0.75, 0.25], seed=0)
+    steps = [stream.take(8) for _ in range(50)]
+    assert {sum(isinstance(item, str) for item in step) for step in steps} == {6}
+    counts = Counter(item for step in steps for item in step)
+    assert (counts["a"], counts["b"], len(counts)) == (150, 150, 102)
 
 
-def test_long_prompts_and_unreadable_golds_are_dropped_and_named(tmp_path):
-    rows = [{"prompt": "abcd", "answer": 1}, {"prompt": "abcde", "answer": 1}, {"prompt": "a", "answer": " "}]
-    path, notices = write_jsonl(tmp_path / "a.jsonl", [*rows, {"prompt": "b"}]), []
-    assert [prompt.content for prompt in load(path, notices, max_tokens=5)] == ["abcd"]
-    assert "unreadable answer: rows 3, 4." in notices[0]
-    assert "over 5 tokens: rows 2." in notices[1]
-    with pytest.raises(InputError, match="Every row"):
-        load(path, [], max_tokens=2)
-
-
-@pytest.mark.parametrize("key", ["prompt_field", "answer_field"])
-def test_a_missing_column_lists_those_that_there_are(tmp_path, key):
-    with pytest.raises(InputError, match=f"Set data.{key} to one of: answer, prompt"):
-        load(write_jsonl(tmp_path / "a.jsonl", ROWS), [], **{key: "question"})
+def test_reasoning_gym_tasks_are_judged_by_their_own_verifiers():
+    gym = pytest.importorskip("reasoning_gym")
+    tasks = [{"path": "reasoning-gym:countdown", "settings": {"size": 3}}, {"path": "reasoning-gym:leg_counting"}]
+    data = DataSettings(train=tasks, eval=tasks[:1], chat=False)
+    with make_scorer("reasoning_gym") as scorer:
+        (countdown, legs), (held_out,) = read_shares(data, scorer, pytest.fail, training=True)
+        prepare(countdown, PromptEncoder(data, make_tokenizer()), scorer, None, pytest.fail)
+        with pytest.raises(InputError, match="nearest are: countdown"):
+            read_shares(DataSettings(train="reasoning-gym:countdwn"), scorer, print, training=True)
+        with pytest.raises(InputError, match="Its settings are: min_numbers"):
+            read_shares(DataSettings(train=tasks[0] | {"settings": {"sise": 1}}), scorer, print, training=True)
+    assert [len(share.problems) for share in (countdown, legs, held_out)] == [3, 2000, 3]
+    entry, problem = gym.create_dataset("countdown", size=3, seed=1)[0], countdown.problems[0]
+    assert problem.content == entry["question"]
+    texts = [f"So: <answer>({entry['answer']})</answer>", "<answer>1 + 1</answer>"]  # the first is not the gold's text
+    samples = [attempt(text, answer=problem.answer, columns=problem.columns) for text in texts]
+    assert totals("reasoning_gym", samples) == [1, gym.get_score_answer_fn("countdown")("1 + 1", entry)]

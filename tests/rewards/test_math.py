@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rewards.math_reward import math_reward
-from tests.support.runs import SHARED_DATA, read_jsonl
+from rewards.builtin.math_reward import math_reward
+from tests.support.scoring import attempt, scores, totals
 
 
 @pytest.mark.parametrize("frame", ["{}", "So we get {}.", "The answer is {}.", "#### {}", r"\boxed{{{}}}"])
@@ -119,14 +119,23 @@ def test_a_box_can_be_demanded():
     assert math_reward(r"\boxed{4}", "4", require_box=True) == 1
 
 
-def test_the_verdict_is_the_same_off_the_main_thread():
+def test_the_verdicts_are_the_same_off_the_main_thread():
+    def verdicts():
+        return totals("math", [attempt(r"\boxed{\sqrt{27}}", answer=gold) for gold in (r"3\sqrt3", r"2\sqrt3")])
+
     with ThreadPoolExecutor() as pool:
-        assert pool.submit(math_reward, r"\boxed{\sqrt{27}}", r"3\sqrt3").result() == 1
+        assert pool.submit(verdicts).result() == verdicts() == [1, 0]
 
 
-@pytest.mark.skipif(not SHARED_DATA.exists(), reason="GSM8K is not beside the checkout")
-def test_gsm8k_solutions_match_their_own_gold_and_no_other():
-    for row in read_jsonl(SHARED_DATA / "gsm8k" / "test.jsonl"):
-        value = int(row["answer"].split("####")[1].replace(",", ""))
-        assert math_reward(row["answer"], row["answer"]) == math_reward(f"It is {value}.", row["answer"]) == 1
-        assert math_reward(row["answer"], value + 1) == 0
+def test_an_answer_that_hangs_in_big_numbers_is_killed_and_the_next_is_scored():
+    samples = [attempt(r"\boxed{9^{9^{9^{9}}}}"), attempt(r"\boxed{\frac{84}{2}}")]
+    results = scores({"name": "math", "timeout": 2, "workers": 1}, samples)
+    assert [(result.total, result.failures) for result in results] == [
+        (0, {"math": "timed out after 2 s (its `timeout`)"}),
+        (1, {}),
+    ]
+
+
+def test_a_thousand_right_answers_at_once_all_pass():
+    samples = [attempt(rf"\boxed{{\frac{{{2 * n}}}{{14}}}}", answer=rf"\frac{{{n}}}{{7}}") for n in range(1000)]
+    assert totals({"name": "math", "timeout": 1}, samples) == [1] * 1000

@@ -2,11 +2,15 @@
 
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from grpo.config.loading import load_config
+from grpo.plan import make_plan
+from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_installed
 
 GRPO = str(Path(sys.executable).with_name("grpo"))
@@ -34,9 +38,24 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def plan_for(source, overrides=(), notify=print):
+    config = load_config(source, overrides)
+    with Scorer(config.rewards, notify) as scorer:
+        return make_plan(config, scorer, notify, training=True)
+
+
+def command(*arguments, cwd):
+    return subprocess.run([GRPO, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+
+
+def _general(key):
+    key = re.sub(r"^(reward|failed)/(?!mean$|std$)[^/]+", r"\1/LABEL", re.sub(r"@[2-9]", "@k", key))
+    return re.sub(r"^source/[^/]+", "source/SOURCE", re.sub(r"LABEL/.+", "LABEL/NAME", key))
+
+
 def unexplained(metrics):
     text = (ROOT / "docs" / "metrics.md").read_text()
-    names = {re.sub(r"digits|tagged", "LABEL", re.sub(r"@[2-9]", "@k", key)) for key in metrics}
+    names = {_general(key) for key in metrics}
     return [name for name in names if f"`{name}`" not in text]
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import threading
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -11,9 +10,8 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rewards.final_answer import NUMBER, boxed_answer, final_answer
+from rewards.builtin.final_answer import NUMBER, boxed_answer, final_answer
 
-TIMEOUT_SECONDS = 5
 MAX_ANSWER_LENGTH = 1000
 _PLAIN_NUMBER = re.compile(rf"[-+]?{NUMBER}(?:[eE][-+]?\d{{1,3}})?")
 _DECORATION = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{([^{}]*)\}")
@@ -25,8 +23,21 @@ _MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion"
 _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
 _SUM_TO_DO = re.compile(r"[\d)]\s*(?:[-+*×÷]|x |\\times|\\cdot|\\div)\s*[$(]*\d")
 
-# math-verify warns of its time-outs on stderr, quoting the model's text. Such an answer scores 0.
+# math-verify's own time-outs are off, which it warns of. They are signals, which reach no big-number arithmetic,
+# and they would score a sample 0 without a word. The deadline of the reward's process holds instead.
 logging.getLogger("math_verify").addHandler(logging.NullHandler())
+
+
+class Math:
+    def __init__(self, require_box: bool) -> None:
+        self.require_box = require_box
+        math_reward(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")  # the parser's first use is slow, and no sample's fault
+
+    def __call__(self, completion: str, answer: Any) -> float | None:
+        return math_reward(completion, answer, require_box=self.require_box)
+
+    def readable(self, gold: Any) -> bool:
+        return read_gold(gold) is not None
 
 
 def math_reward(completion: str, answer: Any, *, require_box: bool = False) -> float | None:
@@ -68,11 +79,6 @@ def _number(text: str) -> Fraction | None:
     return Fraction(bare.replace(",", "")) if _PLAIN_NUMBER.fullmatch(bare) else None
 
 
-def _timeout() -> int | None:
-    # math-verify's time-out is a signal, which only the main thread can set.
-    return TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
-
-
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> list[Any]:
     """[expression, its text], [text] where it is no expression, or nothing."""
@@ -82,7 +88,7 @@ def _parse(text: str) -> list[Any]:
         return [value if number.denominator == 1 else sympy.Float(value, 30)]
     latex = re.sub(r"^(\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", " ".join(text.strip("$").split()))  # 2 1/2
     latex = re.sub(r"√(\d+)", r"\\sqrt{\1}", latex).replace("π", r"\pi")
-    return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=_timeout())
+    return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
 
 
 def _equal(gold: str, given: str) -> bool:
@@ -98,7 +104,7 @@ def _equal(gold: str, given: str) -> bool:
     if _WORDS.fullmatch(_undecorated(gold)):  # or "listen" would be a product of letters, and equal "silent"
         return _undecorated(gold).casefold() == _undecorated(given).casefold()
     left, right = _parse(gold), _parse(given)
-    return verify(left, right, timeout_seconds=_timeout()) and not _differ_in_ratio(left[0], right[0])
+    return verify(left, right, timeout_seconds=None) and not _differ_in_ratio(left[0], right[0])
 
 
 def _differ_in_ratio(left: Any, right: Any) -> bool:

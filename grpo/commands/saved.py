@@ -1,0 +1,122 @@
+"""Reading saved completions, a run's own samples included, as the attempts that rewards are shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from grpo.attempts import attempts_at
+from grpo.config.schema import Config
+from grpo.data.columns import expected_columns
+from grpo.data.loading import read_shares
+from grpo.data.problems import Problem, find_layout, read_problem
+from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.data.settings import Source
+from grpo.data.sources import read_file
+from grpo.data.tables import Row, Table
+from grpo.errors import InputError
+from rewards.records import FIELDS, Attempt, find_column
+from rewards.scorer import Scorer
+
+Notify = Callable[[str], None]
+Finder = Callable[[Row], Problem]  # raises InputError
+
+SAMPLE_COLUMNS = {"source", "row", "prompt", "answer", "completion", "weights_version"}
+
+
+@dataclass
+class SavedRow:
+    number: int
+    origin: str
+    attempt: Attempt | None = None
+    fault: str | None = None
+
+
+def read_saved(config: Config, path: Path, scorer: Scorer, notify: Notify) -> list[SavedRow]:
+    sources = config.data.sources(False)
+    shared = config.data.model_copy(update={"train": [Source(path=str(path))]}).sources(False)
+    source = (sources if len(sources) == 1 else shared)[0]
+    table = read_file(path, source, ["completion", *expected_columns(source)], notify)
+    if not (column := find_column("completion", table.columns)):
+        raise InputError(f"{path} has no column 'completion'. It has: {', '.join(table.columns)}.")
+    is_run = set(table.columns) >= SAMPLE_COLUMNS
+    find = _in_run(config, table, scorer, notify) if is_run else _in_file(table, source, scorer)
+    tokens = _Tokens(config, scorer)
+    empty = "" if path.suffix.lower() in (".csv", ".tsv") else None
+    rows = []
+    for number, cells in table.rows:
+        rows.append(row := SavedRow(number, f"{path}, {table.unit} {number}"))
+        try:
+            problem, text = find((number, cells)), _text(empty if cells.get(column) is None else cells[column])
+            row.attempt = replace(tokens.attempt(problem, text, cells), origin=row.origin, seed=number)
+        except InputError as error:
+            row.fault = str(error).removeprefix(f"{row.origin}: ")
+    return rows
+
+
+def _in_file(table: Table, source: Source, scorer: Scorer) -> Finder:
+    """The file may use the config's names for the prompt and the answer, or the usual ones."""
+    for key in ("prompt_field", "answer_field"):
+        if (name := getattr(source, key)) and not find_column(name.partition(".")[0], table.columns):
+            source = source.model_copy(update={key: None, "prompt_template": None})
+    signatures = scorer.signatures(source.rewards).values()
+    needed = any("prompt" in signature.needs for signature in signatures)
+    layout = find_layout(table, source, scorer, needs_prompt=needed)
+    used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
+    return lambda row: read_problem(layout if used or needed else replace(layout, prompt_field=None), row)
+
+
+def _in_run(config: Config, table: Table, scorer: Scorer, notify: Notify) -> Finder:
+    """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
+    mixed = any(source.rewards for held_out in (False, True) for source in config.data.sources(held_out))
+    signatures = scorer.signatures().values()
+    if not mixed and not any(s.wants_all or set(s.wants) - set(FIELDS) for s in signatures):
+        return _in_file(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), scorer)
+    train, held_out = read_shares(config.data, scorer, notify, training=True)
+    known = {(s.source.title, p.number, repr(p.content)): p for s in train + held_out for p in s.problems}
+
+    def find(row: Row) -> Problem:
+        if problem := known.get((str(row[1].get("source")), row[1].get("row", 0), repr(row[1].get("prompt")))):
+            return problem
+        raise InputError("the config's data no longer has this sample's row, whose columns a reward needs")
+
+    return find
+
+
+def _text(completion: Any) -> str:
+    if isinstance(completion, list) and completion and isinstance(completion[-1], dict):  # TRL's messages
+        completion = completion[-1].get("content")
+    if not isinstance(completion, str | int | float) or completion != completion:
+        raise InputError("it has no completion")
+    return str(completion).encode(errors="replace").decode()
+
+
+class _Tokens:
+    """Loads the model's tokenizer only if some reward would notice its absence."""
+
+    def __init__(self, config: Config, scorer: Scorer) -> None:
+        self.encoder: PromptEncoder | None = None
+        self.stop: tuple[int, ...] = ()
+        wanted = (s.wants_all and s.form != "verl" for s in scorer.signatures().values())
+        if any(wanted) or any({"completion_ids", "transcript"} & set(s.wants) for s in scorer.signatures().values()):
+            from grpo.model_files import ModelFiles
+
+            model = ModelFiles(config.model.name)
+            self.encoder = PromptEncoder(config.data, model.tokenizer)
+            self.stop = model.stop_token_ids(config.rollout.stop_tokens)[:1]
+
+    def attempt(self, problem: Problem, text: str, cells: dict[str, Any]) -> Attempt:
+        stated = str(cells.get("finished", cells.get("finish_reason"))).casefold()
+        finished, labels = stated not in ("false", "0", "length"), problem.layout.rewards
+        bare = Attempt(text, (), finished, problem.content, problem.answer, problem.columns, text, "", text, "", labels)
+        if self.encoder is None:
+            return bare
+        tokenizer, ids = self.encoder.tokenizer, cells.get("completion_ids")
+        prompt = next(self.encoder.encode([problem])) if problem.content else Prompt(problem, ())
+        if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
+            return replace(attempts_at(prompt, [(ids, finished)], tokenizer, 0)[0], completion=text)
+        ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *self.stop * finished)
+        full = attempts_at(prompt, [(ids, finished)], tokenizer, 0)[0]
+        return replace(
+            bare, completion_ids=ids, rendered_prompt=full.rendered_prompt, transcript=full.rendered_prompt + text
+        )

@@ -1,0 +1,62 @@
+"""Which columns hold the prompt and the answer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grpo.data.settings import Source
+from grpo.data.tables import Table
+from grpo.errors import InputError
+from rewards.records import find_column
+
+VERL_ANSWER = "reward_model.ground_truth"
+# The first rank that has a match decides. Two matches within a rank are ambiguous.
+USUAL = {
+    "prompt_field": [["prompt"], ["question", "problem", "messages"]],
+    "answer_field": [[VERL_ANSWER], ["answer"], ["solution", "target", "ground_truth"], ["label"]],
+}
+
+Field = tuple[str, ...]  # a column, then the keys within it
+
+
+def field_name(field: Field | None) -> str:
+    return ".".join(field or ())
+
+
+def expected_columns(source: Source) -> list[str]:
+    usual = [name for ranks in USUAL.values() for rank in ranks for name in rank]
+    return [*filter(None, [source.prompt_field, source.answer_field]), *usual]
+
+
+def find_field(table: Table, source: Source, key: str, required: bool, used: bool) -> Field | None:
+    """`key` is prompt_field or answer_field. If named in the config it must exist, and if used, be unambiguous."""
+    given, role, hint = getattr(source, key), key.removesuffix("_field"), f"Set data.{key} to one of"
+    for rank in [[given]] if given else USUAL[key]:
+        found = [field for name in rank for field in _fields(table, name)]
+        if len(found) == 1:
+            return found[0]
+        if found and (used or given):
+            names = ", ".join(map(field_name, found))
+            raise InputError(f"{table.name} has several columns that could be the {role}. {hint}: {names}.")
+        if found:
+            return None
+    if required or given:
+        wanted = repr(given or role)
+        raise InputError(f"{table.name} has no column {wanted}. {hint}: {', '.join(sorted(table.columns))}.")
+    return None
+
+
+def _fields(table: Table, name: str) -> list[Field]:
+    if column := find_column(name, table.columns):
+        return [(column,)]
+    if alike := [(column,) for column in table.columns if find_column(name, [column])]:
+        return list(alike)
+    outer, *keys = name.split(".")
+    field = (find_column(outer, table.columns) or "", *keys)
+    return [field] if keys and any(value_at(cells, field) is not None for _, cells in table.rows) else []
+
+
+def value_at(cells: Mapping[str, Any], field: Sequence[str] | None) -> Any:
+    value: Any = cells if field else None
+    for key in field or ():
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return None if isinstance(value, float) and value != value else value  # pandas writes NaN for an empty cell

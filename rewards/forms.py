@@ -1,0 +1,160 @@
+"""The four ways to call a reward: our own, TRL's, verl's and OpenRLHF's."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from rewards.records import FIELDS, Attempt, Outcome, Progress, Signature, find_column
+from rewards.results import listed, read_result, read_results
+
+
+class Sample:
+    """Our own form: one sample, with parameters asked for by name."""
+
+    name, batched = "sample", False
+    # The form's own parameters, and the fields of an attempt that each cannot be made without.
+    made_from: dict[str, tuple[str, ...]] = {name: (name,) for name in FIELDS}  # noqa: RUF012
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        bound = function.keywords if isinstance(function, partial) else {}
+        parameters = inspect.signature(function).parameters.values()
+        self.bound = set(bound)  # a setting is never replaced by a column of its name
+        self.named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound]
+        self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+    def signature(self) -> Signature:
+        def sources(names: Sequence[str]) -> tuple[str, ...]:
+            return tuple(source for name in names for source in self.made_from.get(name, (name,)))
+
+        gold = getattr(self.function, "gold", "answer") if hasattr(self.function, "readable") else None
+        needs = sources([p.name for p in self.named if p.default is p.empty] + [gold] * bool(gold))  # type: ignore[list-item]
+        wants = needs + sources([p.name for p in self.named])
+        inner = self.function.func if isinstance(self.function, partial) else self.function
+        is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+        return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold)
+
+    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+        (attempt,) = attempts
+        return self.call_with(attempt.columns, {name: getattr(attempt, name) for name in FIELDS})
+
+    def read(self, result: Any, count: int) -> list[Outcome]:
+        return [read_result(result)]
+
+    def call_with(self, columns: Any, own: dict[str, Any], unasked: bool = True) -> Any:
+        """`unasked` says whether **kwargs receives the columns too."""
+        everything = {**(columns if unasked else {}), **own} if self.takes_all else {}
+        keywords, positional = {name: value for name, value in everything.items() if name not in self.bound}, []
+        for parameter in self.named:
+            if parameter.name in own:
+                keywords[parameter.name] = own[parameter.name]
+            elif column := find_column(parameter.name, columns):
+                keywords[parameter.name] = columns[column]
+            if parameter.kind == parameter.POSITIONAL_ONLY:
+                positional.append(keywords.pop(parameter.name, parameter.default))
+        return self.function(*positional, **keywords)
+
+
+class Trl(Sample):
+    """A list for each parameter and each column, and a list back."""
+
+    name, batched = "trl", True
+    made_from = {  # noqa: RUF012
+        "prompts": ("prompt",),
+        "completions": ("completion",),
+        "completion_ids": ("completion_ids",),
+        **dict.fromkeys(["trainer_state", "log_metric", "log_extra"], ()),
+    }
+
+    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+        self.logged: dict[str, Any] = {}
+        names = dict.fromkeys(name for attempt in attempts for name in attempt.columns)
+        columns = {name: [a.columns.get(name) for a in attempts] for name in names if name not in FIELDS[:2]}
+        columns.pop("prompt", None)
+        if "answer" not in columns and any(a.answer is not None for a in attempts):
+            columns["answer"] = [a.answer for a in attempts]
+        if any(p.name == "finished" for p in self.named):
+            columns["finished"] = [a.finished for a in attempts]
+        own = {
+            "prompts": [a.prompt for a in attempts],
+            "completions": [
+                [{"role": "assistant", "content": a.plain_completion}]
+                if isinstance(a.prompt, list)
+                else a.plain_completion
+                for a in attempts
+            ],
+            "completion_ids": [list(a.completion_ids) for a in attempts],
+            "trainer_state": SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps),
+            "log_metric": lambda name, value: self.logged.update({name: value}),
+            "log_extra": lambda column, values: self.logged.update({column: values}),
+        }
+        return self.call_with(columns, own)
+
+    def read(self, result: Any, count: int) -> list[Outcome]:
+        return read_results(result, count, self.logged)
+
+
+class Verl(Sample):
+    name = "verl"
+    made_from = {"data_source": (), "solution_str": ("completion",), "ground_truth": ("answer",), "extra_info": ()}  # noqa: RUF012
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        if self.named and not {p.name for p in self.named} & set(self.made_from):  # then they go by position
+            self.named = [
+                inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY)
+                for name, _ in zip(self.made_from, self.named, strict=False)
+            ]
+
+    def signature(self) -> Signature:
+        # Each of verl's fields has a default, so a function that ignores `ground_truth` runs on data without one.
+        found = super().signature()
+        needs = tuple(name for name in found.needs if name != "answer")
+        return Signature(self.name, needs, found.wants, True, found.together, None)
+
+    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+        (attempt,) = attempts
+        source, extra = (attempt.columns.get(name) for name in ("data_source", "extra_info"))
+        own = {
+            "data_source": "default" if source is None else source,
+            "solution_str": attempt.plain_completion,
+            "ground_truth": attempt.answer,
+            "extra_info": dict(attempt.columns) if extra is None else extra,
+        }
+        return self.call_with(attempt.columns, own, unasked=False)
+
+
+class OpenRlhf(Sample):
+    """Three lists, by position. They hold one sample each, as they do in OpenRLHF."""
+
+    name = "openrlhf"
+
+    def signature(self) -> Signature:
+        return Signature(self.name, ("prompt",), ("transcript", "answer"), False, super().signature().together, None)
+
+    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+        (attempt,) = attempts
+        lists = [[attempt.transcript], [attempt.rendered_prompt], [attempt.answer]]
+        return self.function(*lists[: 2 if len(self.named) == 2 else 3])
+
+    def read(self, result: Any, count: int) -> list[Outcome]:
+        logs: dict[str, Any] = {}
+        if isinstance(result, dict) and "rewards" in result:
+            result, logs = result["rewards"], result.get("extra_logs") or {}
+        return read_results([result] if listed(result) is None else result, count, logs)
+
+
+FORMS = {form.name: form for form in (Sample, Trl, Verl, OpenRlhf)}
+
+
+def adapt(function: Callable[..., Any], form: str) -> Sample:
+    if form == "auto":
+        names = inspect.signature(function).parameters
+        marks = {"completions": "trl", "solution_str": "verl", "queries": "openrlhf"}
+        # Beside `completion`, "queries" is only a column.
+        form = next((kind for mark, kind in marks.items() if mark in names and "completion" not in names), "sample")
+        if form == "sample" and {"prompts", "completion_ids"} <= names.keys():
+            form = "trl"
+    return FORMS[form](function)

@@ -1,0 +1,117 @@
+"""The processes of one reward: started when there is work for them, and replaced when they are lost."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+
+from rewards.process import ProcessLostError, RewardProcess
+from rewards.records import Outcome, Progress, RewardSetupError, Signature
+from rewards.settings import ENTRY_POINTS, OwnSettings, RewardSettings
+
+MAX_DEFAULT_WORKERS = 8
+GRACE_SECONDS = 1.0  # for an async reward, whose process ends a late sample itself
+
+
+class ProcessPool:
+    """Each thread of `threads` waits on one process, so a call's deadline runs only while the call does."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self.settings = settings
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = settings.workers or min(cores, MAX_DEFAULT_WORKERS)
+        self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
+        self._environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": str(max(1, cores // workers)), **os.environ}
+        self._order = _order(settings)
+        self._lock, self._closed = threading.Lock(), False
+        self._all: list[RewardProcess] = []
+        self._idle: list[RewardProcess] = []
+        self._first = self.threads.submit(self._start_first)
+
+    @property
+    def signature(self) -> Signature:
+        """Waits until the reward has loaded, and raises RewardSetupError if it cannot."""
+        return self._first.result()
+
+    def call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
+        """From one of `threads`. If the process is lost, every item has that failure."""
+        with self._lock:
+            process = self._idle.pop() if self._idle else None
+        if process and not process.alive:  # while idle, so no sample is to blame
+            process.close()
+            process = None
+        process = process or self._start()[0]
+        try:
+            timeout = self.settings.timeout + GRACE_SECONDS * self.signature.together
+            outcomes = [Outcome(**fields) for fields in process.ask((task, items, vars(progress)), timeout)]
+        except ProcessLostError as lost:
+            if len(items) > 1:
+                raise
+            return [lost.outcome]
+        if any(outcome.failure == "memory" for outcome in outcomes):
+            process.close()  # it may still hold what it took
+        else:
+            self._idle.append(process)
+        return outcomes
+
+    def _start_first(self) -> Signature:
+        process, signature = self._start()
+        self._idle.append(process)
+        return signature
+
+    def _start(self) -> tuple[RewardProcess, Signature]:
+        with self._lock:
+            if self._closed:
+                raise RewardSetupError(f"The reward {self.settings.title} has been closed.")
+            process = RewardProcess(self._environment)
+            self._all = [*(other for other in self._all if other.alive or other in self._idle), process]
+        try:
+            answer = process.ask(self._order, self.settings.start_timeout)
+        except ProcessLostError as lost:
+            answer = lost.outcome.detail or f"it did not load within start_timeout, {self.settings.start_timeout:g} s"
+        if isinstance(answer, str):
+            process.close()
+            raise RewardSetupError(f"The reward {self.settings.title}: {answer}")
+        return process, Signature(**answer)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for process in self._all:
+            process.kill()
+        self.threads.shutdown()
+        for process in self._all:
+            process.close()
+
+
+def _order(settings: RewardSettings) -> dict[str, Any]:
+    """What a new process is told."""
+    source: Any
+    if not isinstance(settings, OwnSettings):
+        kind, source = "built-in", settings.implementation
+    elif settings.name:
+        kind, source = "entry point", (ENTRY_POINTS, settings.name)
+    elif isinstance(settings.function, str):
+        kind, source = "function", settings.function
+    else:
+        try:
+            kind, source = "object", cloudpickle.dumps(settings.function)
+        except Exception as error:
+            raise RewardSetupError(
+                f"The reward {settings.title} cannot be sent to another process: {error}. Pass a class that opens "
+                "its files, locks and connections in __init__, or name the reward as file.py:name."
+            ) from error
+    return {
+        "kind": kind,
+        "source": source,
+        "arguments": settings.arguments(),
+        "form": getattr(settings, "form", "auto"),
+        "path": [os.path.abspath(entry) for entry in [*sys.path, "."]],
+        "memory": int(settings.memory_gib * 2**30),
+        "timeout": settings.timeout,
+    }

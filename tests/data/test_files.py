@@ -1,0 +1,169 @@
+"""Files as people save them."""
+
+import json
+
+import datasets
+import pytest
+
+from grpo import InputError
+from grpo.data.settings import DataSettings
+from grpo.data.sources import read_source
+from grpo.data.tables import MAX_ROW_SIZE
+from tests.support.runs import write_jsonl
+
+ROWS = [
+    {"prompt": 'Café; "naïve", €5?', "answer": "007"},
+    {"prompt": "two\nlines", "answer": "1/2"},
+    {"prompt": "sodium", "answer": "NA"},
+]
+CSV = 'prompt,answer\n"Café; ""naïve"", €5?",007\n"two\nlines",1/2\nsodium,NA\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def delimited(delimiter):
+    return (
+        CSV.replace('",0', f'"{delimiter}0')
+        .replace('",1', f'"{delimiter}1')
+        .replace("t,a", f"t{delimiter}a")
+        .replace("m,N", f"m{delimiter}N")
+    )
+
+
+def cells(path, held_out=False, notify=print, **settings):
+    data = DataSettings(train=str(path), eval=str(path), **settings)
+    return [row for table in read_source(data.sources(held_out)[0], data, held_out, notify) for _, row in table.rows]
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL), ("a.json", json.dumps(ROWS, indent=1))])
+def test_encodings_and_line_endings(tmp_path, name, text, newline, encoding):
+    assert cells(saved(tmp_path, name, text.replace("\n", newline).encode(encoding))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", delimited(";")),
+        ("a.csv", delimited("\t")),
+        ("a.csv", delimited(", ")),
+        ("a.csv", "sep=;\n" + delimited(";")),
+        ("A.TSV", delimited("\t")),
+        ("a.csv", "\n" + CSV.replace("007\n", "007\n\n,\n  \n") + ",\n"),
+        ("a.csv", "Questions, and answers; term 1\nPrompt\n\n" + CSV),
+        ("a.csv", "My export;;\n;;\n" + delimited(";")),
+        ("a.csv", ',prompt,answer,\n0,"Café; ""naïve"", €5?",007,\n1,"two\nlines",1/2,\n2,sodium,NA,\n'),
+        ("a.csv", CSV.replace("sodium", "\ufeffprompt,answer\nsodium").rstrip()),
+        ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n  \n")),
+        ("a.jsonl", json.dumps(ROWS)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("a.json", JSONL),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.json", json.dumps({"test": ROWS[:1], "train": ROWS})),
+        ("a.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
+        ("a.json", json.dumps({key: {n: row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]})),
+    ],
+)
+def test_other_ways_to_save_the_same_rows(tmp_path, name, text):
+    assert cells(saved(tmp_path, name, text)) == ROWS
+
+
+def test_a_column_that_mixes_numbers_and_strings_loads_as_written(tmp_path):
+    rows = [{"answer": answer} for answer in (5, "3/4", "007", 2.5, "2020-01-01", 10**30, None, "a\u2028b")]
+    assert repr(cells(write_jsonl(tmp_path / "a[1].jsonl", rows))) == repr(rows)
+    assert repr(cells(saved(tmp_path, "a.json", json.dumps(rows)))) == repr(rows)
+
+
+def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path):
+    path, notes = saved(tmp_path, "a.csv", "prompt\nok\nСколько?\n".encode("cp1251")), []
+    with pytest.raises(InputError, match=r"line 3: not UTF-8.*data\.encoding"):
+        cells(path)
+    assert cells(path, encoding="cp1251")[1] == {"prompt": "Сколько?"}
+    cells(saved(tmp_path, "b.csv", CSV.encode("cp1252")), notify=notes.append)
+    assert "read as Windows-1252" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": \n{"prompt": "b"}', "a.jsonl, line 3: not JSON"),
+        ("a.jsonl", "[1]\n", "line 1: not an object"),
+        ("a.jsonl", '{"a": 1}\n{"answer": 1, "answer": 2}', "line 2: the key 'answer' is given twice"),
+        ("a.jsonl", "", "no rows"),
+        ("a.jsonl", '{"prompt": "é"}\n'.encode() + b'{"prompt": "\xe9"}', "line 2: not UTF-8"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not JSON"),
+        ("a.json", '[{"prompt": "a"}, 5]', "row 2: not an object"),
+        ("a.json", '{"dev": [{"a": 1}], "val": [{"a": 1}]}', "split to one of: dev, val"),
+        ("a.csv", CSV + "What is 1,000 + 1?,1001\n", "a.csv, line 6 has 3 cells"),
+        ("a.csv", CSV + "no answer\n", "line 6 has 1 cells"),
+        ("a.csv", "prompt,answer,\n1,000 + 1,1001\n", "line 2 has a cell beyond"),
+        ("a.csv", 'prompt,answer\n"open,1\nb,2\n"c",3\n', "line 2: a cell's quotes"),
+        ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns are called 'answer'"),
+        ("a.csv", "prompt,answer\n", "no rows"),
+        ("a.csv", b"PK\x03\x04", "a spreadsheet"),
+        ("a.parquet", "text", "Parquet"),
+        ("a.xlsx", "text", "Save it as"),
+        ("a.jsonl", None, "does not exist"),
+        ("*.jsonl", None, "no file matches"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        cells(tmp_path / name if content is None else saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("a.jsonl", lambda: '{"a": 1}\n{"a": "' + "x" * MAX_ROW_SIZE + '"}', "line 2: the row is over the limit"),
+        ("a.json", lambda: '[{"a": ["' + "x" * MAX_ROW_SIZE + '"]}]', "row 1: the row is over the limit"),
+        ("a.csv", lambda: 'prompt\n"' + ("x" * 1023 + "\n") * 17_000 + '"', "line 2: the row is over the limit"),
+        ("a.jsonl", lambda: '{"a": ' + "[" * 70 + "]" * 70 + "}", "line 1: the row is nested deeper"),
+        ("a.jsonl", lambda: '{"a": ' + "[" * 10**6, "line 1: the row is nested deeper"),
+        ("a.jsonl", lambda: "\n".join(f'{{"key{n}": 1}}' for n in range(2000)), "line 1001: over the limit of 1,000"),
+    ],
+)
+def test_limits(tmp_path, name, make, message):
+    with pytest.raises(InputError, match=message):
+        cells(saved(tmp_path, name, make()))
+
+
+def test_a_long_cell_is_well_within_them(tmp_path):
+    assert cells(saved(tmp_path, "a.csv", "prompt,answer\n" + "x" * 10**6 + ",1"))[0]["answer"] == "1"
+
+
+def test_a_pattern_reads_its_files_in_order_whatever_their_formats(tmp_path):
+    (folder := tmp_path / "data [old]" / "deep").mkdir(parents=True)
+    saved(folder, "2.csv", "prompt\nb")
+    saved(folder, "1.jsonl", '{"prompt": "a"}')
+    assert cells(folder.parent / "**" / "?.*") == [{"prompt": "a"}, {"prompt": "b"}]
+    with pytest.raises(InputError, match="Name one, or a pattern"):
+        cells(folder)
+
+
+def test_parquet_and_saved_data_sets(tmp_path):
+    train, test = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(ROWS[:1])
+    train.to_parquet(tmp_path / "a.parquet")
+    train.with_format("numpy").save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "both")
+    assert cells(tmp_path / "a.parquet") == cells(tmp_path / "one") == cells(tmp_path / "both") == ROWS
+    assert cells(tmp_path / "both", held_out=True) == ROWS[:1]
+    with pytest.raises(InputError, match=r"data\.eval_split to one of: train, test"):
+        cells(tmp_path / "both", held_out=True, eval_split="dev")
+
+
+def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
+    """A hub data set's layout, read by the same call from a folder."""
+    for split, rows in (("train", ROWS), ("test", ROWS[:1])):
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / f"{split}.parquet")
+    files = "[{split: train, path: train.parquet}, {split: test, path: test.parquet}]"
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- {{config_name: main, data_files: {files}}}\n---\n")
+    assert cells(tmp_path, subset="main") == ROWS
+    assert cells(tmp_path, held_out=True, subset="main") == ROWS[:1]
+    with pytest.raises(InputError, match=r"data\.eval_split"):
+        cells(tmp_path, held_out=True, subset="main", eval_split="dev")

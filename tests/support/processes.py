@@ -1,0 +1,17 @@
+import contextlib
+import time
+
+import psutil
+
+
+def left_alive(processes, seconds=20):
+    """Those that have not ended after a while. A zombie has."""
+
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return processes

@@ -1,0 +1,34 @@
+"""Rewards in their real processes, on samples that are made up."""
+
+from dataclasses import replace
+
+from rewards.builtin_settings import parse_reward, spell_out_reward
+from rewards.records import Attempt, Progress
+from rewards.scorer import Scorer
+
+
+def attempt(completion="42", **fields):
+    plain = Attempt(completion, (7, 8), True, "the prompt", 42, {"level": 3}, completion, "Q:", "Q:A", "a file", ())
+    return replace(plain, **fields)
+
+
+def make_scorer(entries, notify=print, patient=False):
+    entries = entries if isinstance(entries, list) else [entries]
+    return Scorer([parse_reward(spell_out_reward(entry)) for entry in entries], notify, patient)
+
+
+def score_groups(scorer, *groups):
+    everything = [[replace(sample, rewards=sample.rewards or tuple(scorer.parts)) for sample in g] for g in groups]
+    return [result for group in scorer.score(everything, Progress(4, 9)) for result in group]
+
+
+def scores(entries, *groups, notify=print):
+    with make_scorer(entries, notify, patient=True) as scorer:
+        return score_groups(scorer, *([attempt(s) if isinstance(s, str) else s for s in group] for group in groups))
+
+
+def totals(entries, *groups):
+    """Of rewards that must not fail."""
+    results = scores(entries, *groups)
+    assert [result.failures for result in results if result.failures] == []
+    return [result.total for result in results]
