@@ -8,40 +8,45 @@ from typing import Any
 
 from grpo.config.loading import ConfigSource, load_config
 from grpo.errors import InputError, public_errors
-from grpo.objective.notices import notices
+from grpo.interrupts import Interrupts
 from grpo.results import RunResult
-from grpo.runs.folder import RunFolder, check_output_dir
+from grpo.runs.folder import RunFolder
+from grpo.runs.resume import Resume, how_to_resume
+from grpo.terminal import say, warn
 from rewards.scorer import Scorer
 
 
-def train(config: ConfigSource, overrides: Iterable[str] = (), *, rewards: Sequence[Any] | None = None) -> RunResult:
+def train(
+    config: ConfigSource,
+    overrides: Iterable[str] = (),
+    *,
+    rewards: Sequence[Any] | None = None,
+    resume: bool = False,
+    allow_changes: bool = False,
+) -> RunResult:
     """Trains a model, as `grpo train` does.
 
     `config` is a YAML file, a shipped recipe's name, or a mapping with a file's content. `overrides`
     are texts such as "train.steps=50". `rewards` replaces the config's list, and may hold functions and
-    classes themselves. Raises InputError before training starts, and RunError after.
+    classes themselves. `resume` goes on from the newest whole checkpoint in `output_dir`, if there is one, and
+    `allow_changes` does so even with settings that alter the experiment.
+
+    Raises InputError before training starts, and RunError after. SIGINT and SIGTERM raise KeyboardInterrupt
+    once a checkpoint is saved.
     """
+    overrides = overrides if isinstance(overrides, str) else list(overrides)
     settings = load_config(config, overrides, rewards)
-    check_output_dir(settings.output_dir)
-    from grpo.display import Display
-    from grpo.terminal import say, warn
+    if allow_changes and not resume:
+        raise InputError("--allow-changes is for a run that is resumed. Add --resume, or remove it.")
+    with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume, warn) as folder:
+        past = Resume(folder, allow_changes, warn)
+        if past.is_finished:
+            say(f"{folder.path} has finished its {past.step} steps. To go on, raise train.steps.")
+        else:
+            from grpo.launch import launch
 
-    with Display(settings.train.steps) as display, public_errors(), Scorer(settings.rewards, warn) as scorer:
-        display.phase("reading the data")
-        from grpo.plan import make_plan
-        from grpo.processes import training_processes
-        from grpo.runs.facts import run_facts
-        from grpo.trainer import Trainer
-
-        plan = make_plan(settings, scorer, warn, training=True)
-        plan.model.fetch_weights()
-        folder = RunFolder(settings, run_facts(plan))
-        say(f"Training {plan.summary()}\nObjective: {settings.algorithm.summary()}\nRun folder: {folder.path}")
-        for notice in notices(settings.algorithm, settings.train.epochs * settings.train.minibatches):
-            warn(notice)
-        display.phase("loading the model")
-        with folder.recording_outcome(), training_processes(plan, folder.logs) as (pool, learner):
-            return Trainer(plan, pool, learner, folder, display).run()
+            launch(settings, folder, past, interrupts, lambda: how_to_resume(folder, config, overrides))
+        return RunResult(folder.path, folder.path / "model", folder.logs.metrics, folder.logs.evaluations)
 
 
 def evaluate(
@@ -54,9 +59,8 @@ def evaluate(
     from grpo.evaluation import run_evaluation
     from grpo.plan import make_plan
     from grpo.processes import sampling_processes
-    from grpo.terminal import say, warn
 
-    with public_errors(), Scorer(settings.rewards, warn) as scorer:
+    with Interrupts(), public_errors(), Scorer(settings.rewards, warn) as scorer:
         plan = make_plan(settings, scorer, warn, training=False)
         plan.model.fetch_weights()
         say(f"Evaluating {plan.summary()}")

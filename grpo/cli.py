@@ -39,24 +39,42 @@ def _print_result(work: Callable[[], Any], show: Callable[[Any], Iterable[str]] 
             result = work()
     except (grpo.InputError, grpo.RunError) as error:
         say(f"error: {error}", style="red")
+        _say_notes(error)
         raise typer.Exit(2 if isinstance(error, grpo.InputError) else 1) from error
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         say("Interrupted.")
+        _say_notes(interrupt)
         raise typer.Exit(130) from None
     for line in show(result) if show else _json_lines([result]):
         print(line)
 
 
+def _say_notes(error: BaseException) -> None:
+    for note in getattr(error, "__notes__", []):
+        say(note)
+
+
 def _json_lines(rows: Iterable[Any]) -> Iterable[str]:
-    return (json.dumps(row, default=str) for row in rows)
+    for line in (json.dumps(row, default=str) for row in rows):
+        has_constant = "NaN" in line or "Infinity" in line  # which JSON lacks
+        yield json.dumps(json.loads(line, parse_constant=lambda _: None)) if has_constant else line
 
 
 @app.command()
-def train(config: ConfigArgument, overrides: Overrides = None) -> None:
+def train(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from output_dir's newest checkpoint, if it has one.")
+    ] = False,
+    allow_changes: Annotated[
+        bool, typer.Option("--allow-changes", help="Resume even with settings that alter the experiment.")
+    ] = False,
+) -> None:
     """Train a model. Prints the run's folder and its last evaluation as JSON."""
 
     def work() -> dict[str, Any]:
-        result = grpo.train(config, overrides or [])
+        result = grpo.train(config, overrides or [], resume=resume, allow_changes=allow_changes)
         return {
             "output_dir": str(result.output_dir),
             "model_dir": str(result.model_dir),
@@ -105,6 +123,18 @@ def score(
     from grpo.commands.score import run_score
 
     _print_result(lambda: run_score(load_config(config, overrides or []), file), _json_lines)
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run, for its newest whole checkpoint.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+) -> None:
+    """Check a checkpoint, and save its model as a Hugging Face folder."""
+    from grpo.commands.export import run_export
+
+    _print_result(lambda: run_export(checkpoint, out, dtype))
 
 
 @app.command("kl-lab")

@@ -25,7 +25,7 @@ RECENT_STEPS = 10
 
 
 class Display:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, done: int) -> None:
         self.steps = steps
         self.durations: list[float] = []
         self.progress = Progress(
@@ -38,7 +38,7 @@ class Display:
             transient=True,
             refresh_per_second=2,
         )
-        self.task = self.progress.add_task("", total=steps, left="")
+        self.task = self.progress.add_task("", total=steps, completed=done, left="")
 
     def __enter__(self) -> Self:
         if console.is_interactive:
@@ -60,7 +60,7 @@ class Display:
         if not console.is_interactive:
             say("  ".join([f"step {step}/{self.steps}", *map(" ".join, cells.items()), f"left {left}"]))
             return
-        if step % 25 == 1:
+        if step % 25 == 1 or len(self.durations) == 1:
             say("".join(f"{name:>8}" for name in ["step", *cells]), style="bold")
         say("".join(f" {cell:>7}" for cell in [step, *cells.values()]))
 

@@ -1,6 +1,8 @@
 """The two ways in which a command fails."""
 
 import contextlib
+import errno
+import os
 from collections.abc import Iterator
 
 from rewards.records import RewardError, RewardSetupError
@@ -15,12 +17,18 @@ class RunError(RuntimeError):
     """A run that had started could not go on. Exit status 1."""
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, as it may come from another process, or from a library that is not written in Python."""
+    return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))
+
+
 @contextlib.contextmanager
-def public_errors() -> Iterator[None]:
+def public_errors(started: bool = False) -> Iterator[None]:
     """Gives the errors of `rewards` and `rollout_workers`, which cannot import ours, their public type."""
     try:
         yield
     except RewardSetupError as error:
-        raise InputError(str(error)) from error
-    except (RewardError, ActorError, StaleSampleError) as error:
-        raise RunError(str(error)) from error
+        raise (RunError if started else InputError)(str(error)) from error
+    except (RewardError, ActorError, StaleSampleError, OSError) as error:
+        advice = "\nThe disk is full. Saved checkpoints are whole. Free some space, or lower checkpoint.keep."
+        raise RunError(f"{error}{advice * is_disk_full(error)}") from error

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import Any
 
+from grpo.errors import RunError
+
 History = Sequence[Mapping[str, Any]]  # each step's metrics so far
 
 PATIENCE = 3  # steps
@@ -33,7 +35,7 @@ def all_truncated(history: History) -> str | None:
 
 
 def kl_spike(history: History) -> str | None:
-    *earlier, now = [step.get("kl/mean", 0.0) for step in history[-11:]]
+    *earlier, now = [step.get("kl/mean") or 0.0 for step in history[-11:]]
     if len(earlier) < 5 or now < max(10 * median(earlier), 0.1):
         return None
     return (
@@ -44,8 +46,8 @@ def kl_spike(history: History) -> str | None:
 
 
 def entropy_collapse(history: History) -> str | None:
-    start = history[0]["entropy"]
-    if not _lasting(history, lambda step: step["entropy"] < min(start / 10, 0.05)):
+    start = history[0]["entropy"] or 0.0
+    if not _lasting(history, lambda step: step["entropy"] is not None and step["entropy"] < min(start / 10, 0.05)):
         return None
     return (
         f"entropy has fallen to {history[-1]['entropy']:.2g} from {start:.2g}, so the policy hardly explores. Unless "
@@ -53,7 +55,21 @@ def entropy_collapse(history: History) -> str | None:
     )
 
 
-SYMPTOMS = (equal_rewards, all_truncated, kl_spike, entropy_collapse)
+def skipped(history: History) -> str | None:
+    if not history[-1].get("skipped"):
+        return None
+    return f"at step {len(history)} the loss or the gradient was not finite, so that update was skipped."
+
+
+def check_skipped(history: History, most: int) -> None:
+    if len(history) >= most and all(step["skipped"] for step in history[-most:]):
+        raise RunError(
+            f"The loss or the gradient was not finite in {most} steps in a row (train.max_skipped_steps). None of "
+            "those updates was applied. Lower train.learning_rate, or the size or weights of the rewards."
+        )
+
+
+SYMPTOMS = (skipped, equal_rewards, all_truncated, kl_spike, entropy_collapse)
 
 
 class Health:

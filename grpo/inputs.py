@@ -11,18 +11,44 @@ from rewards.scorer import Scorer
 
 
 def load_inputs(
-    config: Config, scorer: Scorer, notify: Callable[[str], None], training: bool
+    config: Config, scorer: Scorer, notify: Callable[[str], None], training: bool, revision: str | None
 ) -> tuple[ModelFiles, list[Share], list[Share]]:
     """The model without its weights, and each source's prompts for training and for evaluation."""
     train, held_out = read_shares(config.data, scorer, notify, training)
     held_out = keep_first(held_out, config.eval.max_prompts)
-    model = ModelFiles(config.model.name)
+    model = ModelFiles(config.model, "name", revision)
     encoder = PromptEncoder(config.data, model.tokenizer)
     for share in train:
         prepare(share, encoder, scorer, _prompt_limit(config, model, "rollout"), notify)
     for share in held_out:
         prepare(share, encoder, scorer, _prompt_limit(config, model, "eval"), notify)
     return model, train, held_out
+
+
+def load_reference(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:
+    """None where the model is its own reference, or none is needed."""
+    if config.model.reference is None or not config.algorithm.kl.needs_reference:
+        return None
+    reference = ModelFiles(config.model, "reference", revision)
+    ours, theirs = model.config.vocab_size, reference.config.vocab_size
+    if ours != theirs or model.tokenizer.get_vocab() != reference.tokenizer.get_vocab():
+        how = (
+            f"{theirs:,} tokens against {ours:,}" if ours != theirs else "its tokenizer numbers the tokens differently"
+        )
+        raise InputError(
+            f"model.reference: {reference.name} has another vocabulary than {model.name} ({how}), so no KL between "
+            "them is defined. Choose a model of the same family."
+        )
+    if max_length > (reference.context or max_length):
+        raise InputError(
+            f"model.reference: its context is {reference.context} tokens, and a sample may have {max_length}. "
+            "Lower data.max_prompt_tokens or rollout.max_new_tokens."
+        )
+    shape = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings")
+    same_shape = all(getattr(model.config, key, None) == getattr(reference.config, key, None) for key in shape)
+    if config.algorithm.reference.refresh_every and not same_shape:
+        raise InputError("algorithm.reference.refresh_every needs a model.reference of the model's shape. Remove one.")
+    return reference
 
 
 def _prompt_limit(config: Config, model: ModelFiles, section: str) -> int | None:

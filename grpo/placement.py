@@ -15,6 +15,12 @@ class Placement:
     learner: Resources
     worker: Resources
 
+    def with_threads(self, learner: int | None, worker: int | None) -> "Placement":
+        def resized(resources: Resources, threads: int | None) -> Resources:
+            return Resources(threads or resources.threads, resources.gpus)
+
+        return Placement(self.device, resized(self.learner, learner), resized(self.worker, worker))
+
 
 def usable_cores() -> int:
     """`OMP_NUM_THREADS`, or torch's own count of the physical cores that this process may use."""

@@ -1,7 +1,7 @@
 """A config checked against its model, data, rewards and machine, before any weights load."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,19 +9,23 @@ import torch
 from grpo.config.schema import Config
 from grpo.data.loading import Share
 from grpo.errors import InputError
-from grpo.inputs import load_inputs
+from grpo.inputs import load_inputs, load_reference
 from grpo.model_files import ModelFiles
 from grpo.placement import Placement, place, usable_cores
-from grpo.sync import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.records import EngineSpec, Sampling
+
+# For the weight sync's probe, whose prompt fills two cache blocks.
+PROBE_TOKENS = 8
+PROBE_LENGTH = 65 + PROBE_TOKENS
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config
     model: ModelFiles
+    reference: ModelFiles | None  # if it is not the model itself
     scorer: Scorer
     train: list[Share]
     held_out: list[Share]
@@ -30,6 +34,10 @@ class Plan:
     placement: Placement
     engine: str
     spec: EngineSpec
+
+    @property
+    def models(self) -> list[ModelFiles]:
+        return [self.model, self.reference] if self.reference else [self.model]
 
     def summary(self) -> str:
         counts = {"training": _count(self.train), "held-out": _count(self.held_out)}
@@ -42,11 +50,20 @@ def _count(shares: list[Share]) -> int:
     return sum(len(share.prompts) for share in shares)
 
 
-def make_plan(config: Config, scorer: Scorer, notify: Callable[[str], None], *, training: bool) -> Plan:
-    rollout = config.rollout
+def make_plan(
+    config: Config,
+    scorer: Scorer,
+    notify: Callable[[str], None],
+    *,
+    training: bool,
+    revisions: Mapping[str, str] | None = None,
+) -> Plan:
+    """`revisions` pins hub models, by their config key."""
+    rollout, revisions = config.rollout, revisions or {}
     placement = place(rollout.workers, training, torch.cuda.device_count(), usable_cores())
+    placement = placement.with_threads(config.learner.threads, rollout.threads)
     engine = _choose_engine(rollout.engine, placement.device, notify)
-    model, train, held_out = load_inputs(config, scorer, notify, training)
+    model, train, held_out = load_inputs(config, scorer, notify, training, revisions.get("model.name"))
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
     lengths = [
         max(len(prompt.token_ids) for prompt in share.prompts) + how.max_new_tokens
@@ -63,10 +80,13 @@ def make_plan(config: Config, scorer: Scorer, notify: Callable[[str], None], *, 
         max_length=max(*lengths, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
         concurrency=min(per_step, rollout.max_concurrent),
         kv_cache_gib=rollout.kv_cache_gib,
+        trust_remote_code=config.model.trust_remote_code,
     )
+    reference = load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
     return Plan(
         config=config,
         model=model,
+        reference=reference,
         scorer=scorer,
         train=train,
         held_out=held_out,

@@ -9,25 +9,34 @@ import torch
 from grpo.learner.learner import Learner
 from grpo.learner.records import LearnerSpec
 from grpo.plan import Plan
-from rollout_workers.actor import Actor, gather
+from grpo.terminal import warn
+from rollout_workers.actor import Actor, Home
 from rollout_workers.cluster import local_ray
 from rollout_workers.engine import ENGINES
 from rollout_workers.pool import Pool
 
+WORKER_MEMORY = "Lower rollout.kv_cache_gib, rollout.max_concurrent or rollout.workers."
+LEARNER_MEMORY = (
+    "Lower learner.micro_batch_tokens or learner.logit_chunk_tokens, which leave the gradient as it is. If the model "
+    "itself does not fit, algorithm.kl.term=none saves its second copy."
+)
+
 
 @contextlib.contextmanager
 def _pool(plan: Plan, logs: Path, object_store_bytes: int) -> Iterator[Pool]:
-    with local_ray(object_store_bytes), contextlib.ExitStack() as stack:
-        pool = Pool(ENGINES[plan.engine], plan.spec, plan.config.rollout.workers, plan.placement.worker, logs)
-        for actor in pool.actors:
-            stack.callback(actor.stop)
-        yield pool
+    with local_ray(object_store_bytes):
+        home = Home(plan.placement.worker, logs, plan.config.recovery, WORKER_MEMORY)
+        pool = Pool(ENGINES[plan.engine], plan.spec, plan.config.rollout.workers, home, warn)
+        try:
+            yield pool
+        finally:
+            pool.stop()
 
 
 @contextlib.contextmanager
 def sampling_processes(plan: Plan, logs: Path) -> Iterator[Pool]:
     with _pool(plan, logs, object_store_bytes=0) as pool:
-        gather([actor.started for actor in pool.actors])
+        pool.wait_until_started()
         yield pool
 
 
@@ -44,12 +53,15 @@ def training_processes(plan: Plan, logs: Path) -> Iterator[tuple[Pool, Actor]]:
         algorithm=config.algorithm,
         train=config.train,
         settings=config.learner,
+        reference=str(plan.reference.folder) if plan.reference else None,
+        trust_remote_code=config.model.trust_remote_code,
     )
     # Room for two copies of the weights, as Ray frees the last one only in the background.
     with _pool(plan, logs, 2 * plan.model.count_parameters() * getattr(torch, spec.dtype).itemsize) as pool:
-        learner = Actor("learner", plan.placement.learner, logs, Learner, spec)
+        learner = Actor("learner", Home(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY), Learner, spec)
         try:
-            gather([actor.started for actor in [learner, *pool.actors]])
+            learner.started.result()
+            pool.wait_until_started()
             yield pool, learner
         finally:
             learner.stop()

@@ -5,28 +5,38 @@ from statistics import fmean
 
 from grpo.errors import RunError
 from grpo.learner.records import Trajectory
+from grpo.plan import PROBE_LENGTH, PROBE_TOKENS, Plan
 from rollout_workers.actor import Actor
 from rollout_workers.pool import Pool
 from rollout_workers.records import Request, Sampling
 
 GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}
-PROBE_TOKENS = 8
-PROBE_LENGTH = 65 + PROBE_TOKENS  # the prompt fills two cache blocks
 PROBE_SAMPLES = 4
 DISTURBED_VERSION = -1
 DISTURBANCES = (0.05, 0.15, 0.5, 1.5)
 
 
 class WeightSync:
-    def __init__(self, pool: Pool, learner: Actor, engine: str, dtype: str, limit: float | None) -> None:
-        self.pool, self.learner, self.engine, self.dtype = pool, learner, engine, dtype
-        self.limit = limit or GAP_LIMITS[dtype]
+    def __init__(self, pool: Pool, learner: Actor, plan: Plan) -> None:
+        self.pool, self.learner, self.engine, self.dtype = pool, learner, plan.engine, plan.spec.dtype
+        self.limit = plan.config.sync.max_logprob_gap or GAP_LIMITS[self.dtype]
+        self.sampling = Sampling(PROBE_SAMPLES, PROBE_TOKENS, plan.sampling.temperature)
+        vocabulary = min(len(plan.model.tokenizer), plan.model.config.vocab_size)
+        length = min(PROBE_LENGTH, plan.spec.max_length) - PROBE_TOKENS
+        self.cached, self.fresh = (
+            Request(tuple(random.Random(seed).choices(range(vocabulary), k=length)), seed) for seed in (0, 1)
+        )
 
     def push(self, version: int) -> None:
-        self.pool.load_weights(self.learner.call("export", self.engine == "vllm"), version)
+        self.pool.load_weights(lambda: self.learner.call("export", self.engine == "vllm"), version)
+
+    def push_and_probe(self, version: int, failure: str) -> None:
+        self.push(version)
+        if not (gap := self._worst_gap(self._draw(self.cached))) <= self.limit:
+            raise RunError(f"{failure} Log-probs {self._differ(gap)}.")
 
     def check_gap(self, gap: float, step: int) -> None:
-        if not gap <= self.limit:  # NaN fails too
+        if gap > self.limit:  # if it is NaN, so is the loss, and the step is skipped
             rounding = "If the gap has crept up to the limit, it is rounding: raise sync.max_logprob_gap."
             raise RunError(
                 f"At step {step} the sampler's log-probs {self._differ(gap)}. The likely cause is a weight "
@@ -34,17 +44,12 @@ class WeightSync:
                 f"cleared: see {self.pool.actors[0].log}. {rounding}"
             )
 
-    def self_test(self, vocabulary: int, max_length: int, temperature: float) -> None:
+    def self_test(self) -> None:
         """Changes every weight, syncs, compares log-probs, and restores the weights.
 
         A real update is often too small for a missed sync to show in that step's gap. This change is not.
         """
-        sampling = Sampling(PROBE_SAMPLES, PROBE_TOKENS, temperature)
-        length = min(PROBE_LENGTH, max_length) - PROBE_TOKENS
-        cached, fresh = (
-            Request(tuple(random.Random(seed).choices(range(vocabulary), k=length)), seed) for seed in (0, 1)
-        )
-        probes = self._draw(cached, sampling)
+        probes = self._draw(self.cached)
         if not (gap := self._worst_gap(probes)) <= self.limit:
             raise RunError(
                 f"Before any weight sync, the sampler's log-probs {self._differ(gap)}. {self.engine} and the "
@@ -52,16 +57,11 @@ class WeightSync:
             )
         self._disturb(probes[0])
         self.push(DISTURBED_VERSION)
-        if not (gap := self._worst_gap(self._draw(cached, sampling))) <= self.limit:
-            cause = self._diagnose(self._draw(fresh, sampling))
+        if not (gap := self._worst_gap(self._draw(self.cached))) <= self.limit:
+            cause = self._diagnose(self._draw(self.fresh))
             raise RunError(f"The weight sync's self-test failed: log-probs {self._differ(gap)}. {cause}")
         self.learner.call("restore").result()
-        self.push(0)
-        if not (gap := self._worst_gap(self._draw(cached, sampling))) <= self.limit:
-            raise RunError(
-                f"The weight sync's self-test failed: log-probs {self._differ(gap)}. The first sync "
-                "worked, but the second, which restores the weights, did not."
-            )
+        self.push_and_probe(0, "The weight sync's self-test failed: the first sync worked, but not the second.")
 
     def _disturb(self, probe: list[Trajectory]) -> None:
         """By the least amount that a worker which kept its weights could not pass for rounding."""
@@ -81,8 +81,8 @@ class WeightSync:
             f"look for weights that were not loaded in {self.pool.actors[0].log}."
         )
 
-    def _draw(self, request: Request, sampling: Sampling) -> list[list[Trajectory]]:
-        groups = self.pool.generate_on_each(request, sampling)
+    def _draw(self, request: Request) -> list[list[Trajectory]]:
+        groups = self.pool.generate_on_each(request, self.sampling)
         return [[Trajectory.from_sample(request.prompt_ids, sample) for sample in group] for group in groups]
 
     def _gap(self, group: list[Trajectory]) -> float:

@@ -37,7 +37,7 @@ def find_encoding(path: Path, given: str | None, fix: str) -> str:
     western = not any(_UTF8.search(chunk) or _OTHER_SCRIPT.search(chunk) for chunk in _chunks(path))
     if not (marked or given) and western and _first_fault(path, LEGACY) is None:
         return LEGACY
-    tried = marked or given or "UTF-8, and the file is not Windows-1252 either"
+    tried = marked or given or "UTF-8, and the file does not look like Windows-1252"
     raise InputError(f"{path}, line {line}: not {tried}. {fix}")
 
 

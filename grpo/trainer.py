@@ -4,94 +4,123 @@ import contextlib
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from grpo.batching import fill_batch, for_learner, shaping_metrics
 from grpo.data.order import Stream
 from grpo.display import Display
+from grpo.errors import is_disk_full
 from grpo.evaluation import run_evaluation
-from grpo.health import Health
+from grpo.health import Health, check_skipped
+from grpo.interrupts import Interrupts
 from grpo.plan import Plan
-from grpo.results import RunResult
 from grpo.rollouts import Group, describe, draw, score
+from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder
+from grpo.runs.saving import Saver
 from grpo.sync import WeightSync
-from grpo.terminal import warn
+from grpo.terminal import say, warn
 from rollout_workers.actor import Actor
+from rollout_workers.errors import ActorError
 from rollout_workers.pool import Pool
 
 
 class Trainer:
-    def __init__(self, plan: Plan, pool: Pool, learner: Actor, folder: RunFolder, display: Display) -> None:
-        self.plan, self.pool, self.learner, self.folder, self.display = plan, pool, learner, folder, display
-        self.config = plan.config
-        self.sync = WeightSync(pool, learner, plan.engine, plan.spec.dtype, plan.config.sync.max_logprob_gap)
+    def __init__(
+        self, plan: Plan, pool: Pool, learner: Actor, folder: RunFolder, display: Display, interrupts: Interrupts
+    ) -> None:
+        self.plan, self.pool, self.learner, self.display, self.interrupts = plan, pool, learner, display, interrupts
+        self.config, self.logs, self.saver = plan.config, folder.logs, Saver(plan, learner, folder)
+        self.sync = WeightSync(pool, learner, plan)
         weights = [share.source.weight for share in plan.train]
         self.prompts = Stream([share.prompts for share in plan.train], weights, plan.config.train.seed)
+        self.state = RunState(0, list(self.prompts.positions), weights_version=0)  # after the last finished step
+        self.learner_is_ahead = False  # of that state
         self.health = Health()
-        self.result = RunResult(folder.path, folder.path / "model", metrics=[], evaluations=[])
         self.times: dict[str, float] = {}
 
-    def run(self) -> RunResult:
-        last, checkpoint = self.config.train.steps, self.config.checkpoint
-        self.verify()
-        self.evaluate(0)
-        for step in range(1, last + 1):
-            self.step(step)
-            if _due(step, checkpoint.every) and step < last:
-                self.folder.save_checkpoint(step, checkpoint.keep, self.write_model)
-            if _due(step, self.config.eval.every) and step < last:
-                self.evaluate(step)
-        self.folder.save_model(self.write_model)  # first, so that a failing evaluation cannot lose it
-        self.evaluate(last)
-        return self.result
+    def run(self, checkpoint: Checkpoint | None) -> None:
+        self.start(checkpoint)
+        with self.saving_on_failure():
+            self.save_and_evaluate()
+            for step in range(self.state.step + 1, self.config.train.steps + 1):
+                self.step(step)
+                self.save_and_evaluate()
 
     def step(self, step: int) -> None:
-        algorithm, self.times = self.config.algorithm, {}
-        with self.timed("step"):
-            groups, replaced = fill_batch(algorithm, self.config.train.prompts_per_step, partial(self.roll_out, step))
+        algorithm, limit, self.times = self.config.algorithm, self.plan.sampling.max_new_tokens, {}
+        start = time.perf_counter()
+        groups, replaced = fill_batch(algorithm, self.config.train.prompts_per_step, partial(self.roll_out, step))
+        with self.interrupts.held():  # an update cannot be taken back, so the step is finished first
+            self.learner_is_ahead = True
             with self.timed("learn"):
-                batch = [for_learner(algorithm, group, self.plan.sampling.max_new_tokens) for group in groups]
-                learned = self.learner.call("step", batch, step).result()
+                learned = self.learner.call("step", [for_learner(algorithm, g, limit) for g in groups], step).result()
             self.sync.check_gap(learned["sync/logprob_gap"], step)
             with self.timed("sync"):
-                self.sync.push(version=step)
-        shaping = shaping_metrics(algorithm, groups, replaced, self.plan.sampling.max_new_tokens)
-        metrics = describe(groups + replaced, len(self.plan.train) > 1) | shaping | learned | self.times
-        self.folder.log_step(step, metrics, groups, replaced)
-        self.result.metrics.append({"step": step, **metrics})
-        self.display.step(step, metrics)
-        for warning in self.health.warnings(self.result.metrics):
+                if learned["updates"] or not learned["skipped"]:
+                    self.sync.push(version=step)
+            self.times["time/step"] = time.perf_counter() - start
+            sampled = describe(groups + replaced, len(self.plan.train) > 1)
+            metrics = sampled | shaping_metrics(algorithm, groups, replaced, limit) | learned | self.times
+            self.logs.add_step(step, metrics, groups, replaced)
+            self.state, self.learner_is_ahead = RunState(step, list(self.prompts.positions), self.pool.version), False
+            self.display.step(step, self.logs.metrics[-1])
+        for warning in self.health.warnings(self.logs.metrics):
             warn(warning)
+        check_skipped(self.logs.metrics, self.config.train.max_skipped_steps)
 
     def roll_out(self, step: int, count: int, retry: int) -> list[Group]:
         """Draws and scores a group for each of the next `count` prompts."""
         plan, prompts = self.plan, self.prompts.take(count)
-        stream = ("retry", step, retry) if retry else ("train", step)
+        stream = (self.config.train.seed, *(("retry", step, retry) if retry else ("train", step)))
         with self.timed("sample"):
-            samples = draw(self.pool, prompts, plan.sampling, self.config.train.seed, *stream)
+            samples = draw(self.pool, prompts, plan.sampling, *stream)
         with self.timed("reward"):
-            return score(plan, prompts, samples, step - 1, self.config.train.seed, *stream)
+            return score(plan, prompts, samples, step - 1, *stream)
 
-    def verify(self) -> None:
+    def start(self, checkpoint: Checkpoint | None) -> None:
         if reason := self.learner.call("plain_path_reason").result():
             warn(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
         self.display.phase("testing the weight sync")
-        vocabulary = min(len(self.plan.model.tokenizer), self.plan.model.config.vocab_size)
-        self.sync.self_test(vocabulary, self.plan.spec.max_length, self.plan.sampling.temperature)
+        self.sync.self_test()
+        if checkpoint:
+            self.display.phase("loading the checkpoint")
+            self.learner.call("load", str(checkpoint.path), checkpoint.state.step).result()
+            self.sync.push_and_probe(checkpoint.state.weights_version, "The sync of the checkpoint's weights failed.")
+            self.state = checkpoint.state
+            self.prompts.move_to(checkpoint.state.positions)
+            self.health.warnings(self.logs.metrics)  # those were given already
 
-    def evaluate(self, step: int) -> None:
-        if self.plan.held_out:
+    def save_and_evaluate(self) -> None:
+        """What is due after a step. It can be done again, which is how a resume finishes what a kill cut off."""
+        step, is_last = self.state.step, self.state.step == self.config.train.steps
+        if is_last or _due(step, self.config.checkpoint.every):  # first, so that a failing evaluation loses nothing
+            self.display.phase("saving")
+            with self.interrupts.held():
+                self.saver.save(self.state)
+                if is_last:
+                    self.saver.save_model(step)
+        is_logged = any(row["step"] == step for row in self.logs.evaluations[-1:])
+        if self.plan.held_out and not is_logged and (is_last or step == 0 or _due(step, self.config.eval.every)):
             self.display.phase("evaluating")
             metrics, groups = run_evaluation(self.plan, self.pool, step)
-            self.folder.log_evaluation(step, metrics, groups)
-            self.result.evaluations.append({"step": step, **metrics})
-            self.display.evaluation(step, metrics)
+            with self.interrupts.held():
+                self.logs.add_evaluation(step, metrics, groups)
+                self.display.evaluation(step, metrics)
+                self.saver.keep_if_best(self.state)
 
-    def write_model(self, folder: Path) -> None:
-        self.display.phase("saving the model")
-        self.learner.call("save", str(folder)).result()
-        self.plan.model.save_beside_weights(folder)
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.state.step and not (self.learner_is_ahead or self.interrupts.forced or is_disk_full(error)):
+                say(f"Saving step {self.state.step}. A further signal exits at once.")
+                try:
+                    self.pool.stop()  # or it would go on sampling, and compete with the save
+                    self.saver.save(self.state)
+                except (ActorError, OSError) as another:  # it must not hide the first
+                    warn(f"step {self.state.step} could not be saved: {another}")
+            raise
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:

@@ -29,6 +29,10 @@ def stand_in(settings: RewardSettings, failed: Outcome, batch: Iterable[Outcome]
         return settings.on_failure
     if settings.on_failure == "unscored" and failed.failure not in EVASIVE:
         return None
+    return worst(settings, batch)
+
+
+def worst(settings: RewardSettings, batch: Iterable[Outcome]) -> float:
     values = [0.0, *(outcome.value for outcome in batch if outcome.value is not None)]
     return max(values) if settings.weight < 0 else min(values)
 

@@ -43,9 +43,8 @@ class Sample:
     def read(self, result: Any, count: int) -> list[Outcome]:
         return [read_result(result)]
 
-    def call_with(self, columns: Any, own: dict[str, Any], unasked: bool = True) -> Any:
-        """`unasked` says whether **kwargs receives the columns too."""
-        everything = {**(columns if unasked else {}), **own} if self.takes_all else {}
+    def call_with(self, columns: Any, own: dict[str, Any]) -> Any:
+        everything = {**columns, **own} if self.takes_all else {}
         keywords, positional = {name: value for name, value in everything.items() if name not in self.bound}, []
         for parameter in self.named:
             if parameter.name in own:
@@ -71,8 +70,10 @@ class Trl(Sample):
     def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
         self.logged: dict[str, Any] = {}
         names = dict.fromkeys(name for attempt in attempts for name in attempt.columns)
-        columns = {name: [a.columns.get(name) for a in attempts] for name in names if name not in FIELDS[:2]}
-        columns.pop("prompt", None)
+        columns = {name: [a.columns.get(name) for a in attempts] for name in names}
+        columns = {name.lower(): cells for name, cells in columns.items()} | columns  # for kwargs["solution"]
+        for taken in ("prompt", *FIELDS[:2]):
+            columns.pop(taken, None)
         if "answer" not in columns and any(a.answer is not None for a in attempts):
             columns["answer"] = [a.answer for a in attempts]
         if any(p.name == "finished" for p in self.named):
@@ -123,7 +124,9 @@ class Verl(Sample):
             "ground_truth": attempt.answer,
             "extra_info": dict(attempt.columns) if extra is None else extra,
         }
-        return self.call_with(attempt.columns, own, unasked=False)
+        # verl passes no columns, so one that is called `score` or `method` must not replace a default.
+        required = (find_column(p.name, attempt.columns) for p in self.named if p.default is p.empty)
+        return self.call_with({name: attempt.columns[name] for name in required if name}, own)
 
 
 class OpenRlhf(Sample):

@@ -31,14 +31,15 @@ def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[.
         found = entry_points(group=source[0])[source[1]].load()
     else:
         found = pickle.loads(source) if kind == "object" else _find(source)
-    if not inspect.isclass(found) and not arguments:
-        return found
     signature = inspect.signature(found)
+    makes_it = inspect.isclass(found) or "Callable" in str(signature.return_annotation)  # as TRL's get_* functions do
+    if not makes_it and not arguments:
+        return found
     try:
-        (signature.bind if inspect.isclass(found) else signature.bind_partial)(**arguments)
+        (signature.bind if makes_it else signature.bind_partial)(**arguments)
     except TypeError as error:
         raise RewardSetupError(f"its `settings` do not fit {signature}: {error}") from error
-    reward = found(**arguments) if inspect.isclass(found) else partial(found, **arguments)
+    reward = found(**arguments) if makes_it else partial(found, **arguments)
     if not callable(reward):
         raise RewardSetupError("the class has no __call__ method. Add one, which scores a sample")
     return reward

@@ -15,7 +15,7 @@ GOLDS_PER_CALL = 64
 class Part:
     def __init__(self, settings: RewardSettings, notify: Callable[[str], None]) -> None:
         self.settings, self.notify = settings, notify
-        self.pool = ProcessPool(settings)
+        self.pool = ProcessPool(settings, notify)
         self._told_of_splitting = False
 
     def score(self, groups: Sequence[Sequence[Attempt]], progress: Progress) -> Iterator[Outcome]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,8 +20,8 @@ GRACE_SECONDS = 1.0  # for an async reward, whose process ends a late sample its
 class ProcessPool:
     """Each thread of `threads` waits on one process, so a call's deadline runs only while the call does."""
 
-    def __init__(self, settings: RewardSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: RewardSettings, notify: Callable[[str], None]) -> None:
+        self.settings, self.notify = settings, notify
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = settings.workers or min(cores, MAX_DEFAULT_WORKERS)
         self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
@@ -38,22 +38,32 @@ class ProcessPool:
         return self._first.result()
 
     def call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
-        """From one of `threads`. If the process is lost, every item has that failure."""
+        """From one of `threads`. Raises ProcessLostError, unless there is one item, whose failure that then is."""
+        try:
+            try:
+                return self._call(task, items, progress)
+            except ProcessLostError as lost:
+                if not lost.was_killed:
+                    raise
+                outcomes = self._call(task, items, progress)  # it may have been someone else's doing
+                self.notify(f"a process of the reward {self.settings.title} was killed. Another has done its work.")
+                return outcomes
+        except ProcessLostError as lost:
+            if len(items) > 1:
+                raise
+            return [lost.outcome]
+
+    def _call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
         with self._lock:
             process = self._idle.pop() if self._idle else None
         if process and not process.alive:  # while idle, so no sample is to blame
             process.close()
             process = None
         process = process or self._start()[0]
-        try:
-            timeout = self.settings.timeout + GRACE_SECONDS * self.signature.together
-            outcomes = [Outcome(**fields) for fields in process.ask((task, items, vars(progress)), timeout)]
-        except ProcessLostError as lost:
-            if len(items) > 1:
-                raise
-            return [lost.outcome]
-        if any(outcome.failure == "memory" for outcome in outcomes):
-            process.close()  # it may still hold what it took
+        timeout = self.settings.timeout + GRACE_SECONDS * self.signature.together
+        outcomes = [Outcome(**fields) for fields in process.ask((task, items, vars(progress)), timeout)]
+        if any(outcome.failure in ("memory", "timeout") for outcome in outcomes):
+            process.close()  # it may still hold what it took, or a thread that hangs
         else:
             self._idle.append(process)
         return outcomes
@@ -63,7 +73,7 @@ class ProcessPool:
         self._idle.append(process)
         return signature
 
-    def _start(self) -> tuple[RewardProcess, Signature]:
+    def _start(self, again: bool = True) -> tuple[RewardProcess, Signature]:
         with self._lock:
             if self._closed:
                 raise RewardSetupError(f"The reward {self.settings.title} has been closed.")
@@ -72,6 +82,8 @@ class ProcessPool:
         try:
             answer = process.ask(self._order, self.settings.start_timeout)
         except ProcessLostError as lost:
+            if lost.was_killed and again:
+                return self._start(again=False)
             answer = lost.outcome.detail or f"it did not load within start_timeout, {self.settings.start_timeout:g} s"
         if isinstance(answer, str):
             process.close()

@@ -11,6 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rewards.records import Outcome
 
 # By its place, as a `rewards` of the user's own may come first on the import path.
@@ -20,8 +22,20 @@ _START = (
 )
 
 
+def end_group(leader: int) -> None:
+    """Kills a reward process's group, and those of its descendants that have left the group."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(leader).children(recursive=True):
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(child.pid) != leader:
+                    child.kill()
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # the group has ended already
+        os.killpg(leader, signal.SIGKILL)
+
+
 class ProcessLostError(Exception):
-    def __init__(self, failure: str, detail: str = "") -> None:
+    def __init__(self, failure: str, detail: str = "", was_killed: bool = False) -> None:
+        self.was_killed = was_killed
         self.outcome = Outcome(failure=failure, detail=detail)
 
 
@@ -59,15 +73,16 @@ class RewardProcess:
             self.close()
             status = self._process.returncode
             how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-            raise ProcessLostError("crash", f"Its process ended {how}.") from error
+            raise ProcessLostError(
+                "crash", f"Its process ended {how}.", -status in (signal.SIGKILL, signal.SIGTERM)
+            ) from error
         self.close()
         raise ProcessLostError("timeout")
 
     def kill(self) -> None:
         """May be called while another thread waits in `ask`, which then ends."""
         if not self._lifeline.closed:  # until then the watchdog keeps the group's number from being reused
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # the group has ended already
-                os.killpg(self._process.pid, signal.SIGKILL)
+            end_group(self._process.pid)
 
     def close(self) -> None:
         self.kill()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
 
-from rewards.failures import EVASIVE, Watch, explain, stand_in
+from rewards.failures import EVASIVE, Watch, explain, stand_in, worst
 from rewards.part import Part
 from rewards.records import FIELDS, Attempt, Outcome, Progress, RewardSetupError, Score, Signature, find_column
 from rewards.settings import RewardSettings
@@ -68,9 +68,10 @@ class Scorer:
         coming = {label: part.score(asked[label], progress) for label, part in self.parts.items()}
         outcomes = {label: self._collect(label, asked[label], coming[label]) for label in self.parts}
         results = {label: iter(self._with_stand_ins(label, batch)) for label, batch in outcomes.items()}
+        unfinished = {label: Outcome(worst(self.parts[label].settings, batch)) for label, batch in outcomes.items()}
 
         def result(label: str, attempt: Attempt) -> Outcome:
-            return next(results[label]) if self._asks(label, attempt) else Outcome(0.0)
+            return next(results[label]) if self._asks(label, attempt) else unfinished[label]
 
         return [
             [self._total({label: result(label, a) for label in self.parts if label in a.rewards}) for a in group]

@@ -41,7 +41,7 @@ class RewardSettings(BaseModel):
         None, pattern=r"^[\w.-]+$", description="Its name in the metrics. By default, the reward's own name."
     )
     require_finished: bool = Field(
-        False, description="Score 0 for a sample that ran into the token limit before it stopped."
+        False, description="A sample that ran into the token limit gets 0, or its batch's worst if that is worse."
     )
     on_failure: float | Literal["worst", "unscored", "stop"] = Field(
         "worst", description="What a sample gets if the reward [fails](rewards.md#failures) on it. Also a number."

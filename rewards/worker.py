@@ -9,7 +9,6 @@ import inspect
 import os
 import random
 import resource
-import signal
 import subprocess
 import sys
 import traceback
@@ -20,13 +19,18 @@ from typing import Any
 
 from rewards.forms import Sample, adapt
 from rewards.loader import load_reward
+from rewards.process import end_group
 from rewards.records import Attempt, Outcome, Progress, RewardSetupError
 
 
 def main(channel: int, lifeline: int) -> None:
     _start_watchdog(channel, lifeline)
     os.set_inheritable(channel, False)
-    connection = Connection(channel)
+    with contextlib.suppress(EOFError, ConnectionError):  # the driver is gone
+        _serve(Connection(channel))
+
+
+def _serve(connection: Connection) -> None:
     order = connection.recv()
     sys.path[:] = order["path"]
     try:
@@ -55,7 +59,7 @@ def _start_watchdog(channel: int, lifeline: int) -> None:
     if os.fork() == 0:
         os.close(channel)
         os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
+        end_group(os.getpgrp())
     os.close(lifeline)
 
 

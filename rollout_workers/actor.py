@@ -1,14 +1,20 @@
-"""An object in a process of its own, with its output in a log file and its errors brought back."""
+"""An object in a process of its own, with its output in a log file, its errors brought back, and deadlines."""
 
 import os
-import sys
-import traceback
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollout_workers.errors import ActorError
+from rollout_workers.cluster import check_cluster
+from rollout_workers.errors import ActorError, ActorLostError
+from rollout_workers.host import Host
+from rollout_workers.settings import RecoverySettings
+
+POLL_SECONDS = 0.5
+START_PATIENCE = 5  # times the heartbeat's: loading a large library keeps Python from running any thread
+_OUT_OF_MEMORY = ("memoryerror", "out of memory", "can't allocate memory", "cannot allocate memory")
 
 
 @dataclass(frozen=True)
@@ -18,78 +24,115 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Home:
+    """Where and how an actor runs."""
+
+    resources: Resources
+    logs: Path
+    recovery: RecoverySettings
+    memory_advice: str = ""  # which settings to lower
+
+
+@dataclass(frozen=True)
 class Call:
     """A call in flight. Passed to another actor, it arrives as its result, which skips the driver."""
 
     actor: "Actor"
+    method: str
     ref: Any
 
     def result(self) -> Any:
         return gather([self])[0]
 
 
-class _Host:
-    """The part that runs in the actor's process."""
-
-    def __init__(self, log: str, folder: str) -> None:
-        os.chdir(folder)
-        with open(log, "a") as file:
-            for descriptor in {1, 2, sys.stdout.fileno(), sys.stderr.fileno()}:
-                os.dup2(file.fileno(), descriptor)
-        self.target: Any = None
-
-    def call(self, method: str, *args: Any) -> Any:
-        try:
-            if self.target is not None:
-                return getattr(self.target, method)(*args)
-            build, *arguments = args
-            self.target = build(*arguments)
-            return None
-        except Exception:
-            traceback.print_exc()
-            raise
-        finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
-
-
 class Actor:
     """The driver's handle. Building starts at once, and `started` ends when it has."""
 
-    def __init__(self, name: str, resources: Resources, logs: Path, build: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, name: str, home: Home, build: Callable[..., Any], *args: Any) -> None:
+        self.name, self.home, self.log = name, home, home.logs / f"{name}.log"
+        self._handle = self._start_process()
+        self._pulse, self._silence = None, 0.0
+        self.started = self.call("__init__", build, *args)
+
+    def _start_process(self) -> Any:
         import ray
 
-        self.name, self.log = name, logs / f"{name}.log"
+        home = self.home
         # The phases of a step take turns on the cores, so an actor gets threads and reserves no CPUs.
-        environment = {"OMP_NUM_THREADS": str(resources.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        options = {"num_cpus": 0, "num_gpus": resources.gpus, "runtime_env": {"env_vars": environment}}
-        self._handle = ray.remote(_Host).options(**options).remote(str(self.log), os.getcwd())
-        self.started = self.call("__init__", build, *args)
+        environment = {"OMP_NUM_THREADS": str(home.resources.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        options = {"num_cpus": 0, "num_gpus": home.resources.gpus, "runtime_env": {"env_vars": environment}}
+        # Ray would keep a record of every call, which grows for as long as the run lasts.
+        host = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Host)
+        return host.options(**options).remote(str(self.log), os.getcwd())
 
     def call(self, method: str, *args: Any) -> Call:
         values = [arg.ref if isinstance(arg, Call) else arg for arg in args]
-        return Call(self, self._handle.call.remote(method, *values))
+        return Call(self, method, self._handle.call.remote(method, *values))
 
     def stop(self) -> None:
         import ray
 
         ray.kill(self._handle)
 
+    def overdue(self, method: str, waited: float, since_last: float) -> ActorLostError | None:
+        """Asked again and again while a call is awaited."""
+        import ray
+
+        if self._pulse is None or ray.wait([self._pulse], timeout=0)[0]:
+            self._pulse, self._silence = self._handle.pulse.options(concurrency_group="pulse").remote(), 0.0
+        else:
+            self._silence += since_last
+        limits = self.home.recovery
+        if self._silence > limits.heartbeat_timeout * (START_PATIENCE if method == "__init__" else 1):
+            what = f"has given no sign of life for {self._silence:.0f} s (recovery.heartbeat_timeout)"
+        elif waited > limits.call_timeout:
+            what = f"has not finished `{method}` after {waited:.0f} s (recovery.call_timeout)"
+        else:
+            return None
+        return ActorLostError(f"{self.name} {what}. Its output is in {self.log}")
+
+    def fetch(self, ref: Any) -> Any:
+        """A finished call's result, or the error that stands for it."""
+        import ray
+
+        advice = self.home.memory_advice
+        try:
+            return ray.get(ref, timeout=self.home.recovery.call_timeout)
+        except ray.exceptions.RayTaskError as error:
+            cause = f"{type(error.cause).__name__}: {error.cause}"
+            fix = f"\nIt ran out of memory. {advice}" if any(s in cause.lower() for s in _OUT_OF_MEMORY) else ""
+            return ActorError(f"{self.name} failed with {cause}{fix}\nIts traceback is in {self.log}")
+        except ray.exceptions.RayError as error:
+            how = (
+                "was ended by Ray, as memory ran out" if isinstance(error, ray.exceptions.OutOfMemoryError) else "died"
+            )
+            return ActorLostError(f"{self.name} {how}. Its output is in {self.log}. If it ran out of memory: {advice}")
+
+
+def as_finished(calls: Sequence[Call]) -> Iterator[tuple[int, Any]]:
+    """Each call's place and its result, which may be an ActorError."""
+    import ray
+
+    pending, waited = {call.ref: place for place, call in enumerate(calls)}, 0.0
+    while pending:
+        start = time.monotonic()
+        ready, _ = ray.wait(list(pending), timeout=POLL_SECONDS)
+        # Time in which the driver itself was suspended is not held against an actor.
+        waited += (since_last := min(time.monotonic() - start, 2 * POLL_SECONDS))
+        check_cluster()
+        for ref, place in list(pending.items()):
+            call = calls[place]
+            result = call.actor.fetch(ref) if ref in ready else call.actor.overdue(call.method, waited, since_last)
+            if ref in ready or result:
+                del pending[ref]
+                yield place, result
+
 
 def gather(calls: Sequence[Call]) -> list[Any]:
     """The results, in order. The first failure is raised as soon as it happens."""
-    import ray
-
-    pending = {call.ref: call for call in calls}
     results = {}
-    while pending:
-        (ref,), _ = ray.wait(list(pending))
-        actor = pending.pop(ref).actor
-        try:
-            results[ref] = ray.get(ref)
-        except ray.exceptions.RayTaskError as error:
-            cause = f"{type(error.cause).__name__}: {error.cause}"
-            raise ActorError(f"{actor.name} failed with {cause}\nIts traceback is in {actor.log}") from error
-        except ray.exceptions.RayError as error:
-            raise ActorError(f"{actor.name} died: {error}\nIts output is in {actor.log}") from error
-    return [results[call.ref] for call in calls]
+    for place, result in as_finished(calls):
+        if isinstance(result, ActorError):
+            raise result
+        results[place] = result
+    return [results[place] for place in range(len(calls))]

@@ -4,10 +4,16 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import sys
-import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rollout_workers.errors import ActorError
+from rollout_workers.janitor import end_processes, private_folder
 
 MIN_OBJECT_STORE = 128 * 2**20
 ENVIRONMENT = {
@@ -16,6 +22,7 @@ ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # with a small /dev/shm, as in Docker, use a file instead
     "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",  # it holds the weights, often more than macOS's 2 GB default
+    "RAY_event_stats": "0",  # or its logs in the temporary folder grow for as long as the run lasts
     # Other users of the machine can reach loopback too. Ray caches the token, so a process keeps one.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
@@ -42,9 +49,7 @@ def local_ray(object_store_bytes: int = 0) -> Iterator[None]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
-    # Ray's sockets live in its temporary folder, and a socket's path is limited to about 100 bytes.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
-    with _environment(ENVIRONMENT), tempfile.TemporaryDirectory(prefix="grpo-", dir=parent) as private:
+    with _environment(ENVIRONMENT), private_folder() as private:
         import ray
         from ray._private import ray_constants
 
@@ -58,7 +63,7 @@ def local_ray(object_store_bytes: int = 0) -> Iterator[None]:
         try:
             # Ray puts the current folder first on each worker's import path, where a user's
             # `rewards.py` or `datasets.py` would hide a package.
-            with _environment({"HOME": private}), contextlib.chdir(private):
+            with _environment({"HOME": private}), contextlib.chdir(private), _sigterm_is_ours():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -72,4 +77,45 @@ def local_ray(object_store_bytes: int = 0) -> Iterator[None]:
                 )
             yield
         finally:
-            ray.shutdown()
+            _shut_down(private)
+
+
+@contextlib.contextmanager
+def _sigterm_is_ours() -> Iterator[None]:
+    """A scheduler sends SIGTERM to every process of a job. Ray's must outlast it, until a checkpoint is saved."""
+    handler = signal.getsignal(signal.SIGTERM)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # which they inherit
+    try:
+        with mock.patch("ray._private.utils.set_sigterm_handler"):
+            yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray's core sets one too
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _own_node() -> Any:
+    from ray._private import worker
+
+    return worker._global_node
+
+
+def _shut_down(private: str) -> None:
+    import ray
+
+    if node := _own_node():
+        gently = node.kill_all_processes  # which asks each process to end, and waits for it
+
+        def at_once(**_: Any) -> None:
+            end_processes(private)
+            gently(check_alive=False, wait=True)
+
+        node.kill_all_processes = at_once
+    ray.shutdown()
+
+
+def check_cluster() -> None:
+    """Without its two daemons, Ray answers no call, and after a minute it ends the driver without a word."""
+    for name, process in _own_node().dead_processes() if _own_node() else []:
+        if name in ("gcs_server", "raylet"):
+            raise ActorError(f"Ray's {name} has ended, with status {process.returncode}.")

@@ -2,7 +2,11 @@
 
 
 class ActorError(RuntimeError):
-    """It raised an error, or died."""
+    """It raised an error, or cannot be reached any more."""
+
+
+class ActorLostError(ActorError):
+    """It died or hangs, so another might do the same work."""
 
 
 class StaleSampleError(RuntimeError):

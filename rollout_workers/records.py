@@ -44,3 +44,4 @@ class EngineSpec:
     max_length: int  # prompt and completion together
     concurrency: int
     kv_cache_gib: float | None = None
+    trust_remote_code: bool = False

@@ -17,6 +17,7 @@ class RolloutSettings(BaseModel):
         "auto", description="`auto` is vLLM wherever it is installed, and transformers elsewhere."
     )
     workers: int = Field(1, ge=1, description="Ray actors, each with an engine of its own.")
+    threads: int | None = Field(None, ge=1, description="For each worker. By default, an equal share of the cores.")
     group_size: int = Field(8, ge=2, description="Samples for each prompt (k).")
     max_new_tokens: int = Field(256, ge=1, description="The longest completion, its stop token included.")
     temperature: float = Field(
@@ -45,3 +46,17 @@ class RolloutSettings(BaseModel):
                 f"rollout.temperature instead, or set eval.{info.field_name} for evaluation"
             )
         return value
+
+
+class RecoverySettings(BaseModel):
+    """When a rollout worker or the learner counts as lost."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    heartbeat_timeout: float = Field(
+        60.0, ge=1, description="Seconds without a sign of life. Five times as long while it starts."
+    )
+    call_timeout: float = Field(
+        3600.0, ge=1, description="Seconds for one piece of work: loading, a batch's samples, an update, a save."
+    )
+    max_restarts: int = Field(3, ge=0, description="How often a rollout worker is replaced for one piece of work.")

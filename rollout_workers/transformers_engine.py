@@ -26,7 +26,8 @@ class TransformersEngine:
     def __init__(self, spec: EngineSpec) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(spec.model, dtype=spec.dtype).to(spec.device).eval()
+        options = {"dtype": spec.dtype, "trust_remote_code": spec.trust_remote_code}
+        self.model = AutoModelForCausalLM.from_pretrained(spec.model, **options).to(spec.device).eval()
         self.concurrency = spec.concurrency
         self.version = 0
 

@@ -42,9 +42,10 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
     on_cpu = spec.device == "cpu"
     limit = CPU_CACHE_LIMIT if on_cpu else torch.cuda.mem_get_info()[0] // 2
-    config = AutoConfig.from_pretrained(spec.model).get_text_config()
+    config = AutoConfig.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code).get_text_config()
     return {
         "model": spec.model,
+        "trust_remote_code": spec.trust_remote_code,
         "dtype": spec.dtype,
         "max_model_len": spec.max_length,
         "max_num_seqs": spec.concurrency,
@@ -72,6 +73,8 @@ class VllmEngine:
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         from vllm import SamplingParams
 
+        # A cached prompt's last bits differ from a computed one's, and a worker that was replaced has cached nothing.
+        self.reset_cache()
         parameters = [
             SamplingParams(
                 n=sampling.samples,

@@ -1,8 +1,11 @@
 import functools
+import gc
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
+from rollout_workers.actor import Actor
 from rollout_workers.cluster import local_ray
 from tests.support.tiny import save_model
 
@@ -25,4 +28,22 @@ def tiny(tmp_path_factory):
 def shared_ray():
     """One Ray for a module's runs, in place of one for each."""
     with local_ray():
+        yield
+
+
+@pytest.fixture(scope="module")
+def warm_processes(shared_ray):
+    """A module's runs build their learners and engines anew, but in processes that have done their imports."""
+    handles, start = {}, Actor._start_process
+
+    def reuse(actor):
+        if actor.name not in handles:
+            handles[actor.name] = start(actor)
+        return handles[actor.name]
+
+    def empty(actor):  # vLLM's end tears down state that the next engine would already be using
+        for build in (object, gc.collect):
+            actor.call("__init__", build)
+
+    with mock.patch.object(Actor, "_start_process", reuse), mock.patch.object(Actor, "stop", empty):
         yield

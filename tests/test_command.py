@@ -2,22 +2,20 @@
 
 import ipaddress
 import json
-import os
 import re
 import shutil
-import signal
 import subprocess
 from statistics import fmean
 from types import SimpleNamespace
 
-import psutil
 import pytest
+import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo.config.loading import load_config
 from rollout_workers.engine import vllm_installed
-from tests.support.runs import GRPO, read_jsonl, tiny_config, unexplained
+from tests.support.runs import GRPO, command, read_jsonl, tiny_config, unexplained
 
 STEPS = 12
 STRACE = ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-e", "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"]
@@ -50,7 +48,16 @@ def test_the_result_is_on_stdout_and_plain_progress_on_stderr(run):
     expected = {"output_dir": str(run.path), "model_dir": str(run.path / "model"), "steps": STEPS, "eval": run.eval[-1]}
     assert json.loads(run.out) == expected
     assert re.search(r"^step 1/12 +reward .* grad .* equal .* kl .* entropy .* length .* clip .* left ", run.err, re.M)
-    known = ("Training ", "Objective: ", "Run folder: ", "step ", "eval at ", "note: ", "a reward may print")
+    known = (
+        "Training ",
+        "Objective: ",
+        "Run folder: ",
+        "To resume: ",
+        "step ",
+        "eval at ",
+        "note: ",
+        "a reward may print",
+    )
     assert [line for line in run.err.splitlines() if not line.startswith(known)] == []
     assert sorted(log.name for log in (run.path / "logs").iterdir()) == [
         "learner.log",
@@ -101,7 +108,7 @@ def test_the_run_folder(run):
     assert json.loads((run.path / "model" / "generation_config.json").read_text())["eos_token_id"] == [2, 3]
     config = load_config(run.path / "config.yaml")
     assert (config.output_dir, config.train.steps) == (None, STEPS)
-    assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == ["step-000006", "step-000009"]
+    assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == ["step-000009", "step-000012"]
     for folder in (run.path / "model", run.path / "checkpoints" / "step-000009" / "model"):
         prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
             [{"role": "user", "content": read_jsonl(run.folder / "eval.jsonl")[0]["prompt"]}],
@@ -116,11 +123,26 @@ def test_every_metric_is_explained(run):
     assert unexplained(run.metrics[0] | run.eval[0]) == []
 
 
-def test_eval_on_the_saved_model_repeats_the_runs_last_evaluation(run):
-    command = [GRPO, "eval", "config.yaml", "model.name=model", "rollout.workers=1"]
-    done = subprocess.run(command, cwd=run.path, capture_output=True, text=True)
+def test_eval_on_the_last_checkpoint_repeats_the_runs_last_evaluation(run):
+    done = command("eval", "config.yaml", "model.name=checkpoints/step-000012", "rollout.workers=1", cwd=run.path)
     assert done.returncode == 0, done.stderr
     assert {"step": STEPS, **json.loads(done.stdout)} == run.eval[-1]
+
+
+def test_export_gives_a_checkpoints_model_in_any_precision(run, tmp_path):
+    done = command("export", run.path, tmp_path / "half", "--dtype", "bfloat16", cwd=tmp_path)
+    assert json.loads(done.stdout)["step"] == STEPS
+    half, whole = (AutoModelForCausalLM.from_pretrained(f) for f in (tmp_path / "half", run.path / "model"))
+    assert half.dtype == torch.bfloat16
+    assert all(map(torch.equal, half.parameters(), whole.bfloat16().parameters()))
+    assert AutoTokenizer.from_pretrained(tmp_path / "half").chat_template
+
+
+def test_resuming_a_finished_run_changes_nothing(run):
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    done = command("train", "config.yaml", "output_dir=.", "--resume", cwd=run.path)
+    assert (done.returncode, done.stdout) == (0, run.out)
+    assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
 
 
 @pytest.mark.parametrize(
@@ -128,6 +150,9 @@ def test_eval_on_the_saved_model_repeats_the_runs_last_evaluation(run):
     [
         (["train", "tiny.yaml"], "never overwritten"),
         (["train", "tiny.yaml", "[bold]\x1b[2J=1"], r"[bold]\x1b[2J: unknown key"),
+        (["train", "run/config.yaml", "--resume"], "--resume needs an output_dir"),
+        (["train", "run/config.yaml", "output_dir=run", "train.seed=1", "--resume"], "train.seed: 0 in the run, 1 now"),
+        (["export", "run", "run/model"], "never overwritten"),
         (["eval", "tiny.yaml", "data.eval=null"], "data.eval: required"),
     ],
 )
@@ -136,24 +161,3 @@ def test_bad_input_exits_with_2(run, arguments, message):
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
     assert read_jsonl(run.path / "metrics.jsonl") == run.metrics
-
-
-def test_ctrl_c_exits_with_130_and_leaves_no_process(tiny, tmp_path):
-    write_config(tiny(), tmp_path)
-    command = [GRPO, "train", "tiny.yaml", "train.steps=5000", "rollout.engine=transformers"]
-    with subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
-    ) as process:
-        assert any(line.startswith("step 2/") for line in process.stderr)
-        children = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-        process.communicate(timeout=60)
-    assert process.returncode == 130
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "interrupted"
-    _, alive = psutil.wait_procs(children, timeout=10)
-    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []

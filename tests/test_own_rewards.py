@@ -63,7 +63,10 @@ def run(tiny, tmp_path_factory):
     config = {
         "model": {"name": str(tiny())},
         "data": {"train": sources},
-        "rewards": [*(f"rewards.py:{form}" for form in WANTED), {"function": "rewards:faulty", "timeout": 3, "memory_gib": 0.1}],
+        "rewards": [
+            *(f"rewards.py:{form}" for form in WANTED),
+            {"function": "rewards:faulty", "timeout": 3, "memory_gib": 0.1},
+        ],
         "rollout": {"group_size": 24, "max_new_tokens": 6},
         "algorithm": {"kl": {"term": "none"}},
         "train": {"steps": 12, "prompts_per_step": 3, "learning_rate": 2e-3},
@@ -108,6 +111,17 @@ def test_score_reports_bad_rows_and_goes_on(tmp_path):
     assert (done.returncode, [result["reward"] for result in results]) == (0, [1.5, None, None, 0, 2])
     assert ["error" in result for result in results] == [False, True, True, True, False]
     assert re.findall(r"^note: saved.jsonl, line (\d)", done.stderr, re.M) == ["2", "3", "4"]
+
+
+def test_score_needs_to_know_a_rows_source_in_a_mix(tmp_path):
+    mix = "data.train=[{path: sums.csv, rewards: [math]}, {path: quiz.csv, rewards: [multiple_choice]}]"
+    config = load_config("quickstart", [mix], rewards=["math", "multiple_choice"])
+    rows = [{"completion": "\\boxed{B}", "answer": "B"}, {"completion": "4", "answer": 4}]
+    with pytest.raises(InputError, match=r"needs a column `source`.*sums, quiz"):
+        run_score(config, write_jsonl(tmp_path / "a.jsonl", rows))
+    rows = [row | {"source": source} for row, source in zip(rows, ["quiz", "sums"], strict=True)]
+    results = run_score(config, write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [result["rewards"] for result in results] == [{"multiple_choice": 1}, {"math": 1}]
 
 
 def test_check_shows_a_prompt_the_lengths_and_what_is_dropped(tiny, tmp_path):
@@ -158,7 +172,10 @@ def test_the_examples_in_the_docs_run(tiny, tmp_path, monkeypatch, shared_ray):
 def test_math_accepts_reference_solutions_and_rejects_them_for_other_golds(tmp_path, name, solution):
     rows = read_jsonl(SHARED_DATA / name / "test.jsonl")
     golds = [row["answer"].rpartition("####")[2].strip() for row in rows]
-    others = [next(other for other in golds[i + 1 :] + golds if other.split("=")[-1] != gold.split("=")[-1]) for i, gold in enumerate(golds)]
+    others = [
+        next(other for other in golds[i + 1 :] + golds if other.split("=")[-1] != gold.split("=")[-1])
+        for i, gold in enumerate(golds)
+    ]
     saved = [
         {"completion": row[solution], "answer": gold}
         for answers in ([row["answer"] for row in rows], others)

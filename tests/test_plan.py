@@ -8,6 +8,7 @@ import grpo
 from grpo.placement import place
 from rollout_workers.actor import Resources
 from tests.support.runs import needs_vllm, plan_for, tiny_config
+from tests.support.tiny import with_own_code
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,35 @@ def test_an_incomplete_model_folder_is_refused(tiny, tmp_path, pattern, message)
     model = shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns(pattern))
     with pytest.raises(grpo.InputError, match=message):
         grpo.train(tiny_config(model, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "overrides", "message"),
+    [
+        ({"vocab_size": 80}, [], "another vocabulary .*80 tokens against 64"),
+        ({"max_position_embeddings": 32}, [], "model.reference: its context is 32"),
+        ({"num_hidden_layers": 1}, ["algorithm.reference.refresh_every=5"], "of the model's shape"),
+    ],
+)
+def test_a_reference_that_cannot_work_is_refused(tiny, tmp_path, settings, overrides, message):
+    with pytest.raises(grpo.InputError, match=message):
+        grpo.train(tiny_config(tiny(), tmp_path), [f"model.reference={tiny(**settings)}", *overrides])
+
+
+def test_a_reference_whose_tokens_are_numbered_differently_is_refused(tiny, tmp_path):
+    file = shutil.copytree(tiny(), tmp_path / "other") / "tokenizer.json"
+    file.write_text(file.read_text().replace('"x":', '"?x":').replace('"y":', '"x":').replace('"?x":', '"y":'))
+    with pytest.raises(grpo.InputError, match="numbers the tokens differently"):
+        grpo.train(tiny_config(tiny(), tmp_path), [f"model.reference={file.parent}"])
+
+
+def test_a_models_own_code_runs_only_if_asked_for(tiny, tmp_path):
+    config = tiny_config(with_own_code(tiny("llama"), tmp_path / "own", mark := tmp_path / "ran"), tmp_path)
+    with pytest.raises(grpo.InputError, match=r"model\.trust_remote_code=true"):
+        grpo.train(config)
+    assert not mark.exists()
+    assert plan_for(config, ["model.trust_remote_code=true"]).spec.trust_remote_code
+    assert mark.exists()
 
 
 def test_without_vllm_auto_means_transformers_and_says_so(tiny, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from rollout_workers.engine import ENGINES
 from tests.support.faults import faulty_engine
 from tests.support.runs import needs_vllm, tiny_config
 
-pytestmark = [needs_vllm, pytest.mark.usefixtures("shared_ray")]
+pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 
 
 @pytest.mark.parametrize(

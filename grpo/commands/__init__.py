@@ -1,1 +1,1 @@
-"""The commands that need no weights."""
+"""The commands that start neither Ray nor a model."""

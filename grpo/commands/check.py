@@ -22,7 +22,8 @@ def run_check(config: Config) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The report's lines, and the training rows."""
     with public_errors(), Scorer(config.rewards, warn, patient=True) as scorer:
         plan = make_plan(config, scorer, warn, training=True)
-        plan.model.check_weights()
+        for model in plan.models:
+            model.check_weights()
         lines = [f"Model: {plan.summary()}", f"Objective: {config.algorithm.summary()}"]
         for notice in notices(config.algorithm, config.train.epochs * config.train.minibatches):
             warn(notice)
@@ -59,6 +60,7 @@ def _try_rewards(plan: Plan, share: Share) -> list[str]:
     groups = []
     for prompt in share.prompts[:TRIAL_ROWS]:
         gold = "42" if prompt.problem.answer is None else str(prompt.problem.answer)[-2000:]
+        gold = gold.encode(errors="replace").decode()
         texts = [gold, *[f"\\boxed{{{gold}}}"] * (len(gold) < 60 and "\n" not in gold), "I do not know."]
         encoded = (tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
         groups.append(attempts_at(prompt, [((*ids, *stop), bool(stop)) for ids in encoded], tokenizer, 0))

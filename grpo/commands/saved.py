@@ -39,8 +39,12 @@ def read_saved(config: Config, path: Path, scorer: Scorer, notify: Notify) -> li
     table = read_file(path, source, ["completion", *expected_columns(source)], notify)
     if not (column := find_column("completion", table.columns)):
         raise InputError(f"{path} has no column 'completion'. It has: {', '.join(table.columns)}.")
-    is_run = set(table.columns) >= SAMPLE_COLUMNS
-    find = _in_run(config, table, scorer, notify) if is_run else _in_file(table, source, scorer)
+    if set(table.columns) >= SAMPLE_COLUMNS:
+        find = _in_run(config, table, scorer, notify)
+    elif len(sources) > 1 and any(each.rewards for each in sources):
+        find = _in_mix(table, sources, scorer)
+    else:
+        find = _in_file(table, source, scorer)
     tokens = _Tokens(config, scorer)
     empty = "" if path.suffix.lower() in (".csv", ".tsv") else None
     rows = []
@@ -48,6 +52,8 @@ def read_saved(config: Config, path: Path, scorer: Scorer, notify: Notify) -> li
         rows.append(row := SavedRow(number, f"{path}, {table.unit} {number}"))
         try:
             problem, text = find((number, cells)), _text(empty if cells.get(column) is None else cells[column])
+            if isinstance(cells.get(column), list) and not isinstance(problem.content, list):  # so it was a chat
+                problem = replace(problem, content=[{"role": "user", "content": problem.content or ""}])
             row.attempt = replace(tokens.attempt(problem, text, cells), origin=row.origin, seed=number)
         except InputError as error:
             row.fault = str(error).removeprefix(f"{row.origin}: ")
@@ -64,6 +70,23 @@ def _in_file(table: Table, source: Source, scorer: Scorer) -> Finder:
     layout = find_layout(table, source, scorer, needs_prompt=needed)
     used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
     return lambda row: read_problem(layout if used or needed else replace(layout, prompt_field=None), row)
+
+
+def _in_mix(table: Table, sources: list[Source], scorer: Scorer) -> Finder:
+    """Each row must say which source's rewards are to score it."""
+    by_label = {source.title: source for source in sources}
+    choose = f"to say whose rewards apply: {', '.join(by_label)}"
+    if not (column := find_column("source", table.columns)):
+        raise InputError(f"{table.name} needs a column `source`, {choose}.")
+    named = {str(cells.get(column)) for _, cells in table.rows}
+    finders = {label: _in_file(table, source, scorer) for label, source in by_label.items() if label in named}
+
+    def find(row: Row) -> Problem:
+        if finder := finders.get(str(row[1].get(column))):
+            return finder(row)
+        raise InputError(f"its `source` is none of the config's, {choose}")
+
+    return find
 
 
 def _in_run(config: Config, table: Table, scorer: Scorer, notify: Notify) -> Finder:
@@ -101,7 +124,7 @@ class _Tokens:
         if any(wanted) or any({"completion_ids", "transcript"} & set(s.wants) for s in scorer.signatures().values()):
             from grpo.model_files import ModelFiles
 
-            model = ModelFiles(config.model.name)
+            model = ModelFiles(config.model)
             self.encoder = PromptEncoder(config.data, model.tokenizer)
             self.stop = model.stop_token_ids(config.rollout.stop_tokens)[:1]
 

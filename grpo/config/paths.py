@@ -15,7 +15,7 @@ def anchor_paths(settings: dict[str, Any], base: Path) -> None:
     sources = [source for key in ("train", "eval") for source in _entries(data, key)]
     rewards = _entries(settings, "rewards")
     places: list[tuple[Any, str]] = [
-        (settings.get("model"), "name"),
+        *((settings.get("model"), key) for key in ("name", "reference")),
         *((s, "path") for s in sources),
         *((r, "model") for r in rewards),
     ]

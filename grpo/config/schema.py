@@ -10,13 +10,19 @@ from grpo.objective.settings import AlgorithmSettings
 from grpo.section import Section
 from rewards.builtin_settings import parse_reward
 from rewards.settings import RewardSettings
-from rollout_workers.settings import MIN_TEMPERATURE, RolloutSettings
+from rollout_workers.settings import MIN_TEMPERATURE, RecoverySettings, RolloutSettings
 
 
 class ModelSettings(Section):
-    """The policy to start from, which is also the reference."""
+    """The policy to start from, and the reference."""
 
-    name: str = Field(min_length=1, description="A hub id, or a folder with safetensors weights.")
+    name: str = Field(min_length=1, description="A hub id, a folder with safetensors weights, or a checkpoint.")
+    reference: str | None = Field(
+        None,
+        min_length=1,
+        description="What the KL term is measured from, with the same vocabulary. By default, `name`.",
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python files that come with the model.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",
         description="For sampling and the learner's arithmetic. `auto` is float32 on a CPU and bfloat16 on a "
@@ -69,10 +75,13 @@ class SyncSettings(Section):
 
 
 class CheckpointSettings(Section):
-    """Copies of the model, saved along the way."""
+    """All that a [resume](resume.md) needs. One is also saved at the end, and when a run is stopped."""
 
-    every: int = Field(50, ge=0, description="Steps between checkpoints. 0 is never.")
+    every: int = Field(50, ge=0, description="Steps between checkpoints. 0 is none along the way.")
     keep: int = Field(2, ge=1, description="How many of the latest to keep.")
+    keep_best: str | None = Field(
+        None, description="Also keep the step with the highest value of this evaluation metric, such as `pass@1`."
+    )
 
 
 class Config(Section):
@@ -88,8 +97,11 @@ class Config(Section):
     eval: EvalSettings = Field(default_factory=EvalSettings)
     sync: SyncSettings = Field(default_factory=SyncSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    recovery: RecoverySettings = Field(default_factory=RecoverySettings)
     output_dir: str | None = Field(
-        None, min_length=1, description="The run folder: new or empty. By default, a new one under `runs/`."
+        None,
+        min_length=1,
+        description="The run folder: new or empty, unless it is resumed. By default, a new one under `runs/`.",
     )
 
     @field_validator("rewards")
@@ -109,6 +121,7 @@ class Config(Section):
         labels = [reward.title for reward in self.rewards]
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels)}")
+        self._check_keep_best(labels)
         weights = {reward.title: reward.weight for reward in self.rewards}
         for key in ("train", "eval"):
             for place, source in enumerate(getattr(self.data, key) or []):
@@ -120,3 +133,11 @@ class Config(Section):
                 if not any(weights[label] for label in source.rewards or labels):
                     raise ValueError(f"data.{key}.{place}.rewards: each has a weight of 0. Add one that counts")
         return self
+
+    def _check_keep_best(self, labels: list[str]) -> None:
+        metrics = [f"pass@{k}" for k in sorted({1, *self.eval.pass_at, self.eval.samples})]
+        metrics += [f"reward/{label}" for label in ["mean", *labels]]
+        if self.checkpoint.keep_best not in (None, *metrics):
+            raise ValueError(f"checkpoint.keep_best must be one of: {', '.join(metrics)}")
+        if self.checkpoint.keep_best and not (self.data.eval or self.data.eval_fraction):
+            raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval or data.eval_fraction")

@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from grpo.data.tables import MAX_ROW_SIZE, Row, Table, bounded_lines, make_table, too_large
@@ -23,14 +23,16 @@ class _Header:
     spaced: bool  # a space follows each delimiter
 
 
-def read_csv(path: Path, encoding: str, expected: Collection[str]) -> Table:
-    """The header is the line that names most of the `expected` columns. Whatever is above it is a title."""
+def read_csv(path: Path, encoding: str, expected: Collection[str], notify: Callable[[str], None]) -> Table:
+    """The header is the first line that names one of the `expected` columns. Whatever is above it is a title."""
     before = csv.field_size_limit(MAX_ROW_SIZE)
     try:
         with path.open(encoding=encoding) as file:  # any line ending becomes \n, within a cell too
             lines = bounded_lines(file, str(path))
             top = list(islice(lines, HEADER_LINES))
             header = _find_header(path, top, expected)
+            if any(line.strip(" \t\n,;") and "sep=" not in line for line in top[: header.line - 1]):
+                notify(f"the header of {path} is on line {header.line}. What is above it is taken for a title.")
             return make_table(str(path), "line", _rows(path, header, chain(top[header.line :], lines)))
     finally:
         csv.field_size_limit(before)
@@ -52,11 +54,13 @@ def _find_header(path: Path, lines: list[str], expected: Collection[str]) -> _He
     def known(header: _Header) -> int:
         return sum(any(find_column(name, [cell]) for name in expected) for cell in header.names[:100])
 
-    best = max(candidates, key=known)  # the first of equals
-    if not known(best):  # its columns will be listed for the user to choose from
+    # The best reading of each line that names a column. Only the first can be the header: a later one is data,
+    # unless it follows at once and names more, which makes the first a title.
+    lines_read = [max(readings, key=known) for _, readings in groupby(candidates, lambda header: header.line)]
+    place = next((place for place, header in enumerate(lines_read) if known(header)), None)
+    if place is None:  # its columns will be listed for the user to choose from
         return max(candidates, key=lambda header: sum(map(bool, header.names)) > 1)
-    if sum(map(bool, best.names)) == 1:  # a title that happens to be a column's name?
-        best = next((h for h in candidates if known(h) == known(best) and sum(map(bool, h.names)) > 1), best)
+    best = max(lines_read[place : place + 2], key=known)
     named = [name for name in best.names if name]
     if len(set(named)) < len(named):
         repeated = next(name for name in named if named.count(name) > 1)
@@ -90,5 +94,8 @@ def _rows(path: Path, header: _Header, lines: Iterable[str]) -> Iterator[Row]:
             )
         if any(stripped[width:]):
             raise InputError(f"{where} has a cell beyond the header's last name. Quote the cell that was split there.")
+        parts = "\t".join(cells).split("\n") if header.delimiter == "\t" and width > 1 else []
+        if len(parts) > 1 and all(part.count("\t") == len(header.names) - 1 for part in parts):
+            raise InputError(f"{where}: a quote there joins {len(parts)} rows into one. Quote the cell, and double it.")
         named = zip(header.names, cells, stripped, strict=False)
         yield line, {name: cell if filled else None for name, cell, filled in named if name}

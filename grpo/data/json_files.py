@@ -71,8 +71,9 @@ def _unwrap(path: Path, value: Any, expected: Collection[str], split: str) -> li
     """The rows in a file's only value. None if that is itself a row."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
-    if not (known := [column for name in expected if (column := find_column(name, value))]):
-        lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    holds_rows = any(find_column(name, value[key][0]) for key in lists for name in expected)
+    if holds_rows or not (known := [column for name in expected if (column := find_column(name, value))]):
         if len(lists) > 1 and split not in lists:
             raise InputError(
                 f"{path} holds several lists of rows. Set the source's split to one of: {', '.join(lists)}."

@@ -24,6 +24,15 @@ class Stream(Generic[T]):
     def take(self, count: int) -> list[T]:
         return [self._next() for _ in range(count)]
 
+    def move_to(self, positions: Sequence[int]) -> None:
+        """If the mix was changed on purpose, the total is shared out anew, or one source would catch up alone."""
+        total, before = sum(positions), self.positions
+        self.positions = [int(total * weight / sum(self.weights)) for weight in self.weights]
+        if len(positions) == len(before) and all(
+            abs(given - fair) <= len(positions) for given, fair in zip(positions, self.positions, strict=True)
+        ):
+            self.positions = list(positions)
+
     def _next(self) -> T:
         # The source that is furthest behind its share, so that every step has the mix, and not only their average.
         number = min(range(len(self.sources)), key=lambda i: (2 * self.positions[i] + 1) / self.weights[i])

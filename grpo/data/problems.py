@@ -19,6 +19,7 @@ from rewards.scorer import Scorer
 Messages = list[dict[str, Any]]
 
 _WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
+_MISSING_COMMA = re.compile(r"""(?<=["']\})\s+(?=\{'(role|content)')""")  # as numpy prints an array
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -90,11 +91,15 @@ def read_problems(table: Table, source: Source, scorer: Scorer, notify: Callable
     ):
         use = "left out" if layout.answer_field else "taken as the answer"
         notify(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
-    elif not layout.answer_field:
-        for label, signature in scorer.signatures(layout.rewards).items():
-            if "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
-                notify(f"{table.name} has no answer column, so {label} gets None for it. See data.answer_field.")
-    return [read_problem(layout, row) for row in table.rows]
+    problems = [read_problem(layout, row) for row in table.rows]
+    blank = [problem for problem in problems if problem.answer is None]
+    for label, signature in scorer.signatures(layout.rewards).items():
+        if blank and "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
+            notify(
+                f"{len(blank):,} rows have no answer, from {blank[0].origin} on, so {label} gets None for it. "
+                "See data.answer_field."
+            )
+    return problems
 
 
 def texts(content: str | Messages | None) -> list[str]:
@@ -104,9 +109,10 @@ def texts(content: str | Messages | None) -> list[str]:
 def _parsed(content: Any) -> Any:
     """In a CSV file, messages are a text: JSON, or Python as pandas writes it."""
     if isinstance(content, str) and _WRITTEN_MESSAGES.match(content):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, lambda text: ast.literal_eval(_MISSING_COMMA.sub(", ", text))):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
                 return parse(content)
+        return [content]  # which is refused
     return content
 
 

@@ -1,6 +1,7 @@
 """From a source's path to its tables, whichever kind it is."""
 
 import glob
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -50,7 +51,13 @@ def read_file(path: Path, source: Source, expected: Collection[str], notify: Not
     if encoding == LEGACY and not source.encoding:
         notify(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, set data.encoding.")
     if suffix in (".csv", ".tsv"):
-        return read_csv(path, encoding, expected)
+        table = read_csv(path, encoding, expected, notify)
+        line, last = table.rows[-1]
+        if re.fullmatch(r"(grand )?totals?:?|sum:?", str(next(iter(last.values()), "")).strip(), re.IGNORECASE):
+            notify(
+                f"{path}, line {line} looks like a spreadsheet's total, and is read as a row. Remove it if it is none."
+            )
+        return table
     return read_json(path, encoding, expected, str(source.split))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,7 @@ from grpo.learner.optimizer import learning_rate, make_optimizer
 from grpo.learner.packing import Pack, build_pack, plan_packs
 from grpo.learner.policy import Policy, load_model
 from grpo.learner.records import LearnerSpec, ScoredGroup, Trajectory
+from grpo.learner.state import load_state, save_state
 from grpo.learner.weights import Disturbance, blend, named_weights
 from grpo.objective.aggregation import sample_weights
 from grpo.objective.beta import next_beta
@@ -22,15 +24,20 @@ from rollout_workers.transport import RawTensor, to_raw
 class Learner:
     def __init__(self, spec: LearnerSpec) -> None:
         self.spec, self.algorithm, self.train = spec, spec.algorithm, spec.train
-        self.model = load_model(spec.model, spec.device)
-        check_head(self.model)
-        self.obstacle = tree_obstacle(self.model, spec.max_length) if spec.settings.prefix_tree else None
+        self.model = load_model(spec.model, spec.device, spec.trust_remote_code)
+        given = [load_model(spec.reference, spec.device, spec.trust_remote_code)] if spec.reference else []
+        self.obstacle: str | None = None
+        for model in (self.model, *given):
+            check_head(model)
+            if spec.settings.prefix_tree:
+                self.obstacle = self.obstacle or tree_obstacle(model, spec.max_length)
         self.budget = spec.settings.micro_batch_tokens or (512 if spec.device == "cpu" else 4096)
         scoring = (spec.temperature, getattr(torch, spec.dtype), spec.settings.logit_chunk_tokens)
         self.policy = Policy(self.model, *scoring)
         self.reference = None
         if self.algorithm.kl.needs_reference:
-            self.reference = Policy(copy.deepcopy(self.model).requires_grad_(False), *scoring)
+            self.reference = Policy((given[0] if given else copy.deepcopy(self.model)).requires_grad_(False), *scoring)
+        self.reference_has_moved = False
         self.optimizer = make_optimizer(self.model, self.train)
         self.beta = self.algorithm.kl.beta
         self.disturbance: Disturbance | None = None
@@ -47,7 +54,7 @@ class Learner:
         updates = []
         for packs in minibatches * self.train.epochs:
             updates.append(self._update(batch, packs))
-            if updates[-1].over_limit:
+            if updates[-1].over_limit or not updates[-1].finite:
                 break
         packed = sum(len(pack.token_ids) for packs in minibatches for pack in packs)
         metrics = update_metrics(updates) | batch_metrics(batch, self.algorithm)
@@ -58,6 +65,7 @@ class Learner:
         every = self.algorithm.reference.refresh_every
         if self.reference and every and step % every == 0:
             blend(self.reference.model, self.model, self.algorithm.reference.mix)
+            self.reference_has_moved = True
         return metrics
 
     def _pack(self, batch: Batch, groups: range) -> list[Pack]:
@@ -103,8 +111,6 @@ class Learner:
             loss.value.backward()
             update.add(loss, scores, targets)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.max_grad_norm or torch.inf)
-        if not norm.isfinite():
-            raise FloatingPointError("the gradient is not finite. Lower train.learning_rate, or the rewards' size")
         update.grad_norm = float(norm)
         update.over_limit = update.old_kl > (self.algorithm.old_kl.limit or torch.inf)
         if update.applied:
@@ -119,7 +125,14 @@ class Learner:
         return to_raw(named_weights(self.model, checkpoint_names), self.policy.dtype)
 
     def save(self, folder: str) -> None:
-        self.model.save_pretrained(folder)
+        reference = self.reference.model if self.reference and self.reference_has_moved else None
+        save_state(Path(folder), self.model, self.optimizer, reference, self.beta)
+
+    def load(self, folder: str, step: int) -> None:
+        reference, kl = self.reference.model if self.reference else None, self.algorithm.kl
+        beta, self.reference_has_moved = load_state(Path(folder), self.model, self.optimizer, reference)
+        # Only an adaptive β has a past. Any other follows from the config, which the resume may have changed.
+        self.beta = beta if kl.target is not None else next_beta(kl, kl.beta, 0.0, step, self.train.steps)
 
     @torch.no_grad()
     def logprobs(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:

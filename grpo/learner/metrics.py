@@ -1,5 +1,6 @@
 """The learner's figures. docs/metrics.md explains each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -35,7 +36,11 @@ class Update:
     @property
     def applied(self) -> bool:
         # Without tokens, Adam's momentum would move the weights on no evidence.
-        return self.tokens > 0 and not self.over_limit
+        return self.tokens > 0 and self.finite and not self.over_limit
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
@@ -46,6 +51,7 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
         "loss": fmean(update.loss for update in counted),
         "grad_norm": fmean(update.grad_norm for update in counted),
         "updates": len(applied),
+        "skipped": int(not all(update.finite for update in updates)),
         "clip/fraction": below + above,
         "clip/low_fraction": below,
         "clip/high_fraction": above,

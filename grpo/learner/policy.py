@@ -14,13 +14,13 @@ from grpo.objective.kl import exact_kl
 from grpo.objective.loss import Scores
 
 
-def load_model(folder: str, device: str) -> Any:
+def load_model(folder: str, device: str, trust_remote_code: bool = False) -> Any:
     """In float32, whatever the arithmetic: bfloat16 weights would swallow a small update."""
-    config = AutoConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     # The default attention leaves out Gemma 2's cap on attention logits, which vLLM applies.
     options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **options
+        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=trust_remote_code, **options
     )
     if report["missing_keys"]:  # transformers would fill them with random numbers
         raise ValueError(f"{folder} has no weights for {sorted(report['missing_keys'])[:5]}")

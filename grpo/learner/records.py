@@ -18,6 +18,8 @@ class LearnerSpec:
     algorithm: AlgorithmSettings
     train: TrainSettings
     settings: LearnerSettings
+    reference: str | None = None  # if it is not the model itself
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True)

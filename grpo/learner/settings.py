@@ -25,6 +25,9 @@ class TrainSettings(Section):
     adam_beta1: float = Field(0.9, ge=0, lt=1, description="Decay of the first moment.")
     adam_beta2: float = Field(0.999, ge=0, lt=1, description="Decay of the second moment.")
     adam_epsilon: float = Field(1e-8, gt=0, description="Added to the second moment's root.")
+    max_skipped_steps: int = Field(
+        3, ge=1, description="So many steps in a row with a loss or gradient that is not finite stop the run."
+    )
     seed: int = Field(0, ge=0, description="Decides the order of the prompts, and every sample.")
 
     @model_validator(mode="after")
@@ -43,9 +46,10 @@ class TrainSettings(Section):
 
 
 class LearnerSettings(Section):
-    """How the gradient is computed. These change speed and memory, never the result."""
+    """How the gradient is computed. These change speed and memory, and the result only by rounding."""
 
     workers: int = Field(1, description="Learner processes. Only 1 is supported.")
+    threads: int | None = Field(None, ge=1, description="By default, one for each core.")
     micro_batch_tokens: int | None = Field(
         None,
         ge=1,

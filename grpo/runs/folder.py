@@ -1,137 +1,147 @@
-"""Writing a run folder. docs/runs.md describes the format."""
+"""A run's folder, held by one run at a time. docs/runs.md describes the format."""
 
 import contextlib
+import fcntl
 import json
 import os
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, Any, Self
 
 from grpo.config.schema import Config
 from grpo.config.yaml_text import dump_yaml
 from grpo.errors import InputError
+from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
+from grpo.runs.durable import LEFTOVERS, remove_leftovers, write_text
+from grpo.runs.logs import Logs
+from grpo.runs.secrets import environment_secrets, hide_secrets, scrub
 
-if TYPE_CHECKING:
-    from grpo.rollouts import Group
-
-FORMAT_VERSION = 1
-
-
-def check_output_dir(output_dir: str | None) -> None:
-    """Refuses a folder that cannot be used, without creating it."""
-    path = Path(output_dir or "runs").absolute()
-    if output_dir and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"output_dir: {path} is in use, and a run is never overwritten. Choose another.")
-    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(f"output_dir: cannot write in {nearest}: {error.strerror}. Choose another.") from error
+LOCK = ".lock"
 
 
 class RunFolder:
-    def __init__(self, config: Config, facts: Mapping[str, Any]) -> None:
-        self.path = Path(config.output_dir) if config.output_dir else _new_folder()
-        self.logs = self.path / "logs"
+    """A context manager. Nothing is created before `begin`, so a run that is refused leaves no trace."""
+
+    def __init__(self, config: Config, resume: bool, notify: Callable[[str], None]) -> None:
+        if resume and not config.output_dir:
+            raise InputError("--resume needs an output_dir, to know which run to go on with. Set one.")
+        self.resume, self.notify, self.is_named = resume, notify, bool(config.output_dir)
+        self.settings, secrets = hide_secrets(config.model_dump(exclude={"output_dir"}))
+        self.hides_secrets = bool(secrets)
+        self._secrets = [*secrets, *environment_secrets(config.model_dump()["rewards"])]
+        self._lock: IO[str] | None = None
+        self.facts: dict[str, Any] = {}  # run.json, if there is one
+        self._locate(Path(config.output_dir or "runs").absolute())
+
+    def __enter__(self) -> Self:
+        if self.is_named and self.path.exists():
+            self._check_content()
+        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         try:
-            self.logs.mkdir(parents=True)  # of two runs that race for a folder, only one gets past this
-        except FileExistsError:
-            raise InputError(f"output_dir: another run has just taken {self.path}. Choose another.") from None
-        (self.path / "samples").mkdir()
-        settings = config.model_dump(exclude={"output_dir"})
-        (self.path / "config.yaml").write_text(dump_yaml(settings), encoding="utf-8")
-        self._facts: dict[str, Any] = {"format_version": FORMAT_VERSION, **facts}
-        self.update(status="running", started=_now())
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write in {nearest}: {error.strerror}. Choose another.") from error
+        if self.is_named and (self.path / "run.json").exists():
+            self._take_lock()
+            self.facts = _read_facts(self.path / "run.json")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def begin(self, step: int, facts: dict[str, Any]) -> None:
+        """Makes the folder that of a run which has done `step` steps."""
+        if not self.is_named:
+            self._locate(_new_folder(self.path))
+        if not self._lock:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._take_lock()
+            if (self.path / "run.json").exists():
+                raise InputError(f"output_dir: another run has just taken {self.path}. Choose another.")
+        kept = {key: value for key, value in self.facts.items() if key not in ("ended", "error")}
+        self.facts = {"format_version": FORMAT_VERSION, "started": now()} | kept
+        self.update(**facts, status="running")  # first: by this file a folder is known for a run's
+        write_text(self.path / "config.yaml", dump_yaml(self.settings))
+        for name in ("logs", "samples", "checkpoints"):
+            (self.path / name).mkdir(exist_ok=True)
+        remove_leftovers(self.path)
+        remove_leftovers(self.checkpoints.folder)
+        self.checkpoints.set_aside_after(step)
+        self.logs.drop_after(step or -1)
 
     def update(self, **facts: Any) -> None:
-        self._facts |= facts
-        partial = self.path / "run.json.partial"
-        partial.write_text(json.dumps(self._facts, indent=2) + "\n")
-        partial.replace(self.path / "run.json")
+        self.facts |= facts
+        write_text(self.path / "run.json", json.dumps(self.facts, indent=2) + "\n")
 
     @contextlib.contextmanager
     def recording_outcome(self) -> Iterator[None]:
         try:
             yield
-        except KeyboardInterrupt:
-            self.update(status="interrupted", ended=_now())
-            raise
         except BaseException as error:
-            self.update(status="failed", ended=_now(), error=str(error))
+            failure = {"status": "failed", "error": scrub(str(error), self._secrets)}
+            try:
+                self.update(
+                    **{"status": "interrupted"} if isinstance(error, KeyboardInterrupt) else failure, ended=now()
+                )
+            except OSError as another:  # it must not hide the first
+                self.notify(f"run.json could not be updated: {another.strerror}.")
             raise
-        self.update(status="finished", ended=_now())
+        self.update(status="finished", ended=now())
 
-    def log_step(
-        self, step: int, metrics: Mapping[str, Any], groups: Sequence["Group"], replaced: Sequence["Group"]
-    ) -> None:
-        rows = _sample_rows(groups, replaced=False) + _sample_rows(replaced, replaced=True)
-        _append(self.path / "samples" / f"step-{step:06}.jsonl", rows)
-        _append(self.path / "metrics.jsonl", [{"step": step, **metrics}])
+    def _locate(self, path: Path) -> None:
+        self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
+        self.logs = Logs(path, lambda text: scrub(text, self._secrets))
 
-    def log_evaluation(self, step: int, metrics: Mapping[str, Any], groups: Sequence["Group"]) -> None:
-        _append(self.path / "samples" / f"eval-{step:06}.jsonl", _sample_rows(groups))
-        _append(self.path / "eval.jsonl", [{"step": step, **metrics}])
+    def _check_content(self) -> None:
+        if (self.path / "run.json").exists():
+            if not self.resume:
+                raise InputError(
+                    f"output_dir: {self.path} is in use, and a run is never overwritten. Choose another, or add "
+                    "--resume to go on with that run."
+                )
+        elif not self.path.is_dir() or any(p.name != LOCK and not p.match(LEFTOVERS) for p in self.path.iterdir()):
+            raise InputError(
+                f"output_dir: {self.path} is in use, holds no run, and is never overwritten. Choose another."
+            )
 
-    def save_model(self, write: Callable[[Path], None]) -> Path:
-        return _save_whole(self.path / "model", write)
-
-    def save_checkpoint(self, step: int, keep: int, write: Callable[[Path], None]) -> None:
-        checkpoints = self.path / "checkpoints"
-        _save_whole(checkpoints / f"step-{step:06}", lambda folder: write(folder / "model"))
-        saved = sorted(checkpoints.glob("step-*"), key=lambda path: (len(path.name), path.name))
-        for old in saved[:-keep]:
-            shutil.rmtree(old)
-
-
-def _sample_rows(groups: Sequence["Group"], **more: Any) -> list[dict[str, Any]]:
-    return [
-        {
-            "source": group.source,
-            "row": group.prompt.problem.number,
-            "prompt": group.prompt.problem.content,
-            "answer": group.prompt.problem.answer,
-            "completion": rollout.text,
-            "reward": rollout.score.total,
-            "rewards": rollout.score.parts | rollout.score.extras,
-            "failures": rollout.score.failures,
-            "length": len(rollout.sample.token_ids),
-            "finish_reason": rollout.sample.finish_reason,
-            "weights_version": rollout.sample.weights_version,
-            **more,
-            "completion_ids": rollout.sample.token_ids,
-        }
-        for group in groups
-        for rollout in group.rollouts
-    ]
+    def _take_lock(self) -> None:
+        """The kernel releases it when this process ends, however it ends."""
+        lock = (self.path / LOCK).open("a")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            raise InputError(
+                f"output_dir: another run is writing to {self.path}. Stop it, or choose another."
+            ) from None
+        except OSError as error:
+            self.notify(f"{self.path} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
+        self._lock = lock
 
 
-def _save_whole(target: Path, write: Callable[[Path], None]) -> Path:
-    """A folder has its name only once it is complete."""
-    partial = target.with_name(f".{target.name}.partial")
-    partial.mkdir(parents=True)
-    write(partial)
-    return partial.rename(target)
+def _read_facts(path: Path) -> dict[str, Any]:
+    try:
+        facts = json.loads(path.read_bytes())
+        if (version := facts["format_version"]) <= FORMAT_VERSION:
+            return facts
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or is not grpo's ({error!r}). Restore it, or start a new run.") from error
+    raise InputError(f"{path.parent} has format version {version}, and this grpo reads {FORMAT_VERSION}. Upgrade it.")
 
 
-def _append(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    # ASCII only: a completion may hold U+2028, which some readers take for the end of a line.
-    with path.open("a") as file:
-        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
-
-
-def _new_folder() -> Path:
+def _new_folder(parent: Path) -> Path:
     stem = f"{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in count():
-        path = Path(os.path.abspath("runs"), f"{stem}-{attempt}" if attempt else stem)
+        path = Path(os.path.abspath(parent), f"{stem}-{attempt}" if attempt else stem)
         with contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
             break
     return path
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")

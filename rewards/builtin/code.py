@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import re
+import sys
 import textwrap
 from typing import Any
 
@@ -24,7 +25,10 @@ class Code:
         tests = read_tests(columns.get(find_column(self.gold, columns) or ""))
         if not tests:
             return None
-        program = find_program(completion)
+        scripts = [test for test in tests if isinstance(test, str)]
+        if entry_point is None and any(re.search(r"^def check\(", s, re.M) and s.count("check(") == 1 for s in scripts):
+            raise ValueError("the test defines check(candidate) and never calls it. Give the row an entry_point")
+        program = find_program(completion, defining=bool(scripts))
         passes = (self._passes(program, test, entry_point) for test in tests)
         return sum(passes) / len(tests) if self.partial else all(passes)
 
@@ -42,10 +46,14 @@ def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().splitlines()]
 
 
-def find_program(completion: str) -> str:
-    """The last Python block after the reasoning, else the last block without a language, else all of it."""
-    rest = completion.rpartition("</think>")[2]
+def find_program(completion: str, defining: bool = False) -> str:
+    """The last Python block after the reasoning, else the last block without a language, else all of it.
+
+    `defining` passes over a block that defines nothing, such as an example of use.
+    """
+    rest = re.sub("</?answer>", "\n", completion.rpartition("</think>")[2])
     blocks = [(language.lower(), body) for language, body in _BLOCK.findall(rest)]
+    blocks = [block for block in blocks if defining and re.search(r"\b(def|class|lambda)\b", block[1])] or blocks
     marked = [body for language, body in blocks if language in ("python", "python3", "py")]
     unmarked = [body for language, body in blocks if not language]
     return textwrap.dedent((marked or unmarked or [rest])[-1])
@@ -79,4 +87,9 @@ def _read_test(item: Any) -> Test | None:
     except (SyntaxError, ValueError):
         return None
     checks = (isinstance(n, ast.Assert | ast.Raise) or getattr(n, "attr", "").startswith("assert") for n in nodes)
-    return item if any(checks) else None
+    # The sandbox has only the standard library. A name that it lacks would be left for the program to define.
+    imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+    imported |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)}
+    imported |= {n.id for n in nodes if isinstance(n, ast.Name)} & {"np", "numpy", "pytest"}
+    can_run = all(name.partition(".")[0] in (*sys.stdlib_module_names, "solution") for name in imported)
+    return item if any(checks) and can_run else None

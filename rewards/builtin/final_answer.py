@@ -6,10 +6,12 @@ from typing import NamedTuple
 NUMBER = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A minus that follows a word or a bracket is a subtraction or a range, not a sign.
 _SIGNED = (
-    r"(?:(?<![\w)])-)?(?:\d*\\[dt]?frac\{\d+\}\{\d+\}|\d+ \d/\d+"
-    rf"|(?:\\?\$)?{NUMBER}(?:/\d+|[eE][-+]?\d+)?(?:\^\{{?\d+\}}?)?(?:\\?%)?"
+    r"(?:(?<![\w)])-|±|\\pm ?)?(?:\d*\\[dt]?frac(?:\{(?:[^{}]|\{[^{}]{0,20}\}){1,40}\}){2}"
+    r"|\\sqrt\{\d+\}|√\d+|\b[xy](?:\^\d)? ?[-+] ?\d+|\d+ \d/\d+"
+    rf"|(?:\\?\$)?{NUMBER}(?:/\d+| / \d+|[eE][-+]?\d+)?(?:\^\{{?\d+\}}?)?(?:\\?%)?"
     # What makes it another number.
-    r"(?: ?(?:\\sqrt\{\d+\}|√\d+|\\pi\b|π|(?:thousand|[mb]illion|trillion)\b))?)"
+    r"(?: ?(?:\\sqrt\{\d+\}|√\d+|\\pi\b|π|(?:thousand|[mb]illion|trillion)\b)"
+    r"|[xy]\b(?:\^\d)?(?: ?[-+] ?\d*[xy]?\b)*)?)"
 )
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
@@ -34,6 +36,13 @@ class _Found(NamedTuple):
     text: str
 
 
+def conclusion(text: str) -> str:
+    """What follows the reasoning, and of that what the last <answer> tags hold, marked as an answer."""
+    rest = text.rpartition("</think>")[2].strip() or text
+    _, tag, tagged = rest.rpartition("<answer>")
+    return f"#### {tagged.partition('</answer>')[0].strip()}" if tag else rest
+
+
 def boxed_answer(text: str) -> str | None:
     """What the last closed `\\boxed{}` holds, with any boxes that are listed directly before it."""
     opened = {match.end() - 1: match.start() for match in _BOX.finditer(text)}
@@ -54,7 +63,7 @@ def final_answer(text: str, numeric: bool) -> str | None:
     boxed = boxed_answer(text)
     if boxed is not None:
         return boxed
-    text = text.replace("\u2212", "-").replace("**", "").replace("`", "")
+    text = re.sub(r"[\u2212\u2013]|\bnegative (?=\d)", "-", text).replace("**", "").replace("`", "")
     for marker in reversed(list(_MARKER.finditer(text))[-20:]):
         if stated := _stated_answer(text[marker.end() :].strip(), numeric):
             return stated
@@ -75,6 +84,8 @@ def _stated_answer(rest: str, numeric: bool) -> str | None:
         return sentence
     if not direct:
         return None
+    if bound := re.match(r" to \$?[\d,.]*\d", sentence[values[0].end :]):  # a range
+        return f"{values[0].text}, {bound[0][4:]}"
     # "9 * 2 = 18 apples" states 18, and "5 + 7" states no number.
     calculation = re.match(r"[-+*/×÷x=^()$\\ \d.,]*", sentence[values[0].end :])
     assert calculation  # it may be empty

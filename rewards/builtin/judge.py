@@ -91,16 +91,16 @@ def _run_test(source: str, entry_point: str | None, program: Any) -> bool:
     dotted = {getattr(node.value, "id", None) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     # The program supplies the names that the test lacks, but never a built-in or a standard module.
     modules = (used & dotted & sys.stdlib_module_names) - {entry_point}
-    scope: dict[str, Any] = {"__name__": "test"}
+    scope: dict[str, Any] = {"__name__": "__main__", "isclose": math.isclose}
     for name in modules:
         scope[name] = importlib.import_module(name)
-    for name in ((used - modules - set(dir(builtins))) | {entry_point}) & program.names:
+    for name in ((used - modules - {*scope, *dir(builtins)}) | {entry_point}) & program.names:
         scope[str(name)] = program.get(name)
     solution = sys.modules["solution"] = types.ModuleType("solution")
     solution.__getattr__ = program.get  # type: ignore[method-assign]
     solution.__all__ = sorted(program.names & used - modules - set(dir(builtins)))  # type: ignore[attr-defined]
-    if "unittest" in modules:
-        scope["unittest"].main = lambda *_, **__: None  # its cases are run below
+    if "unittest" in source:
+        vars(importlib.import_module("unittest"))["main"] = lambda *_, **__: None  # its cases are run below
     asserted = _count_assertions(tree, scope)
     exec(compile(tree, "test.py", "exec"), scope)
 
@@ -113,7 +113,12 @@ def _run_test(source: str, entry_point: str | None, program: Any) -> bool:
             result = unittest.defaultTestLoader.loadTestsFromTestCase(found).run(unittest.TestResult())
             assert result.wasSuccessful()
             asserted += [True] * result.testsRun
-        elif name.startswith("test") and name not in used:
+        elif isinstance(found, type):
+            for method in [method for method in dir(found) if name.startswith("Test") and method.startswith("test")]:
+                case = found()
+                getattr(case, "setup_method", lambda: None)()
+                getattr(case, method)()
+        elif name.startswith("test") and not (name in used and found.__code__.co_argcount):  # or it is a helper
             found()
     return bool(asserted) and program.was_used
 

@@ -10,15 +10,17 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rewards.builtin.final_answer import NUMBER, boxed_answer, final_answer
+from rewards.builtin.final_answer import NUMBER, boxed_answer, conclusion, final_answer
 
 MAX_ANSWER_LENGTH = 1000
 _PLAIN_NUMBER = re.compile(rf"[-+]?{NUMBER}(?:[eE][-+]?\d{{1,3}})?")
 _DECORATION = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{([^{}]*)\}")
 _DRESS = re.compile(r"\\?[$€£¥]|^\*+|\*+$|\\[!, ]|°|\^\{?\\circ\}?")
 # "18 eggs" is 18, but "18 million" and "2 pi" are other numbers.
-_UNIT = re.compile(r"(?:\s+(?!hundred|thousand|[a-z]+illion|dozen|percent|pi\b)[a-z]{2,}(?:\^[23])?)*\.?$", re.I)
-_CANDIDATES = re.compile(r"\bor\b|[\d$](?:[,;] | and )|=.*[,;].*=")
+_UNIT = re.compile(
+    r"(?:\s+(?!hundred|thousand|[a-z]+illion|dozen|percent|pi\b|[abxyz]+\b)[a-z]{2,}(?:\^[23])?)*\.?$", re.I
+)
+_CANDIDATES = re.compile(r"[<>!]=|±|\\pm\b|\bor\b|[\d$](?:[,;] | and )|=.*[,;].*=")
 _MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
 _SUM_TO_DO = re.compile(r"[\d)]\s*(?:[-+*×÷]|x |\\times|\\cdot|\\div)\s*[$(]*\d")
@@ -45,6 +47,7 @@ def math_reward(completion: str, answer: Any, *, require_box: bool = False) -> f
     gold = read_gold(answer)
     if gold is None:
         return None
+    completion = conclusion(completion)
     given = boxed_answer(completion) if require_box else final_answer(completion, _number(gold) is not None)
     return float(given is not None and len(given) <= MAX_ANSWER_LENGTH and _equal(gold, given))
 
@@ -72,7 +75,7 @@ def _undecorated(text: str) -> str:
 
 def _number(text: str) -> Fraction | None:
     """The exact value of an ordinary number, however it is dressed: `$1,250.00`, `\\text{01250}`."""
-    amount, _, word = text.strip().rpartition(" ")
+    amount, _, word = _undecorated(text).rpartition(" ")
     if word in _MAGNITUDES and (value := _number(amount)) is not None:
         return value * _MAGNITUDES[word]
     bare = _UNIT.sub("", _DRESS.sub("", _undecorated(text)).strip(), count=1).replace("{,}", ",")

@@ -5,7 +5,10 @@ from typing import Any
 
 from rewards.builtin.final_answer import boxed_answer
 
-_MARKER = re.compile(r"####|<answer>|\b(?:answer|option|choice)(?:\s+is\b\s*:?|\s*[:=])", re.IGNORECASE)
+_MARKERS = [  # in order of weight
+    re.compile(rf"{words}(?:\s+is\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
+    for words, more in ((r"\banswer", "|####|<answer>"), (r"\b(?:correct|right|best) (?:option|choice)", ""))
+]
 _DRESS = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\b|</answer>|[*`${}]")
 
 
@@ -15,8 +18,9 @@ class MultipleChoice:
         letter = rf"(?i:option |choice )?[(\[]?([{letters}])(?![\w'’])[)\]]?"
         # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a rival.
         no_word = r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is)\b)[a-z])"
-        self.choice = re.compile(rf"\s*{letter}{no_word}")
-        self.rival = re.compile(rf"(?:[\s,;/&]|\b(?:or|and|maybe|possibly|perhaps)\b)+{letter}{no_word}")
+        self.choice = re.compile(rf"\s*{letter}{no_word}(?! +is +(?:wrong|incorrect|not)\b)")
+        hedge = r"[^\n]{0,80}?\b(?:or|maybe|possibly|perhaps) +"
+        self.rival = re.compile(rf"(?:(?:[ ,;/&]|\band\b)+|{hedge}){letter}{no_word}(?! +is\b)")
         self.option_line = re.compile(rf"^\s*\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
 
     def __call__(self, completion: str, answer: Any) -> bool | None:
@@ -41,7 +45,7 @@ class MultipleChoice:
         if (boxed := boxed_answer(completion)) is not None:
             return self._leading(_DRESS.sub("", boxed))
         text = _DRESS.sub("", completion.rpartition("</think>")[2]).strip()
-        for marker in reversed(list(_MARKER.finditer(text))[-20:]):
+        for marker in (found for kind in _MARKERS for found in list(kind.finditer(text))[:-20:-1]):
             rest = text[marker.end() :]
             if self.choice.match(rest) or len(rest.strip(" \n.()")) == 1:
                 return self._leading(rest)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 SPELT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (getattr, iter, next, len, bool, str, repr)},
+    **{function.__name__: function for function in (getattr, setattr, iter, next, len, bool, str, repr)},
     **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "contains", "add", "sub", "mul")},
 }
 
@@ -116,8 +116,10 @@ class Program:
 
 
 class Remote:
+    _number: int
+
     def __init__(self, program: Program, number: int) -> None:
-        self._program, self._number = program, number
+        vars(self).update(_program=program, _number=number)  # as setting an attribute is forwarded
 
 
 def _forward(operation: str) -> Callable[..., Any]:

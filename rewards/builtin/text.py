@@ -11,6 +11,8 @@ def _is_text(gold: Any) -> bool:
 
 
 def _same(given: str, gold: Any, ignore_case: bool) -> bool:
+    if isinstance(gold, float):  # its spelling is lost: 2.50 is 2.5, and pandas makes 42.0 of 42
+        return bool(re.fullmatch(r"\s*-?\d+(\.\d+)?([eE][-+]?\d+)?\s*", given)) and float(given) == gold
     given, gold = given.strip(), str(gold).strip()
     return given.casefold() == gold.casefold() if ignore_case else given == gold
 

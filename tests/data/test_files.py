@@ -63,6 +63,7 @@ def test_encodings_and_line_endings(tmp_path, name, text, newline, encoding):
         ("a.jsonl", json.dumps(ROWS)),
         ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("a.json", JSONL),
+        ("a.json", json.dumps({"prompt": "Solve:", "data": ROWS})),
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
         ("a.json", json.dumps({"test": ROWS[:1], "train": ROWS})),
         ("a.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
@@ -71,6 +72,18 @@ def test_encodings_and_line_endings(tmp_path, name, text, newline, encoding):
 )
 def test_other_ways_to_save_the_same_rows(tmp_path, name, text):
     assert cells(saved(tmp_path, name, text)) == ROWS
+
+
+@pytest.mark.parametrize("inner", ["question,answer", "| Question | Answer |"])
+def test_a_header_inside_a_cell_is_data(tmp_path, inner):
+    rows = cells(saved(tmp_path, "a.csv", f'prompt,level\n"Use\n{inner}\nas a header",1\nlast,2'))
+    assert [row["prompt"] for row in rows] == [f"Use\n{inner}\nas a header", "last"]
+
+
+def test_a_title_and_a_total_are_mentioned(tmp_path):
+    notes = []
+    cells(saved(tmp_path, "a.csv", f"Term 1\n{CSV}Total,"), notify=notes.append)
+    assert ["on line 2" in notes[0], "line 7 looks like" in notes[1]] == [True, True]
 
 
 def test_a_column_that_mixes_numbers_and_strings_loads_as_written(tmp_path):
@@ -103,6 +116,8 @@ def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path):
         ("a.csv", CSV + "no answer\n", "line 6 has 1 cells"),
         ("a.csv", "prompt,answer,\n1,000 + 1,1001\n", "line 2 has a cell beyond"),
         ("a.csv", 'prompt,answer\n"open,1\nb,2\n"c",3\n', "line 2: a cell's quotes"),
+        ("a.tsv", 'prompt\tanswer\n"Who?\tBob\nHow long is 12"\t1 ft\n', "line 2: a quote there joins 2 rows"),
+        ("a.csv", "prompt\nfirst\nProblem, solved\nlast, one", "line 3 has 2 cells"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns are called 'answer'"),
         ("a.csv", "prompt,answer\n", "no rows"),
         ("a.csv", b"PK\x03\x04", "a spreadsheet"),

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import numpy
 import pytest
 
 from grpo import InputError
@@ -50,6 +51,7 @@ def read(scorer, tmp_path):
         ({"messages": [*ASKED, {"role": "assistant", "content": "the working"}], "answer": "a"}, {}, ASKED),
         ({"prompt": ASKED + REPLY, "answer": "a"}, {}, ASKED + REPLY),
         ({"prompt": repr(ASKED), "answer": "a"}, {}, ASKED),
+        ({"prompt": str(numpy.array(ASKED * 2)), "answer": "a"}, {}, ASKED * 2),
         ({"My Text": "q", "gold": {"value": "a"}}, {"prompt_field": "my_text", "answer_field": "gold.value"}, "q"),
     ],
 )
@@ -66,6 +68,7 @@ def test_the_prompt_and_the_answer_are_found(read, row, settings, prompt):
         ({"Prompt": "a", "PROMPT": "b", "answer": 1}, {}, "one of: Prompt, PROMPT"),
         ({"text": "a", "answer": 1}, {}, "no column 'prompt'. Set data.prompt_field to one of: answer, text"),
         ({"prompt": "a", "answer": 1}, {"answer_field": "gold"}, "no column 'gold'.* one of: answer, prompt"),
+        ({"prompt": repr(ASKED)[:-3], "answer": 1}, {}, "line 1: prompt is .* a list of messages"),
         ({"prompt": None, "answer": 1}, {}, "a.jsonl, line 1: prompt is empty"),
     ],
 )

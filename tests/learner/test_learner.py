@@ -34,7 +34,7 @@ def test_bfloat16_arithmetic_keeps_small_updates(tiny, tmp_path):
     assert (after.bfloat16() != before.bfloat16()).float().mean() < 0.01  # what bfloat16 would have kept
     assert {value.dtype for state in learner.optimizer.state.values() for value in state.values()} == {torch.float32}
     assert {tensor.dtype for tensor in from_raw(learner.export(True)).values()} == {torch.bfloat16}
-    learner.save(tmp_path / "saved")
+    learner.model.save_pretrained(tmp_path / "saved")
     assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), after)
 
 
@@ -155,9 +155,12 @@ def test_a_fully_unscored_batch_leaves_the_weights_alone(tiny):
 def test_a_gradient_that_is_not_finite_is_never_applied(tiny):
     learner = make_learner(tiny(), {"scale": "none"})
     before = weights(learner.model)
-    with pytest.raises(FloatingPointError, match="not finite"):
-        learner.step([ScoredGroup(random_groups(0)[0].trajectories, (1e300, 0, 0, 0))], 1)
+    metrics = learner.step([ScoredGroup(random_groups(0)[0].trajectories, (1e300, 0, 0, 0))], 1)
+    assert (metrics["skipped"], metrics["updates"]) == (1, 0)
     assert torch.equal(weights(learner.model), before)
+    untouched = make_learner(tiny(), {"scale": "none"})
+    assert learner.step(random_groups(1), 2) == untouched.step(random_groups(1), 2)
+    assert torch.equal(weights(learner.model), weights(untouched.model))
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,16 @@ def test_the_text_rewards(entry, expected):
     assert totals(entry, [attempt(text, answer="Paris") for text in expected]) == list(expected.values())
 
 
+def test_a_gold_that_is_a_float_is_matched_by_value():
+    samples = [
+        attempt("2.50", answer=2.5),
+        attempt("42", answer=42.0),
+        attempt("007", answer=7),
+        attempt("x", answer=1.0),
+    ]
+    assert totals("exact_match", samples) == [1, 1, 0, 0]
+
+
 def test_a_pattern_that_backtracks_for_ever_is_killed():
     results = scores({"name": "regex", "pattern": "(a+)+$", "timeout": 0.5}, ["a" * 99 + "!", "a"])
     assert [(result.total, bool(result.failures)) for result in results] == [(0, True), (1, False)]
@@ -64,6 +74,12 @@ def test_a_pattern_that_backtracks_for_ever_is_killed():
         ("<think>Answer: A</think><answer>c</answer>", "C"),
         ("I weighed them all.\nB", "B"),
         ("The answer is option B, and I am sure.", "B"),
+        ("Answer: B\nA is wrong, as it barks.", "B"),
+        ("Answer: C\n\nThe first option is A, which is wrong", "C"),
+        ("The correct option is D.", "D"),
+        ("The answer is B (or C)", None),
+        ("The answer is B. Paris or C. Rome", None),
+        ("Option A is wrong, so", None),
         ("A cat is an animal.", None),
         ("I think so", None),
         ("The answer is a mystery.", None),

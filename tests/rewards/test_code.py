@@ -43,6 +43,8 @@ def run():
         "from solution import add\ndef test_it():\n    assert add(1, 2) == 3",
         "assert math.isclose(add(0.1, 0.2), 0.3)",
         "if add(1, 2) != 3: raise ValueError",
+        "assert add\ndef test_it():\n    assert add(1, 2) == 3\nif __name__ == '__main__':\n    test_it()",
+        "assert add\nclass TestAdd:\n    def test_it(self):\n        assert add(1, 2) == 3",
         UNITTEST,
         UNITTEST + "\nif __name__ == '__main__': unittest.main()",
         UNITTEST + "\nunittest.main()",
@@ -86,6 +88,8 @@ except IndexError:
     pass
 items = [2, 1]
 order(items)
+stack.items = [5]
+assert stack.pop() == 5
 assert items == [1, 2] and count(text="aab") == {"a": 2, "b": 1} and list(squares(3)) == [0, 1, 4]
 """
     assert run(program, test) == 1
@@ -183,7 +187,19 @@ def test_without_bubblewrap_it_refuses_and_says_how_to_get_it(monkeypatch, tmp_p
 
 
 @pytest.mark.parametrize(
-    "gold", [None, "", [], "[]", "add(1, 2) == 3", "assert (", ["assert f()", 5], [{"input": "1", "output": ""}]]
+    "gold",
+    [
+        None,
+        "",
+        [],
+        "[]",
+        "add(1, 2) == 3",
+        "assert (",
+        "assert np.allclose(f(), 1)",
+        "import pytest; assert f()",
+        ["assert f()", 5],
+        [{"input": "1", "output": ""}],
+    ],
 )
 def test_tests_that_any_program_would_pass_are_unreadable(gold):
     assert read_tests(gold) == []
@@ -192,4 +208,5 @@ def test_tests_that_any_program_would_pass_are_unreadable(gold):
 def test_the_program_is_the_last_python_block_after_the_reasoning():
     assert find_program("```python\na\n```</think>```py\nb\n```\n```\nits output\n```") == "b\n"
     assert find_program("1. Like so:\n   ```\n   c\n   ```") == "c\n"
+    assert find_program("<answer>```python\ndef e(): 1\n```\n```python\ne()\n```</answer>", True) == "def e(): 1\n"
     assert find_program("d = 1") == "d = 1"

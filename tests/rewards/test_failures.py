@@ -1,6 +1,5 @@
 """Rewards that raise, hang, eat memory or kill their process."""
 
-import os
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from tests.support.runs import ROOT
 from tests.support.scoring import attempt, make_scorer, score_groups, scores, totals
 
 DOES_AS_TOLD = """
-import os, signal, sys, time
+import os, signal, subprocess, sys, time
 def eat():
     held = []
     while True:
@@ -72,6 +71,16 @@ def test_a_batch_reward_that_works_only_in_pieces_is_not_passed_over_in_silence(
     assert "must return a list of 2" in note
 
 
+def test_threads_that_an_async_reward_left_hanging_do_not_starve_later_samples(own):
+    source = """
+import asyncio, time
+async def f(completion):
+    return await asyncio.to_thread(time.sleep, int(completion)) or 1
+"""
+    results = scores(own(source, timeout=0.5, workers=1, batch_size=40), ["999"] * 40, ["0"])
+    assert [result.total for result in results] == [0] * 40 + [1]
+
+
 def test_time_in_the_queue_does_not_count(own):
     assert totals(own(DOES_AS_TOLD, timeout=0.5, workers=1), ["time.sleep(0.05) or 1"] * 30) == [1] * 30
 
@@ -124,20 +133,14 @@ def test_a_process_that_dies_while_idle_costs_no_sample(own):
 
 
 def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_path):
-    hang = f"os.system('sleep 999 & touch {tmp_path}/started') or 9**9**9**9"
+    hang = (
+        f"subprocess.Popen(['sleep', '999'], start_new_session=True) and open('{tmp_path}/started', 'w') and 9**9**9**9"
+    )
     script = f"from tests.support.scoring import scores; scores({own(DOES_AS_TOLD)!r}, [{hang!r}])"
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT) as driver:
         while not (tmp_path / "started").exists() and driver.poll() is None:
             time.sleep(0.05)
-        (worker,) = psutil.Process(driver.pid).children()
-        family = [p for p in psutil.process_iter() if p.pid == worker.pid or _session(p) == worker.pid]
+        family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
     assert len(family) == 3  # with the watchdog
     assert left_alive(family) == []
-
-
-def _session(process):
-    try:
-        return os.getsid(process.pid)
-    except ProcessLookupError:
-        return None

@@ -42,6 +42,11 @@ def test_only_its_sources_rewards_score_a_sample_and_a_finished_one_can_be_deman
     assert totals(entries, samples) == [11, 10, 1, 10]
 
 
+def test_running_into_the_limit_is_no_way_out_of_a_penalty(own):
+    entry = own("def f(completion): return -len(completion)", require_finished=True)
+    assert totals(entry, ["", "ab", attempt("ab", finished=False)]) == [0, -2, -2]
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -50,6 +55,7 @@ def test_only_its_sources_rewards_score_a_sample_and_a_finished_one_can_be_deman
         "class f:\n  def __init__(self, level): self.n = level\n  def __call__(self, completion): return self.n * 2",
         "class f:\n  def __init__(self, level): self.n = level\n  async def __call__(self): return self.n * 2",
         "import asyncio\ndef f(level): return asyncio.run(asyncio.sleep(0, level * 2))",
+        "from typing import Callable\ndef f(level) -> Callable: return lambda completions: [level * 2]",
         "def f(completions, **kwargs): return [kwargs['level'] * 2]",
         "def f(data_source, solution_str, ground_truth, extra_info, level): return level * 2",
     ],
@@ -112,8 +118,8 @@ def test_a_batch_holds_whole_groups(own):
 
 def test_verls_form_gets_its_fields_or_defaults(own):
     source = """
-def f(data_source, solution_str, ground_truth, extra_info=None, **kwargs):
-    assert (solution_str, ground_truth, kwargs) == ("a", 42, {})
+def f(data_source, solution_str, ground_truth, extra_info=None, level=1, **kwargs):
+    assert (solution_str, ground_truth, level, kwargs) == ("a", 42, 1, {})
     return {"score": {"gsm8k": 10, "default": 20}[data_source] + extra_info.get("level"), "acc": True, "pred": "a"}
 """
     own_fields = attempt("a", columns={"data_source": "gsm8k", "extra_info": {"level": 1}})

@@ -10,13 +10,14 @@ from grpo.data.prompts import Prompt
 from grpo.learner.records import Trajectory
 from grpo.model_files import ModelFiles
 from grpo.rollouts import draw
-from rollout_workers.actor import Actor, ActorError, Resources, gather
+from rollout_workers.actor import gather
 from rollout_workers.engine import ENGINES
 from rollout_workers.pool import Pool
 from rollout_workers.records import EngineSpec, Request, Sampling
 from rollout_workers.transformers_engine import TransformersEngine
 from rollout_workers.vllm_engine import kv_cache_bytes
 from tests.support import naive
+from tests.support.processes import home
 from tests.support.runs import needs_vllm
 from tests.support.tiny import END, EOS, make_model
 
@@ -26,7 +27,7 @@ PROMPT = (1, *range(5, 45))
 @pytest.fixture(scope="module", params=[pytest.param("vllm", marks=needs_vllm), "transformers"])
 def pool(request, shared_ray, tiny, tmp_path_factory):
     spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48)
-    pool = Pool(ENGINES[request.param], spec, 2, Resources(1), tmp_path_factory.mktemp("logs"))
+    pool = Pool(ENGINES[request.param], spec, 2, home(tmp_path_factory.mktemp("logs")), print)
     gather([actor.started for actor in pool.actors])
     yield pool
     for actor in pool.actors:
@@ -118,11 +119,3 @@ def test_the_kv_cache_is_sized_from_the_config():
     assert blocks(limit=7 * block) == 7 + 2
     assert blocks(limit=1) == 3 + 2
     assert blocks(kv_cache_gib=1) == 2**30 / block
-
-
-def test_an_actors_error_names_it_and_its_log(shared_ray, tmp_path):
-    actor = Actor("parser", Resources(1), tmp_path, int, "seven")
-    with pytest.raises(ActorError, match=r"(?s)parser failed with ValueError: invalid literal.*parser\.log"):
-        actor.started.result()
-    assert "Traceback" in (tmp_path / "parser.log").read_text()
-    actor.stop()

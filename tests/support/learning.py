@@ -12,7 +12,9 @@ from grpo.objective.settings import AlgorithmSettings
 MAX_NEW_TOKENS = 7
 
 
-def make_learner(folder, algorithm=None, train=None, temperature=1.0, dtype="float32", device="cpu", **settings):
+def make_learner(
+    folder, algorithm=None, train=None, temperature=1.0, dtype="float32", device="cpu", reference=None, **settings
+):
     return Learner(
         LearnerSpec(
             model=str(folder),
@@ -24,6 +26,7 @@ def make_learner(folder, algorithm=None, train=None, temperature=1.0, dtype="flo
             algorithm=AlgorithmSettings.model_validate(algorithm or {}),
             train=TrainSettings.model_validate(train or {}),
             settings=LearnerSettings(**settings),
+            reference=reference and str(reference),
         )
     )
 

@@ -3,6 +3,13 @@ import time
 
 import psutil
 
+from rollout_workers.actor import Home, Resources
+from rollout_workers.settings import RecoverySettings
+
+
+def home(logs, **recovery):
+    return Home(Resources(1), logs, RecoverySettings(**recovery), "Lower some.setting.")
+
 
 def left_alive(processes, seconds=20):
     """Those that have not ended after a while. A zombie has."""

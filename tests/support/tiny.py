@@ -1,6 +1,7 @@
 """Tiny random models and a character tokenizer, small enough for real vLLM to start in seconds."""
 
 import json
+import shutil
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -67,4 +68,21 @@ def save_model(folder, architecture, **settings):
     # transformers loads them but refuses to save them.
     defaults = {"temperature": 0.3, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5}
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END], **defaults}))
+    return folder
+
+
+def with_own_code(llama, folder, mark):
+    """A copy of a Llama as an architecture that transformers does not know, whose code leaves a mark when it runs."""
+    shutil.copytree(llama, folder)
+    (folder / "own.py").write_text(f"""
+from transformers import LlamaConfig, LlamaForCausalLM
+open({str(mark)!r}, "w").close()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+""")
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["OwnForCausalLM"]}))
     return folder

@@ -1,0 +1,47 @@
+"""`grpo export`: a checkpoint's model as a Hugging Face folder of its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+from grpo.errors import InputError, public_errors
+from grpo.runs.checkpoints import Checkpoints, DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.durable import whole_folder
+from grpo.terminal import warn
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def run_export(source: Path, target: Path, dtype: str) -> dict[str, object]:
+    """`source` is a checkpoint, or a run, which stands for its newest whole one."""
+    if dtype not in DTYPES:
+        raise InputError(f"--dtype is {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is in use, and is never overwritten. Choose another folder.")
+    try:
+        found = (
+            read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_whole(warn)
+        )
+    except DamageError as damage:
+        raise InputError(f"The checkpoint {source} is damaged: {damage}.") from damage
+    if found is None:
+        raise InputError(f"{source} is neither a checkpoint nor a run that has a whole one. Check the path.")
+    with public_errors(), whole_folder(target.absolute()) as folder:
+        for file in (found.path / "model").iterdir():
+            if file.is_dir():
+                shutil.copytree(file, folder / file.name)
+            elif dtype == "float32" or file.suffix != ".safetensors":
+                shutil.copy(file, folder)
+            else:
+                _convert(file, folder / file.name, dtype)
+        config = json.loads((folder / "config.json").read_bytes())
+        (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")
+    return {"model_dir": str(target.absolute()), "step": found.state.step, "dtype": dtype}
+
+
+def _convert(source: Path, target: Path, dtype: str) -> None:
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    cast = {name: t.to(getattr(torch, dtype)) if t.is_floating_point() else t for name, t in load_file(source).items()}
+    save_file(cast, target, metadata={"format": "pt"})

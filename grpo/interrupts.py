@@ -1,0 +1,52 @@
+"""SIGINT and SIGTERM, as a KeyboardInterrupt that waits for work which must not be left half done."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+# `timeout` and some schedulers signal a process and then its group. That is one request, and not a second.
+ECHO_SECONDS = 0.05
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.forced = False  # by a second signal, which waits for nothing
+        self._first: float | None = None
+        self._held = False
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other can receive signals
+            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+        self.check()
+
+    def check(self) -> None:
+        """Raises a signal that is still to be acted on: one that was held, or whose exception a library dropped."""
+        if self._first is not None:
+            raise KeyboardInterrupt
+
+    def _handle(self, *_: object) -> None:
+        now = time.monotonic()
+        if self._first is None:
+            self._first = now
+            if not self._held:
+                raise KeyboardInterrupt
+        elif now - self._first > ECHO_SECONDS and not self.forced:
+            self.forced = True
+            raise KeyboardInterrupt

@@ -1,0 +1,52 @@
+"""From an accepted config to a running trainer: the last checks, then the folder, then the processes."""
+
+from collections.abc import Callable
+
+from grpo.config.schema import Config
+from grpo.display import Display
+from grpo.errors import public_errors
+from grpo.interrupts import Interrupts
+from grpo.objective.notices import notices
+from grpo.runs.folder import RunFolder
+from grpo.runs.resume import Resume
+from grpo.terminal import say, warn
+from rewards.scorer import Scorer
+
+
+def launch(
+    config: Config, folder: RunFolder, past: Resume, interrupts: Interrupts, how_to_resume: Callable[[], str]
+) -> None:
+    with Display(config.train.steps, past.step) as display, Scorer(config.rewards, warn) as scorer:
+        display.phase("reading the data")
+        # These are slow to import, and the rewards load meanwhile.
+        from grpo.plan import make_plan
+        from grpo.processes import training_processes
+        from grpo.runs.facts import run_facts
+        from grpo.runs.saving import check_disk
+        from grpo.trainer import Trainer
+
+        plan = make_plan(config, scorer, warn, training=True, revisions=past.pinned_revisions())
+        for model in plan.models:
+            model.fetch_weights()
+        check_disk(plan, folder, warn)
+        past.begin(run_facts(plan))
+        say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
+        if past.has_past:
+            say(
+                f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint."
+            )
+        # Said now as well, since a run that is killed cannot say it.
+        say(advice := f"To resume: {how_to_resume()}")
+        for notice in notices(config.algorithm, config.train.epochs * config.train.minibatches):
+            warn(notice)
+        display.phase("loading the model")
+        try:
+            with (
+                folder.recording_outcome(),
+                public_errors(started=True),
+                training_processes(plan, folder.path / "logs") as (pool, learner),
+            ):
+                Trainer(plan, pool, learner, folder, display, interrupts).run(past.checkpoint)
+        except BaseException as error:
+            error.add_note(advice)
+            raise

@@ -1,0 +1,81 @@
+"""What differs between a saved run and the one that is to resume it, and whether that alters the experiment."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Any, Literal
+
+from grpo.config.schema import Config
+
+# These change no weight and no measurement.
+FREE = (
+    *("train.steps", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
+    *(f"rewards.?*.{key}" for key in ("timeout", "start_timeout", "memory_gib", "workers", "max_failure_rate")),
+    *(f"rewards.?*.{key}" for key in ("request_timeout", "retries", "url", "headers.*")),
+    # Where things are. What they hold is compared by fingerprint.
+    *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
+)
+# These change rounding, or which samples are drawn, but not what is computed or what they are drawn from.
+ROUNDING = (
+    "learner.*",
+    *(f"rollout.{key}" for key in ("engine", "workers", "threads", "max_concurrent", "kv_cache_gib")),
+)
+ROUNDING_FACTS = ("engine", "versions.*", "hardware.*")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    text: str
+    effect: Literal["none", "rounding", "unknown", "experiment"]
+
+
+def changed_settings(before: Config, after: Config) -> list[Change]:
+    return [
+        Change(key, text, "none" if _matches(key, FREE) else "rounding" if _matches(key, ROUNDING) else "experiment")
+        for key, text in _differences(_comparable(before), _comparable(after))
+    ]
+
+
+def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    """Between two versions of run.json."""
+    changes = []
+    for key, text in _differences(before, after):
+        if key.startswith("fingerprints."):
+            key = key.removeprefix("fingerprints.")
+            # A reward's file is often mended between a failure and the resume.
+            effect: Any = "unknown" if key.startswith("rewards.") else "experiment"
+            changes.append(Change(key, f"{key}: its content has changed", effect))
+        elif key == "dtype" or _matches(key, ROUNDING_FACTS):
+            changes.append(Change(key, text, "experiment" if key == "dtype" else "rounding"))
+    return changes
+
+
+def _comparable(config: Config) -> dict[str, Any]:
+    settings = config.model_dump(exclude={"output_dir"})
+    for key in ("train", "eval"):
+        settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
+    for reward in settings["rewards"]:
+        reward["function"] = (reward.get("function") or "").rpartition("/")[2]
+    return settings
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    old, new = dict(_flat(before)), dict(_flat(after))
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            yield key, f"{key}: {old.get(key)!r} in the run, {new.get(key)!r} now"
+
+
+def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    entries = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if isinstance(value, Mapping) or entries:
+        for key, item in enumerate(value) if entries else value.items():
+            yield from _flat(item, f"{prefix}{key}.")
+    else:
+        yield prefix.removesuffix("."), value
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    own_setting = key.startswith("rewards.") and key.split(".")[2] == "settings"
+    return not own_setting and any(fnmatch(key, pattern) for pattern in patterns)

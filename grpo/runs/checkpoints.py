@@ -1,0 +1,111 @@
+"""A run's checkpoints: written whole, checked before use, and pruned afterwards. docs/runs.md has the format."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+
+from grpo.errors import InputError
+from grpo.runs.durable import remove_folder, whole_folder
+
+FORMAT_VERSION = 1
+STATE, SUMS = "state.json", "SHA256SUMS"
+
+
+@dataclass(frozen=True)
+class RunState:
+    """The driver's part of a checkpoint. There is no random state: every seed is derived from the step."""
+
+    step: int
+    positions: list[int]  # the prompts taken from each source
+    weights_version: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: RunState
+
+
+class DamageError(Exception):
+    """What is wrong with a checkpoint."""
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sums(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): _digest(path) for path in files}
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / STATE).is_file() or (path / SUMS).is_file()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Reads every byte of it. Raises DamageError, or InputError for a format of a later release."""
+    try:
+        state = json.loads((path / STATE).read_bytes())
+        if (version := state.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, and this grpo reads {FORMAT_VERSION}. Upgrade it.")
+        lines = [line.split("  ", 1) for line in (path / SUMS).read_text(encoding="utf-8").splitlines()]
+        expected = {name: digest for digest, name in lines}
+        # The list is in order of name and ends with the state, so one that was cut short lacks that.
+        if list(expected)[-1:] != [STATE]:
+            raise DamageError(f"{SUMS} is incomplete")
+        for name, digest in expected.items():
+            if not (path / name).is_file() or _digest(path / name) != digest:
+                raise DamageError(f"{name} is missing, or is not as it was written")
+        return Checkpoint(path, RunState(**state))
+    except InputError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamageError(f"{STATE} or {SUMS} cannot be read ({error})") from error
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest_whole(self, notify: Callable[[str], None]) -> Checkpoint | None:
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = read_checkpoint(self.path(step))
+                if checkpoint.state.step != step:
+                    raise DamageError(f"it holds step {checkpoint.state.step}")
+                return checkpoint
+            except DamageError as damage:
+                notify(f"the checkpoint {self.path(step)} is damaged, and is passed over: {damage}.")
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Damaged ones are kept under another name: something in them may still be of use."""
+        for path in (self.path(later) for later in self.steps() if later > step):
+            names = (path.with_name(f"damaged-{path.name}{f'-{n}' * (n > 0)}") for n in count())
+            path.rename(next(name for name in names if not name.exists()))
+
+    def save(self, state: RunState, write: Callable[[Path], None]) -> None:
+        with whole_folder(self.path(state.step)) as folder:
+            write(folder)
+            (folder / STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}) + "\n")
+            (folder / SUMS).write_text("".join(f"{sum_}  {name}\n" for name, sum_ in _sums(folder).items()), "utf-8")
+
+    def prune(self, keep: int, also: Collection[int]) -> None:
+        for step in self.steps()[:-keep]:
+            if step not in also:
+                remove_folder(self.path(step))

@@ -1,0 +1,44 @@
+"""What a run's models, data and reward files held, so that a resume can tell a moved file from a changed one."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from grpo.data.loading import Share
+from grpo.plan import Plan
+
+PIECES, PIECE_BYTES = 256, 4096  # of each weights file: training changes every tensor, so a sample will do
+
+
+def fingerprints(plan: Plan) -> dict[str, str]:
+    """By config key."""
+    found = {"model.name": _weights(plan.model.folder), "data.train": _data(plan.train)}
+    found |= {"model.reference": _weights(plan.reference.folder)} if plan.reference else {}
+    found |= {"data.eval": _data(plan.held_out)} if plan.held_out else {}
+    for place, reward in enumerate(plan.config.model_dump()["rewards"]):
+        if (file := Path((reward.get("function") or "").rpartition(":")[0])).suffix == ".py":
+            found[f"rewards.{place}.function"] = hashlib.sha256(file.read_bytes()).hexdigest()
+    return found
+
+
+def _weights(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // PIECES, PIECE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(PIECE_BYTES))
+    return digest.hexdigest()
+
+
+def _data(shares: Sequence[Share]) -> str:
+    """Of the prompts as tokens, so that another tokenizer or chat template shows too."""
+    digest = hashlib.sha256()
+    for share in shares:
+        for prompt in share.prompts:
+            row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
+            digest.update(json.dumps(row, skipkeys=True, default=lambda value: type(value).__name__).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()

@@ -1,0 +1,109 @@
+"""A run's metrics, evaluations and samples."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from grpo.errors import InputError
+from grpo.runs.durable import flush, write_text
+
+if TYPE_CHECKING:
+    from grpo.rollouts import Group
+
+Rows = list[dict[str, Any]]
+
+
+class Logs:
+    def __init__(self, folder: Path, scrub: Callable[[str], str]) -> None:
+        self.folder, self.scrub = folder, scrub
+        self.metrics: Rows = []
+        self.evaluations: Rows = []
+        self._unflushed: set[Path] = set()
+
+    def read(self, step: int) -> None:
+        """Takes up the logs as far as `step`, and changes no file."""
+        self.metrics, self.evaluations = (_read(self.folder / name, step) for name in ("metrics.jsonl", "eval.jsonl"))
+        if [row["step"] for row in self.metrics] != list(range(1, step + 1)):
+            raise InputError(
+                f"{self.folder / 'metrics.jsonl'} does not hold steps 1 to {step}, as the checkpoint says that it "
+                "should. Restore it, or start a new run from the checkpoint with model.name."
+            )
+
+    def drop_after(self, step: int) -> None:
+        """What a run logged after its last checkpoint is about to be logged again."""
+        for name, rows in (("metrics.jsonl", self.metrics), ("eval.jsonl", self.evaluations)):
+            if (self.folder / name).exists():
+                write_text(self.folder / name, "".join(map(_line, rows)))
+        for path in (self.folder / "samples").iterdir():
+            if (named := re.fullmatch(r"(?:step|eval)-(\d+)\.jsonl", path.name)) and int(named[1]) > step:
+                path.unlink()
+
+    def add_step(
+        self, step: int, metrics: Mapping[str, Any], groups: Sequence["Group"], replaced: Sequence["Group"]
+    ) -> None:
+        rows = self._samples(groups, replaced=False) + self._samples(replaced, replaced=True)
+        self._write(f"samples/step-{step:06}.jsonl", "w", rows)
+        self.metrics += self._write("metrics.jsonl", "a", [{"step": step, **_finite(metrics)}])
+
+    def add_evaluation(self, step: int, metrics: Mapping[str, Any], groups: Sequence["Group"]) -> None:
+        self._write(f"samples/eval-{step:06}.jsonl", "w", self._samples(groups))
+        self.evaluations += self._write("eval.jsonl", "a", [{"step": step, **_finite(metrics)}])
+
+    def flush(self) -> None:
+        """Before a checkpoint, which must never be ahead of the logs."""
+        while self._unflushed:
+            if (path := self._unflushed.pop()).exists():
+                flush(path)
+
+    def _write(self, name: str, mode: str, rows: Rows) -> Rows:
+        with (self.folder / name).open(mode) as file:
+            file.writelines(map(_line, rows))
+        self._unflushed.add(self.folder / name)
+        return rows
+
+    def _samples(self, groups: Sequence["Group"], **more: Any) -> Rows:
+        return [
+            {
+                "source": group.source,
+                "row": group.prompt.problem.number,
+                "prompt": group.prompt.problem.content,
+                "answer": group.prompt.problem.answer,
+                "completion": rollout.text,
+                "reward": rollout.score.total,
+                "rewards": rollout.score.parts | rollout.score.extras,
+                "failures": {label: self.scrub(text) for label, text in rollout.score.failures.items()},
+                "length": len(rollout.sample.token_ids),
+                "finish_reason": rollout.sample.finish_reason,
+                "weights_version": rollout.sample.weights_version,
+                **more,
+                "completion_ids": rollout.sample.token_ids,
+            }
+            for group in groups
+            for rollout in group.rollouts
+        ]
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    # ASCII only: a completion may hold U+2028, which some readers take for the end of a line.
+    return json.dumps(row, default=str) + "\n"
+
+
+def _finite(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: None if value is None or not math.isfinite(value) else value for name, value in metrics.items()}
+
+
+def _read(path: Path, last_step: int) -> Rows:
+    """As far as a line that a kill has cut short."""
+    rows: Rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            break
+        if row["step"] <= last_step:
+            rows.append(row)
+    return rows

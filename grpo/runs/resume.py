@@ -1,0 +1,117 @@
+"""Deciding whether, and from where, a run goes on."""
+
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from grpo.config.problems import explain
+from grpo.config.schema import Config
+from grpo.config.yaml_text import read_yaml
+from grpo.errors import InputError
+from grpo.runs.changes import Change, changed_facts, changed_settings
+from grpo.runs.folder import RunFolder, now
+from rewards.settings import OBJECT_MARK
+
+
+class Resume:
+    """Reads the folder, and changes nothing in it. A new run is one that resumes from step 0."""
+
+    def __init__(self, folder: RunFolder, allow_changes: bool, notify: Callable[[str], None]) -> None:
+        self.folder, self.allow_changes, self.notify = folder, allow_changes, notify
+        self.config, self.changes = _as_config(folder.settings), list[Change]()
+        saved, metrics = folder.path / "config.yaml", folder.path / "metrics.jsonl"
+        # A run that never finished a step has nothing to lose, and may start again with any settings.
+        self.has_past = bool(folder.facts) and bool(
+            folder.checkpoints.steps() or (metrics.exists() and metrics.stat().st_size)
+        )
+        if self.has_past:
+            if not saved.is_file():
+                raise InputError(f"{saved} is missing, so the run's settings are unknown. Restore it.")
+            self._judge(changed_settings(_as_config(read_yaml(saved)), self.config))
+        self.checkpoint = folder.checkpoints.newest_whole(notify) if self.has_past else None
+        self.step = self.checkpoint.state.step if self.checkpoint else 0
+        if self.config.train.steps < self.step:
+            raise InputError(f"train.steps is {self.config.train.steps}, and the run has done {self.step}. Raise it.")
+        if self.checkpoint:
+            folder.logs.read(self.step)
+
+    @property
+    def is_finished(self) -> bool:
+        done = self.folder.facts.get("status") == "finished" and (self.folder.path / "model").is_dir()
+        return done and self.step == self.config.train.steps and not self.changes
+
+    def pinned_revisions(self) -> dict[str, str]:
+        """The hub's models may have moved on since the run began."""
+        facts, changed = self.folder.facts if self.has_past else {}, {change.key for change in self.changes}
+        keys = {"model.name": "model_revision", "model.reference": "reference_revision"}
+        return {key: facts[fact] for key, fact in keys.items() if facts.get(fact) and key not in changed}
+
+    def begin(self, facts: dict[str, Any]) -> None:
+        """`facts` are those for run.json, which are known only once the model and the data have been read."""
+        if self.has_past:
+            self._judge(changed_facts({key: self.folder.facts.get(key) for key in facts}, facts))
+            self._check_shapes(facts)
+            self._report()
+            entry = {"at": now(), "step": self.step, "changes": [change.text for change in self.changes]}
+            facts = facts | {"resumes": [*self.folder.facts.get("resumes", []), entry]}
+        self.folder.begin(self.step, facts)
+
+    def _judge(self, changes: list[Change]) -> None:
+        self.changes += changes
+        if (refused := [c.text for c in changes if c.effect == "experiment"]) and not self.allow_changes:
+            raise InputError(
+                f"Resuming {self.folder.path} would alter its experiment:\n"
+                + "".join(f"  {t}\n" for t in refused)
+                + "Put that back, choose a new output_dir, or add --allow-changes to go on regardless."
+            )
+
+    def _check_shapes(self, facts: dict[str, Any]) -> None:
+        if self.checkpoint and facts["parameters"] != self.folder.facts.get("parameters"):
+            raise InputError("model.name: the run's checkpoints are of a model of another size. Start a new run.")
+
+    def _report(self) -> None:
+        consequences = {
+            "experiment": "this alters the experiment",
+            "unknown": "if rewards differ now, so does the experiment",
+            "rounding": "the run will not be bit-identical to one without that",
+        }
+        for change in self.changes:
+            if change.effect != "none":
+                self.notify(f"{change.text}: {consequences[change.effect]}.")
+        scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
+        if scheduled and self.step and any(change.key == "train.steps" for change in self.changes):
+            self.notify("train.steps has changed, so the schedules go on as if the run had always had that many.")
+
+
+def _as_config(settings: Any) -> Config:
+    """So that a key which an older release did not save has its default. A Python object is known by its name."""
+    try:
+        rewards = [
+            reward | {"function": f"object:{reward['function'].rpartition(':')[2].replace('-', '_')}"}
+            if str(reward.get("function")).startswith(OBJECT_MARK)
+            else reward
+            for reward in settings["rewards"]
+        ]
+        return Config.model_validate(settings | {"rewards": rewards})
+    except ValidationError as error:
+        raise InputError(f"The run's config.yaml is not valid:\n{explain(error)}") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"The run's config.yaml is damaged ({error!r}). Restore it.") from error
+
+
+def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> str:
+    """From the run's own config.yaml, which works in any folder, unless that had to leave something out."""
+    program = Path(sys.executable).with_name("grpo")
+    start = [str(program) if program.exists() else "grpo", "train"]
+    end = [f"output_dir={folder.path}", "--resume"]
+    has_objects = any(str(reward.get("function")).startswith(OBJECT_MARK) for reward in folder.settings["rewards"])
+    if has_objects or (folder.hides_secrets and not isinstance(source, str | Path)):
+        return f"the same call of grpo.train, with resume=True and the override {end[0]!r}"
+    if folder.hides_secrets:
+        rest = [override for override in overrides if not override.startswith("output_dir=")]
+        return f"cd {shlex.quote(str(Path.cwd()))} && {shlex.join([*start, str(source), *rest, *end])}"
+    return shlex.join([*start, str(folder.path / "config.yaml"), *end])

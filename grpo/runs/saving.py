@@ -1,0 +1,60 @@
+"""When a run saves, and which checkpoints it keeps."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from grpo.errors import InputError
+from grpo.plan import Plan
+from grpo.runs.checkpoints import RunState
+from grpo.runs.durable import whole_folder
+from grpo.runs.folder import RunFolder
+from rollout_workers.actor import Actor
+
+
+class Saver:
+    def __init__(self, plan: Plan, learner: Actor, folder: RunFolder) -> None:
+        self.plan, self.learner, self.folder = plan, learner, folder
+        self.settings, self.checkpoints = plan.config.checkpoint, folder.checkpoints
+
+    def save(self, state: RunState) -> None:
+        """Unless that step has a checkpoint already. Older ones go only when this one is whole."""
+        if state.step and state.step not in self.checkpoints.steps():
+            self.folder.logs.flush()
+            self.checkpoints.save(state, self._write)
+        self.checkpoints.prune(self.settings.keep, self._best(self.checkpoints.steps()))
+
+    def keep_if_best(self, state: RunState) -> None:
+        if state.step in self._best([*self.checkpoints.steps(), state.step]):
+            self.save(state)
+
+    def save_model(self, step: int) -> None:
+        # A copy and not a link, so that editing the model cannot damage the checkpoint.
+        with whole_folder(self.folder.path / "model") as folder:
+            shutil.copytree(self.checkpoints.path(step) / "model", folder, dirs_exist_ok=True)
+
+    def _write(self, folder: Path) -> None:
+        self.learner.call("save", str(folder)).result()
+        self.plan.model.save_beside_weights(folder / "model")
+
+    def _best(self, steps: list[int]) -> list[int]:
+        """The best evaluated one of the steps, and the earliest of equals, if the best is to be kept."""
+        metric = self.settings.keep_best
+        rows = [row for row in self.folder.logs.evaluations if metric and row["step"] and row["step"] in steps]
+        values = {row["step"]: row[metric] for row in rows if metric and row.get(metric) is not None}
+        return [max(values, key=values.__getitem__)] if values else []
+
+
+def check_disk(plan: Plan, folder: RunFolder, notify: Callable[[str], None]) -> None:
+    """Refuses a run that could never save, and warns of one that will run out of room."""
+    config, model = plan.config, 4 * plan.model.count_parameters()
+    each = model * (3 + bool(config.algorithm.reference.refresh_every))  # with Adam's two moments
+    saves = config.train.steps // (config.checkpoint.every or config.train.steps + 1) + 1
+    most = min(config.checkpoint.keep + 1, saves) + bool(config.checkpoint.keep_best)
+    needed = max(most - len(folder.checkpoints.steps()), 1) * each + model
+    free = shutil.disk_usage(next(path for path in (folder.path, *folder.path.parents) if path.exists())).free
+    sizes = f"{folder.path} has {free / 1e9:.3g} GB free, and a checkpoint takes {each / 1e9:.3g} GB"
+    if free < each:
+        raise InputError(f"output_dir: {sizes}. Free some space, or choose another folder.")
+    if free < needed:
+        notify(f"{sizes}. The run will need {needed / 1e9:.3g} GB: free some space, or lower checkpoint.keep.")

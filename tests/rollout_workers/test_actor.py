@@ -1,0 +1,56 @@
+"""Every wait ends, and says why."""
+
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import ray.cloudpickle
+
+from rollout_workers.actor import Actor
+from rollout_workers.errors import ActorError, ActorLostError
+from tests.support.processes import home, left_alive
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+class Obedient:
+    def run(self, code):
+        return eval(code, {"os": os, "signal": signal, "time": time})
+
+
+def started(folder, **recovery):
+    actor = Actor("helper", home(folder, heartbeat_timeout=2), Obedient)
+    process = psutil.Process(actor.call("run", "os.getpid()").result())
+    actor.home = home(folder, **{"heartbeat_timeout": 2} | recovery)
+    return actor, process
+
+
+@pytest.mark.parametrize(
+    ("code", "recovery", "message"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSTOP)", {}, "helper has given no sign of life.*heartbeat_timeout"),
+        ("time.sleep(999)", {"call_timeout": 3}, "helper has not finished `run` after 3 s.*call_timeout"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", {}, "helper died.*If it ran out of memory: Lower some.setting"),
+    ],
+)
+def test_a_lost_actor_is_noticed_and_can_be_ended(tmp_path, code, recovery, message):
+    actor, process = started(tmp_path, **recovery)
+    with pytest.raises(ActorLostError, match=message):
+        actor.call("run", code).result()
+    actor.stop()
+    assert left_alive([process]) == []
+
+
+def test_out_of_memory_says_which_setting_to_lower(tmp_path):
+    with pytest.raises(ActorError, match=r"It ran out of memory. Lower some\.setting"):
+        started(tmp_path)[0].call("run", "bytearray(2**60)").result()
+
+
+def test_an_actors_error_names_it_and_its_log(tmp_path):
+    with pytest.raises(ActorError, match=r"(?s)parser failed with ValueError: invalid literal.*parser\.log"):
+        Actor("parser", home(tmp_path), int, "seven").started.result()
+    assert "Traceback" in (tmp_path / "parser.log").read_text()

@@ -1,0 +1,73 @@
+import errno
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from grpo import InputError
+from grpo.runs.checkpoints import Checkpoints, RunState
+
+
+def write(folder):
+    (folder / "model").mkdir()
+    (folder / "model" / "model.safetensors").write_bytes(b"weights" * 100)
+    (folder / "optimizer.safetensors").write_bytes(b"moments" * 100)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in (2, 4, 1_000_000):
+        checkpoints.save(RunState(step, [3 * step], step), write)
+    return checkpoints
+
+
+def test_the_newest_is_found_and_sha256sum_agrees_with_its_sums(saved):
+    newest = saved.newest_whole(pytest.fail)
+    assert newest.state == RunState(1_000_000, [3_000_000], 1_000_000)
+    if shutil.which("sha256sum"):
+        assert subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd=newest.path).count(b"OK") == 3
+
+
+@pytest.mark.parametrize("name", ["model/model.safetensors", "optimizer.safetensors", "state.json", "SHA256SUMS"])
+@pytest.mark.parametrize("damage", ["missing", "empty", "half", "one line", "one bit"])
+def test_a_damaged_one_is_reported_kept_and_passed_over(saved, name, damage):
+    file, notes = saved.path(1_000_000) / name, []
+    data = file.read_bytes()
+    flipped = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+    file.write_bytes(
+        {"half": data[: len(data) // 2], "one line": data[:88][: len(data) - 1], "one bit": flipped}.get(damage, b"")
+    )
+    if damage == "missing":
+        file.unlink()
+    assert saved.newest_whole(notes.append).state.step == 4
+    assert "step-1000000 is damaged" in notes[0]
+    saved.set_aside_after(4)
+    assert sorted(path.name for path in saved.folder.iterdir()) == [
+        "damaged-step-1000000",
+        "step-000002",
+        "step-000004",
+    ]
+
+
+def test_one_from_a_later_release_is_refused_and_not_taken_for_damaged(saved):
+    (saved.path(1_000_000) / "state.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
+        saved.newest_whole(pytest.fail)
+
+
+def test_a_save_that_fails_leaves_no_trace(saved):
+    def fail(folder):
+        write(folder)
+        assert saved.steps() == [2, 4, 1_000_000]  # which is what a kill would leave
+        raise OSError(errno.ENOSPC, "full")
+
+    with pytest.raises(OSError, match="full"):
+        saved.save(RunState(1_000_002, [0], 0), fail)
+    assert len(list(saved.folder.iterdir())) == 3
+
+
+def test_pruning_keeps_the_latest_and_the_best(saved):
+    saved.prune(keep=1, also=[2])
+    assert sorted(path.name for path in saved.folder.iterdir()) == ["step-000002", "step-1000000"]

@@ -1,0 +1,161 @@
+"""Resuming the version-1 run folder that is kept beside this file. It must stay as it is."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import grpo
+from grpo.config.loading import load_config
+from grpo.data.order import Stream
+from grpo.runs.facts import run_facts
+from grpo.runs.folder import RunFolder
+from grpo.runs.resume import Resume, how_to_resume
+from tests.support.runs import plan_for, read_jsonl
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "moved"))
+    return Path("run").absolute()
+
+
+def begin(*overrides, allow_changes=False):
+    """All that a resume does before it starts any process. Returns what it had to say."""
+    overrides, notes = ["output_dir=run", *overrides], []
+    with RunFolder(load_config("run/config.yaml", overrides), True, notes.append) as folder:
+        Resume(folder, allow_changes, notes.append).begin(run_facts(plan_for("run/config.yaml", overrides)))
+    return "\n".join(notes)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_it_opens_and_goes_on_as_it_would_have(run):
+    """It was killed after step 3, with a checkpoint at step 2. expected.jsonl is from a run that was not."""
+    before = read_jsonl(run / "metrics.jsonl")
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "rew')
+    result = grpo.train(run / "config.yaml", ["output_dir=run", "train.steps=5"], resume=True)
+    assert result.metrics == read_jsonl(run / "metrics.jsonl")
+    assert [row["step"] for row in result.metrics] == [1, 2, 3, 4, 5]
+    assert [row["step"] for row in result.evaluations] == [0, 2, 4, 5]
+    assert result.metrics[:2] == before[:2]
+    for row, expected in zip(result.metrics, read_jsonl(Path("expected.jsonl")), strict=False):
+        assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    moments = load_file(run / "checkpoints" / "step-000005" / "optimizer.safetensors")
+    assert {float(value) for name, value in moments.items() if name.endswith(".step")} == {5}
+    facts = json.loads((run / "run.json").read_text())
+    assert (facts["status"], facts["resumes"][0]["step"]) == ("finished", 2)
+    best = max(result.evaluations[1:], key=lambda row: row["reward/mean"])["step"]
+    assert {path.name for path in (run / "checkpoints").iterdir()} == {f"step-{step:06}" for step in (best, 5)}
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("algorithm.kl.beta=0.5", "algorithm.kl.beta: 0.04 in the run, 0.5 now"),
+        ("train.learning_rate=1", "train.learning_rate"),
+        ("rewards.0.weight=2", "rewards.0.weight"),
+        ("rewards.1.name=repetition", "rewards.1.name"),
+        ("eval.samples=3", "eval.samples"),
+        ("data.train=eval.jsonl", "data.train: its content has changed"),
+        ("model.name=run/checkpoints/step-000002", "model.name: its content has changed"),
+        ("model.reference=base", "model.reference: its content has changed"),
+    ],
+)
+def test_a_change_that_alters_the_experiment_is_refused_by_name_unless_the_user_insists(run, override, named):
+    before = contents(run)
+    with pytest.raises(grpo.InputError, match=f"(?s){named}.*--allow-changes"):
+        begin(override)
+    assert contents(run) == before
+    assert named in begin(override, allow_changes=True)
+    assert named in " ".join(json.loads((run / "run.json").read_text())["resumes"][0]["changes"])
+
+
+def test_a_file_that_was_edited_in_place_is_noticed(run):
+    Path("reward.py").write_text(Path("reward.py").read_text() + "# mended\n")
+    assert "rewards.0.function: its content has changed" in begin()
+    Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("3", "4"))
+    with pytest.raises(grpo.InputError, match=r"data\.train: its content"):
+        begin()
+
+
+def test_what_only_concerns_the_running_of_it_may_change(run):
+    notes = begin("checkpoint.every=1", "eval.every=1", "rewards.0.timeout=9", "learner.micro_batch_tokens=64")
+    assert "learner.micro_batch_tokens: None in the run, 64 now: the run will not be bit-identical" in notes
+    assert not any(word in notes for word in ("every", "timeout", "experiment"))
+    with pytest.raises(grpo.InputError, match=r"train\.steps is 1, and the run has done 2"):
+        begin("train.steps=1")
+
+
+def test_without_a_whole_checkpoint_it_starts_again_and_keeps_what_is_damaged(run):
+    (run / "checkpoints" / "step-000002" / "optimizer.safetensors").write_bytes(b"")
+    (run / "checkpoints" / ".step-000004.abc.partial").mkdir()
+    assert "step-000002 is damaged" in begin()
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["damaged-step-000002"]
+    assert [read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "eval.jsonl"), list((run / "samples").iterdir())] == [
+        []
+    ] * 3
+
+
+def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run):
+    config = load_config("run/config.yaml", ["output_dir=run"])
+    with RunFolder(config, True, print), pytest.raises(grpo.InputError, match="another run is writing"):
+        begin()
+    with pytest.raises(grpo.InputError, match="holds no run"):
+        grpo.train("run/config.yaml", ["output_dir=base"], resume=True)
+    (run / "run.json").write_text('{"format_version": 2}')
+    with pytest.raises(grpo.InputError, match="format version 2"):
+        begin()
+
+
+def test_of_two_runs_that_race_for_a_new_folder_one_gets_it(run):
+    config = load_config("run/config.yaml", ["output_dir=new"])
+    with RunFolder(config, True, print) as first, RunFolder(config, True, print) as second:
+        first.begin(0, {})
+        with pytest.raises(grpo.InputError, match="another run"):
+            second.begin(0, {})
+
+
+def test_tokens_and_keys_never_reach_the_folder(run, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "open-sesame-0")
+    monkeypatch.setenv("JUDGE", "open-sesame-1")
+    settings = {"api_key": "open-sesame-2", "more": [{"password": "open-sesame-3"}], "login": "${JUDGE}"}
+    harmless = {"stop_token": "</s>", "answer_key": "solution", "max_tokens": 5}
+    rewards = [
+        {"function": "reward.py:digits", "settings": settings | harmless},
+        {
+            "name": "http",
+            "url": "https://me:open-sesame-4@judge.invalid/",
+            "headers": {"Authorization": "Basic open-sesame-5"},
+        },
+        {"name": "http", "url": "https://judge.invalid/?key=open-sesame-6", "label": "other"},
+    ]
+    with RunFolder(load_config("run/config.yaml", ["output_dir=new"], rewards), False, print) as folder:
+        folder.begin(0, {})
+        with pytest.raises(grpo.RunError), folder.recording_outcome():
+            raise grpo.RunError(" ".join(f"open-sesame-{n}" for n in range(7)))
+    assert b"sesame" not in b"".join(contents(folder.path).values())
+    saved = load_config("new/config.yaml").rewards[0].settings
+    assert (saved["api_key"], saved["login"]) == ("${GRPO_API_KEY}", "${JUDGE}")
+    assert saved.items() >= harmless.items()
+    assert how_to_resume(folder, "my.yaml", ["a=b c"]).endswith(
+        f"train my.yaml 'a=b c' output_dir={folder.path} --resume"
+    )
+
+
+@pytest.mark.parametrize("weights", [[1], [0.7, 0.2, 0.1], [100, 1, 1]])
+def test_the_data_position_comes_back_at_any_point(weights):
+    def new(weights):
+        return Stream([range(10 * n, 10 * n + 4) for n in range(len(weights))], weights, seed=1)
+
+    steady = new(weights)
+    for _ in range(300):
+        (resumed := new(weights)).move_to(steady.positions)
+        assert resumed.take(1) == steady.take(1)
+    (reweighted := new([1] * 3)).move_to(steady.positions)
+    assert {item // 10 for item in reweighted.take(6)} == {0, 1, 2}
