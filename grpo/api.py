@@ -45,7 +45,8 @@ def train(
         else:
             from grpo.launch import launch
 
-            launch(settings, folder, past, interrupts, lambda: how_to_resume(folder, config, overrides))
+            source = config if rewards is None else None
+            launch(settings, folder, past, interrupts, lambda: how_to_resume(folder, source, overrides))
         return RunResult(folder.path, folder.path / "model", folder.logs.metrics, folder.logs.evaluations)
 
 

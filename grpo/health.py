@@ -58,7 +58,7 @@ def entropy_collapse(history: History) -> str | None:
 def skipped(history: History) -> str | None:
     if not history[-1].get("skipped"):
         return None
-    return f"at step {len(history)} the loss or the gradient was not finite, so that update was skipped."
+    return f"at step {history[-1]['step']} the loss or the gradient was not finite, so that update was skipped."
 
 
 def check_skipped(history: History, most: int) -> None:

@@ -1,6 +1,7 @@
 """SIGINT and SIGTERM, as a KeyboardInterrupt that waits for work which must not be left half done."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 # `timeout` and some schedulers signal a process and then its group. That is one request, and not a second.
 ECHO_SECONDS = 0.05
+LAST_RESORT_SECONDS = 5
 
 
 class Interrupts:
@@ -17,6 +19,8 @@ class Interrupts:
         self._first: float | None = None
         self._held = False
         self._before: dict[int, Any] = {}
+        # In case the clearing up hangs as well. The janitor and the rewards' watchdogs then do it.
+        self._last_resort = threading.Timer(LAST_RESORT_SECONDS, os._exit, [130])
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other can receive signals
@@ -24,6 +28,7 @@ class Interrupts:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._last_resort.cancel()
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -49,4 +54,5 @@ class Interrupts:
                 raise KeyboardInterrupt
         elif now - self._first > ECHO_SECONDS and not self.forced:
             self.forced = True
+            self._last_resort.start()
             raise KeyboardInterrupt

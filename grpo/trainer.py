@@ -55,18 +55,22 @@ class Trainer:
             with self.timed("learn"):
                 learned = self.learner.call("step", [for_learner(algorithm, g, limit) for g in groups], step).result()
             self.sync.check_gap(learned["sync/logprob_gap"], step)
-            with self.timed("sync"):
-                if learned["updates"] or not learned["skipped"]:
-                    self.sync.push(version=step)
-            self.times["time/step"] = time.perf_counter() - start
-            sampled = describe(groups + replaced, len(self.plan.train) > 1)
-            metrics = sampled | shaping_metrics(algorithm, groups, replaced, limit) | learned | self.times
-            self.logs.add_step(step, metrics, groups, replaced)
-            self.state, self.learner_is_ahead = RunState(step, list(self.prompts.positions), self.pool.version), False
-            self.display.step(step, self.logs.metrics[-1])
+            try:
+                with self.timed("sync"):
+                    if learned["updates"] or not learned["skipped"]:
+                        self.sync.push(version=step)
+            finally:  # what was learned can be saved even if no worker takes it
+                self.record(step, groups, replaced, learned | {"time/step": time.perf_counter() - start})
         for warning in self.health.warnings(self.logs.metrics):
             warn(warning)
         check_skipped(self.logs.metrics, self.config.train.max_skipped_steps)
+
+    def record(self, step: int, groups: list[Group], replaced: list[Group], learned: dict[str, float]) -> None:
+        sampled = describe(groups + replaced, len(self.plan.train) > 1)
+        shaping = shaping_metrics(self.config.algorithm, groups, replaced, self.plan.sampling.max_new_tokens)
+        self.logs.add_step(step, sampled | shaping | learned | self.times, groups, replaced)
+        self.state, self.learner_is_ahead = RunState(step, list(self.prompts.positions), self.pool.version), False
+        self.display.step(step, self.logs.metrics[-1])
 
     def roll_out(self, step: int, count: int, retry: int) -> list[Group]:
         """Draws and scores a group for each of the next `count` prompts."""
@@ -88,7 +92,7 @@ class Trainer:
             self.sync.push_and_probe(checkpoint.state.weights_version, "The sync of the checkpoint's weights failed.")
             self.state = checkpoint.state
             self.prompts.move_to(checkpoint.state.positions)
-            self.health.warnings(self.logs.metrics)  # those were given already
+            self.saver.save(self.state)  # which only prunes
 
     def save_and_evaluate(self) -> None:
         """What is due after a step. It can be done again, which is how a resume finishes what a kill cut off."""
@@ -113,7 +117,9 @@ class Trainer:
         try:
             yield
         except BaseException as error:
-            if self.state.step and not (self.learner_is_ahead or self.interrupts.forced or is_disk_full(error)):
+            # Weights that give no finite gradient must not push a sound checkpoint out.
+            is_sound = self.logs.metrics and not self.logs.metrics[-1]["skipped"] and not self.learner_is_ahead
+            if is_sound and not self.interrupts.forced and not is_disk_full(error):
                 say(f"Saving step {self.state.step}. A further signal exits at once.")
                 try:
                     self.pool.stop()  # or it would go on sampling, and compete with the save

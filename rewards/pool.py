@@ -46,7 +46,9 @@ class ProcessPool:
                 if not lost.was_killed:
                     raise
                 outcomes = self._call(task, items, progress)  # it may have been someone else's doing
-                self.notify(f"a process of the reward {self.settings.title} was killed. Another has done its work.")
+                self.notify(
+                    f"a process of the reward {self.settings.title} was killed or stopped. Another has done its work."
+                )
                 return outcomes
         except ProcessLostError as lost:
             if len(items) > 1:

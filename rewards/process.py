@@ -1,6 +1,7 @@
 """The driver's handle on one reward process."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -67,7 +68,8 @@ class RewardProcess:
         """Raises ProcessLostError, with the process ended, if no answer comes in time."""
         try:
             self._connection.send(message)
-            if self._connection.poll(timeout):
+            turns = math.ceil(timeout)  # so that time in which the whole job was suspended counts for one at most
+            if any(self._connection.poll(timeout / turns) for _ in range(turns)):
                 return self._connection.recv()
         except (EOFError, OSError) as error:
             self.close()
@@ -76,8 +78,9 @@ class RewardProcess:
             raise ProcessLostError(
                 "crash", f"Its process ended {how}.", -status in (signal.SIGKILL, signal.SIGTERM)
             ) from error
+        was_stopped = self.alive and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         self.close()
-        raise ProcessLostError("timeout")
+        raise ProcessLostError("timeout", was_killed=was_stopped)
 
     def kill(self) -> None:
         """May be called while another thread waits in `ask`, which then ends."""

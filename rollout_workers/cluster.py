@@ -15,6 +15,7 @@ from unittest import mock
 from rollout_workers.errors import ActorError
 from rollout_workers.janitor import end_processes, private_folder
 
+SHUTDOWN_SECONDS = 10
 MIN_OBJECT_STORE = 128 * 2**20
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Linux off the LAN address
@@ -111,7 +112,13 @@ def _shut_down(private: str) -> None:
             gently(check_alive=False, wait=True)
 
         node.kill_all_processes = at_once
-    ray.shutdown()
+    # It takes its leave of the daemons first, and would wait for ever on one that hangs.
+    deadline = threading.Timer(SHUTDOWN_SECONDS, end_processes, [private])
+    deadline.start()
+    try:
+        ray.shutdown()
+    finally:
+        deadline.cancel()
 
 
 def check_cluster() -> None:

@@ -130,6 +130,7 @@ def test_eval_on_the_last_checkpoint_repeats_the_runs_last_evaluation(run):
 
 
 def test_export_gives_a_checkpoints_model_in_any_precision(run, tmp_path):
+    (tmp_path / "half").mkdir()
     done = command("export", run.path, tmp_path / "half", "--dtype", "bfloat16", cwd=tmp_path)
     assert json.loads(done.stdout)["step"] == STEPS
     half, whole = (AutoModelForCausalLM.from_pretrained(f) for f in (tmp_path / "half", run.path / "model"))

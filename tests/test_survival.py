@@ -64,9 +64,9 @@ def test_sigkill_at_an_epochs_end_mid_epoch_and_during_a_save(config, expected, 
         run.go_on()
         run.wait_for(lambda: any(run.path.glob("checkpoints/.step-000010.*/model/*.safetensors")), poll=0.001)
         run.process.kill()
-    assert saved(run) == 8
+    assert saved(run) == 9  # the best so far
     assert any(run.path.glob("checkpoints/.step-000010.*"))
-    assert "Resuming after step 8" in run_to_the_end(config, tmp_path).stderr
+    assert "Resuming after step 9" in run_to_the_end(config, tmp_path).stderr
     assert outcome(run.path) == expected
     assert not any(run.path.glob("checkpoints/.*"))
 
@@ -99,6 +99,18 @@ def test_a_second_signal_exits_while_the_save_hangs(config, tmp_path):
         assert (run.finish(seconds=30), status(run), saved(run)) == (130, "interrupted", 2)
 
 
+@pytest.mark.parametrize("daemon", ["gcs_server", "raylet"])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_a_lost_daemon_of_rays_ends_the_run_in_good_order(config, tmp_path, daemon, fault):
+    with Run(config, tmp_path, "recovery.heartbeat_timeout=10", "rollout.engine=transformers") as run:
+        run.pause_at(4)
+        next(process for process in run.family() if process.name() == daemon).send_signal(fault)
+        run.go_on()
+        assert run.finish(seconds=200) in (0, 1)
+    assert status(run) in ("finished", "failed"), run.stderr
+    assert saved(run) >= 2
+
+
 def test_sigkill_leaves_nothing_even_of_a_stopped_worker(config, tmp_path):
     with Run(config, tmp_path) as run:
         run.pause_at(1)
@@ -126,12 +138,12 @@ def test_a_worker_that_keeps_dying_ends_the_run(config, tmp_path):
         run.pause_at(6)
         (first := run.actor("rollout-0")).kill()
         run.go_on()
-        run.wait_for(lambda: (run.path / "logs" / "rollout-0.log").read_text().count("Process ") == 2)
+        run.wait_for(lambda: len(run.starts("rollout-0")) == 2)
         assert run.actor("rollout-0").pid != first.pid
         run.actor("rollout-0").kill()
         assert run.finish() == 1
     assert re.search(r"replaced 1 times \(recovery.max_restarts\).*\nTo resume: ", run.stderr)
-    assert saved(run) == 4  # step 6 was learned, and could not be synced
+    assert saved(run) == 6  # which was learned, though it could not be synced
 
 
 def test_more_steps_equal_a_run_that_always_had_them(config, tmp_path):
@@ -152,7 +164,7 @@ def test_steps_that_are_not_finite_are_skipped_and_several_stop_the_run(config, 
     versions = [read_jsonl(path)[0]["weights_version"] for path in sorted(run.path.glob("samples/step-*"))]
     assert versions == [0, 1, 1, 3, 4, 4, 4]
     for name in ("model/model.safetensors", "optimizer.safetensors"):
-        assert len({(run.path / "checkpoints" / f"step-00000{step}" / name).read_bytes() for step in (4, 7)}) == 1
+        assert len({(run.path / "checkpoints" / f"step-00000{step}" / name).read_bytes() for step in (4, 6)}) == 1
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap, to make a small disk")

@@ -26,7 +26,9 @@ def run_export(source: Path, target: Path, dtype: str) -> dict[str, object]:
         raise InputError(f"The checkpoint {source} is damaged: {damage}.") from damage
     if found is None:
         raise InputError(f"{source} is neither a checkpoint nor a run that has a whole one. Check the path.")
-    with public_errors(), whole_folder(target.absolute()) as folder:
+    # A folder that exists is filled and not replaced, as it may be a link, a mount or the current folder.
+    staging = target / ".export" if target.exists() else target
+    with public_errors(), whole_folder(staging.absolute()) as folder:
         for file in (found.path / "model").iterdir():
             if file.is_dir():
                 shutil.copytree(file, folder / file.name)
@@ -36,6 +38,10 @@ def run_export(source: Path, target: Path, dtype: str) -> dict[str, object]:
                 _convert(file, folder / file.name, dtype)
         config = json.loads((folder / "config.json").read_bytes())
         (folder / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")
+    if staging != target:
+        for file in staging.iterdir():
+            file.rename(target / file.name)
+        staging.rmdir()
     return {"model_dir": str(target.absolute()), "step": found.state.step, "dtype": dtype}
 
 

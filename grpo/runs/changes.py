@@ -10,11 +10,12 @@ from grpo.config.schema import Config
 # These change no weight and no measurement.
 FREE = (
     *("train.steps", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
-    *(f"rewards.?*.{key}" for key in ("timeout", "start_timeout", "memory_gib", "workers", "max_failure_rate")),
-    *(f"rewards.?*.{key}" for key in ("request_timeout", "retries", "url", "headers.*")),
+    *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries")),
     # Where things are. What they hold is compared by fingerprint.
     *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
 )
+# These are often mended between a failure and the resume, and may or may not change a reward.
+UNKNOWN = tuple(f"rewards.?*.{key}" for key in ("timeout", "memory_gib", "request_timeout", "url", "headers.*"))
 # These change rounding, or which samples are drawn, but not what is computed or what they are drawn from.
 ROUNDING = (
     "learner.*",
@@ -23,16 +24,20 @@ ROUNDING = (
 ROUNDING_FACTS = ("engine", "versions.*", "hardware.*")
 
 
+Effect = Literal["none", "rounding", "unknown", "experiment"]
+
+
 @dataclass(frozen=True)
 class Change:
     key: str
     text: str
-    effect: Literal["none", "rounding", "unknown", "experiment"]
+    effect: Effect
 
 
 def changed_settings(before: Config, after: Config) -> list[Change]:
+    effects: dict[Effect, tuple[str, ...]] = {"none": FREE, "unknown": UNKNOWN, "rounding": ROUNDING}
     return [
-        Change(key, text, "none" if _matches(key, FREE) else "rounding" if _matches(key, ROUNDING) else "experiment")
+        Change(key, text, next((effect for effect, keys in effects.items() if _matches(key, keys)), "experiment"))
         for key, text in _differences(_comparable(before), _comparable(after))
     ]
 
@@ -43,8 +48,7 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
     for key, text in _differences(before, after):
         if key.startswith("fingerprints."):
             key = key.removeprefix("fingerprints.")
-            # A reward's file is often mended between a failure and the resume.
-            effect: Any = "unknown" if key.startswith("rewards.") else "experiment"
+            effect: Effect = "unknown" if key.startswith("rewards.") else "experiment"
             changes.append(Change(key, f"{key}: its content has changed", effect))
         elif key == "dtype" or _matches(key, ROUNDING_FACTS):
             changes.append(Change(key, text, "experiment" if key == "dtype" else "rounding"))

@@ -51,9 +51,6 @@ def is_checkpoint(path: Path) -> bool:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Reads every byte of it. Raises DamageError, or InputError for a format of a later release."""
     try:
-        state = json.loads((path / STATE).read_bytes())
-        if (version := state.pop("format_version")) > FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}, and this grpo reads {FORMAT_VERSION}. Upgrade it.")
         lines = [line.split("  ", 1) for line in (path / SUMS).read_text(encoding="utf-8").splitlines()]
         expected = {name: digest for digest, name in lines}
         # The list is in order of name and ends with the state, so one that was cut short lacks that.
@@ -62,13 +59,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
         for name, digest in expected.items():
             if not (path / name).is_file() or _digest(path / name) != digest:
                 raise DamageError(f"{name} is missing, or is not as it was written")
+        state = json.loads((path / STATE).read_bytes())
+        if (version := state.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, and this grpo reads {FORMAT_VERSION}. Upgrade it.")
         return Checkpoint(path, RunState(**state))
     except InputError:
         raise
-    except PermissionError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamageError(f"{STATE} or {SUMS} cannot be read ({error})") from error
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamageError(f"{SUMS} or {STATE} cannot be read ({error})") from error
+    except OSError as error:  # which may pass, on a network's disk
+        raise InputError(f"Cannot read {path}: {error}. Try again, or move it away to use the one before.") from error
 
 
 class Checkpoints:

@@ -47,6 +47,8 @@ class RunFolder:
         if self.is_named and (self.path / "run.json").exists():
             self._take_lock()
             self.facts = _read_facts(self.path / "run.json")
+            for folder in (self.path, self.checkpoints.folder):  # now, as they may be what fills the disk
+                remove_leftovers(folder)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,8 +70,6 @@ class RunFolder:
         write_text(self.path / "config.yaml", dump_yaml(self.settings))
         for name in ("logs", "samples", "checkpoints"):
             (self.path / name).mkdir(exist_ok=True)
-        remove_leftovers(self.path)
-        remove_leftovers(self.checkpoints.folder)
         self.checkpoints.set_aside_after(step)
         self.logs.drop_after(step or -1)
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo.errors import InputError
 from grpo.runs.durable import flush, write_text
 
 if TYPE_CHECKING:
     from grpo.rollouts import Group
 
 Rows = list[dict[str, Any]]
+
+NAMES = ("metrics.jsonl", "eval.jsonl")
 
 
 class Logs:
@@ -23,20 +24,21 @@ class Logs:
         self.evaluations: Rows = []
         self._unflushed: set[Path] = set()
 
-    def read(self, step: int) -> None:
-        """Takes up the logs as far as `step`, and changes no file."""
-        self.metrics, self.evaluations = (_read(self.folder / name, step) for name in ("metrics.jsonl", "eval.jsonl"))
-        if [row["step"] for row in self.metrics] != list(range(1, step + 1)):
-            raise InputError(
-                f"{self.folder / 'metrics.jsonl'} does not hold steps 1 to {step}, as the checkpoint says that it "
-                "should. Restore it, or start a new run from the checkpoint with model.name."
-            )
+    def read(self, step: int, notify: Callable[[str], None]) -> list[int]:
+        """Takes up the logs as far as `step`, and changes no file. Returns the steps that are missing."""
+        self.metrics, self.evaluations = (_read(self.folder / name, step, notify) for name in NAMES)
+        return sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics})
 
     def drop_after(self, step: int) -> None:
-        """What a run logged after its last checkpoint is about to be logged again."""
-        for name, rows in (("metrics.jsonl", self.metrics), ("eval.jsonl", self.evaluations)):
-            if (self.folder / name).exists():
-                write_text(self.folder / name, "".join(map(_line, rows)))
+        """What a run logged after its last checkpoint is about to be logged again. It is moved to logs/."""
+        for name, rows in zip(NAMES, (self.metrics, self.evaluations), strict=True):
+            if (path := self.folder / name).exists():
+                kept = dict.fromkeys(map(_line, rows))
+                lines = [line + "\n" for line in path.read_text(errors="replace").splitlines()]
+                if dropped := [line for line in lines if line not in kept]:
+                    with (self.folder / "logs" / f"dropped-{name}").open("a") as file:
+                        file.writelines(dropped)
+                write_text(path, "".join(kept))
         for path in (self.folder / "samples").iterdir():
             if (named := re.fullmatch(r"(?:step|eval)-(\d+)\.jsonl", path.name)) and int(named[1]) > step:
                 path.unlink()
@@ -96,14 +98,13 @@ def _finite(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: None if value is None or not math.isfinite(value) else value for name, value in metrics.items()}
 
 
-def _read(path: Path, last_step: int) -> Rows:
-    """As far as a line that a kill has cut short."""
+def _read(path: Path, last_step: int, notify: Callable[[str], None]) -> Rows:
     rows: Rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], start=1):
         try:
-            row = json.loads(line)
-        except ValueError:
-            break
-        if row["step"] <= last_step:
-            rows.append(row)
+            if (row := json.loads(line))["step"] <= last_step:
+                rows.append(row)
+        except (ValueError, KeyError, TypeError):
+            if line.endswith(b"\n"):  # or else a kill has cut it short
+                notify(f"{path}, line {number} is damaged, and is left out.")
     return rows

@@ -1,5 +1,6 @@
 """Deciding whether, and from where, a run goes on."""
 
+import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -34,15 +35,29 @@ class Resume:
             self._judge(changed_settings(_as_config(read_yaml(saved)), self.config))
         self.checkpoint = folder.checkpoints.newest_whole(notify) if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
-        if self.config.train.steps < self.step:
+        self.is_finished = self._is_finished()
+        if self.is_finished:
+            self.step = self.config.train.steps
+        elif self.config.train.steps < self.step:
             raise InputError(f"train.steps is {self.config.train.steps}, and the run has done {self.step}. Raise it.")
-        if self.checkpoint:
-            folder.logs.read(self.step)
+        elif folder.facts.get("model_step") and not self.checkpoint and not allow_changes:
+            raise InputError(
+                f"{folder.path} has a final model and no whole checkpoint, so it could only start again. Train on "
+                "from its model with model.name in a new output_dir, or add --allow-changes to replace the run."
+            )
+        if self.step and (missing := folder.logs.read(self.step, notify)) and not allow_changes:
+            raise InputError(
+                f"{folder.path / 'metrics.jsonl'} has lost step {missing[0]}. Restore it, or add --allow-changes."
+            )
 
-    @property
-    def is_finished(self) -> bool:
-        done = self.folder.facts.get("status") == "finished" and (self.folder.path / "model").is_dir()
-        return done and self.step == self.config.train.steps and not self.changes
+    def _is_finished(self) -> bool:
+        """Also without its checkpoints, which are often removed to save space."""
+        facts, model = self.folder.facts, self.folder.path / "model"
+        if facts.get("status") != "finished" or facts.get("model_step") != self.config.train.steps:
+            return False
+        if self.checkpoint and self.step == self.config.train.steps:  # from which a damaged model is made again
+            return _sizes(model) == _sizes(self.checkpoint.path / "model")
+        return model.is_dir()
 
     def pinned_revisions(self) -> dict[str, str]:
         """The hub's models may have moved on since the run began."""
@@ -87,11 +102,15 @@ class Resume:
             self.notify("train.steps has changed, so the schedules go on as if the run had always had that many.")
 
 
+def _sizes(model: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in model.glob("*.safetensors")}
+
+
 def _as_config(settings: Any) -> Config:
     """So that a key which an older release did not save has its default. A Python object is known by its name."""
     try:
         rewards = [
-            reward | {"function": f"object:{reward['function'].rpartition(':')[2].replace('-', '_')}"}
+            reward | {"function": "object:" + re.sub(r"^(?=\d)|\W", "_", reward["function"].rpartition(":")[2])}
             if str(reward.get("function")).startswith(OBJECT_MARK)
             else reward
             for reward in settings["rewards"]

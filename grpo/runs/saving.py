@@ -32,6 +32,7 @@ class Saver:
         # A copy and not a link, so that editing the model cannot damage the checkpoint.
         with whole_folder(self.folder.path / "model") as folder:
             shutil.copytree(self.checkpoints.path(step) / "model", folder, dirs_exist_ok=True)
+        self.folder.update(model_step=step)
 
     def _write(self, folder: Path) -> None:
         self.learner.call("save", str(folder)).result()
@@ -54,7 +55,7 @@ def check_disk(plan: Plan, folder: RunFolder, notify: Callable[[str], None]) -> 
     needed = max(most - len(folder.checkpoints.steps()), 1) * each + model
     free = shutil.disk_usage(next(path for path in (folder.path, *folder.path.parents) if path.exists())).free
     sizes = f"{folder.path} has {free / 1e9:.3g} GB free, and a checkpoint takes {each / 1e9:.3g} GB"
-    if free < each:
+    if free < each and not folder.checkpoints.steps():  # or else pruning may make room
         raise InputError(f"output_dir: {sizes}. Free some space, or choose another folder.")
     if free < needed:
         notify(f"{sizes}. The run will need {needed / 1e9:.3g} GB: free some space, or lower checkpoint.keep.")

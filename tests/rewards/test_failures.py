@@ -132,6 +132,14 @@ def test_a_process_that_dies_while_idle_costs_no_sample(own):
         assert score_groups(scorer, [attempt("1")])[0].total == 1
 
 
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_nor_does_one_that_is_killed_or_stopped_once_while_it_works(own, tmp_path, name):
+    once = f"os.path.exists('{tmp_path}/x') or open('{tmp_path}/x', 'w') and os.kill(os.getpid(), signal.{name})"
+    notes = []
+    assert [result.total for result in scores(own(DOES_AS_TOLD, timeout=1), [once], notify=notes.append)] == [1]
+    assert "Another has done its work" in notes[0]
+
+
 def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_path):
     hang = (
         f"subprocess.Popen(['sleep', '999'], start_new_session=True) and open('{tmp_path}/started', 'w') and 9**9**9**9"

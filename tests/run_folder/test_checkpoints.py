@@ -1,5 +1,4 @@
 import errno
-import json
 import shutil
 import subprocess
 
@@ -51,8 +50,10 @@ def test_a_damaged_one_is_reported_kept_and_passed_over(saved, name, damage):
     ]
 
 
-def test_one_from_a_later_release_is_refused_and_not_taken_for_damaged(saved):
-    (saved.path(1_000_000) / "state.json").write_text(json.dumps({"format_version": 99}))
+def test_one_from_a_later_release_is_refused_and_not_taken_for_damaged(saved, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("grpo.runs.checkpoints.FORMAT_VERSION", 99)
+        saved.save(RunState(1_000_002, [0], 0), write)
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         saved.newest_whole(pytest.fail)
 

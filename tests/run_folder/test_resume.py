@@ -85,7 +85,7 @@ def test_a_file_that_was_edited_in_place_is_noticed(run):
 
 
 def test_what_only_concerns_the_running_of_it_may_change(run):
-    notes = begin("checkpoint.every=1", "eval.every=1", "rewards.0.timeout=9", "learner.micro_batch_tokens=64")
+    notes = begin("checkpoint.every=1", "eval.every=1", "recovery.call_timeout=9", "learner.micro_batch_tokens=64")
     assert "learner.micro_batch_tokens: None in the run, 64 now: the run will not be bit-identical" in notes
     assert not any(word in notes for word in ("every", "timeout", "experiment"))
     with pytest.raises(grpo.InputError, match=r"train\.steps is 1, and the run has done 2"):
@@ -100,6 +100,29 @@ def test_without_a_whole_checkpoint_it_starts_again_and_keeps_what_is_damaged(ru
     assert [read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "eval.jsonl"), list((run / "samples").iterdir())] == [
         []
     ] * 3
+
+
+def test_a_finished_run_is_left_alone_when_its_checkpoints_have_been_removed(run):
+    (run / "checkpoints" / "step-000002" / "model").rename(run / "model")
+    shutil.rmtree(run / "checkpoints")
+    facts = json.loads((run / "run.json").read_text()) | {"status": "finished", "model_step": 3}
+    (run / "run.json").write_text(json.dumps(facts))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  steps: 4", "  steps: 3"))
+    before = contents(run)
+    assert len(grpo.train("run/config.yaml", ["output_dir=run"], resume=True).metrics) == 3
+    with pytest.raises(grpo.InputError, match="could only start again"):
+        begin("train.steps=9")
+    assert contents(run) == before
+
+
+def test_a_damaged_line_in_a_log_is_reported_and_costs_no_other(run):
+    for name in ("eval.jsonl", "metrics.jsonl"):
+        (run / name).write_text("x" + (run / name).read_text())
+    with pytest.raises(grpo.InputError, match="has lost step 1"):
+        begin()
+    assert "eval.jsonl, line 1 is damaged" in begin(allow_changes=True)
+    assert [row["step"] for name in ("eval", "metrics") for row in read_jsonl(run / f"{name}.jsonl")] == [2, 2]
+    assert len((run / "logs" / "dropped-metrics.jsonl").read_text().splitlines()) == 2
 
 
 def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run):
@@ -125,7 +148,9 @@ def test_tokens_and_keys_never_reach_the_folder(run, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "open-sesame-0")
     monkeypatch.setenv("JUDGE", "open-sesame-1")
     settings = {"api_key": "open-sesame-2", "more": [{"password": "open-sesame-3"}], "login": "${JUDGE}"}
-    harmless = {"stop_token": "</s>", "answer_key": "solution", "max_tokens": 5}
+    settings |= {"api_keys": {"judge": "open-sesame"}, "their_key_2": "open-sesame-7", "dsn": "password=sesame"}
+    settings |= {"arguments": ["--api-key", "open-sesame"]}
+    harmless = {"stop_token": "</s>", "answer_key": "answers_v1.json", "max_tokens": 5}
     rewards = [
         {"function": "reward.py:digits", "settings": settings | harmless},
         {

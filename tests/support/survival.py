@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -104,9 +105,11 @@ class Run:
             self.seen |= set(self.driver.children(recursive=True))
         return [self.driver, *sorted(left_alive(self.seen, 0), key=lambda process: process.pid)]
 
+    def starts(self, name):
+        return re.findall(r"Process (\d+) has started", (self.path / "logs" / f"{name}.log").read_text())
+
     def actor(self, name):
-        started = [line for line in (self.path / "logs" / f"{name}.log").read_text().splitlines() if "Process " in line]
-        return psutil.Process(int(started[-1].split()[1]))
+        return psutil.Process(int(self.starts(name)[-1]))
 
     def wait_for(self, condition, poll=0.02):
         deadline = time.monotonic() + 300
