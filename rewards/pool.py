@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -27,6 +28,7 @@ class ProcessPool:
         self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
         self._environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": str(max(1, cores // workers)), **os.environ}
         self._order = _order(settings)
+        self._text = _source_text(self._order)
         self._lock, self._closed = threading.Lock(), False
         self._all: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
@@ -81,6 +83,9 @@ class ProcessPool:
                 raise RewardSetupError(f"The reward {self.settings.title} has been closed.")
             process = RewardProcess(self._environment)
             self._all = [*(other for other in self._all if other.alive or other in self._idle), process]
+        if (text := _source_text(self._order)) != self._text:
+            self._text = text
+            self.notify(f"the file of the reward {self.settings.title} has changed, and a new process has loaded that.")
         try:
             answer = process.ask(self._order, self.settings.start_timeout)
         except ProcessLostError as lost:
@@ -101,6 +106,11 @@ class ProcessPool:
         self.threads.shutdown()
         for process in self._all:
             process.close()
+
+
+def _source_text(order: dict[str, Any]) -> bytes | None:
+    file = Path(order["source"].rpartition(":")[0] if order["kind"] == "function" else "")
+    return file.read_bytes() if file.suffix == ".py" and file.is_file() else None
 
 
 def _order(settings: RewardSettings) -> dict[str, Any]:

@@ -67,6 +67,10 @@ class VllmEngine:
         os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # it would override the size that the config asks for
         from vllm import LLM  # slow, so only a worker imports it
 
+        if spec.device == "cpu":
+            # Even with enforce_eager, vLLM compiles a small function that ranks log-probs. That needs a C++ compiler,
+            # and builds 150 MB of headers in the temporary folder at each start.
+            torch.compiler.set_stance("force_eager")
         self.llm = LLM(**engine_arguments(spec))
         self.version = 0
 

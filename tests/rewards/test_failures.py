@@ -140,6 +140,15 @@ def test_nor_does_one_that_is_killed_or_stopped_once_while_it_works(own, tmp_pat
     assert "Another has done its work" in notes[0]
 
 
+def test_a_file_that_was_edited_during_the_run_is_not_loaded_in_silence(own):
+    notes = []
+    with make_scorer(own(DOES_AS_TOLD, workers=1), notes.append) as scorer:
+        score_groups(scorer, [attempt("1"), attempt("os._exit(0)")])
+        own("def f(): return 7")
+        assert score_groups(scorer, [attempt("1")])[0].total == 7
+    assert "has changed" in notes[-1]
+
+
 def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_path):
     hang = (
         f"subprocess.Popen(['sleep', '999'], start_new_session=True) and open('{tmp_path}/started', 'w') and 9**9**9**9"
