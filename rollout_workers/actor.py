@@ -60,6 +60,8 @@ class Actor:
         home = self.home
         # The phases of a step take turns on the cores, so an actor gets threads and reserves no CPUs.
         environment = {"OMP_NUM_THREADS": str(home.resources.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        # By default an idle OpenMP thread spins for milliseconds, and two runs on the same cores starve each other.
+        environment["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "2000")
         options = {"num_cpus": 0, "num_gpus": home.resources.gpus, "runtime_env": {"env_vars": environment}}
         # Ray would keep a record of every call, which grows for as long as the run lasts.
         host = ray.remote(concurrency_groups={"pulse": 1}, enable_task_events=False)(Host)
