@@ -22,6 +22,6 @@ def test_links_and_config_keys_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     sections = "|".join(key for key in all_keys() if "." not in key)
     keys = re.findall(rf"[` ]((?:{sections})(?:\.\w+)+)[`=]", text)
-    files = (".jsonl", ".csv", ".parquet", ".py", ".log", ".png")
+    files = (".jsonl", ".json", ".csv", ".parquet", ".py", ".log", ".png")
     keys = [without_positions(key.replace(".N.", ".")) for key in keys if not key.endswith(files)]
     assert [key for key in keys if key not in all_keys()] == []

@@ -31,11 +31,14 @@ def openrlhf(queries, prompts, labels):
     return {"rewards": numpy.array([share_of(reply, labels[0])])}
 
 def faulty(completion):
-    for fault in ("sleep", "eat", "die"):
+    # A process that is killed gets a second try, so the sample that kills one must do so twice.
+    again = ["die again"] * os.path.exists(f"die/{completion.encode().hex()}")
+    for fault in ["sleep", "eat", "die", *again] if len(completion) >= 6 else []:
         try:
             os.mkdir(fault)
         except FileExistsError:
             continue
+        open(f"{fault}/{completion.encode().hex()}", "w").close()
         held = []
         while fault == "eat":
             held.append(bytearray(2**26))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from grpo.config.schema import ModelSettings
 from grpo.data.prompts import Prompt
 from grpo.learner.records import Trajectory
 from grpo.model_files import ModelFiles
@@ -63,7 +64,7 @@ def test_tokens_follow_the_whole_distribution_not_the_checkpoints_defaults(pool,
 
 
 def test_every_stop_token_ends_a_sample_and_stays_in_it(pool, tiny):
-    stops = ModelFiles(str(tiny())).stop_token_ids(["z"])
+    stops = ModelFiles(ModelSettings(name=str(tiny())), "name", None).stop_token_ids(["z"])
     assert stops == (EOS, END, 30)
     (group,) = pool.generate([Request(PROMPT, 0)], Sampling(96, 20, 2.0, stops))
     assert {sample.token_ids[-1] for sample in group if sample.finish_reason == "stop"} == set(stops)
@@ -74,7 +75,7 @@ def test_every_stop_token_ends_a_sample_and_stays_in_it(pool, tiny):
 
 def test_samples_differ_between_members_workers_steps_and_run_seeds_and_can_be_repeated(pool):
     def tokens(*stream):
-        groups = draw(pool, [Prompt(None, "", None, PROMPT)] * 4, Sampling(4, 12, 1.5), *stream)
+        groups = draw(pool, [Prompt(None, PROMPT)] * 4, Sampling(4, 12, 1.5), *stream)
         return [sample.token_ids for group in groups for sample in group]
 
     drawn = [tokens(seed, "train", step) for seed in (0, 1) for step in (1, 2)]
