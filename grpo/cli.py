@@ -11,6 +11,7 @@ import typer
 
 import grpo
 from grpo.config.loading import load_config, recipe_names
+from grpo.experiments.ablation.spec import spec_names
 from grpo.experiments.lab_command import as_table, run_lab
 from grpo.terminal import printable, say
 
@@ -30,9 +31,12 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Any config key, as in algorithm.kl.term=k1-in-reward."),
 ]
+AllowChanges = Annotated[
+    bool, typer.Option("--allow-changes", help="Resume even with settings that alter the experiment.")
+]
 
 
-def _print_result(work: Callable[[], Any], show: Callable[[Any], Iterable[str]] | None = None) -> None:
+def _print_result(work: Callable[[], Any], show: Callable[[Any], Iterable[str]] | None = None) -> Any:
     """`show` makes the lines to print. By default, the result is one line of JSON."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a library may print
@@ -47,6 +51,7 @@ def _print_result(work: Callable[[], Any], show: Callable[[Any], Iterable[str]] 
         raise typer.Exit(130) from None
     for line in show(result) if show else _json_lines([result]):
         print(line)
+    return result
 
 
 def _say_notes(error: BaseException) -> None:
@@ -67,9 +72,7 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from output_dir's newest checkpoint, if it has one.")
     ] = False,
-    allow_changes: Annotated[
-        bool, typer.Option("--allow-changes", help="Resume even with settings that alter the experiment.")
-    ] = False,
+    allow_changes: AllowChanges = False,
 ) -> None:
     """Train a model. Prints the run's folder and its last evaluation as JSON."""
 
@@ -135,6 +138,41 @@ def export(
     from grpo.commands.export import run_export
 
     _print_result(lambda: run_export(checkpoint, out, dtype))
+
+
+@app.command()
+def ablate(
+    spec: Annotated[str, typer.Argument(help=f"A YAML file, or a shipped ablation: {', '.join(spec_names())}.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="A key of the spec, such as seeds, or a config key for all runs."
+        ),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Run only what output_dir lacks.")] = False,
+    allow_changes: AllowChanges = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs, and start none.")] = False,
+) -> None:
+    """Train each arm with each seed, and write a report. Prints its table."""
+    from grpo.experiments.ablation.command import run_ablation
+
+    _, succeeded = _print_result(
+        lambda: run_ablation(spec, overrides or [], resume, allow_changes, dry_run), lambda result: result[0]
+    )
+    raise typer.Exit(0 if succeeded else 1)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or of ablations.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The HTML file. By default report.html, here or in an ablation's folder.")
+    ] = None,
+) -> None:
+    """Compare runs, finished or not, in one HTML file. Prints its table."""
+    from grpo.experiments.report.command import run_report
+
+    _print_result(lambda: run_report(runs, out), iter)
 
 
 @app.command("kl-lab")

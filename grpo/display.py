@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from grpo.terminal import console, say
+from grpo.terminal import console, say, speaker
 
 Metrics = Mapping[str, float | None]
 
@@ -26,7 +26,7 @@ RECENT_STEPS = 10
 
 class Display:
     def __init__(self, steps: int, done: int) -> None:
-        self.steps = steps
+        self.steps, self.is_live = steps, console.is_interactive and not speaker.get()
         self.durations: list[float] = []
         self.progress = Progress(
             SpinnerColumn(),
@@ -41,12 +41,12 @@ class Display:
         self.task = self.progress.add_task("", total=steps, completed=done, left="")
 
     def __enter__(self) -> Self:
-        if console.is_interactive:
+        if self.is_live:
             self.progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if console.is_interactive:
+        if self.is_live:
             self.progress.stop()
 
     def phase(self, name: str) -> None:
@@ -57,7 +57,7 @@ class Display:
         left = timedelta(seconds=round((self.steps - step) * sum(self.durations) / len(self.durations)))
         cells = {name: _format(metrics.get(key), style) for name, key, style in COLUMNS}
         self.progress.update(self.task, completed=step, left=f"{left} left")
-        if not console.is_interactive:
+        if not self.is_live:
             say("  ".join([f"step {step}/{self.steps}", *map(" ".join, cells.items()), f"left {left}"]))
             return
         if step % 25 == 1 or len(self.durations) == 1:

@@ -27,7 +27,7 @@ def load_inputs(
 
 def load_reference(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:
     """None where the model is its own reference, or none is needed."""
-    if config.model.reference is None or not config.algorithm.kl.needs_reference:
+    if config.model.reference is None or not (config.algorithm.kl.needs_reference or config.eval.drift):
         return None
     reference = ModelFiles(config.model, "reference", revision)
     ours, theirs = model.config.vocab_size, reference.config.vocab_size

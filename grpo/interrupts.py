@@ -56,3 +56,10 @@ class Interrupts:
             self.forced = True
             self._last_resort.start()
             raise KeyboardInterrupt
+
+
+class ThreadInterrupts(Interrupts):
+    """For a run on another thread, which no signal reaches. It stops after the step or evaluation that it is in."""
+
+    def stop(self) -> None:
+        self._first = time.monotonic()

@@ -1,6 +1,8 @@
 """From an accepted config to a running trainer: the last checks, then the folder, then the processes."""
 
+import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from grpo.config.schema import Config
 from grpo.display import Display
@@ -10,12 +12,23 @@ from grpo.objective.notices import notices
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
 from grpo.terminal import say, warn
+from grpo.tracking.trackers import Trackers
 from rewards.scorer import Scorer
+
+if TYPE_CHECKING:
+    from grpo.processes import Engines
 
 
 def launch(
-    config: Config, folder: RunFolder, past: Resume, interrupts: Interrupts, how_to_resume: Callable[[], str]
+    config: Config,
+    folder: RunFolder,
+    past: Resume,
+    interrupts: Interrupts,
+    how_to_resume: Callable[[], str] | None,
+    engines: "Engines | None" = None,
 ) -> None:
+    """An ablation gives `engines`, and says itself how to resume."""
+    start = time.perf_counter()
     with Display(config.train.steps, past.step) as display, Scorer(config.rewards, warn) as scorer:
         display.phase("reading the data")
         # These are slow to import, and the rewards load meanwhile.
@@ -35,18 +48,23 @@ def launch(
             say(
                 f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint."
             )
-        # Said now as well, since a run that is killed cannot say it.
-        say(advice := f"To resume: {how_to_resume()}")
+        if advice := how_to_resume and f"To resume: {how_to_resume()}":
+            say(advice)  # now as well, since a run that is killed cannot say it
         for notice in notices(config.algorithm, config.train.epochs * config.train.minibatches):
             warn(notice)
         display.phase("loading the model")
         try:
             with (
+                Trackers(config.logging, folder.path, warn) as trackers,
                 folder.recording_outcome(),
                 public_errors(started=True),
-                training_processes(plan, folder.path / "logs") as (pool, learner),
+                training_processes(plan, folder.path / "logs", engines) as (pool, learner),
             ):
-                Trainer(plan, pool, learner, folder, display, interrupts).run(past.checkpoint)
+                trainer = Trainer(plan, pool, learner, folder, display, interrupts)
+                trainer.start(past.checkpoint)
+                folder.count_seconds("start", start)
+                trainer.run(after_step=trackers.check)
         except BaseException as error:
-            error.add_note(advice)
+            if advice:
+                error.add_note(advice)
             raise

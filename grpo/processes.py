@@ -22,26 +22,56 @@ LEARNER_MEMORY = (
 )
 
 
-@contextlib.contextmanager
-def _pool(plan: Plan, logs: Path, object_store_bytes: int) -> Iterator[Pool]:
-    with local_ray(object_store_bytes):
+def engine_key(plan: Plan) -> tuple[object, ...]:
+    """All that goes into building the rollout workers. Plans that agree in it can use the same ones."""
+    return plan.engine, plan.spec, plan.config.rollout.workers, plan.placement.worker
+
+
+def object_store_bytes(plan: Plan) -> int:
+    """Room for two copies of the weights, as Ray frees the last one only in the background."""
+    return 2 * plan.model.count_parameters() * getattr(torch, plan.spec.dtype).itemsize
+
+
+class Engines:
+    """Lends out rollout workers. If asked to, it keeps them after a run that ended well, for the next."""
+
+    def __init__(self, keep_warm: bool = False) -> None:
+        self.keep_warm = keep_warm
+        self.key: tuple[object, ...] | None = None
+        self._pool: Pool | None = None
+
+    @contextlib.contextmanager
+    def lend(self, plan: Plan, logs: Path) -> Iterator[Pool]:
         home = Home(plan.placement.worker, logs, plan.config.recovery, WORKER_MEMORY)
-        pool = Pool(ENGINES[plan.engine], plan.spec, plan.config.rollout.workers, home, warn)
         try:
-            yield pool
-        finally:
-            pool.stop()
+            if self._pool and self.key == engine_key(plan):
+                self._pool.move_to(home)
+            else:
+                self.stop()
+                self._pool = Pool(ENGINES[plan.engine], plan.spec, plan.config.rollout.workers, home, warn)
+                self.key = engine_key(plan)
+            yield self._pool
+        except BaseException:
+            self.stop()
+            raise
+        if not self.keep_warm:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._pool:
+            self._pool.stop()
+        self._pool = self.key = None
 
 
 @contextlib.contextmanager
 def sampling_processes(plan: Plan, logs: Path) -> Iterator[Pool]:
-    with _pool(plan, logs, object_store_bytes=0) as pool:
+    with local_ray(), Engines().lend(plan, logs) as pool:
         pool.wait_until_started()
         yield pool
 
 
 @contextlib.contextmanager
-def training_processes(plan: Plan, logs: Path) -> Iterator[tuple[Pool, Actor]]:
+def training_processes(plan: Plan, logs: Path, engines: Engines | None = None) -> Iterator[tuple[Pool, Actor]]:
     config = plan.config
     spec = LearnerSpec(
         model=plan.spec.model,
@@ -56,8 +86,7 @@ def training_processes(plan: Plan, logs: Path) -> Iterator[tuple[Pool, Actor]]:
         reference=str(plan.reference.folder) if plan.reference else None,
         trust_remote_code=config.model.trust_remote_code,
     )
-    # Room for two copies of the weights, as Ray frees the last one only in the background.
-    with _pool(plan, logs, 2 * plan.model.count_parameters() * getattr(torch, spec.dtype).itemsize) as pool:
+    with local_ray(object_store_bytes(plan)), (engines or Engines()).lend(plan, logs) as pool:
         learner = Actor("learner", Home(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY), Learner, spec)
         try:
             learner.started.result()

@@ -49,6 +49,8 @@ class WeightSync:
 
         A real update is often too small for a missed sync to show in that step's gap. This change is not.
         """
+        if self.pool.version:  # they come from an earlier run
+            self.push_and_probe(0, "The warm engines did not take the starting weights.")
         probes = self._draw(self.cached)
         if not (gap := self._worst_gap(probes)) <= self.limit:
             raise RunError(

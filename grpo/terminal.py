@@ -1,20 +1,31 @@
 """Writing to stderr. Users' text is never read as markup or as a control sequence."""
 
 import re
+from collections.abc import Sequence
+from contextvars import ContextVar
 
+from rich.cells import cell_len
 from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+speaker = ContextVar("speaker", default="")  # what this thread's lines begin with, where runs go side by side
 
 
 def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A plain table, a line for each row."""
+    cells = [[printable(text).replace("\n", "\\n").replace("\t", "\\t") for text in row] for row in rows]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True)]
+    return ["".join(t + " " * (w - cell_len(t)) for t, w in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
 def say(message: str, style: str | None = None) -> None:
-    console.print(printable(message), style=style)
+    console.print(printable(speaker.get() + message), style=style)
 
 
 def warn(message: str) -> None:

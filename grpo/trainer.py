@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from grpo.batching import fill_batch, for_learner, shaping_metrics
@@ -29,7 +29,7 @@ class Trainer:
         self, plan: Plan, pool: Pool, learner: Actor, folder: RunFolder, display: Display, interrupts: Interrupts
     ) -> None:
         self.plan, self.pool, self.learner, self.display, self.interrupts = plan, pool, learner, display, interrupts
-        self.config, self.logs, self.saver = plan.config, folder.logs, Saver(plan, learner, folder)
+        self.config, self.folder, self.logs, self.saver = plan.config, folder, folder.logs, Saver(plan, learner, folder)
         self.sync = WeightSync(pool, learner, plan)
         weights = [share.source.weight for share in plan.train]
         self.prompts = Stream([share.prompts for share in plan.train], weights, plan.config.train.seed)
@@ -38,13 +38,13 @@ class Trainer:
         self.health = Health()
         self.times: dict[str, float] = {}
 
-    def run(self, checkpoint: Checkpoint | None) -> None:
-        self.start(checkpoint)
+    def run(self, after_step: Callable[[], None]) -> None:
         with self.saving_on_failure():
             self.save_and_evaluate()
             for step in range(self.state.step + 1, self.config.train.steps + 1):
                 self.step(step)
                 self.save_and_evaluate()
+                after_step()
 
     def step(self, step: int) -> None:
         algorithm, limit, self.times = self.config.algorithm, self.plan.sampling.max_new_tokens, {}
@@ -106,9 +106,11 @@ class Trainer:
         is_logged = any(row["step"] == step for row in self.logs.evaluations[-1:])
         if self.plan.held_out and not is_logged and (is_last or step == 0 or _due(step, self.config.eval.every)):
             self.display.phase("evaluating")
-            metrics, groups = run_evaluation(self.plan, self.pool, step)
+            start = time.perf_counter()
+            metrics, groups = run_evaluation(self.plan, self.pool, step, self.learner)
             with self.interrupts.held():
                 self.logs.add_evaluation(step, metrics, groups)
+                self.folder.count_seconds("eval", start)
                 self.display.evaluation(step, metrics)
                 self.saver.keep_if_best(self.state)
 

@@ -71,6 +71,11 @@ class Actor:
         values = [arg.ref if isinstance(arg, Call) else arg for arg in args]
         return Call(self, method, self._handle.call.remote(method, *values))
 
+    def move_to(self, home: Home) -> Call:
+        """To another run's logs and deadlines. Its resources stay as they are."""
+        self.home, self.log = home, home.logs / f"{self.name}.log"
+        return Call(self, "log_to", self._handle.log_to.remote(str(self.log), "comes warm from an earlier run"))
+
     def stop(self) -> None:
         import ray
 

@@ -20,6 +20,7 @@ MIN_OBJECT_STORE = 128 * 2**20
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Linux off the LAN address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call after the shutdown would start a Ray with none of these settings
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # with a small /dev/shm, as in Docker, use a file instead
     "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",  # it holds the weights, often more than macOS's 2 GB default

@@ -13,13 +13,16 @@ PR_SET_PDEATHSIG = 1
 class Host:
     def __init__(self, log: str, folder: str) -> None:
         os.chdir(folder)
+        if sys.platform == "linux":  # to end with Ray even while it is stopped or stuck
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        self.log_to(log, "has started")
+        self.target: Any = None
+
+    def log_to(self, log: str, news: str) -> None:
         with open(log, "a") as file:
             for descriptor in {1, 2, sys.stdout.fileno(), sys.stderr.fileno()}:
                 os.dup2(file.fileno(), descriptor)
-        if sys.platform == "linux":  # to end with Ray even while it is stopped or stuck
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        print(f"Process {os.getpid()} has started.", flush=True)
-        self.target: Any = None
+        print(f"Process {os.getpid()} {news}.", flush=True)
 
     def call(self, method: str, *args: Any) -> Any:
         try:

@@ -27,14 +27,19 @@ class Pool:
     def __init__(
         self, engine: type[Engine], spec: EngineSpec, workers: int, home: Home, notify: Callable[[str], None]
     ) -> None:
-        self._new = lambda number: Actor(f"rollout-{number}", home, Worker, engine, spec)
+        self.home, self.notify = home, notify
+        self._new = lambda number: Actor(f"rollout-{number}", self.home, Worker, engine, spec)
         self.actors = [self._new(number) for number in range(workers)]
-        self.notify, self.max_restarts = notify, home.recovery.max_restarts
         self.version = self.restarts = 0
         self._export: Callable[[], Call] | None = None
 
     def wait_until_started(self) -> None:
         self._on_each(lambda number: self.actors[number].started)
+
+    def move_to(self, home: Home) -> None:
+        """For another run, which must load its weights before it samples."""
+        self.home, self._export = home, None
+        self._on_each(lambda number: self.actors[number].move_to(home))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """One group for each request. Requests are dealt out in turn, so timing never decides a batch."""
@@ -78,7 +83,7 @@ class Pool:
         return [results[number] for number in range(len(self.actors))]
 
     def _redo(self, number: int, loss: ActorLostError, work: Callable[[int], Call], needs_weights: bool) -> Any:
-        for _ in range(self.max_restarts):
+        for _ in range(most := self.home.recovery.max_restarts):
             self.notify(f"{loss}\nStarting another {self.actors[number].name}.")
             self.restarts += 1
             self.actors[number].stop()
@@ -93,4 +98,4 @@ class Pool:
                 return work(number).result()
             except ActorLostError as again:
                 loss = again
-        raise ActorError(f"{loss}\nIt was replaced {self.max_restarts} times (recovery.max_restarts), to no avail.")
+        raise ActorError(f"{loss}\nIt was replaced {most} times (recovery.max_restarts), to no avail.")

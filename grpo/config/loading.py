@@ -34,23 +34,32 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = (), rewards: An
     """
     if isinstance(overrides, str):
         raise InputError(f"overrides must be a list: [{overrides!r}].")
-    if isinstance(source, Mapping):
-        settings = _copy(source)
-    else:
-        path = _find(os.fspath(source))
-        settings = read_yaml(path)
-        if not isinstance(settings, dict):
-            raise InputError(f"{path} must hold keys and values, with at least model, data and rewards.")
-        settings = _copy(settings)  # so that an override changes only one use of a YAML alias
-        _spell_out(settings)
-        anchor_paths(settings, path.absolute().parent)
+    settings = _copy(source) if isinstance(source, Mapping) else read_settings(os.fspath(source))
     if rewards is not None:
         settings["rewards"] = _copy(rewards if isinstance(rewards, list | tuple) else [rewards])
-    _spell_out(settings)
-    for key, value in _parse_overrides(overrides).items():
-        _assign(settings, key, value)
-        _spell_out(settings)
-    anchor_paths(settings, Path.cwd())
+    return validate(overridden(settings, parse_overrides(overrides), Path.cwd()))
+
+
+def read_settings(name: str) -> dict[str, Any]:
+    path = _find(name)
+    settings = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold keys and values, with at least model, data and rewards.")
+    return overridden(settings, {}, path.absolute().parent)
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A copy with the dotted keys set. Paths that are still relative are taken from `folder`."""
+    result = _copy(settings)  # also so that an override changes only one use of a YAML alias
+    _spell_out(result)
+    for key, value in overrides.items():
+        _assign(result, key, _copy(value))
+        _spell_out(result)
+    anchor_paths(result, folder)
+    return result
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -87,7 +96,7 @@ def _spell_out(settings: dict[str, Any]) -> None:
         settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
 
 
-def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")

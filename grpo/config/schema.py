@@ -8,6 +8,7 @@ from grpo.data.settings import DataSettings
 from grpo.learner.settings import LearnerSettings, TrainSettings
 from grpo.objective.settings import AlgorithmSettings
 from grpo.section import Section
+from grpo.tracking.settings import LoggingSettings
 from rewards.builtin_settings import parse_reward
 from rewards.settings import RewardSettings
 from rollout_workers.settings import MIN_TEMPERATURE, RecoverySettings, RolloutSettings
@@ -49,6 +50,11 @@ class EvalSettings(Section):
         None, description="The label of the reward that decides a pass. By default, a source's first."
     )
     pass_threshold: float = Field(1.0, description="The least that reward gives a pass, before weighting.")
+    drift: bool = Field(
+        False,
+        description="In a training run, also measure the entropy, and the exact KL to the reference as it was at the "
+        "start. An ablation turns this on.",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -98,6 +104,7 @@ class Config(Section):
     sync: SyncSettings = Field(default_factory=SyncSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     recovery: RecoverySettings = Field(default_factory=RecoverySettings)
+    logging: LoggingSettings = Field(default_factory=LoggingSettings)
     output_dir: str | None = Field(
         None,
         min_length=1,

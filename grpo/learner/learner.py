@@ -8,6 +8,7 @@ import torch
 
 from grpo.learner.batch import Batch
 from grpo.learner.compatibility import check_head, tree_obstacle
+from grpo.learner.drift import measure_drift
 from grpo.learner.metrics import Update, batch_metrics, update_metrics
 from grpo.learner.optimizer import learning_rate, make_optimizer
 from grpo.learner.packing import Pack, build_pack, plan_packs
@@ -46,7 +47,8 @@ class Learner:
         """Learns from one batch, and returns its metrics."""
         batch = Batch(groups, self.model.device)
         count = self.train.minibatches
-        minibatches = [self._pack(batch, range(first, len(groups), count)) for first in range(count)]
+        members = [batch.members_of(group) for group in batch.groups]
+        minibatches = [self._pack(batch.trajectories, members[first::count]) for first in range(count)]
         self._score_ahead(batch, minibatches)
         rate = learning_rate(self.train, step)
         for parameters in self.optimizer.param_groups:
@@ -68,11 +70,10 @@ class Learner:
             self.reference_has_moved = True
         return metrics
 
-    def _pack(self, batch: Batch, groups: range) -> list[Pack]:
-        members = [batch.members_of(group) for group in groups]
+    def _pack(self, trajectories: Sequence[Trajectory], groups: list[range]) -> list[Pack]:
         if self.spec.settings.prefix_tree and not self.obstacle:
-            return plan_packs(batch.trajectories, members, self.budget)
-        return [build_pack(batch.trajectories, [member]) for group in members for member in group]
+            return plan_packs(trajectories, groups, self.budget)
+        return [build_pack(trajectories, [member]) for group in groups for member in group]
 
     @torch.no_grad()
     def _score_ahead(self, batch: Batch, minibatches: list[list[Pack]]) -> None:
@@ -117,6 +118,16 @@ class Learner:
             self.optimizer.step()
         self.optimizer.zero_grad()
         return update
+
+    def drift(self, trajectories: Sequence[Trajectory], group_size: int, temperature: float) -> dict[str, float]:
+        """From the reference as it was at the start, which is loaded for the occasion if it is not at hand."""
+        if self.reference and not self.reference_has_moved:
+            original = self.reference.model
+        else:
+            original = load_model(self.spec.reference or self.spec.model, self.spec.device, self.spec.trust_remote_code)
+        ours, theirs = (Policy(m, temperature, self.policy.dtype, self.policy.chunk) for m in (self.model, original))
+        groups = [range(first, first + group_size) for first in range(0, len(trajectories), group_size)]
+        return measure_drift(ours, theirs, self._pack(trajectories, groups))
 
     def plain_path_reason(self) -> str | None:
         return self.obstacle

@@ -6,10 +6,11 @@ from fnmatch import fnmatch
 from typing import Any, Literal
 
 from grpo.config.schema import Config
+from grpo.runs.saved_config import comparable, flat
 
 # These change no weight and no measurement.
 FREE = (
-    *("train.steps", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
+    *("train.steps", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every", "logging.*"),
     *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries")),
     # Where things are. What they hold is compared by fingerprint.
     *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
@@ -38,7 +39,7 @@ def changed_settings(before: Config, after: Config) -> list[Change]:
     effects: dict[Effect, tuple[str, ...]] = {"none": FREE, "unknown": UNKNOWN, "rounding": ROUNDING}
     return [
         Change(key, text, next((effect for effect, keys in effects.items() if _matches(key, keys)), "experiment"))
-        for key, text in _differences(_comparable(before), _comparable(after))
+        for key, text in _differences(comparable(before), comparable(after))
     ]
 
 
@@ -55,29 +56,11 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
     return changes
 
 
-def _comparable(config: Config) -> dict[str, Any]:
-    settings = config.model_dump(exclude={"output_dir"})
-    for key in ("train", "eval"):
-        settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
-    for reward in settings["rewards"]:
-        reward["function"] = (reward.get("function") or "").rpartition("/")[2]
-    return settings
-
-
 def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    old, new = dict(_flat(before)), dict(_flat(after))
+    old, new = dict(flat(before)), dict(flat(after))
     for key in old | new:
         if old.get(key) != new.get(key):
             yield key, f"{key}: {old.get(key)!r} in the run, {new.get(key)!r} now"
-
-
-def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    entries = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-    if isinstance(value, Mapping) or entries:
-        for key, item in enumerate(value) if entries else value.items():
-            yield from _flat(item, f"{prefix}{key}.")
-    else:
-        yield prefix.removesuffix("."), value
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:

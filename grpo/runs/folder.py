@@ -1,13 +1,10 @@
 """A run's folder, held by one run at a time. docs/runs.md describes the format."""
 
 import contextlib
-import fcntl
 import json
-import os
-import tempfile
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -15,11 +12,10 @@ from grpo.config.schema import Config
 from grpo.config.yaml_text import dump_yaml
 from grpo.errors import InputError
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
-from grpo.runs.durable import LEFTOVERS, remove_leftovers, write_text
+from grpo.runs.claiming import check_writable, is_empty, new_folder, take_lock
+from grpo.runs.durable import remove_leftovers, write_text
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import environment_secrets, hide_secrets, scrub
-
-LOCK = ".lock"
 
 
 class RunFolder:
@@ -39,14 +35,10 @@ class RunFolder:
     def __enter__(self) -> Self:
         if self.is_named and self.path.exists():
             self._check_content()
-        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-        try:
-            tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise InputError(f"output_dir: cannot write in {nearest}: {error.strerror}. Choose another.") from error
+        check_writable(self.path)
         if self.is_named and (self.path / "run.json").exists():
-            self._take_lock()
-            self.facts = _read_facts(self.path / "run.json")
+            self._lock = take_lock(self.path, self.notify)
+            self.facts = read_facts(self.path / "run.json")
             for folder in (self.path, self.checkpoints.folder):  # now, as they may be what fills the disk
                 remove_leftovers(folder)
         return self
@@ -58,10 +50,10 @@ class RunFolder:
     def begin(self, step: int, facts: dict[str, Any]) -> None:
         """Makes the folder that of a run which has done `step` steps."""
         if not self.is_named:
-            self._locate(_new_folder(self.path))
+            self._locate(new_folder(self.path))
         if not self._lock:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._take_lock()
+            self._lock = take_lock(self.path, self.notify)
             if (self.path / "run.json").exists():
                 raise InputError(f"output_dir: another run has just taken {self.path}. Choose another.")
         kept = {key: value for key, value in self.facts.items() if key not in ("ended", "error")}
@@ -76,6 +68,11 @@ class RunFolder:
     def update(self, **facts: Any) -> None:
         self.facts |= facts
         write_text(self.path / "run.json", json.dumps(self.facts, indent=2) + "\n")
+
+    def count_seconds(self, phase: str, since: float) -> None:
+        """For what lies between the steps. It adds up over resumes."""
+        spent = self.facts.get("seconds", {})
+        self.update(seconds=spent | {phase: round(spent.get(phase, 0) + time.perf_counter() - since, 3)})
 
     @contextlib.contextmanager
     def recording_outcome(self) -> Iterator[None]:
@@ -103,27 +100,13 @@ class RunFolder:
                     f"output_dir: {self.path} is in use, and a run is never overwritten. Choose another, or add "
                     "--resume to go on with that run."
                 )
-        elif not self.path.is_dir() or any(p.name != LOCK and not p.match(LEFTOVERS) for p in self.path.iterdir()):
+        elif not is_empty(self.path):
             raise InputError(
                 f"output_dir: {self.path} is in use, holds no run, and is never overwritten. Choose another."
             )
 
-    def _take_lock(self) -> None:
-        """The kernel releases it when this process ends, however it ends."""
-        lock = (self.path / LOCK).open("a")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            raise InputError(
-                f"output_dir: another run is writing to {self.path}. Stop it, or choose another."
-            ) from None
-        except OSError as error:
-            self.notify(f"{self.path} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
-        self._lock = lock
 
-
-def _read_facts(path: Path) -> dict[str, Any]:
+def read_facts(path: Path) -> dict[str, Any]:
     try:
         facts = json.loads(path.read_bytes())
         if (version := facts["format_version"]) <= FORMAT_VERSION:
@@ -131,16 +114,6 @@ def _read_facts(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not grpo's ({error!r}). Restore it, or start a new run.") from error
     raise InputError(f"{path.parent} has format version {version}, and this grpo reads {FORMAT_VERSION}. Upgrade it.")
-
-
-def _new_folder(parent: Path) -> Path:
-    stem = f"{datetime.now():%Y%m%d-%H%M%S}"
-    for attempt in count():
-        path = Path(os.path.abspath(parent), f"{stem}-{attempt}" if attempt else stem)
-        with contextlib.suppress(FileExistsError):
-            path.mkdir(parents=True)
-            break
-    return path
 
 
 def now() -> str:

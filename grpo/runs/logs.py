@@ -26,7 +26,7 @@ class Logs:
 
     def read(self, step: int, notify: Callable[[str], None]) -> list[int]:
         """Takes up the logs as far as `step`, and changes no file. Returns the steps that are missing."""
-        self.metrics, self.evaluations = (_read(self.folder / name, step, notify) for name in NAMES)
+        self.metrics, self.evaluations = (read_rows(self.folder / name, step, notify) for name in NAMES)
         return sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics})
 
     def drop_after(self, step: int) -> None:
@@ -98,7 +98,7 @@ def _finite(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: None if value is None or not math.isfinite(value) else value for name, value in metrics.items()}
 
 
-def _read(path: Path, last_step: int, notify: Callable[[str], None]) -> Rows:
+def read_rows(path: Path, last_step: float, notify: Callable[[str], None]) -> Rows:
     rows: Rows = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], start=1):
         try:

@@ -1,20 +1,16 @@
 """Deciding whether, and from where, a run goes on."""
 
-import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from grpo.config.problems import explain
-from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
 from grpo.runs.changes import Change, changed_facts, changed_settings
 from grpo.runs.folder import RunFolder, now
+from grpo.runs.saved_config import as_config
 from rewards.settings import OBJECT_MARK
 
 
@@ -23,7 +19,7 @@ class Resume:
 
     def __init__(self, folder: RunFolder, allow_changes: bool, notify: Callable[[str], None]) -> None:
         self.folder, self.allow_changes, self.notify = folder, allow_changes, notify
-        self.config, self.changes = _as_config(folder.settings), list[Change]()
+        self.config, self.changes = as_config(folder.settings), list[Change]()
         saved, metrics = folder.path / "config.yaml", folder.path / "metrics.jsonl"
         # A run that never finished a step has nothing to lose, and may start again with any settings.
         self.has_past = bool(folder.facts) and bool(
@@ -32,7 +28,7 @@ class Resume:
         if self.has_past:
             if not saved.is_file():
                 raise InputError(f"{saved} is missing, so the run's settings are unknown. Restore it.")
-            self._judge(changed_settings(_as_config(read_yaml(saved)), self.config))
+            self._judge(changed_settings(as_config(read_yaml(saved)), self.config))
         self.checkpoint = folder.checkpoints.newest_whole(notify) if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
         self.is_finished = self._is_finished()
@@ -65,13 +61,18 @@ class Resume:
         keys = {"model.name": "model_revision", "model.reference": "reference_revision"}
         return {key: facts[fact] for key, fact in keys.items() if facts.get(fact) and key not in changed}
 
-    def begin(self, facts: dict[str, Any]) -> None:
+    def compare(self, facts: dict[str, Any]) -> None:
         """`facts` are those for run.json, which are known only once the model and the data have been read."""
         if self.has_past:
             self._judge(changed_facts({key: self.folder.facts.get(key) for key in facts}, facts))
             self._check_shapes(facts)
+
+    def begin(self, facts: dict[str, Any]) -> None:
+        self.compare(facts)
+        if self.has_past:
             self._report()
             entry = {"at": now(), "step": self.step, "changes": [change.text for change in self.changes]}
+            entry["altered"] = self.step > 0 and any(change.effect == "experiment" for change in self.changes)
             facts = facts | {"resumes": [*self.folder.facts.get("resumes", []), entry]}
         self.folder.begin(self.step, facts)
 
@@ -106,26 +107,14 @@ def _sizes(model: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in model.glob("*.safetensors")}
 
 
-def _as_config(settings: Any) -> Config:
-    """So that a key which an older release did not save has its default. A Python object is known by its name."""
-    try:
-        rewards = [
-            reward | {"function": "object:" + re.sub(r"^(?=\d)|\W", "_", reward["function"].rpartition(":")[2])}
-            if str(reward.get("function")).startswith(OBJECT_MARK)
-            else reward
-            for reward in settings["rewards"]
-        ]
-        return Config.model_validate(settings | {"rewards": rewards})
-    except ValidationError as error:
-        raise InputError(f"The run's config.yaml is not valid:\n{explain(error)}") from None
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"The run's config.yaml is damaged ({error!r}). Restore it.") from error
+def program() -> str:
+    beside_python = Path(sys.executable).with_name("grpo")
+    return str(beside_python) if beside_python.exists() else "grpo"
 
 
 def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> str:
     """From the run's own config.yaml, which works in any folder, unless that had to leave something out."""
-    program = Path(sys.executable).with_name("grpo")
-    start = [str(program) if program.exists() else "grpo", "train"]
+    start = [program(), "train"]
     end = [f"output_dir={folder.path}", "--resume"]
     has_objects = any(str(reward.get("function")).startswith(OBJECT_MARK) for reward in folder.settings["rewards"])
     if has_objects or (folder.hides_secrets and not isinstance(source, str | Path)):

@@ -1,12 +1,14 @@
 """When a run saves, and which checkpoints it keeps."""
 
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from grpo.errors import InputError
 from grpo.plan import Plan
 from grpo.runs.checkpoints import RunState
+from grpo.runs.claiming import nearest_existing
 from grpo.runs.durable import whole_folder
 from grpo.runs.folder import RunFolder
 from rollout_workers.actor import Actor
@@ -20,8 +22,10 @@ class Saver:
     def save(self, state: RunState) -> None:
         """Unless that step has a checkpoint already. Older ones go only when this one is whole."""
         if state.step and state.step not in self.checkpoints.steps():
+            start = time.perf_counter()
             self.folder.logs.flush()
             self.checkpoints.save(state, self._write)
+            self.folder.count_seconds("save", start)
         self.checkpoints.prune(self.settings.keep, self._best(self.checkpoints.steps()))
 
     def keep_if_best(self, state: RunState) -> None:
@@ -53,7 +57,7 @@ def check_disk(plan: Plan, folder: RunFolder, notify: Callable[[str], None]) -> 
     saves = config.train.steps // (config.checkpoint.every or config.train.steps + 1) + 1
     most = min(config.checkpoint.keep + 1, saves) + bool(config.checkpoint.keep_best)
     needed = max(most - len(folder.checkpoints.steps()), 1) * each + model
-    free = shutil.disk_usage(next(path for path in (folder.path, *folder.path.parents) if path.exists())).free
+    free = shutil.disk_usage(nearest_existing(folder.path)).free
     sizes = f"{folder.path} has {free / 1e9:.3g} GB free, and a checkpoint takes {each / 1e9:.3g} GB"
     if free < each and not folder.checkpoints.steps():  # or else pruning may make room
         raise InputError(f"output_dir: {sizes}. Free some space, or choose another folder.")

@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -66,20 +68,19 @@ def outcome(folder):
     }
 
 
-def temporary_files():
-    return {*Path("/tmp").glob(f"{PREFIX}*"), *Path("/dev/shm").glob("*")}
-
-
 class Run:
     """`grpo train --resume` into `folder`/run. At the end of the block it must have left nothing behind."""
 
-    def __init__(self, config, folder, *overrides, wrap=()):
+    def __init__(self, config, folder, *overrides, wrap=(), verb="train"):
         folder.mkdir(exist_ok=True)
-        self.folder, self.path, self.seen, self.files = folder, folder / "run", set(), temporary_files()
-        command = [*wrap, GRPO, "train", str(config), f"output_dir={self.path}", *overrides, "--resume"]
+        self.folder, self.path, self.seen = folder, folder / "run", set()
+        # A temporary folder of its own, as other tests may be running. Ray needs a short path.
+        self.temporary, self.shared = Path(tempfile.mkdtemp(prefix="t", dir="/tmp")), set(Path("/dev/shm").iterdir())
+        environment = os.environ | {"TMPDIR": str(self.temporary)}
+        command = [*wrap, GRPO, verb, str(config), f"output_dir={self.path}", *overrides, "--resume"]
         with (folder / "stderr").open("w") as errors:
             self.process = subprocess.Popen(
-                command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True
+                command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True
             )
         self.driver = psutil.Process(self.process.pid)
 
@@ -92,9 +93,10 @@ class Run:
         alive = left_alive(self.seen)
         for process in alive:
             process.kill()
+        left = [*self.temporary.glob(f"{PREFIX}*"), *(set(Path("/dev/shm").iterdir()) - self.shared)]
+        shutil.rmtree(self.temporary, ignore_errors=True)
         if not failure:
-            assert alive == []
-            assert temporary_files() <= self.files
+            assert (alive, left) == ([], [])
 
     @property
     def stderr(self):

@@ -1,0 +1,1 @@
+"""`grpo ablate`: a spec becomes ordinary runs, which end in a report."""

@@ -1,0 +1,97 @@
+"""Trying every run before the first starts, and finding how many fit on the machine at once."""
+
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from grpo.errors import InputError, public_errors
+from grpo.experiments.ablation.folder import AblationFolder
+from grpo.experiments.ablation.runs import PlannedRun
+from grpo.placement import usable_cores
+from grpo.plan import Plan, make_plan
+from grpo.processes import engine_key, object_store_bytes
+from grpo.runs.claiming import nearest_existing
+from grpo.runs.facts import run_facts
+from grpo.runs.folder import RunFolder
+from grpo.runs.resume import Resume
+from rewards.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Needs:
+    engines: tuple[object, ...]
+    cores: int
+    gpus: float
+    memory: float  # on a CPU, roughly
+    object_store: int
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    run: PlannedRun
+    steps_done: int
+    is_finished: bool
+    needs: Needs | None  # unknown in a dry run, which fetches no weights
+
+
+def check_runs(
+    runs: Sequence[PlannedRun], home: AblationFolder, allow_changes: bool, dry: bool, notify: Callable[[str], None]
+) -> list[Job]:
+    jobs, tried = [], dict[object, Needs | None]()
+    for run in runs:
+        try:
+            config = run.placed_in(home.path)
+            with public_errors(), RunFolder(config, True, notify) as folder:
+                past = Resume(folder, allow_changes, notify)
+                revisions = past.pinned_revisions()
+                if (key := (run.arm, *revisions.items())) not in tried:  # nothing in a plan depends on the seed
+                    with Scorer(config.rewards, notify) as scorer:
+                        plan = make_plan(config, scorer, notify, training=True, revisions=revisions)
+                        tried[key] = None if dry else _needs(plan)
+                if needs := tried[key]:
+                    past.compare(needs.facts)  # a finished run's too, or new seeds would join it on other data
+        except InputError as error:
+            raise InputError(f"In the run {run.title}:\n{error}") from None
+        jobs.append(Job(run, past.step, past.is_finished, needs))
+    return jobs
+
+
+def _needs(plan: Plan) -> Needs:
+    for model in plan.models:
+        model.fetch_weights()
+    workers, learner, worker = plan.config.rollout.workers, plan.placement.learner, plan.placement.worker
+    facts = run_facts(plan)
+    return Needs(
+        engines=engine_key(plan),
+        cores=max(learner.threads, workers * worker.threads),
+        gpus=learner.gpus + workers * worker.gpus,
+        # In float32: five copies in the learner, two in transit and one in each worker, and the processes themselves.
+        memory=4 * facts["parameters"] * (7 + workers) + (2 + 1.5 * workers) * 1e9,
+        object_store=object_store_bytes(plan),
+        facts=facts,
+    )
+
+
+def count_lanes(needs: Sequence[Needs], wanted: int | None) -> int:
+    """A run keeps the threads that its config gives it, as fewer would change its last bits."""
+    if gpus := max(need.gpus for need in needs):
+        room = int(torch.cuda.device_count() // math.ceil(gpus))
+        if wanted and min(wanted, len(needs)) > room:
+            raise InputError(f"parallel: each run takes {gpus:g} GPUs, so this machine has room for {room}. Lower it.")
+    else:
+        by_memory = psutil.virtual_memory().available // max(need.memory for need in needs)
+        room = int(min(usable_cores() // max(need.cores for need in needs), by_memory))
+    return max(1, min(wanted or room, len(needs)))
+
+
+def note_disk(needs: Sequence[Needs], home: AblationFolder, keep: bool, notify: Callable[[str], None]) -> None:
+    needed = sum(4 * need.facts["parameters"] * (4 if keep else 1) for need in needs)
+    if (free := shutil.disk_usage(nearest_existing(home.path)).free) < needed:
+        fix = "Free some space" + ", or set keep_checkpoints=false" * keep
+        notify(f"the runs will leave at least {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free. {fix}.")

@@ -1,0 +1,67 @@
+"""`grpo ablate`, from the command line to the report."""
+
+import functools
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from grpo.errors import InputError, public_errors
+from grpo.experiments.ablation.folder import AblationFolder
+from grpo.experiments.ablation.runs import plan_runs
+from grpo.experiments.ablation.spec import load_spec
+from grpo.experiments.report.fairness import fairness_notes
+from grpo.interrupts import Interrupts
+from grpo.runs.resume import program
+from grpo.terminal import columns, say, warn
+
+if TYPE_CHECKING:
+    from grpo.experiments.ablation.checks import Job
+
+
+def run_ablation(
+    source: str, overrides: Sequence[str], resume: bool, allow_changes: bool, dry: bool
+) -> tuple[list[str], bool]:
+    """The lines for stdout, and whether no run failed."""
+    if allow_changes and not resume:
+        raise InputError("--allow-changes is for an ablation that is resumed. Add --resume, or remove it.")
+    spec, once = load_spec(source, overrides), functools.cache(warn)
+    runs, keep = plan_runs(spec, once), spec.settings.keep_checkpoints
+    with Interrupts() as interrupts, public_errors(), AblationFolder(spec.name, spec.output_dir, resume, warn) as home:
+        from grpo.experiments.ablation.checks import check_runs, count_lanes, note_disk
+        from grpo.experiments.ablation.lanes import Lanes
+        from grpo.experiments.report.command import write_report
+        from grpo.experiments.report.study import read_study
+
+        say(f"Checking {len(runs)} runs.")
+        jobs = check_runs(runs, home, allow_changes, dry, once)
+        for note in fairness_notes({run.arm: run.config for run in runs}):
+            warn(note)
+        if dry:
+            return columns([["arm", "seed", "folder", "state"], *map(_listed, jobs)]), True
+        todo = [job for job in jobs if not job.is_finished]
+        needs = [job.needs for job in todo if job.needs]
+        lanes = count_lanes(needs, spec.settings.parallel) if todo else 0
+        note_disk(needs, home, keep, warn)
+        home.begin(runs)
+        rest = [override for override in overrides if not override.startswith("output_dir=")]
+        again = shlex.join([program(), "ablate", source, *rest, f"output_dir={home.path}", "--resume"])
+        advice = f"To resume: cd {shlex.quote(str(Path.cwd()))} && {again}"
+        try:
+            if todo:
+                say(f"{len(todo)} of {len(runs)} runs to do, {lanes} at a time, in {home.path}\n{advice}")
+                Lanes(todo, home, allow_changes, keep).run(lanes, interrupts)
+            study = read_study([home.path], warn)
+            lines = write_report(study, home.path / "report.html", home.path)
+        except BaseException as error:
+            error.add_note(advice)
+            raise
+    if failed := sum(run.status == "failed" for run in study.runs):
+        say(f"error: {failed} of {len(runs)} runs failed. {advice}", style="red")
+    return lines, not failed
+
+
+def _listed(job: "Job") -> list[str]:
+    steps = job.run.config.train.steps
+    state = f"{steps - job.steps_done} of {steps} steps to do"
+    return [job.run.arm, str(job.run.seed), job.run.path, "finished" if job.is_finished else state]

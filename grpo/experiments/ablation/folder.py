@@ -1,0 +1,76 @@
+"""An ablation's folder, and ablation.json, which lists its runs."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any, Self
+
+from grpo.errors import InputError
+from grpo.experiments.ablation.runs import PlannedRun
+from grpo.runs.checkpoints import FORMAT_VERSION
+from grpo.runs.claiming import check_writable, is_empty, new_folder, take_lock
+from grpo.runs.durable import remove_leftovers, write_text
+from grpo.runs.folder import read_facts
+
+MANIFEST = "ablation.json"
+
+
+class AblationFolder:
+    """A context manager. Nothing is created before `begin`."""
+
+    def __init__(self, name: str, path: Path | None, resume: bool, notify: Callable[[str], None]) -> None:
+        if resume and not path:
+            raise InputError("--resume needs an output_dir, to know which ablation to go on with. Set one.")
+        self.name, self.is_named, self.resume, self.notify = name, bool(path), resume, notify
+        self.path = path or Path("runs", f"{name}-DATE").absolute()
+        self.has_past = self.is_named and (self.path / MANIFEST).exists()
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._lock: IO[str] | None = None
+        self._writing = threading.Lock()
+
+    def __enter__(self) -> Self:
+        if self.has_past and not self.resume:
+            raise InputError(
+                f"output_dir: {self.path} holds an ablation, which is never overwritten. Choose another, or add "
+                "--resume to run what it lacks."
+            )
+        if self.is_named and not self.has_past and self.path.exists() and not is_empty(self.path):
+            raise InputError(f"output_dir: {self.path} is in use, and holds no ablation. Choose another.")
+        check_writable(self.path)
+        if self.has_past:
+            self._lock = take_lock(self.path, self.notify)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def begin(self, runs: Sequence[PlannedRun]) -> None:
+        if self.has_past:
+            earlier = {entry["path"] for entry in read_facts(self.path / MANIFEST)["runs"]}
+            if dropped := [
+                path for path in sorted(earlier - {run.path for run in runs}) if (self.path / path).exists()
+            ]:
+                self.notify(f"no longer in the spec, so left on disk and out of the report: {', '.join(dropped)}.")
+        else:
+            self.path = self.path if self.is_named else new_folder(self.path.parent, f"{self.name}-")
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = take_lock(self.path, self.notify)
+            if (self.path / MANIFEST).exists():
+                raise InputError(f"output_dir: another ablation has just taken {self.path}. Choose another.")
+        remove_leftovers(self.path)
+        for run in runs:
+            entry = {"arm": run.arm, "grid": run.point, "baseline": run.baseline, "seed": run.seed, "path": run.path}
+            self._entries[run.path] = entry | {"steps": run.config.train.steps, "error": None}
+        self._write()
+
+    def record_failure(self, run: PlannedRun, error: str) -> None:
+        """Here, as a run can fail before it has a folder."""
+        self._entries[run.path]["error"] = error
+        self._write()
+
+    def _write(self) -> None:
+        with self._writing:
+            content = {"format_version": FORMAT_VERSION, "name": self.name, "runs": list(self._entries.values())}
+            write_text(self.path / MANIFEST, json.dumps(content, indent=2, default=str) + "\n")

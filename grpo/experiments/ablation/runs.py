@@ -1,0 +1,146 @@
+"""From a spec to one config for each arm, grid point and seed."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo.config.keys import all_keys, section_type
+from grpo.config.loading import overridden, read_settings, validate
+from grpo.config.schema import Config
+from grpo.errors import InputError
+from grpo.experiments.ablation.spec import Overrides, Spec
+
+EVAL_SAMPLES = 4
+RESERVED = {"train.seed": "Use `seeds`", "output_dir": "Set it for the whole ablation"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An arm at one point of the grid. The report treats each as an arm of its own."""
+
+    name: str
+    arm: str
+    point: Overrides
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    arm: str  # a variant's name
+    baseline: str | None
+    point: Overrides
+    config: Config  # without output_dir
+
+    @property
+    def seed(self) -> int:
+        return self.config.train.seed
+
+    @property
+    def title(self) -> str:
+        return f"{self.arm}, seed {self.seed}"
+
+    @property
+    def path(self) -> str:
+        return f"runs/{_folder_name(self.arm)}/seed-{self.seed}"
+
+    def placed_in(self, folder: Path) -> Config:
+        logging = self.config.logging
+        if logging.wandb:
+            names = {"group": logging.group or folder.name, "name": logging.name or self.title}
+            logging = logging.model_copy(update=names)
+        return self.config.model_copy(update={"output_dir": str(folder / self.path), "logging": logging})
+
+
+def plan_runs(spec: Spec, notify: Callable[[str], None]) -> list[PlannedRun]:
+    """Seed by seed, so that an ablation which is stopped early has pairs to compare."""
+    base = spec.settings.base
+    if isinstance(base, str) and (spec.home_of("base") / Path(base).expanduser()).is_file():
+        base = str(spec.home_of("base") / Path(base).expanduser())
+    shared = read_settings(base) if isinstance(base, str) else overridden(base, {}, spec.folder)
+    shared = _apply(spec, shared | {"output_dir": None}, "overrides", spec.settings.overrides)
+    variants = [variant for arm in spec.settings.arms for variant in _variants(spec, arm, shared, notify)]
+    folders = [_folder_name(variant.name).lower() for variant in variants]
+    if clash := [v.name for v, folder in zip(variants, folders, strict=True) if folders.count(folder) > 1]:
+        raise InputError(f"arms: {clash[0]!r} and {clash[1]!r} would share a folder on some disks. Rename one.")
+    first, runs = _validated(variants[0], {}), []
+    for seed, variant in itertools.product(spec.settings.seeds, variants):
+        config = _validated(variant, _yardsticks(spec, _validated(variant, {}), first) | {"train.seed": seed})
+        runs.append(PlannedRun(variant.name, _baseline(spec, variant, variants), variant.point, config))
+    return runs
+
+
+def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[str], None]) -> Iterator[Variant]:
+    own = dict(_dotted(spec.settings.arms[arm]))
+    settings = _apply(spec, shared, f"arms.{arm}", own)
+    grid = {key: values for key, values in spec.settings.grid.items() if key not in own}
+    for key in (key for key in own | grid if f"overrides.{key}" in spec.typed):
+        notify(f"{key} on the command line has no effect on {arm}, as the {'arm' if key in own else 'grid'} sets it.")
+    leaves = [key.rpartition(".")[2] for key in spec.settings.grid]
+    labels = {
+        key: leaf if leaves.count(leaf) == 1 else key for key, leaf in zip(spec.settings.grid, leaves, strict=True)
+    }
+    for values in itertools.product(*grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        parts = [f"{labels[key]}={v if isinstance(v, str) else json.dumps(v, default=str)}" for key, v in point.items()]
+        yield Variant(",".join([arm, *parts]), arm, point, _apply(spec, settings, "grid", point))
+
+
+def _apply(spec: Spec, settings: dict[str, Any], place: str, overrides: Overrides) -> dict[str, Any]:
+    for key, value in _dotted(overrides):
+        if key in RESERVED:
+            raise InputError(f"{place}: {key} is the ablation's to set. {RESERVED[key]}.")
+        try:
+            settings = overridden(settings, {key: value}, spec.home_of(f"{place}.{key}"))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+    return settings
+
+
+def _dotted(overrides: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A section that is written nested changes the keys that it names, and keeps the others."""
+    for name, value in overrides.items():
+        field = all_keys().get(key := f"{prefix}{name}")
+        if isinstance(value, dict) and field and section_type(field) is field.annotation:
+            yield from _dotted(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _validated(variant: Variant, more: Overrides) -> Config:
+    try:
+        return validate(overridden(variant.settings, more, Path.cwd()) if more else variant.settings)
+    except InputError as error:
+        raise InputError(f"In the arm {variant.name}:\n{error}") from None
+
+
+def _yardsticks(spec: Spec, config: Config, first: Config) -> Overrides:
+    """What makes the arms' measurements the same. An evaluation would otherwise sample as its own arm does."""
+    settings: Overrides = {}
+    for key in ("temperature", "max_new_tokens"):
+        found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
+        settings[f"eval.{key}"] = next(value for value in found if value is not None)
+    if "samples" not in config.eval.model_fields_set and settings["eval.temperature"]:
+        settings["eval.samples"] = EVAL_SAMPLES
+    # A run's config.yaml, as a base, spells these two out. Only the spec itself can turn them off.
+    wanted = {"eval.drift": True, "algorithm.kl.measure": config.algorithm.kl.measure.replace("auto", "estimates")}
+    layers = (spec.settings.overrides, spec.settings.grid, *spec.settings.arms.values())
+    given = {key for layer in layers for key, _ in _dotted(layer)}
+    return settings | {key: value for key, value in wanted.items() if key not in given}
+
+
+def _baseline(spec: Spec, variant: Variant, variants: list[Variant]) -> str | None:
+    """The baseline arm at the same point of the grid. That arm's own variants are compared with its first."""
+    ours = [other for other in variants if other.arm == (spec.settings.baseline or variants[0].arm)]
+    alike = (other for other in ours if all(variant.point.get(key, v) == v for key, v in other.point.items()))
+    chosen = ours[0] if variant.arm == ours[0].arm else next(alike)
+    return None if chosen is variant else chosen.name
+
+
+def _folder_name(name: str) -> str:
+    safe = re.sub(r"^[^A-Za-z0-9]|[^A-Za-z0-9_.,=+-]", "_", name)[:80]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"

@@ -1,0 +1,137 @@
+"""An ablation's spec: a YAML file or a shipped one's name, with overrides."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
+
+from grpo.config.loading import RECIPES, parse_overrides
+from grpo.config.problems import nearest
+from grpo.config.yaml_text import read_yaml
+from grpo.errors import InputError
+from grpo.section import Section
+
+SPECS = RECIPES / "ablations"
+Overrides = dict[str, Any]
+
+
+class SpecSettings(Section):
+    base: str | dict[str, Any] = Field(description="A recipe's name, a config file, or a config written out.")
+    overrides: Overrides = Field({}, description="Dotted keys and values, for every run.")
+    arms: dict[str, Overrides] = Field({"base": {}}, min_length=1, description="Each name has its dotted overrides.")
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
+        {}, description="Each dotted key has a list, as in {algorithm.kl.beta: [0.01, 0.1]}."
+    )
+    seeds: list[Annotated[int, Field(ge=0)]] = Field([0, 1, 2], min_length=1, description="A list, as in [0, 1, 2].")
+    baseline: str | None = Field(None, description="The arm that the others are compared with.")
+    output_dir: str | None = Field(None, min_length=1, description="A folder.")
+    parallel: int | None = Field(None, ge=1, description="How many runs go side by side.")
+    keep_checkpoints: bool = Field(True, description="Whether a finished run keeps its checkpoints.")
+
+    @field_validator("overrides", "grid", mode="before")
+    @classmethod
+    def _left_empty(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @field_validator("arms", mode="before")
+    @classmethod
+    def _named(cls, arms: Any) -> Any:
+        if not isinstance(arms, dict):
+            return arms
+        if odd := [name for name in arms if name is None or isinstance(name, bool) or not str(name).strip()]:
+            raise ValueError(f"YAML read a name as {odd[0]!r}. Put it in quotes, or choose another")
+        return {str(name): {} if overrides is None else overrides for name, overrides in arms.items()}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.baseline not in (None, *self.arms):
+            raise ValueError(f"baseline: {self.baseline!r} is not an arm. There are: {', '.join(self.arms)}")
+        for key, values in {"seeds": self.seeds, **{f"grid.{k}": v for k, v in self.grid.items()}}.items():
+            if twice := [value for place, value in enumerate(values) if value in values[:place]]:
+                raise ValueError(f"{key}: {twice[0]!r} is there twice, and would give the same run. Keep one")
+        return self
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    folder: Path
+    settings: SpecSettings
+    typed: frozenset[str]  # what the command line set, as `arms.NAME.KEY`, `overrides.KEY`, `base` and so on
+
+    def home_of(self, key: str) -> Path:
+        """What a relative path under that key is relative to."""
+        return Path.cwd() if any(f"{key}.".startswith(f"{typed}.") for typed in self.typed) else self.folder
+
+    @property
+    def output_dir(self) -> Path | None:
+        given = self.settings.output_dir
+        return Path(os.path.abspath(self.home_of("output_dir") / os.path.expanduser(given))) if given else None
+
+
+def spec_names() -> list[str]:
+    return sorted(path.stem for path in SPECS.glob("*.yaml"))
+
+
+def load_spec(source: str, overrides: Iterable[str] = ()) -> Spec:
+    names = spec_names()
+    if not Path(source).is_file() and source not in names:
+        raise InputError(f"{source} is neither a spec file nor a shipped ablation. There are: {', '.join(names)}.")
+    path = Path(source).absolute() if Path(source).is_file() else SPECS / f"{source}.yaml"
+    raw = read_yaml(path)
+    if not isinstance(raw, dict) or "base" not in raw:
+        raise InputError(f"{path} is not an ablation's spec, which needs `base` and has `arms`. See docs/ablations.md.")
+    typed = [_override(raw, text) for text in overrides]
+    if twice := [key for key in typed if typed.count(key) > 1]:
+        raise InputError(f"{twice[0].removeprefix('overrides.')} is overridden twice. Keep one.")
+    try:
+        return Spec(path.stem, path.parent, SpecSettings.model_validate(raw), frozenset(typed))
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _override(raw: dict[str, Any], text: str) -> str:
+    """Sets a key of the spec, or else a config key for every run. Returns its place in the spec."""
+    arms = raw.get("arms") if isinstance(raw.get("arms"), dict) else {}
+    first, rest = text.partition("=")[0].partition(".")[0], text.partition(".")[2]
+    if first in ("base", "baseline") and text.startswith(f"{first}="):
+        raw[first] = text.partition("=")[2]
+        return first
+    if first in SpecSettings.model_fields and not text.startswith(f"{first}."):
+        raw |= parse_overrides([text])
+        return first
+    if first == "arms":
+        known = [str(name) for name in arms or {} if rest.startswith(f"{name}.")]  # which may hold dots
+        name, dot, _ = rest.partition("=")[0].partition(".")
+        name = max(known, key=len, default=name)
+        parents, text = (["arms", name], rest[len(name) + 1 :]) if known or dot else (["arms"], rest)
+    elif first == "grid":  # its value is a list, even for a key that holds text
+        parents, text = ["grid"], rest.replace("=", ".values=", 1)
+    else:
+        parents, text = ["overrides"], rest if first in ("base", "overrides") else text
+    ((key, value),) = parse_overrides([text]).items()
+    key, node = key.removesuffix(".values") if first == "grid" else key, raw
+    for parent in parents:
+        slot = next((name for name in node if str(name) == parent), parent)
+        if not isinstance(node.get(slot) or {}, dict):
+            raise InputError(f"{parent}: must hold keys and values, but is {node[slot]!r}.")
+        node[slot] = node = dict(node.get(slot) or {})  # a copy, as YAML aliases share theirs
+    if first != "grid":
+        node.pop(key, None)  # so that it is applied last
+    node[key] = value
+    return ".".join([*parents, key])
+
+
+def _explain(problem: ErrorDetails) -> str:
+    first, key = str(problem["loc"][0]) if problem["loc"] else "", ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        closest = nearest(key, SpecSettings.model_fields)
+        return f"{key}: unknown key. The nearest is {closest}. Settings for every run go under `overrides`."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
+    hint = field.description if (field := SpecSettings.model_fields.get(first)) else ""
+    return f"{key}: {problem['msg'].replace('Input ', '', 1)}, but is {problem['input']!r}. {hint}"

@@ -1,0 +1,1 @@
+"""`grpo report`: runs become statistics, figures, tables and one page."""

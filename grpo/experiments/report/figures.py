@@ -1,0 +1,137 @@
+"""The report's figures."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from grpo.experiments.report.measures import PHASES, TRAINING, Curve, curve, held_out_titles, seconds
+from grpo.experiments.report.statistics import Estimate
+from grpo.experiments.report.study import Arm, Study
+from grpo.terminal import printable
+
+# Okabe and Ito's colours, which stay apart for the colour-blind.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES, MARKERS = ("-", "--", "-."), "os^Dv<>"
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # an arm's name is text
+    "svg.fonttype": "none",  # and stays text, for an editor or a browser's fonts
+    "svg.hashsalt": "grpo",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "font.size": 10,
+}
+
+
+def save_figures(study: Study, folder: Path) -> list[str]:
+    """Returns the names of those that there is something to draw for."""
+    folder.mkdir(exist_ok=True)
+    saved = []
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the PNG shows a box, and the SVG the letter
+        for name, figure in _figures(study):
+            for suffix, options in (("svg", {"metadata": {"Date": None, "Creator": None}}), ("png", {"dpi": 200})):
+                path, more = folder / f"{name}.{suffix}", dict[str, Any](options)
+                figure.savefig(path, bbox_inches="tight", **more) if figure else path.unlink(missing_ok=True)
+            saved += [name] * bool(figure)
+    return saved
+
+
+def _figures(study: Study) -> Iterator[tuple[str, Figure | None]]:
+    held_out = held_out_titles(study.runs)
+    yield "reward-against-kl", _reward_against_kl(study, "kl/per_sequence" in held_out)
+    yield "training", _curves(study, "metrics", TRAINING)
+    yield "held-out", _curves(study, "evaluations", held_out)
+    yield "time", _time([arm for arm in study.arms if arm.counted])
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % len(COLOURS)], "linestyle": DASHES[number // len(COLOURS) % len(DASHES)]}
+
+
+def _legend(figure: Figure, study: Study, across: int, markers: bool = False) -> Figure:
+    numbers = range(len(study.arms))
+    lines = [Line2D([], [], marker=MARKERS[n % len(MARKERS)] if markers else None, **_style(n)) for n in numbers]
+    names = [f"{printable(arm.name)} (n = {len(arm.counted)})" for arm in study.arms]
+    ncols = max(1, min(len(names), across // (max(map(len, names)) + 8)))
+    figure.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
+    return figure
+
+
+def _curves(study: Study, log: str, titles: dict[str, str]) -> Figure | None:
+    if not any(getattr(run, log) for run in study.runs):
+        return None
+    across = 3 if len(titles) <= 6 else 4
+    down = math.ceil(len(titles) / across)
+    figure = Figure(figsize=(11, 2.8 * down), layout="constrained")
+    for place, (key, title) in enumerate(titles.items(), start=1):
+        axes = figure.add_subplot(down, across, place, title=title, xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        for number, arm in enumerate(study.arms):
+            _band(axes, curve([getattr(run, log) for run in arm.counted], key), _style(number))
+            for run in (run for run in arm.runs if run not in arm.counted):
+                _band(axes, curve([getattr(run, log)], key), _style(number) | {"linestyle": ":", "linewidth": 0.8})
+        if not axes.lines:
+            axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
+        elif key != "reward/mean":  # an interval can reach below what is possible
+            axes.set_ylim(bottom=max(axes.get_ylim()[0], -0.02 * axes.get_ylim()[1]))
+    return _legend(figure, study, across=130)
+
+
+def _band(axes: Axes, points: Curve, style: dict[str, Any]) -> None:
+    if points:
+        steps, values = list(points), list(points.values())
+        axes.plot(steps, [value.mean for value in values], marker="." if len(steps) <= 12 else None, **style)
+        low, high = ([math.nan if e.high is None else getattr(e, end) for e in values] for end in ("low", "high"))
+        axes.fill_between(steps, low, high, color=style["color"], alpha=0.13, linewidth=0)
+
+
+def _reward_against_kl(study: Study, held_out: bool) -> Figure | None:
+    log, key, samples = (
+        ("evaluations", "kl/per_sequence", "held-out") if held_out else ("metrics", "kl/mean", "training")
+    )
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    unit = "sequence" if held_out else "token"
+    axes = figure.add_subplot(xlabel=f"KL to the reference (nats per {unit})", ylabel=f"{samples} reward")
+    for number, arm in enumerate(study.arms):
+        logs, style, marker = [getattr(run, log) for run in arm.counted], _style(number), MARKERS[number % len(MARKERS)]
+        kl, reward = curve(logs, key), curve(logs, "reward/mean")
+        if not (steps := [step for step in kl if step in reward]):
+            continue
+        axes.plot([kl[s].mean for s in steps], [reward[s].mean for s in steps], marker=".", alpha=0.6, **style)
+        x, y = kl[steps[-1]], reward[steps[-1]]
+        axes.errorbar(x.mean, y.mean, _margin(y), _margin(x), marker=marker, markersize=7, capsize=3, **style)
+        for last in (rows[-1] for rows in logs if held_out and rows and len(logs) > 1):
+            if last.get(key) is not None and last["reward/mean"] is not None:
+                axes.plot(last[key], last["reward/mean"], marker, markersize=4, fillstyle="none", color=style["color"])
+    return _legend(figure, study, across=85, markers=True) if axes.lines else None
+
+
+def _margin(value: Estimate) -> float | None:
+    return None if value.high is None else value.high - value.mean
+
+
+def _time(arms: list[Arm]) -> Figure | None:
+    if not arms:
+        return None
+    figure = Figure(figsize=(9, 1.2 + 0.35 * len(arms)), layout="constrained")
+    axes, spent, left = figure.add_subplot(xlabel="seconds a run"), list(map(seconds, arms)), [0.0] * len(arms)
+    for phase, colour in zip(PHASES, ("#999999", *COLOURS), strict=False):
+        axes.barh(range(len(arms)), [times[phase] for times in spent], left=left, color=colour, label=phase)
+        left = [before + times[phase] for before, times in zip(left, spent, strict=True)]
+    axes.set_yticks(range(len(arms)), [printable(arm.name) for arm in arms])
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    figure.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=len(PHASES))
+    return figure

@@ -1,0 +1,134 @@
+"""Reading runs, also ones in progress, and grouping them into arms. Nothing here writes or locks."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpo.config.schema import Config
+from grpo.config.yaml_text import read_yaml
+from grpo.errors import InputError
+from grpo.experiments.ablation.folder import MANIFEST
+from grpo.experiments.report.differences import differences, experiment
+from grpo.runs.folder import read_facts
+from grpo.runs.logs import NAMES, Rows, read_rows
+from grpo.runs.saved_config import as_config
+
+
+@dataclass(eq=False)
+class Run:
+    folder: Path
+    label: str  # its path, as it is shown
+    seed: int = 0
+    status: str = "not started"  # or finished, failed, interrupted, or unfinished: in progress or killed
+    error: str | None = None
+    config: Config | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    metrics: Rows = field(default_factory=list)
+    evaluations: Rows = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Arm:
+    name: str
+    baseline: str | None
+    grid: dict[str, Any] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def counted(self) -> list[Run]:
+        """The finished runs. While there is none, those that are under way."""
+        return self.finished or [r for r in self.runs if r.status != "failed" and (r.metrics or r.evaluations)]
+
+    @property
+    def config(self) -> Config | None:
+        return next((run.config for run in self.counted + self.runs if run.config), None)
+
+
+@dataclass(eq=False)
+class Study:
+    name: str
+    arms: list[Arm]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for arm in self.arms for run in arm.runs]
+
+    @property
+    def configs(self) -> dict[str, Config]:
+        return {arm.name: arm.config for arm in self.arms if arm.config}
+
+
+def read_study(paths: Sequence[Path], notify: Callable[[str], None]) -> Study:
+    """Each path is a run or an ablation."""
+    paths = list({path.resolve(): path for path in paths}.values())
+    for path in paths:
+        if not any((path / name).is_file() for name in ("run.json", MANIFEST)):
+            hint = f" For the runs inside it, write {path}/*." * any(path.glob("*/run.json"))
+            raise InputError(f"{path} is not a run or an ablation: it has no run.json or {MANIFEST}.{hint}")
+    ablations, arms = [path for path in paths if (path / MANIFEST).is_file()], []
+    for path in ablations:
+        arms += _read_ablation(path, f"{path}/" * (len(paths) > 1), notify)
+    alone = [_read_run(path, str(path), notify) for path in paths if path not in ablations]
+    arms += _group(alone, arms[0].name if arms else None)
+    name = read_facts(paths[0] / MANIFEST)["name"] if len(paths) == 1 and ablations else None
+    return Study(name or ", ".join(path.resolve().name for path in paths[:3]) + ", …" * (len(paths) > 3), arms)
+
+
+def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
+    if not (folder / "run.json").is_file() or not (folder / "config.yaml").is_file():
+        return Run(folder, label)
+    facts = read_facts(folder / "run.json")
+    try:
+        config = as_config(read_yaml(folder / "config.yaml"))
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    metrics, evaluations = (read_rows(folder / name, math.inf, notify) for name in NAMES)
+    status = facts["status"].replace("running", "unfinished")
+    return Run(folder, label, config.train.seed, status, facts.get("error"), config, facts, metrics, evaluations)
+
+
+def _read_ablation(folder: Path, prefix: str, notify: Callable[[str], None]) -> list[Arm]:
+    arms: dict[str, Arm] = {}
+    for entry in read_facts(folder / MANIFEST)["runs"]:
+        run = _read_run(folder / entry["path"], prefix + entry["path"], notify)
+        run.seed = entry["seed"]
+        if run.status == "finished" and run.facts.get("model_step") != entry["steps"]:
+            run.status = "unfinished"  # more steps have been asked for since
+        if entry["error"] and run.status != "finished":
+            run.status, run.error = "failed", entry["error"]
+        arm = Arm(prefix + entry["arm"], entry["baseline"] and prefix + entry["baseline"], entry["grid"])
+        arms.setdefault(arm.name, arm).runs.append(run)
+    return list(arms.values())
+
+
+def _group(runs: list[Run], baseline: str | None) -> list[Arm]:
+    """Runs that differ only in their seed make an arm. A repeated seed is no new evidence, and starts another."""
+    groups: list[list[Run]] = []
+    for run in runs:
+        home = next((group for group in groups if all(_is_another_seed(run, other) for other in group)), None)
+        home.append(run) if home else groups.append([run])
+    names = _names(groups)
+    first = baseline or next(iter(names), None)
+    return [Arm(name, first if name != first else None, runs=group) for name, group in zip(names, groups, strict=True)]
+
+
+def _is_another_seed(a: Run, b: Run) -> bool:
+    return bool(a.config and b.config and a.seed != b.seed and experiment(a.config) == experiment(b.config))
+
+
+def _names(groups: list[list[Run]]) -> list[str]:
+    """A lone run's folder. For several seeds, what sets them apart from the other arms, if that is short."""
+    differing = differences({str(n): group[0].config for n, group in enumerate(groups) if group[0].config})
+    by_setting = [",".join(f"{key}={row.get(str(n))}" for key, row in differing.items()) for n in range(len(groups))]
+    others = [f" and {len(group) - 1} more" * (len(group) > 1) for group in groups]
+    by_folder = [os.path.basename(os.path.abspath(g[0].folder)) + more for g, more in zip(groups, others, strict=True)]
+    choices = [by_setting] * (any(others) and all(0 < len(name) <= 60 for name in by_setting)) + [by_folder]
+    by_path = [group[0].label + more for group, more in zip(groups, others, strict=True)]
+    return next((names for names in choices if len(set(names)) == len(groups)), by_path)

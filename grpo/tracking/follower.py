@@ -1,0 +1,110 @@
+"""A script that copies a run's metrics to one logger as they are written, until its input ends."""
+
+import hashlib
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+POLL_SECONDS = 1
+PREFIXES = {"metrics.jsonl": "", "eval.jsonl": "eval/"}
+
+
+class TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        # Written anew from the logs, so a resume doubles no step.
+        shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+        self.writer = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
+
+    def add(self, prefix: str, step: int, values: dict[str, float]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary(value=[Summary.Value(tag=prefix + name, simple_value=v) for name, v in values.items()])
+        self.writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+
+    def close(self, finished: bool) -> None:
+        self.writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its crash reports, sent even when it is offline
+        import wandb
+
+        config = yaml.safe_load((folder / "config.yaml").read_bytes())  # which holds no secret
+        given, facts = config["logging"], _facts(folder)
+        self.run = wandb.init(
+            project=given["project"] or os.environ.get("WANDB_PROJECT") or "grpo",
+            group=given["group"],
+            name=given["name"] or folder.name,
+            id=hashlib.sha256(f"{folder} {facts['started']}".encode()).hexdigest()[:16],
+            resume="allow",
+            config=config,
+            dir=folder,
+            # All of that would describe this script and not the run.
+            settings=wandb.Settings(console="off", disable_git=True, save_code=False, x_disable_meta=True),
+        )
+        self.known: set[str] = set()
+        # What was sent before a resume cannot be taken back, and is not sent again.
+        self.sent = {prefix: self.run.summary.get(f"{prefix}step", -1) for prefix in PREFIXES.values()}
+
+    def add(self, prefix: str, step: int, values: dict[str, float]) -> None:
+        named = {prefix + name: value for name, value in values.items()}
+        for name in named.keys() - self.known:
+            self.run.define_metric(name, step_metric=f"{prefix}step")
+        self.known.update(named)
+        if step > self.sent[prefix]:
+            self.run.log(named | {f"{prefix}step": step})
+
+    def close(self, finished: bool) -> None:
+        self.run.finish(exit_code=int(not finished))
+
+
+def _facts(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "run.json").read_bytes())
+
+
+def new_rows(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
+    if path.exists():
+        with path.open("rb") as file:
+            file.seek(offsets.get(path, 0))
+            for line in (line for line in file if line.endswith(b"\n")):
+                offsets[path] = offsets.get(path, 0) + len(line)
+                yield json.loads(line)
+
+
+def watch_input(ended: threading.Event, seconds: float) -> None:
+    """A logger that hangs must not outlive a run that was killed."""
+    select.select([sys.stdin], [], [])
+    ended.set()
+    time.sleep(seconds + 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def follow(name: str, folder: Path, closing_seconds: float) -> None:
+    ended, offsets = threading.Event(), dict[Path, int]()
+    threading.Thread(target=watch_input, args=(ended, closing_seconds), daemon=True).start()
+    logger = TensorBoard(folder) if name == "tensorboard" else WeightsAndBiases(folder)
+    is_last = False
+    while not is_last:
+        is_last = ended.wait(POLL_SECONDS)
+        for file, prefix in PREFIXES.items():
+            for row in new_rows(folder / file, offsets):
+                logger.add(prefix, row.pop("step"), {key: value for key, value in row.items() if value is not None})
+    logger.close(_facts(folder)["status"] == "finished")
+
+
+if __name__ == "__main__":
+    follow(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))

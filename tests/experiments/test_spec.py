@@ -1,0 +1,145 @@
+import pytest
+import yaml
+
+from grpo.config.loading import load_config
+from grpo.errors import InputError
+from grpo.experiments.ablation.runs import plan_runs
+from grpo.experiments.ablation.spec import load_spec, spec_names
+from grpo.experiments.report.differences import differences
+from grpo.experiments.report.fairness import fairness_notes
+
+TERMS = {"none": {"algorithm.kl.term": "none"}, "k1": {"algorithm.kl.term": "k1-in-reward"}}
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """The spec is in specs/, and the current folder is the one above."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "specs").mkdir()
+
+    def runs(*overrides, notify=pytest.fail, **spec):
+        (tmp_path / "specs" / "a.yaml").write_text(yaml.safe_dump({"base": "quickstart"} | spec, sort_keys=False))
+        return plan_runs(load_spec("specs/a.yaml", overrides), notify)
+
+    return runs
+
+
+def configs(runs):
+    return {run.arm: run.config for run in runs}
+
+
+@pytest.mark.parametrize("name", spec_names())
+def test_the_shipped_specs_are_fair(name):
+    runs = plan_runs(load_spec(name), pytest.fail)
+    assert fairness_notes(configs(runs)) == []
+    assert all(key.startswith("algorithm.") for key in differences(configs(runs)))
+    assert len({run.path for run in runs}) == len(runs) == 3 * len(configs(runs))
+
+
+def test_arms_times_grid_times_seeds(plan):
+    runs = plan(arms=TERMS, grid={"algorithm.kl.beta": [0.1, 0.2]}, seeds=[5, 3])
+    assert [(r.config.algorithm.kl.term, r.config.algorithm.kl.beta, r.config.train.seed) for r in runs] == [
+        (term, beta, seed) for seed in (5, 3) for term in ("none", "k1-in-reward") for beta in (0.1, 0.2)
+    ]
+    assert {run.arm: run.baseline for run in runs} == {
+        "none,beta=0.1": None,
+        "none,beta=0.2": "none,beta=0.1",
+        "k1,beta=0.1": "none,beta=0.1",
+        "k1,beta=0.2": "none,beta=0.2",
+    }
+    assert "none,beta=0.1 and none,beta=0.2 have in effect the same settings." in fairness_notes(configs(runs))
+
+
+def test_an_arm_that_sets_a_grid_key_is_run_once(plan):
+    arms = {"k3": None, "off": {"algorithm": {"kl": {"beta": 0}}}}
+    runs = plan(arms=arms, grid={"algorithm.kl.beta": [0.1, 0.2]}, seeds=[0], baseline="off")
+    assert {run.arm: run.baseline for run in runs} == {"k3,beta=0.1": "off", "k3,beta=0.2": "off", "off": None}
+
+
+def test_a_nested_override_keeps_the_sections_other_keys(plan):
+    config = plan(arms={"a": {"train": {"epochs": 2}}})[0].config
+    assert (config.train.epochs, config.train.steps) == (2, load_config("quickstart").train.steps)
+
+
+def test_the_command_line_reaches_the_spec_and_every_run(plan):
+    typed = [
+        "seeds=[4]",
+        "train.steps=3",
+        "base.train.epochs=2",
+        "arms.k1.train.epochs=5",
+        "arms.new.model.dtype=float32",
+    ]
+    runs = plan(*typed, "grid.data.system_prompt=[a]", "baseline=k1", arms=TERMS, notify=print)
+    assert [(r.config.train.steps, r.config.train.epochs, r.seed) for r in runs] == [(3, 2, 4), (3, 5, 4), (3, 2, 4)]
+    assert (runs[2].arm, runs[2].baseline) == ("new,system_prompt=a", "k1,system_prompt=a")
+    notes = []
+    assert plan("algorithm.kl.term=exact", arms=TERMS, notify=notes.append)[0].config.algorithm.kl.term == "none"
+    assert "has no effect on none" in notes[0]
+
+
+def test_a_path_is_relative_to_where_it_was_written(plan, tmp_path):
+    (tmp_path / "bases").mkdir()
+    base = {"model": {"name": "./model"}, "data": {"train": "b.csv"}, "rewards": ["math"], "output_dir": "ignored"}
+    (tmp_path / "bases" / "b.yaml").write_text(yaml.safe_dump(base))
+    arms = {"a": {}, "b": {"data.train": "s.csv"}}
+    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out")
+    found = [run.config.data.train[0].path for run in runs]
+    assert found == [str(tmp_path / name) for name in ("bases/b.csv", "specs/s.csv", "c.csv")]
+    assert load_spec("specs/a.yaml").output_dir == tmp_path / "specs" / "out"
+    assert load_spec("specs/a.yaml", ["output_dir=007"]).output_dir == tmp_path / "007"
+
+
+def test_every_arm_is_measured_in_the_same_way(plan):
+    base = {"model": {"name": "m"}, "data": {"train": "arithmetic", "eval": "arithmetic"}, "rewards": ["math"]}
+    arms = {"none": TERMS["none"], "hot": {"rollout.temperature": 1.5, "rollout.max_new_tokens": 9}}
+    first, second = (run.config for run in plan(base=base, arms=arms, seeds=[0]))
+    assert first.eval == second.eval
+    assert (second.eval.temperature, second.eval.max_new_tokens, second.eval.samples) == (1, 256, 4)
+    assert first.eval.drift
+    assert first.algorithm.kl.needs_reference
+    assert not plan("algorithm.kl.measure=auto", base=base, arms=arms)[0].config.algorithm.kl.needs_reference
+
+
+@pytest.mark.parametrize(
+    ("arm", "note"),
+    [
+        ({"algorithm.name": "rloo"}, "β does not mean the same"),
+        ({"algorithm.kl.term": "k1-in-reward"}, "in a, it acts as β·8/7 and is multiplied by each group's reward dev"),
+        ({"model.name": "other"}, "do not start from the same weights"),
+        ({"train.prompts_per_step": 2}, "do not see the same prompts"),
+        ({"rewards.0.weight": 2}, "not the same yardstick"),
+        ({"eval.temperature": 0.5}, "not evaluated in the same way"),
+        ({"eval.top_p": 0.5}, "not the policy's (b)"),
+        ({"algorithm.reference.refresh_every": 5}, "held-out KL is to the original (b)"),
+    ],
+)
+def test_what_is_not_comparable_is_said(plan, arm, note):
+    assert note in "\n".join(fairness_notes(configs(plan(arms={"a": {}, "b": arm}))))
+
+
+def test_any_name_gets_a_folder_of_its_own_inside_the_ablation(plan):
+    runs = plan(arms=dict.fromkeys(["../up", "__up", "=1+1", "a/b", "a b", "β", "x" * 300, ".."]), seeds=[0])
+    assert len({run.path for run in runs}) == len(runs)
+    assert all(len(parts := run.path.split("/")) == 3 and parts[1][0] not in ".=-" for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"arms": {"a": {}, "b": {"algorithm.kl.trem": "none"}}}, r"(?s)arm b.*nearest valid one is algorithm.kl.term"),
+        ({"grid": {"algorithm.kl.beta": [0.1, -1]}}, "arm base,beta=-1"),
+        ({"grid": {"algorithm.kl.beta": 0.1}}, "grid.algorithm.kl.beta: should be a valid list"),
+        ({"arms": {"a": {"train.seed": 1}}}, "Use `seeds`"),
+        ({"arms": {"a": {}, "A": {}}}, "share a folder"),
+        ({"arms": {False: {}}}, "Put it in quotes"),
+        ({"arms": ["a", "b"]}, "arms: should be a valid dict"),
+        ({"seeds": 3}, r"A list, as in \[0, 1, 2\]"),
+        ({"seeds": [1, 1]}, "seeds: 1 is there twice"),
+        ({"seed": [1]}, "nearest is seeds"),
+        ({"baseline": "x"}, "not an arm"),
+        ({"base": "quikstart"}, "nearest recipe is quickstart"),
+    ],
+)
+def test_a_bad_spec_is_refused_by_name(plan, spec, message):
+    with pytest.raises(InputError, match=message):
+        plan(**spec)
