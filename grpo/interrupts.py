@@ -61,5 +61,13 @@ class Interrupts:
 class ThreadInterrupts(Interrupts):
     """For a run on another thread, which no signal reaches. It stops after the step or evaluation that it is in."""
 
+    def __init__(self, main: Interrupts) -> None:
+        super().__init__()
+        self.main = main
+
+    def check(self) -> None:
+        self.main.check()
+        super().check()
+
     def stop(self) -> None:
         self._first = time.monotonic()

@@ -77,7 +77,7 @@ def test_wandb_gets_the_metrics_and_the_group_and_the_folder_gets_no_key(run):
 
 
 def test_an_ablations_runs_share_a_group(tmp_path):
-    runs = plan_runs(load_spec("kl-placement", ["logging.wandb=true"]), pytest.fail)
+    runs = plan_runs(load_spec("kl-placement", ["logging.wandb=true"], print), pytest.fail)
     placed = [run.placed_in(tmp_path / "mine").logging for run in runs]
     assert {logging.group for logging in placed} == {"mine"}
     assert len({logging.name for logging in placed}) == 9

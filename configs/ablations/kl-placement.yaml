@@ -1,7 +1,7 @@
 # Where the KL penalty goes: nowhere, into the loss, or into the reward.
 base: quickstart
 overrides:
-  # With these three, β weighs a sequence's KL against its reward in the same way in each arm.
+  # With these three, β has the same scale in each arm: it weighs a sample's summed penalty against its reward.
   algorithm.baseline: leave-one-out
   algorithm.scale: none
   algorithm.aggregation: constant

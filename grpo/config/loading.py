@@ -67,7 +67,7 @@ def validate(settings: Mapping[str, Any]) -> Config:
 
 
 def _find(name: str) -> Path:
-    if Path(name).is_file():
+    if os.path.isfile(name):
         return Path(name)
     recipes = recipe_names()
     if name in recipes:

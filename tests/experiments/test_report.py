@@ -15,7 +15,7 @@ from grpo.experiments.report.measures import curve
 from grpo.experiments.report.study import read_study
 from grpo.experiments.report.summary import summarise
 from tests.support.reports import browser, needs_browser, write_run
-from tests.support.runs import ROOT, command
+from tests.support.runs import ROOT, command, read_jsonl, write_jsonl
 
 HOSTILE = "</pre><script>document.title='ran'</script><img src='beacon.png'>{{ 7 * 7 }} &amp;"
 NAMES = ["=1+1", "<b>$\\x$</b>\x1b[31m"]
@@ -127,8 +127,20 @@ def test_changed_data_under_the_same_name_is_noticed(tmp_path):
     assert "data.train did not hold the same" in "\n".join(summary_of(*folders).notes)
 
 
+def test_a_run_that_has_lost_its_last_evaluation_is_left_out(tmp_path):
+    folders = [write_run(tmp_path / str(seed), seed=seed) for seed in range(3)]
+    write_jsonl(folders[1] / "eval.jsonl", read_jsonl(folders[1] / "eval.jsonl")[:-1])
+    (arm,) = summary_of(*folders).arms
+    assert (arm.seeds, arm.step, arm.metrics["reward/mean"].mean) == ([0, 2], 4, 0.5)
+
+
+def test_runs_that_inherit_another_evaluation_temperature_get_a_note(tmp_path):
+    summary = summary_of(write_run(tmp_path / "a"), write_run(tmp_path / "b", "rollout.temperature=0.3"))
+    assert "eval.temperature, so they are not evaluated in the same way" in summary.notes[0]
+
+
 def test_a_long_curve_is_binned_within_each_run():
-    points = curve([[{"step": n, "x": n + shift} for n in range(1, 1001)] for shift in (0, 2)], "x")
+    points = curve([[{"step": n, "x": n + shift} for n in range(1, end)] for shift, end in ((0, 1001), (2, 151))], "x")
     assert list(points) == list(range(3, 1000, 5))
     assert (points[3].n, points[3].mean) == (2, 4)
 

@@ -19,7 +19,7 @@ def plan(tmp_path, monkeypatch):
 
     def runs(*overrides, notify=pytest.fail, **spec):
         (tmp_path / "specs" / "a.yaml").write_text(yaml.safe_dump({"base": "quickstart"} | spec, sort_keys=False))
-        return plan_runs(load_spec("specs/a.yaml", overrides), notify)
+        return plan_runs(load_spec("specs/a.yaml", overrides, notify), notify)
 
     return runs
 
@@ -30,7 +30,7 @@ def configs(runs):
 
 @pytest.mark.parametrize("name", spec_names())
 def test_the_shipped_specs_are_fair(name):
-    runs = plan_runs(load_spec(name), pytest.fail)
+    runs = plan_runs(load_spec(name, [], print), pytest.fail)
     assert fairness_notes(configs(runs)) == []
     assert all(key.startswith("algorithm.") for key in differences(configs(runs)))
     assert len({run.path for run in runs}) == len(runs) == 3 * len(configs(runs))
@@ -54,6 +54,18 @@ def test_an_arm_that_sets_a_grid_key_is_run_once(plan):
     arms = {"k3": None, "off": {"algorithm": {"kl": {"beta": 0}}}}
     runs = plan(arms=arms, grid={"algorithm.kl.beta": [0.1, 0.2]}, seeds=[0], baseline="off")
     assert {run.arm: run.baseline for run in runs} == {"k3,beta=0.1": "off", "k3,beta=0.2": "off", "off": None}
+
+
+def test_an_arm_that_sets_a_grid_key_is_compared_at_that_point(plan):
+    runs = plan(arms={"a": {}, "b": {"algorithm.kl.beta": 0.2}}, grid={"algorithm.kl.beta": [0.1, 0.2]})
+    assert runs[2].baseline == "a,beta=0.2"
+
+
+def test_changing_or_adding_an_arm_leaves_the_others_as_they_were(plan):
+    before, notes = plan(arms=TERMS, seeds=[0]), []
+    more = ["arms.none={algorithm.kl.term: none}", "arms.new={algorithm.kl.measure: exact, eval.drift: false}"]
+    assert plan(*more, arms=TERMS, seeds=[0], notify=notes.append)[:2] == before
+    assert notes == ["the command line adds an arm, new."]
 
 
 def test_a_nested_override_keeps_the_sections_other_keys(plan):
@@ -82,11 +94,11 @@ def test_a_path_is_relative_to_where_it_was_written(plan, tmp_path):
     base = {"model": {"name": "./model"}, "data": {"train": "b.csv"}, "rewards": ["math"], "output_dir": "ignored"}
     (tmp_path / "bases" / "b.yaml").write_text(yaml.safe_dump(base))
     arms = {"a": {}, "b": {"data.train": "s.csv"}}
-    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out")
+    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out", notify=print)
     found = [run.config.data.train[0].path for run in runs]
     assert found == [str(tmp_path / name) for name in ("bases/b.csv", "specs/s.csv", "c.csv")]
-    assert load_spec("specs/a.yaml").output_dir == tmp_path / "specs" / "out"
-    assert load_spec("specs/a.yaml", ["output_dir=007"]).output_dir == tmp_path / "007"
+    assert load_spec("specs/a.yaml", [], print).output_dir == tmp_path / "specs" / "out"
+    assert load_spec("specs/a.yaml", ["output_dir=007"], print).output_dir == tmp_path / "007"
 
 
 def test_every_arm_is_measured_in_the_same_way(plan):
@@ -96,6 +108,7 @@ def test_every_arm_is_measured_in_the_same_way(plan):
     assert first.eval == second.eval
     assert (second.eval.temperature, second.eval.max_new_tokens, second.eval.samples) == (1, 256, 4)
     assert first.eval.drift
+    assert plan("eval.pass_at=[2]", base=base)[0].config.eval.pass_at == [2]
     assert first.algorithm.kl.needs_reference
     assert not plan("algorithm.kl.measure=auto", base=base, arms=arms)[0].config.algorithm.kl.needs_reference
 
@@ -105,6 +118,7 @@ def test_every_arm_is_measured_in_the_same_way(plan):
     [
         ({"algorithm.name": "rloo"}, "β does not mean the same"),
         ({"algorithm.kl.term": "k1-in-reward"}, "in a, it acts as β·8/7 and is multiplied by each group's reward dev"),
+        ({"algorithm.kl.term": "k1-as-loss"}, "pulls towards nothing"),
         ({"model.name": "other"}, "do not start from the same weights"),
         ({"train.prompts_per_step": 2}, "do not see the same prompts"),
         ({"rewards.0.weight": 2}, "not the same yardstick"),
@@ -133,6 +147,9 @@ def test_any_name_gets_a_folder_of_its_own_inside_the_ablation(plan):
         ({"arms": {"a": {}, "A": {}}}, "share a folder"),
         ({"arms": {False: {}}}, "Put it in quotes"),
         ({"arms": ["a", "b"]}, "arms: should be a valid dict"),
+        ({"arms": TERMS, "grid": {"algorithm.kl.term": ["exact"]}}, "every arm sets this key"),
+        ({"grid": {"rewards.1": [{"name": "http", "url": "http://localhost/?api_key=abc12345"}]}}, "holds a secret"),
+        ({"base": "~nobody9/" + "x" * 300}, "neither a config file"),
         ({"seeds": 3}, r"A list, as in \[0, 1, 2\]"),
         ({"seeds": [1, 1]}, "seeds: 1 is there twice"),
         ({"seed": [1]}, "nearest is seeds"),

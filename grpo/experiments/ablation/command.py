@@ -25,7 +25,8 @@ def run_ablation(
     """The lines for stdout, and whether no run failed."""
     if allow_changes and not resume:
         raise InputError("--allow-changes is for an ablation that is resumed. Add --resume, or remove it.")
-    spec, once = load_spec(source, overrides), functools.cache(warn)
+    once = functools.cache(warn)
+    spec = load_spec(source, overrides, once)
     runs, keep = plan_runs(spec, once), spec.settings.keep_checkpoints
     with Interrupts() as interrupts, public_errors(), AblationFolder(spec.name, spec.output_dir, resume, warn) as home:
         from grpo.experiments.ablation.checks import check_runs, count_lanes, note_disk
@@ -48,12 +49,16 @@ def run_ablation(
         again = shlex.join([program(), "ablate", source, *rest, f"output_dir={home.path}", "--resume"])
         advice = f"To resume: cd {shlex.quote(str(Path.cwd()))} && {again}"
         try:
+            for job in jobs:
+                if job.is_finished and not keep:
+                    home.drop_checkpoints(job.run)
             if todo:
                 say(f"{len(todo)} of {len(runs)} runs to do, {lanes} at a time, in {home.path}\n{advice}")
                 Lanes(todo, home, allow_changes, keep).run(lanes, interrupts)
             study = read_study([home.path], warn)
             lines = write_report(study, home.path / "report.html", home.path)
         except BaseException as error:
+            error.add_note(f"For the results so far: {shlex.join([program(), 'report', str(home.path)])}")
             error.add_note(advice)
             raise
     if failed := sum(run.status == "failed" for run in study.runs):

@@ -8,9 +8,9 @@ from typing import IO, Any, Self
 
 from grpo.errors import InputError
 from grpo.experiments.ablation.runs import PlannedRun
-from grpo.runs.checkpoints import FORMAT_VERSION
+from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
 from grpo.runs.claiming import check_writable, is_empty, new_folder, take_lock
-from grpo.runs.durable import remove_leftovers, write_text
+from grpo.runs.durable import remove_folder, remove_leftovers, write_text
 from grpo.runs.folder import read_facts
 
 MANIFEST = "ablation.json"
@@ -69,6 +69,12 @@ class AblationFolder:
         """Here, as a run can fail before it has a folder."""
         self._entries[run.path]["error"] = error
         self._write()
+
+    def drop_checkpoints(self, run: PlannedRun) -> None:
+        checkpoints = Checkpoints(self.path / run.path / "checkpoints")
+        for step in checkpoints.steps():
+            remove_folder(checkpoints.path(step))
+        remove_leftovers(checkpoints.folder)
 
     def _write(self) -> None:
         with self._writing:

@@ -11,7 +11,6 @@ from grpo.experiments.ablation.folder import AblationFolder
 from grpo.interrupts import Interrupts, ThreadInterrupts
 from grpo.launch import launch
 from grpo.processes import Engines
-from grpo.runs.durable import remove_folder
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
 from grpo.terminal import say, speaker, warn
@@ -28,7 +27,7 @@ class Lanes:
     def run(self, count: int, interrupts: Interrupts) -> None:
         """The first lane is this thread, so a lone one meets a signal just as `grpo train` does."""
         with local_ray(count * max(job.needs.object_store for job in self.waiting if job.needs)):
-            others = [(ThreadInterrupts(), threading.Event()) for _ in range(count - 1)]
+            others = [(ThreadInterrupts(interrupts), threading.Event()) for _ in range(count - 1)]
             started = []
             try:
                 with interrupts.held():
@@ -81,8 +80,8 @@ class Lanes:
         try:
             with public_errors(), folder:
                 launch(config, folder, Resume(folder, self.allow_changes, warn), interrupts, None, engines)
-                for step in [] if self.keep_checkpoints else folder.checkpoints.steps():
-                    remove_folder(folder.checkpoints.path(step))
+                if not self.keep_checkpoints:
+                    self.home.drop_checkpoints(job.run)
         except Exception as error:
             is_known = isinstance(error, InputError | RunError)
             say(f"error: {job.run.title} failed: {error if is_known else traceback.format_exc()}", style="red")

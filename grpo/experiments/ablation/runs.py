@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from grpo.config.loading import overridden, read_settings, validate
 from grpo.config.schema import Config
 from grpo.errors import InputError
 from grpo.experiments.ablation.spec import Overrides, Spec
+from grpo.experiments.ablation.yardsticks import WAITING_FOR_SAMPLES, yardsticks
+from grpo.runs.secrets import hide_secrets
 
-EVAL_SAMPLES = 4
 RESERVED = {"train.seed": "Use `seeds`", "output_dir": "Set it for the whole ablation"}
 
 
@@ -26,6 +28,7 @@ class Variant:
     name: str
     arm: str
     point: Overrides
+    given: Overrides  # all that the spec sets for it
     settings: dict[str, Any]
 
 
@@ -59,17 +62,24 @@ class PlannedRun:
 def plan_runs(spec: Spec, notify: Callable[[str], None]) -> list[PlannedRun]:
     """Seed by seed, so that an ablation which is stopped early has pairs to compare."""
     base = spec.settings.base
-    if isinstance(base, str) and (spec.home_of("base") / Path(base).expanduser()).is_file():
-        base = str(spec.home_of("base") / Path(base).expanduser())
+    if isinstance(base, str) and os.path.isfile(file := spec.home_of("base") / os.path.expanduser(base)):
+        base = str(file)
     shared = read_settings(base) if isinstance(base, str) else overridden(base, {}, spec.folder)
     shared = _apply(spec, shared | {"output_dir": None}, "overrides", spec.settings.overrides)
     variants = [variant for arm in spec.settings.arms for variant in _variants(spec, arm, shared, notify)]
+    if unused := [key for key in spec.settings.grid if not any(key in variant.point for variant in variants)]:
+        raise InputError(
+            f"grid.{unused[0]}: every arm sets this key itself, so none would vary. Remove one or the other."
+        )
     folders = [_folder_name(variant.name).lower() for variant in variants]
     if clash := [v.name for v, folder in zip(variants, folders, strict=True) if folders.count(folder) > 1]:
         raise InputError(f"arms: {clash[0]!r} and {clash[1]!r} would share a folder on some disks. Rename one.")
-    first, runs = _validated(variants[0], {}), []
+    first, runs = _validated(variants[0], WAITING_FOR_SAMPLES), []
     for seed, variant in itertools.product(spec.settings.seeds, variants):
-        config = _validated(variant, _yardsticks(spec, _validated(variant, {}), first) | {"train.seed": seed})
+        measuring = yardsticks(_validated(variant, WAITING_FOR_SAMPLES), first, variant.given)
+        config = _validated(variant, measuring | {"train.seed": seed})
+        if any(secret in variant.name for secret in hide_secrets(config.model_dump())[1]):
+            raise InputError("grid: a value holds a secret, and values name the folders. Write the secret as ${NAME}.")
         runs.append(PlannedRun(variant.name, _baseline(spec, variant, variants), variant.point, config))
     return runs
 
@@ -87,7 +97,8 @@ def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[st
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         parts = [f"{labels[key]}={v if isinstance(v, str) else json.dumps(v, default=str)}" for key, v in point.items()]
-        yield Variant(",".join([arm, *parts]), arm, point, _apply(spec, settings, "grid", point))
+        given = dict(_dotted(spec.settings.overrides)) | own | point
+        yield Variant(",".join([arm, *parts]), arm, point, given, _apply(spec, settings, "grid", point))
 
 
 def _apply(spec: Spec, settings: dict[str, Any], place: str, overrides: Overrides) -> dict[str, Any]:
@@ -113,31 +124,16 @@ def _dotted(overrides: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def _validated(variant: Variant, more: Overrides) -> Config:
     try:
-        return validate(overridden(variant.settings, more, Path.cwd()) if more else variant.settings)
+        return validate(overridden(variant.settings, more, Path.cwd()))
     except InputError as error:
         raise InputError(f"In the arm {variant.name}:\n{error}") from None
-
-
-def _yardsticks(spec: Spec, config: Config, first: Config) -> Overrides:
-    """What makes the arms' measurements the same. An evaluation would otherwise sample as its own arm does."""
-    settings: Overrides = {}
-    for key in ("temperature", "max_new_tokens"):
-        found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
-        settings[f"eval.{key}"] = next(value for value in found if value is not None)
-    if "samples" not in config.eval.model_fields_set and settings["eval.temperature"]:
-        settings["eval.samples"] = EVAL_SAMPLES
-    # A run's config.yaml, as a base, spells these two out. Only the spec itself can turn them off.
-    wanted = {"eval.drift": True, "algorithm.kl.measure": config.algorithm.kl.measure.replace("auto", "estimates")}
-    layers = (spec.settings.overrides, spec.settings.grid, *spec.settings.arms.values())
-    given = {key for layer in layers for key, _ in _dotted(layer)}
-    return settings | {key: value for key, value in wanted.items() if key not in given}
 
 
 def _baseline(spec: Spec, variant: Variant, variants: list[Variant]) -> str | None:
     """The baseline arm at the same point of the grid. That arm's own variants are compared with its first."""
     ours = [other for other in variants if other.arm == (spec.settings.baseline or variants[0].arm)]
-    alike = (other for other in ours if all(variant.point.get(key, v) == v for key, v in other.point.items()))
-    chosen = ours[0] if variant.arm == ours[0].arm else next(alike)
+    alike = (other for other in ours if all(variant.given[key] == value for key, value in other.point.items()))
+    chosen = ours[0] if variant.arm == ours[0].arm else next(alike, ours[0])
     return None if chosen is variant else chosen.name
 
 

@@ -1,7 +1,7 @@
 """An ablation's spec: a YAML file or a shipped one's name, with overrides."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
-from grpo.config.loading import RECIPES, parse_overrides
+from grpo.config.loading import RECIPES
 from grpo.config.problems import nearest
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
+from grpo.experiments.ablation.overrides import apply_override
 from grpo.section import Section
 
 SPECS = RECIPES / "ablations"
@@ -77,53 +78,21 @@ def spec_names() -> list[str]:
     return sorted(path.stem for path in SPECS.glob("*.yaml"))
 
 
-def load_spec(source: str, overrides: Iterable[str] = ()) -> Spec:
+def load_spec(source: str, overrides: Iterable[str], notify: Callable[[str], None]) -> Spec:
     names = spec_names()
-    if not Path(source).is_file() and source not in names:
+    if not os.path.isfile(source) and source not in names:
         raise InputError(f"{source} is neither a spec file nor a shipped ablation. There are: {', '.join(names)}.")
     path = Path(source).absolute() if Path(source).is_file() else SPECS / f"{source}.yaml"
     raw = read_yaml(path)
     if not isinstance(raw, dict) or "base" not in raw:
         raise InputError(f"{path} is not an ablation's spec, which needs `base` and has `arms`. See docs/ablations.md.")
-    typed = [_override(raw, text) for text in overrides]
+    typed = [apply_override(raw, text, SpecSettings.model_fields, notify) for text in overrides]
     if twice := [key for key in typed if typed.count(key) > 1]:
         raise InputError(f"{twice[0].removeprefix('overrides.')} is overridden twice. Keep one.")
     try:
         return Spec(path.stem, path.parent, SpecSettings.model_validate(raw), frozenset(typed))
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
-
-
-def _override(raw: dict[str, Any], text: str) -> str:
-    """Sets a key of the spec, or else a config key for every run. Returns its place in the spec."""
-    arms = raw.get("arms") if isinstance(raw.get("arms"), dict) else {}
-    first, rest = text.partition("=")[0].partition(".")[0], text.partition(".")[2]
-    if first in ("base", "baseline") and text.startswith(f"{first}="):
-        raw[first] = text.partition("=")[2]
-        return first
-    if first in SpecSettings.model_fields and not text.startswith(f"{first}."):
-        raw |= parse_overrides([text])
-        return first
-    if first == "arms":
-        known = [str(name) for name in arms or {} if rest.startswith(f"{name}.")]  # which may hold dots
-        name, dot, _ = rest.partition("=")[0].partition(".")
-        name = max(known, key=len, default=name)
-        parents, text = (["arms", name], rest[len(name) + 1 :]) if known or dot else (["arms"], rest)
-    elif first == "grid":  # its value is a list, even for a key that holds text
-        parents, text = ["grid"], rest.replace("=", ".values=", 1)
-    else:
-        parents, text = ["overrides"], rest if first in ("base", "overrides") else text
-    ((key, value),) = parse_overrides([text]).items()
-    key, node = key.removesuffix(".values") if first == "grid" else key, raw
-    for parent in parents:
-        slot = next((name for name in node if str(name) == parent), parent)
-        if not isinstance(node.get(slot) or {}, dict):
-            raise InputError(f"{parent}: must hold keys and values, but is {node[slot]!r}.")
-        node[slot] = node = dict(node.get(slot) or {})  # a copy, as YAML aliases share theirs
-    if first != "grid":
-        node.pop(key, None)  # so that it is applied last
-    node[key] = value
-    return ".".join([*parents, key])
 
 
 def _explain(problem: ErrorDetails) -> str:

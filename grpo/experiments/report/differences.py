@@ -10,7 +10,11 @@ BESIDE_THE_POINT = ("train.seed", "logging.", "checkpoint.", "recovery.", "sync.
 
 
 def experiment(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in comparable(config).items() if not key.startswith(BESIDE_THE_POINT)}
+    settings = {key: value for key, value in comparable(config).items() if not key.startswith(BESIDE_THE_POINT)}
+    for key in ("temperature", "max_new_tokens"):
+        if settings[f"eval.{key}"] is None:
+            settings[f"eval.{key}"] = settings[f"rollout.{key}"]
+    return settings
 
 
 def differences(configs: Mapping[str, Config]) -> dict[str, dict[str, Any]]:

@@ -1,28 +1,32 @@
 """What a reader must know before comparing the arms, as far as their configs show it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
 from grpo.config.schema import Config
 from grpo.experiments.report.differences import differences, experiment
 
-# What a difference in these keys takes away.
+# What a difference in these keys takes away. The first pattern that matches counts.
 CONSEQUENCES = {
-    "they do not start from the same weights": ("model.name",),
-    "their KL is not measured from the same reference": ("model.reference",),
-    "they do not see the same prompts": ("data.", "train.prompts_per_step", "algorithm.dynamic_sampling.enabled"),
-    "their rewards are not the same yardstick": ("rewards.",),
-    "they are not evaluated in the same way": ("eval.", "data.eval"),
-    "they are compared after different amounts of training": ("train.steps", "rollout.group_size"),
+    r"model\.name": "they do not start from the same weights",
+    r"model\.reference": "their KL is not measured from the same reference",
+    r"eval\.(?!every)|data\.eval": "they are not evaluated in the same way",
+    r"data\.|train\.prompts_per_step|algorithm\.dynamic_sampling\.enabled": "they do not see the same prompts",
+    r"rewards\.": "their rewards are not the same yardstick",
+    r"train\.steps|rollout\.group_size": "they are compared after different amounts of training",
 }
+MOST_KEYS = 4
 
 
 def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
-    differing, notes = [key for key in differences(configs) if key != "eval.every"], []
-    for consequence, keys in CONSEQUENCES.items():
-        own = [key for key in differing if key.startswith(keys) and ("eval." in keys or "data.eval" not in key)]
-        if own:
-            notes.append(f"The arms differ in {', '.join(own[:4])}{' and more' * (len(own) > 4)}, so {consequence}.")
+    causes, notes = defaultdict(list), []
+    for key in differences(configs):
+        if consequence := next((text for pattern, text in CONSEQUENCES.items() if re.match(pattern, key)), None):
+            causes[consequence].append(key)
+    for consequence, keys in causes.items():
+        more = " and more" if len(keys) > MOST_KEYS else ""
+        notes.append(f"The arms differ in {', '.join(keys[:MOST_KEYS])}{more}, so {consequence}.")
     meanings = defaultdict(list)
     for name, config in configs.items():
         if config.algorithm.kl.term != "none":
@@ -40,6 +44,8 @@ def beta_meaning(config: Config) -> str:
     """How the penalty weighs against the reward. docs/kl.md derives it."""
     algorithm, k = config.algorithm, config.rollout.group_size
     kl, parts = algorithm.kl, []
+    if kl.term == "k1-as-loss":
+        parts.append("multiplies a term that pulls towards nothing")
     if kl.before_baseline and algorithm.scale != "none":
         parts.append(f"cancels where a {algorithm.scale}'s rewards are equal")
     if not kl.before_baseline and algorithm.baseline == "group-mean":
@@ -52,7 +58,7 @@ def beta_meaning(config: Config) -> str:
         parts.append(f"follows the {kl.schedule} schedule")
     if algorithm.reference.refresh_every:
         parts.append("pulls towards a moving reference")
-    return "it " + (" and ".join(parts) or "weighs the KL of a sequence against its reward")
+    return "it " + (" and ".join(parts) or "weighs a sample's summed penalty against its reward")
 
 
 def _measurement_notes(configs: Mapping[str, Config]) -> list[str]:
@@ -77,6 +83,6 @@ def _measurement_notes(configs: Mapping[str, Config]) -> list[str]:
 def _twins(configs: Mapping[str, Config]) -> list[str]:
     groups = defaultdict(list)
     for name, config in configs.items():
-        idle = ["algorithm.name", *["algorithm.kl.beta"] * (config.algorithm.kl.term == "none")]
+        idle = ("algorithm.name", "algorithm.kl.beta") if config.algorithm.kl.term == "none" else ("algorithm.name",)
         groups[repr([item for item in experiment(config).items() if item[0] not in idle])].append(name)
     return [f"{' and '.join(names)} have in effect the same settings." for names in groups.values() if len(names) > 1]

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from grpo.experiments.report.measures import PHASES, TRAINING, Curve, curve, held_out_titles, seconds
 from grpo.experiments.report.statistics import Estimate
-from grpo.experiments.report.study import Arm, Study
+from grpo.experiments.report.study import LONGEST_NAME, Arm, Study
 from grpo.terminal import printable
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.
@@ -41,10 +41,14 @@ def save_figures(study: Study, folder: Path) -> list[str]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the PNG shows a box, and the SVG the letter
         for name, figure in _figures(study):
-            for suffix, options in (("svg", {"metadata": {"Date": None, "Creator": None}}), ("png", {"dpi": 200})):
-                path, more = folder / f"{name}.{suffix}", dict[str, Any](options)
-                figure.savefig(path, bbox_inches="tight", **more) if figure else path.unlink(missing_ok=True)
-            saved += [name] * bool(figure)
+            svg, png = folder / f"{name}.svg", folder / f"{name}.png"
+            if figure:
+                figure.savefig(svg, bbox_inches="tight", metadata={"Date": None, "Creator": None})
+                figure.savefig(png, bbox_inches="tight", dpi=200)
+                saved.append(name)
+            else:  # an earlier report's
+                svg.unlink(missing_ok=True)
+                png.unlink(missing_ok=True)
     return saved
 
 
@@ -56,6 +60,11 @@ def _figures(study: Study) -> Iterator[tuple[str, Figure | None]]:
     yield "time", _time([arm for arm in study.arms if arm.counted])
 
 
+def _label(arm: Arm) -> str:
+    name = printable(arm.name)
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME // 2]}…{name[-LONGEST_NAME // 2 :]}"
+
+
 def _style(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "linestyle": DASHES[number // len(COLOURS) % len(DASHES)]}
 
@@ -63,7 +72,7 @@ def _style(number: int) -> dict[str, Any]:
 def _legend(figure: Figure, study: Study, across: int, markers: bool = False) -> Figure:
     numbers = range(len(study.arms))
     lines = [Line2D([], [], marker=MARKERS[n % len(MARKERS)] if markers else None, **_style(n)) for n in numbers]
-    names = [f"{printable(arm.name)} (n = {len(arm.counted)})" for arm in study.arms]
+    names = [f"{_label(arm)} (n = {len(arm.counted)})" for arm in study.arms]
     ncols = max(1, min(len(names), across // (max(map(len, names)) + 8)))
     figure.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
     return figure
@@ -130,7 +139,7 @@ def _time(arms: list[Arm]) -> Figure | None:
     for phase, colour in zip(PHASES, ("#999999", *COLOURS), strict=False):
         axes.barh(range(len(arms)), [times[phase] for times in spent], left=left, color=colour, label=phase)
         left = [before + times[phase] for before, times in zip(left, spent, strict=True)]
-    axes.set_yticks(range(len(arms)), [printable(arm.name) for arm in arms])
+    axes.set_yticks(range(len(arms)), list(map(_label, arms)))
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     figure.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=len(PHASES))

@@ -62,9 +62,8 @@ def figures_at(run: Run, step: int | None, keys: Sequence[str]) -> dict[str, flo
     return {key: found[key] for key in keys if found.get(key) is not None}
 
 
-def series(rows: Rows, key: str, last_step: int) -> dict[float, float]:
-    """A long run's steps are averaged in bins, each named by its middle."""
-    width = math.ceil(last_step / MOST_POINTS) if len(rows) > MOST_POINTS else 1
+def series(rows: Rows, key: str, width: int) -> dict[float, float]:
+    """Steps are averaged in bins of that width, each named by its middle."""
     bins = defaultdict(list)
     for row in rows:
         if row.get(key) is not None:
@@ -75,8 +74,9 @@ def series(rows: Rows, key: str, last_step: int) -> dict[float, float]:
 
 def curve(logs: Sequence[Rows], key: str) -> Curve:
     """Over the runs that have each step."""
-    last_step = max((rows[-1]["step"] for rows in logs if rows), default=0)
-    each = [series(rows, key, last_step) for rows in logs]
+    longest = max(logs, key=len, default=[])
+    width = math.ceil(longest[-1]["step"] / MOST_POINTS) if len(longest) > MOST_POINTS else 1
+    each = [series(rows, key, width) for rows in logs]
     steps = sorted({step for values in each for step in values})
     return {step: estimate([values[step] for values in each if step in values]) for step in steps}
 

@@ -16,6 +16,8 @@ from grpo.runs.folder import read_facts
 from grpo.runs.logs import NAMES, Rows, read_rows
 from grpo.runs.saved_config import as_config
 
+LONGEST_NAME = 60
+
 
 @dataclass(eq=False)
 class Run:
@@ -91,13 +93,21 @@ def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
         raise InputError(f"{folder}: {error}") from None
     metrics, evaluations = (read_rows(folder / name, math.inf, notify) for name in NAMES)
     status = facts["status"].replace("running", "unfinished")
-    return Run(folder, label, config.train.seed, status, facts.get("error"), config, facts, metrics, evaluations)
+    cause = facts.get("error")
+    measured = evaluations if config.data.eval or config.data.eval_fraction else metrics
+    if status == "finished" and facts.get("model_step") not in [row["step"] for row in measured]:
+        status, cause = "failed", "It finished, but its logs have lost its last step."
+    return Run(folder, label, config.train.seed, status, cause, config, facts, metrics, evaluations)
 
 
 def _read_ablation(folder: Path, prefix: str, notify: Callable[[str], None]) -> list[Arm]:
     arms: dict[str, Arm] = {}
     for entry in read_facts(folder / MANIFEST)["runs"]:
-        run = _read_run(folder / entry["path"], prefix + entry["path"], notify)
+        place, label = folder / entry["path"], prefix + entry["path"]
+        try:
+            run = _read_run(place, label, notify)
+        except InputError as damage:
+            run = Run(place, label, status="failed", error=str(damage))
         run.seed = entry["seed"]
         if run.status == "finished" and run.facts.get("model_step") != entry["steps"]:
             run.status = "unfinished"  # more steps have been asked for since
@@ -113,7 +123,10 @@ def _group(runs: list[Run], baseline: str | None) -> list[Arm]:
     groups: list[list[Run]] = []
     for run in runs:
         home = next((group for group in groups if all(_is_another_seed(run, other) for other in group)), None)
-        home.append(run) if home else groups.append([run])
+        if home:
+            home.append(run)
+        else:
+            groups.append([run])
     names = _names(groups)
     first = baseline or next(iter(names), None)
     return [Arm(name, first if name != first else None, runs=group) for name, group in zip(names, groups, strict=True)]
@@ -127,8 +140,13 @@ def _names(groups: list[list[Run]]) -> list[str]:
     """A lone run's folder. For several seeds, what sets them apart from the other arms, if that is short."""
     differing = differences({str(n): group[0].config for n, group in enumerate(groups) if group[0].config})
     by_setting = [",".join(f"{key}={row.get(str(n))}" for key, row in differing.items()) for n in range(len(groups))]
-    others = [f" and {len(group) - 1} more" * (len(group) > 1) for group in groups]
-    by_folder = [os.path.basename(os.path.abspath(g[0].folder)) + more for g, more in zip(groups, others, strict=True)]
-    choices = [by_setting] * (any(others) and all(0 < len(name) <= 60 for name in by_setting)) + [by_folder]
-    by_path = [group[0].label + more for group, more in zip(groups, others, strict=True)]
+    by_folder = [os.path.basename(os.path.abspath(group[0].folder)) + _and_more(group) for group in groups]
+    by_path = [group[0].label + _and_more(group) for group in groups]
+    choices = [by_folder]
+    if any(len(group) > 1 for group in groups) and all(0 < len(name) <= LONGEST_NAME for name in by_setting):
+        choices.insert(0, by_setting)
     return next((names for names in choices if len(set(names)) == len(groups)), by_path)
+
+
+def _and_more(group: list[Run]) -> str:
+    return f" and {len(group) - 1} more" if len(group) > 1 else ""

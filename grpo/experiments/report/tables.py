@@ -32,8 +32,12 @@ def cell(summary: Summary, key: str, value: Estimate | None, sign: str = "") -> 
 def seeds_cell(summary: Summary, arm: ArmSummary) -> str:
     runs = [run for run in summary.runs if run.arm == arm.name]
     failed = sum(run.status == "failed" for run in runs)
-    count = str(len(arm.seeds)) + f" of {len(runs)}" * (len(arm.seeds) < len(runs))
-    return count + f", {failed} failed" * (failed > 0) + f", at step {arm.step}" * bool(arm.provisional and arm.metrics)
+    parts = [f"{len(arm.seeds)} of {len(runs)}" if len(arm.seeds) < len(runs) else str(len(runs))]
+    if failed:
+        parts.append(f"{failed} failed")
+    if arm.provisional and arm.metrics:
+        parts.append(f"at step {arm.step}")
+    return ", ".join(parts)
 
 
 def verdicts(summary: Summary) -> Iterator[str]:
