@@ -25,7 +25,8 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def say(message: str, style: str | None = None) -> None:
-    console.print(printable(speaker.get() + message), style=style)
+    lines = (speaker.get() + line for line in message.split("\n"))
+    console.print(printable("\n".join(lines)), style=style)
 
 
 def warn(message: str) -> None:

@@ -27,12 +27,13 @@ def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
     for consequence, keys in causes.items():
         more = " and more" if len(keys) > MOST_KEYS else ""
         notes.append(f"The arms differ in {', '.join(keys[:MOST_KEYS])}{more}, so {consequence}.")
+    effects = {name: beta_effects(config) for name, config in configs.items() if config.algorithm.kl.term != "none"}
     meanings = defaultdict(list)
-    for name, config in configs.items():
-        if config.algorithm.kl.term != "none":
-            meanings[beta_meaning(config)].append(name)
+    for name, own in effects.items():
+        special = [effect for effect in own if not all(effect in other for other in effects.values())]
+        meanings[f"it {' and '.join(special)}" if special else "that is not so"].append(name)
     if len(meanings) > 1:
-        cases = "; ".join(f"in {' and '.join(names)}, {meaning}" for meaning, names in meanings.items())
+        cases = "; ".join(f"in {' and '.join(names)}, {meaning}" for meaning, names in sorted(meanings.items()))
         notes.append(
             f"β does not mean the same in these arms: {cases}. Compare them by reward against KL, or give each "
             "algorithm.baseline=leave-one-out, algorithm.scale=none and algorithm.aggregation=constant."
@@ -40,8 +41,8 @@ def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
     return notes + _measurement_notes(configs) + _twins(configs)
 
 
-def beta_meaning(config: Config) -> str:
-    """How the penalty weighs against the reward. docs/kl.md derives it."""
+def beta_effects(config: Config) -> list[str]:
+    """What keeps β from simply weighing a sample's summed penalty against its reward. docs/kl.md derives each."""
     algorithm, k = config.algorithm, config.rollout.group_size
     kl, parts = algorithm.kl, []
     if kl.term == "k1-as-loss":
@@ -58,7 +59,7 @@ def beta_meaning(config: Config) -> str:
         parts.append(f"follows the {kl.schedule} schedule")
     if algorithm.reference.refresh_every:
         parts.append("pulls towards a moving reference")
-    return "it " + (" and ".join(parts) or "weighs a sample's summed penalty against its reward")
+    return parts
 
 
 def _measurement_notes(configs: Mapping[str, Config]) -> list[str]:

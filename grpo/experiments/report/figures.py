@@ -30,6 +30,7 @@ STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "grid.alpha": 0.25,
     "legend.frameon": False,
+    "figure.constrained_layout.hspace": 0.08,
     "font.size": 10,
 }
 
