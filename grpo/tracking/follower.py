@@ -107,4 +107,5 @@ def follow(name: str, folder: Path, closing_seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process, and the run is still saving
     follow(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))

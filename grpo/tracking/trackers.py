@@ -1,6 +1,8 @@
 """Each logger runs in a process of its own and reads the run's files, so the run never waits for one."""
 
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -59,7 +61,8 @@ class Trackers:
                     name, f"{'did not finish in time' if status is None else 'failed'}: see {self._log(name)}"
                 )
         finally:
-            process.kill()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # W&B has a process of its own
             process.wait()
 
     def _log(self, name: str) -> Path:
