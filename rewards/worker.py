@@ -26,6 +26,8 @@ from rewards.records import Attempt, Outcome, Progress, RewardSetupError
 def main(channel: int, lifeline: int) -> None:
     _start_watchdog(channel, lifeline)
     os.set_inheritable(channel, False)
+    for stream in (sys.stdout, sys.stderr):  # whole lines, as a reward's processes all write to one place
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     with contextlib.suppress(EOFError, ConnectionError):  # the driver is gone
         _serve(Connection(channel))
 
@@ -37,10 +39,11 @@ def _serve(connection: Connection) -> None:
         form = adapt(load_reward(order["kind"], order["source"], order["arguments"]), order["form"])
         signature = form.signature()
     except BaseException as error:
-        connection.send(str(error) if isinstance(error, RewardSetupError) else f"loading it failed:\n{_trace(error)}")
+        is_explained = isinstance(error, RewardSetupError)
+        _reply(connection, str(error) if is_explained else f"loading it failed:\n{_trace(error)}")
         return
     _limit_memory(order["memory"])
-    connection.send(vars(signature))
+    _reply(connection, vars(signature))
     loop = asyncio.new_event_loop()  # one for good, as a reward may keep a client that is bound to it
     while True:
         task, items, progress = connection.recv()
@@ -48,7 +51,14 @@ def _serve(connection: Connection) -> None:
             outcomes = [Outcome(float(form.function.readable(gold))) for gold in items]  # type: ignore[attr-defined]
         else:
             outcomes = _score(form, [Attempt(**item) for item in items], Progress(**progress), loop, order["timeout"])
-        connection.send([vars(outcome) for outcome in outcomes])
+        _reply(connection, [vars(outcome) for outcome in outcomes])
+
+
+def _reply(connection: Connection, message: object) -> None:
+    for stream in (sys.stdout, sys.stderr):  # once it has its answer, the driver may kill this process
+        with contextlib.suppress(ValueError, AttributeError):  # the reward has closed or replaced it
+            stream.flush()
+    connection.send(message)
 
 
 def _start_watchdog(channel: int, lifeline: int) -> None:

@@ -87,6 +87,27 @@ def f(completion):
     assert len(set(totals(own(source, workers=3), "abc"))) == 3
 
 
+def test_what_several_processes_print_at_once_stays_in_whole_lines(own, capfd):
+    source = """
+import os, pathlib, time
+def f(completion):
+    print(completion, end="")
+    folder = pathlib.Path(__file__).parent
+    (folder / f"{os.getpid()}.begun").touch()
+    while len(list(folder.glob("*.begun"))) < 2:
+        time.sleep(0.01)
+    print(completion)
+    return 1
+"""
+    totals(own(source, workers=2), "ab")
+    assert sorted(capfd.readouterr().err.splitlines()) == ["aa", "bb"]
+
+
+def test_a_line_that_a_reward_leaves_unfinished_is_shown(own, capfd):
+    totals(own("f = lambda completion: print(completion, end='') or 1"), "a")
+    assert capfd.readouterr().err == "a"
+
+
 def test_random_numbers_depend_on_the_sample_and_not_on_its_process(own):
     entry = own("import random, numpy\ndef f(): return random.random() + numpy.random.rand() + hash('a') % 7")
     samples = [attempt(seed=seed) for seed in range(6)]
