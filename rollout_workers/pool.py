@@ -30,7 +30,7 @@ class Pool:
         self.home, self.notify = home, notify
         self._new = lambda number: Actor(f"rollout-{number}", self.home, Worker, engine, spec)
         self.actors = [self._new(number) for number in range(workers)]
-        self.version = self.restarts = 0
+        self.version = 0
         self._export: Callable[[], Call] | None = None
 
     def wait_until_started(self) -> None:
@@ -85,7 +85,6 @@ class Pool:
     def _redo(self, number: int, loss: ActorLostError, work: Callable[[int], Call], needs_weights: bool) -> Any:
         for _ in range(most := self.home.recovery.max_restarts):
             self.notify(f"{loss}\nStarting another {self.actors[number].name}.")
-            self.restarts += 1
             self.actors[number].stop()
             actor = self.actors[number] = self._new(number)
             raw = self._export() if self._export and needs_weights else None
