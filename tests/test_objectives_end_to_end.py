@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import grpo
-from grpo.experiments.kl_lab import ARMS, converge
+from grpo.experiments.kl_lab import arms, converge
 from grpo.experiments.language import Language
 from grpo.objective.kl_settings import KLSettings
 from grpo.objective.presets import PRESETS
@@ -47,7 +47,7 @@ def test_many_settings_at_once(tiny, tmp_path, capfd):
     "algorithm",
     [
         *({"name": name} for name in PRESETS),
-        *({"kl": dict(zip(("term", "level", "importance_weighted"), arm, strict=True))} for arm in ARMS),
+        *({"kl": arm.model_dump(exclude_unset=True)} for arm in arms(beta=0.04)),
     ],
     ids=str,
 )
