@@ -32,7 +32,7 @@ def started(folder, **recovery):
 @pytest.mark.parametrize(
     ("code", "recovery", "message"),
     [
-        ("os.kill(os.getpid(), signal.SIGSTOP)", {}, "helper has given no sign of life.*heartbeat_timeout"),
+        ("signal.raise_signal(signal.SIGSTOP)", {}, "helper has given no sign of life.*heartbeat_timeout"),
         ("time.sleep(999)", {"call_timeout": 3}, "helper has not finished `run` after 3 s.*call_timeout"),
         ("os.kill(os.getpid(), signal.SIGKILL)", {}, "helper died.*If it ran out of memory: Lower some.setting"),
     ],
