@@ -1,12 +1,13 @@
 """Pydantic's errors, reworded to name the key and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, without_positions
+from grpo.config.other_trainers import EPOCHS, about_key, about_value
 
 
 def explain(error: ValidationError) -> str:
@@ -33,6 +34,28 @@ def nearest_key(key: str) -> str:
     return nearest(key, all_keys())
 
 
+def _leaves(key: str, given: object) -> Iterator[str]:
+    if isinstance(given, dict) and given:
+        for name, value in given.items():
+            yield from _leaves(f"{key}.{name}", value)
+    else:
+        yield key
+
+
+def _suggestion(key: str) -> str:
+    valid = nearest_key(key)
+    return f"unknown key. The nearest valid one is {valid}." + f" {EPOCHS}" * (valid == "train.epochs")
+
+
+def _explain_unknown(key: str, given: object) -> str:
+    """A line for every key in it if any is another trainer's. A section that is only misspelt needs just one."""
+    answers = {leaf: about_key(leaf) for leaf in _leaves(key, given)}
+    if not any(answers.values()):
+        answers = {f"{key}.{next(iter(given))}" if isinstance(given, dict) and given else key: None}
+    own = " A setting of your own function or class goes under `settings`." * key.startswith("rewards.")
+    return "\n".join(f"{leaf}: {answer or _suggestion(leaf)}{own}" for leaf, answer in answers.items())
+
+
 def _explain(problem: ErrorDetails) -> str:
     key, given, kind = ".".join(map(str, problem["loc"])), problem["input"], problem["type"]
     field = all_keys().get(without_positions(key))
@@ -42,10 +65,7 @@ def _explain(problem: ErrorDetails) -> str:
     if kind == "extra_forbidden" and field:
         return f"{key}: in a file or a mapping, keys are nested. Dotted keys are for overrides."
     if kind == "extra_forbidden":
-        if isinstance(given, dict) and given:  # a misspelt section: name the whole key
-            key = f"{key}.{next(iter(given))}"
-        own = " A setting of your own function or class goes under `settings`." * key.startswith("rewards.")
-        return f"{key}: unknown key. The nearest valid one is {nearest_key(key)}.{own}"
+        return _explain_unknown(key, given)
     if kind == "missing":
         inner = [k for k, f in all_keys().items() if k.rpartition(".")[0] == key and f.is_required()]
         inner = [] if key in ("rewards", *SOURCE_KEYS) else inner
@@ -55,7 +75,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{reason}." if reason.startswith(f"{key}.") or not key else f"{key}: {reason}."
     if kind == "literal_error" and field:
         options = choices(field)
-        return f"{key}: {given!r} is not one of {', '.join(options)}. The nearest is {nearest(str(given), options)}."
+        advice = about_value(key, given) or f"The nearest is {nearest(str(given), options)}."
+        return f"{key}: {given!r} is not one of {', '.join(options)}. {advice}"
     if kind == "model_type":
         inner = [k.rpartition(".")[2] for k in all_keys() if k.rpartition(".")[0] == without_positions(key)]
         return f"{key}: got {given!r}, but this is a section, with the keys {', '.join(inner)}."
