@@ -4,8 +4,8 @@ The names in `__all__` are the public interface. Every submodule is internal.
 """
 
 from grpo import _siblings  # noqa: F401 - first, as the others import `rewards`
-from grpo.api import evaluate, train
+from grpo.api import evaluate, export, train
 from grpo.errors import InputError, RunError
 from grpo.results import RunResult
 
-__all__ = ["InputError", "RunError", "RunResult", "evaluate", "train"]
+__all__ = ["InputError", "RunError", "RunResult", "evaluate", "export", "train"]

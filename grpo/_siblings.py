@@ -10,7 +10,8 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-_DRIVER_MODULES = ("rewards.scorer", "rewards.builtin_settings")  # with what they import, all that `grpo` uses
+# With what they import, all that `grpo` uses.
+_DRIVER_MODULES = ("rewards.scorer", "rewards.builtin_settings", "rewards.controls")
 
 
 def _load_ours() -> None:

@@ -1,74 +1,117 @@
 """What the commands do. The slow imports wait until the config has been accepted."""
 
-import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from grpo.config.loading import ConfigSource, load_config
+from grpo.commands.export import run_export
+from grpo.config.loading import ConfigOverrides, ConfigSource, load_config
 from grpo.errors import InputError, public_errors
 from grpo.interrupts import Interrupts
 from grpo.results import RunResult
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
 from grpo.terminal import say, warn
-from rewards.scorer import Scorer
 
 
 def train(
     config: ConfigSource,
-    overrides: Iterable[str] = (),
+    overrides: ConfigOverrides = (),
     *,
     rewards: Sequence[Any] | None = None,
+    data: Any = None,
+    eval_data: Any = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] | None = None,
     resume: bool = False,
     allow_changes: bool = False,
 ) -> RunResult:
     """Trains a model, as `grpo train` does.
 
-    `config` is a YAML file, a shipped recipe's name, or a mapping with a file's content. `overrides`
-    are texts such as "train.steps=50". `rewards` replaces the config's list, and may hold functions and
-    classes themselves. `resume` goes on from the newest whole checkpoint in `output_dir`, if there is one, and
-    `allow_changes` does so even with settings that alter the experiment.
+    `config` is a YAML file, a shipped recipe's name, or a mapping with a file's content. `overrides` are texts such
+    as "train.steps=50", or a mapping such as {"train.steps": 50}. `rewards` replaces the config's list, and may hold
+    functions and classes themselves.
+
+    `data` and `eval_data` replace the config's sources with a `datasets.Dataset` or a list of rows. `eval_data` may
+    also map names to several of those. Each of `callbacks` is called after every step with that step's row of
+    metrics.jsonl. If one returns True, the run is saved, evaluated and ended.
+
+    `resume` goes on from the newest whole checkpoint in `output_dir`, if there is one, and `allow_changes` does so
+    even with settings that alter the experiment.
 
     Raises InputError before training starts, and RunError after. SIGINT and SIGTERM raise KeyboardInterrupt
     once a checkpoint is saved.
     """
-    overrides = overrides if isinstance(overrides, str) else list(overrides)
-    settings = load_config(config, overrides, rewards)
+    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
+    settings, callbacks = load_config(config, overrides, rewards, data, eval_data), callbacks or ()
+    _check_callbacks(callbacks)
     if allow_changes and not resume:
         raise InputError("--allow-changes is for a run that is resumed. Add --resume, or remove it.")
     with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume, warn) as folder:
         past = Resume(folder, allow_changes, warn)
         if past.is_finished:
-            say(f"{folder.path} has finished its {past.step} steps. To go on, raise train.steps.")
+            length = "train.passes" if settings.train.passes else "train.steps"
+            say(f"{folder.path} has finished its {past.step} steps. To go on, raise {length}.")
         else:
             from grpo.launch import launch
 
-            source = config if rewards is None else None
-            launch(settings, folder, past, interrupts, lambda: how_to_resume(folder, source, overrides))
+            source = config if rewards is None and not isinstance(overrides, Mapping) else None
+            texts = list(overrides)
+            launch(settings, folder, past, interrupts, lambda: how_to_resume(folder, source, texts), None, callbacks)
         return RunResult(folder.path, folder.path / "model", folder.logs.metrics, folder.logs.evaluations)
 
 
 def evaluate(
-    config: ConfigSource, overrides: Iterable[str] = (), *, rewards: Sequence[Any] | None = None
+    config: ConfigSource,
+    overrides: ConfigOverrides = (),
+    *,
+    rewards: Sequence[Any] | None = None,
+    data: Any = None,
+    eval_data: Any = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Evaluates `model.name` on `data.eval`, as `grpo eval` does, and returns the metrics."""
-    settings = load_config(config, overrides, rewards)
+    """Evaluates `model.name` on the held-out prompts, as `grpo eval` does, and returns the metrics.
+
+    The arguments are those of `train`. `out` is a JSONL file for each prompt's columns, pass rate and samples.
+    """
+    if data is None and eval_data is not None:
+        data = []  # a config needs training data, which is then not read
+    settings = load_config(config, overrides, rewards, data, eval_data)
     if not (settings.data.eval or settings.data.eval_fraction):
         raise InputError("data.eval: required for an evaluation, and not given. Set it, or data.eval_fraction.")
-    from grpo.evaluation import run_evaluation
-    from grpo.nodes import check_shared
-    from grpo.plan import make_plan
-    from grpo.processes import sampling_processes
+    from grpo.launch import launch_evaluation
 
-    with Interrupts(), public_errors(), Scorer(settings.rewards, warn) as scorer:
-        plan = make_plan(settings, scorer, warn, training=False)
-        plan.model.fetch_weights()
-        check_shared(plan, None)
-        say(f"Evaluating {plan.summary()}")
-        logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # kept after a failure, whose message names it
-        with sampling_processes(plan, logs) as pool:
-            metrics, _ = run_evaluation(plan, pool, steps_done=0)
-    shutil.rmtree(logs)
-    return metrics
+    with Interrupts(), public_errors():
+        return launch_evaluation(settings, None if out is None else Path(out).absolute())
+
+
+def export(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    dtype: str = "float32",
+    base: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Saves a checkpoint's model, or a run's newest, as a Hugging Face folder, as `grpo export` does. Returns `out`.
+
+    An adapter is merged into its base, which `base` names if it has moved.
+    """
+    run_export(Path(checkpoint), Path(out), dtype, None if base is None else os.fspath(base), trust_remote_code)
+    return Path(out).absolute()
+
+
+def _check_callbacks(callbacks: Any) -> None:
+    if not isinstance(callbacks, Sequence):
+        raise InputError("callbacks must be a list of functions. Write callbacks=[f].")
+    for callback in callbacks:
+        try:
+            inspect.signature(callback).bind({})
+        except TypeError:
+            raise InputError(
+                f"callbacks: {callback!r} cannot be called as f(metrics). Give a function of one argument, the "
+                "step's metrics, which returns True to end the run."
+            ) from None
+        except ValueError:  # a built-in that does not tell its signature
+            continue

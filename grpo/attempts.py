@@ -1,6 +1,6 @@
 """What rewards are shown of a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from grpo.data.prompts import Prompt
@@ -8,25 +8,28 @@ from rewards.records import Attempt
 
 
 def attempts_at(
-    prompt: Prompt, completions: Sequence[tuple[Sequence[int], bool]], tokenizer: Any, seed: int
+    prompt: Prompt, completions: Sequence[tuple[Sequence[int], bool]], tokenizer: Any, stops: Collection[int], seed: int
 ) -> list[Attempt]:
-    """Each completion is its token ids, and whether the last of them is a stop token."""
+    """Each completion is its token ids, and whether it ended before the limit. `stops` are the stop tokens."""
 
     def decode(ids: Sequence[int], special: bool = True) -> str:
         return tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def said(ids: Sequence[int], finished: bool) -> Sequence[int]:
+        """Only a stop token is left out. A stop string stays, and so do special tokens such as <think>."""
+        return ids[:-1] if finished and ids and ids[-1] in stops else ids
 
     problem, rendered = prompt.problem, decode(prompt.token_ids)
     columns = problem.columns
     return [
         Attempt(
-            # Only the stop token is left out: other special tokens, such as <think>, are part of the answer.
-            completion=decode(ids[:-1] if finished else ids),
+            completion=decode(said(ids, finished)),
             completion_ids=tuple(ids),
             finished=finished,
             prompt=problem.content,
             answer=problem.answer,
             columns=columns,
-            plain_completion=decode(ids[:-1] if finished else ids, special=False),
+            plain_completion=decode(said(ids, finished), special=False),
             rendered_prompt=rendered,
             transcript=decode([*prompt.token_ids, *ids]),
             origin=problem.origin,

@@ -89,9 +89,15 @@ def train(
 
 
 @app.command("eval")
-def evaluate(config: ConfigArgument, overrides: Overrides = None) -> None:
+def evaluate(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A JSONL file for each prompt's columns, pass rate and samples.")
+    ] = None,
+) -> None:
     """Evaluate model.name on data.eval. Prints the metrics as JSON."""
-    _print_result(lambda: grpo.evaluate(config, overrides or []))
+    _print_result(lambda: grpo.evaluate(config, overrides or [], out=out))
 
 
 @app.command()

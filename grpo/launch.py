@@ -1,8 +1,13 @@
-"""From an accepted config to a running trainer: the last checks, then the folder, then the processes."""
+"""From an accepted config to a running trainer or evaluation: the last checks, then the folder, then the processes."""
 
+import contextlib
+import shutil
+import tempfile
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from grpo.config.schema import Config
 from grpo.display import Display
@@ -20,6 +25,8 @@ from rollout_workers.joining import joined
 if TYPE_CHECKING:
     from grpo.processes import Engines
 
+Callback = Callable[[dict[str, Any]], object]
+
 
 def launch(
     config: Config,
@@ -28,15 +35,16 @@ def launch(
     interrupts: Interrupts,
     how_to_resume: Callable[[], str] | None,
     engines: "Engines | None" = None,
+    callbacks: Sequence[Callback] = (),
 ) -> None:
     """An ablation gives `engines`, and says itself how to resume."""
     start = time.perf_counter()
     with (
-        Display(config.train.steps, past.step) as display,
+        Display(done=past.step) as display,
         Scorer(config.rewards, warn) as scorer,
         joined(config.cluster),
     ):
-        display.phase("reading the data")
+        display.phase("reading the data", announce=True)
         with quick_imports():  # the rewards load meanwhile
             from grpo.nodes import check_shared
             from grpo.plan import make_plan
@@ -46,12 +54,16 @@ def launch(
             from grpo.trainer import Trainer
 
         plan = make_plan(config, scorer, warn, training=True, revisions=past.pinned_revisions())
+        display.set_steps(plan.config.train.steps)
+        display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
         for model in plan.models:
             model.fetch_weights()
         check_disk(plan, folder, warn)
         check_shared(plan, folder.path)
         past.begin(run_facts(plan))
         say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
+        if config.control:
+            say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
         if past.has_past:
             say(
                 f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint."
@@ -62,7 +74,7 @@ def launch(
             config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0
         ):
             warn(notice)
-        display.phase("loading the model")
+        display.phase("starting Ray and loading the model", announce=True)
         try:
             with (
                 Trackers(config.logging, folder.path, warn) as trackers,
@@ -74,8 +86,54 @@ def launch(
                 trainer = Trainer(plan, pool, learner, folder, display, interrupts)
                 trainer.start(past.checkpoint)
                 folder.count_seconds("start", start)
-                trainer.run(after_step=trackers.check)
+                trainer.run(after_step=lambda metrics: _after_step(metrics, trackers, callbacks))
         except BaseException as error:
             if advice:
                 error.add_note(advice)
             raise
+
+
+def _after_step(metrics: dict[str, Any], trackers: Trackers, callbacks: Sequence[Callback]) -> bool:
+    """Only True ends the run, also as numpy's or torch's. A callback may well return something else by the way."""
+    trackers.check()
+    results = [callback(dict(metrics)) for callback in callbacks]
+    ends = any((result.tolist() if hasattr(result, "tolist") else result) is True for result in results)
+    if ends:
+        say(f"A callback ends the run after step {metrics['step']}.")
+    return ends
+
+
+def launch_evaluation(config: Config, out: Path | None) -> dict[str, Any]:
+    with Display() as display, Scorer(config.rewards, warn) as scorer, contextlib.ExitStack() as stack:
+        display.phase("reading the data", announce=True)
+        with quick_imports():
+            from grpo.adapters import merge_adapter
+            from grpo.evaluation import run_evaluation
+            from grpo.nodes import check_shared
+            from grpo.pass_rates import check_out, write_pass_rates
+            from grpo.plan import make_plan
+            from grpo.processes import sampling_processes
+
+        if out:
+            check_out(out, config)
+        plan = make_plan(config, scorer, warn, training=False)
+        display.phase("fetching the weights", announce=not plan.model.is_local)
+        plan.model.fetch_weights()
+        check_shared(plan, None)
+        say(f"Evaluating {plan.summary()}")
+        if plan.model.adapter:  # there is no learner to send the merged weights
+            display.phase("merging the adapter", announce=True)
+            shared = plan.model.adapter.parent if plan.placement.is_cluster else None
+            merged = stack.enter_context(tempfile.TemporaryDirectory(prefix=".grpo-merged-", dir=shared))
+            merge_adapter(plan.model, Path(merged), plan.spec.dtype)
+            plan = replace(plan, spec=replace(plan.spec, model=merged))
+        display.phase("starting Ray and loading the model", announce=True)
+        logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # kept after a failure, whose message names it
+        with sampling_processes(plan, logs) as pool:
+            display.phase("evaluating", announce=True)
+            display.unfinished = pool.unfinished
+            metrics, groups = run_evaluation(plan, pool, steps_done=0)
+        shutil.rmtree(logs)
+    if out:
+        write_pass_rates(out, config, groups)
+    return metrics

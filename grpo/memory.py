@@ -55,9 +55,10 @@ def _learner(plan: Plan) -> dict[str, float]:
         if plan.reference:
             other = measure_shape(plan.reference, type(config.lora)())
             reference = 4 * other.total - (4 - size) * other.linear
-        elif not config.lora.rank:
+        elif not config.lora.starts_as_its_base(plan.model.adapter):
             reference = weights if config.algorithm.reference.refresh_every else frozen
     head = plan.model.config.vocab_size * plan.model.config.hidden_size
+    frozen_ends = bool(config.lora.rank) and not config.lora.modules_to_save  # the embeddings and the head
     parts = {
         "weights": weights / ranks,
         "reference": reference / ranks,
@@ -66,11 +67,11 @@ def _learner(plan: Plan) -> dict[str, float]:
         "activations": _activations(plan, size),
         # The head's gradient for one chunk, and their sum so far.
         "logits": 4 * LOGIT_COPIES[kl.is_exact] * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
-        + (size if config.lora.rank else 4 + 2 * size) * head,
+        + (size if frozen_ends else 4 + 2 * size) * head,
         "process": PROCESS[device],
     }
     if ranks > 1:  # the embeddings and the head with their gradients, two layers, and the buffers they travel in
-        outside = shape.outside * (size * (1 + bool(reference)) + (size + 4) * (not config.lora.rank))
+        outside = shape.outside * (size * (1 + bool(reference)) + (size + 4) * (not frozen_ends))
         parts["gathered"] = outside + shape.layer * (4 * size + 4)
     return parts
 

@@ -1,6 +1,5 @@
 """What the driver knows of the model without loading its weights."""
 
-import contextlib
 import json
 import math
 from pathlib import Path
@@ -14,20 +13,36 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
 from grpo.runs.checkpoints import DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.fingerprints import model_fingerprint
+from grpo.runs.folder import read_facts
 
-GENERATION_FILE, ADAPTER_FILE = "generation_config.json", "adapter_config.json"
+GENERATION_FILE = "generation_config.json"
+ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+NAME_THE_BASE = "give it as model.name, with the adapter as model.adapter"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
 class ModelFiles:
-    """A local folder, which is what every process loads, so all have the same revision."""
+    """A local folder, which is what every process loads, so all have the same revision.
+
+    With an adapter, `name` and `folder` are those of its base.
+    """
 
     def __init__(self, settings: ModelSettings, key: str = "name", revision: str | None = None) -> None:
-        name, trusted = getattr(settings, key), settings.trust_remote_code
-        self.name, self.key, self.is_local = name, f"model.{key}", Path(name).is_absolute()
-        self.folder = Path(name) if self.is_local else self._download(SMALL_FILES + ["*.py"] * trusted, revision)
-        if is_checkpoint(self.folder):
-            self.folder = _checked_model(self.key, self.folder)
+        """`revision` is the commit that a resumed run began with."""
+        self.name, self.key, self.trusted = getattr(settings, key), f"model.{key}", settings.trust_remote_code
+        wanted = settings.revision if key == "name" else None
+        self.folder = self._locate(self.key, self.name, revision or wanted)
+        self.pinned = self.revision  # of what the config names
+        self.adapter: Path | None = None
+        self.adapter_key = self.key
+        if key == "name" and (self.folder / ADAPTER_FILE).is_file():
+            self._take_adapter(self.name, self.folder)
+            self._find_base()
+        elif key == "name" and settings.adapter:
+            self.adapter_key = "model.adapter"
+            self._take_adapter(settings.adapter, self._locate(self.adapter_key, settings.adapter, None))
+        name, trusted = self.name, self.trusted
         if (self.folder / ADAPTER_FILE).is_file():
             raise InputError(
                 f"{self.key}: {name} holds a LoRA adapter, and not a whole model. If it is from a run, "
@@ -37,7 +52,9 @@ class ModelFiles:
             raise InputError(f"{self.key}: {name} has no config.json. Give a model's folder or its hub id.")
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=trusted)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trusted)
+            # An adapter's own tokenizer has the chat template that it was trained with.
+            own = self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").is_file() else self.folder
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=trusted)
             defaults = self.folder / GENERATION_FILE
             self.generation_defaults = json.loads(defaults.read_bytes()) if defaults.is_file() else {}
         except (OSError, ValueError) as error:
@@ -51,44 +68,70 @@ class ModelFiles:
             raise InputError(f"{self.key}: {name} is a {config.model_type} model. Choose a causal language model.")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what is made up when its files are missing
             raise InputError(f"{self.key}: {name} has no tokenizer files. Save the tokenizer beside the model.")
-        self.whole_config, self.config, self.trusted = config, config.get_text_config(), trusted
+        self.whole_config, self.config = config, config.get_text_config()
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
 
     @property
     def revision(self) -> str | None:
         return None if self.is_local else self.folder.name
 
-    def _download(self, patterns: list[str], revision: str | None, quiet: bool = True) -> Path:
-        try:
-            with disable_progress_bars() if quiet else contextlib.nullcontext():
-                skipped = ["*/*", "consolidated*"]  # other formats of the same weights
-                return Path(
-                    snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped)
+    def _locate(self, key: str, name: str, revision: str | None) -> Path:
+        patterns = [*SMALL_FILES, ADAPTER_WEIGHTS, *["*.py"] * self.trusted]
+        folder = Path(name) if Path(name).is_absolute() else _download(key, name, patterns, revision)
+        return _checked_model(key, folder) if is_checkpoint(folder) else folder
+
+    def _take_adapter(self, name: str, folder: Path) -> None:
+        for file in (ADAPTER_FILE, ADAPTER_WEIGHTS):
+            if not (folder / file).is_file():
+                raise InputError(
+                    f"{self.adapter_key}: {name} has no {file}. Give a LoRA run's model/ or checkpoint, or an "
+                    "adapter that peft has saved as safetensors."
                 )
-        except Exception as error:
+        try:
+            self.adapter, self.adapter_config = folder, dict(json.loads((folder / ADAPTER_FILE).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.adapter_key}: {folder / ADAPTER_FILE} is damaged ({error}).") from error
+        _count(self.adapter_key, folder / ADAPTER_WEIGHTS)
+
+    def _find_base(self) -> None:
+        name = str(self.adapter_config.get("base_model_name_or_path"))
+        self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
+        try:
+            if self.is_local and not Path(name).is_dir():
+                raise InputError(f"{self.key}: {name} does not exist.")
+            self.folder = self._locate(self.key, self.name, self.adapter_config.get("revision"))
+        except InputError as error:
             raise InputError(
-                f"{self.key}: {self.name} is no folder here, and the hub did not give it: {error}\n"
-                "Check the spelling and the network. A gated model needs `hf auth login`."
+                f"{error}\nThat is the base of the adapter {self.adapter}. If it has moved, {NAME_THE_BASE}."
             ) from error
+
+    def _check_base(self) -> None:
+        """A run knows the weights that it began with. Its adapter is RUN/model, or RUN/checkpoints/STEP/model."""
+        folders = self.adapter.resolve().parents[:3:2] if self.adapter and self.adapter.name == "model" else ()
+        facts = next(filter(Path.is_file, (folder / "run.json" for folder in folders)), None)
+        if facts and read_facts(facts)["fingerprints"]["model.name"] != model_fingerprint(self.folder):
+            raise InputError(
+                f"{self.key}: {self.name} is not the model that the adapter was trained on. Find that one, and "
+                f"{NAME_THE_BASE}."
+            )
 
     def check_weights(self) -> None:
         """As far as that can be done without a download."""
         if self.is_local:
-            self.count_parameters()
+            self.fetch_weights()
 
     def fetch_weights(self) -> None:
         if not self.is_local:
-            self._download(["*.safetensors"], self.revision)
+            _download(self.key, self.name, ["*.safetensors"], self.revision)
         self.count_parameters()
+        self._check_base()
 
     def count_parameters(self) -> int:
-        count = 0
-        for path in self.folder.glob("*.safetensors"):
-            try:
-                with safe_open(path, "pt") as file:
-                    count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-            except SafetensorError as error:
-                raise InputError(f"{self.key}: {path} is damaged ({error}). Fetch or save it again.") from error
+        count = sum(_count(self.key, path) for path in self.folder.glob("*.safetensors"))
         if not count:
             raise InputError(f"{self.key}: {self.name} has no .safetensors weights. Save it with save_pretrained.")
         return count
@@ -116,6 +159,26 @@ class ModelFiles:
             named.append(ids)
         ids = {i for entry in named for i in (entry if isinstance(entry, list) else [entry]) if i is not None}
         return tuple(sorted(i for i in ids if i < self.config.vocab_size))
+
+
+def _download(key: str, name: str, patterns: list[str], revision: str | None) -> Path:
+    try:
+        with disable_progress_bars():
+            skipped = ["*/*", "consolidated*"]  # other formats of the same weights
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
+    except Exception as error:
+        raise InputError(
+            f"{key}: {name} is no folder here, and the hub did not give it{f' at {revision}' * bool(revision)}: "
+            f"{error}\nCheck the spelling and the network. A gated model needs `hf auth login`."
+        ) from error
+
+
+def _count(key: str, path: Path) -> int:
+    try:
+        with safe_open(path, "pt") as file:
+            return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{key}: {path} is damaged ({error}). Fetch or save it again.") from error
 
 
 def _checked_model(key: str, checkpoint: Path) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from grpo.adapters import settings_of
 from grpo.config.schema import Config
 from grpo.data.loading import Share
 from grpo.errors import InputError
@@ -17,6 +18,7 @@ from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.joining import cluster_address, joined
 from rollout_workers.machines import Machine, cluster_machines, this_machine
 from rollout_workers.records import EngineSpec, Sampling
+from rollout_workers.vllm_arguments import refuse_unknown
 
 # For the weight sync's probe, whose prompt fills two cache blocks.
 PROBE_TOKENS = 8
@@ -25,7 +27,7 @@ PROBE_LENGTH = 65 + PROBE_TOKENS
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
+    config: Config  # with the steps that `train.passes` comes to, and the `lora` of an adapter that is trained further
     model: ModelFiles
     reference: ModelFiles | None  # if it is not the model itself
     scorer: Scorer
@@ -46,13 +48,14 @@ class Plan:
         return measure_shape(self.model, self.config.lora)
 
     def summary(self) -> str:
-        counts = {"training": _count(self.train), "held-out": _count(self.held_out)}
+        counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
         prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         how = f"{self.engine}, {self.spec.dtype}, {self.spec.device}"
-        return f"{self.config.model.name} ({how}) with {prompts} prompts"
+        adapter = f" and the adapter {self.model.adapter}" * bool(self.model.adapter)
+        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts"
 
 
-def _count(shares: list[Share]) -> int:
+def count_prompts(shares: list[Share]) -> int:
     return sum(len(share.prompts) for share in shares)
 
 
@@ -73,8 +76,11 @@ def make_plan(
         if imagined and rollout.engine != "transformers"
         else _choose_engine(rollout.engine, placement.device, notify)
     )
+    _check_engine_args(config, engine, imagined=bool(imagined))
     transport = choose_transport(config, placement, engine)
     model, train, held_out = load_inputs(config, scorer, notify, training, revisions.get("model.name"))
+    if training:
+        config = _with_adapter(_with_length(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
     lengths = [
@@ -95,6 +101,8 @@ def make_plan(
         tensor_parallel=rollout.tensor_parallel,
         transport=transport,
         shares_gpu=placement.shares_gpus,
+        reads_text=bool(rollout.stop),
+        arguments=rollout.engine_args,
     )
     if placement.device == "cuda" or config.lora.rank:
         shape = measure_shape(model, config.lora)  # which refuses an adapter that does not fit the model
@@ -114,6 +122,37 @@ def make_plan(
         engine=engine,
         spec=spec,
     )
+
+
+def _with_length(config: Config, prompts: int) -> Config:
+    train, steps = config.train, config.train.steps_for(prompts)
+    if train.warmup_steps > steps:
+        raise InputError(
+            f"train.warmup_steps ({train.warmup_steps}) is more than the {steps} steps that train.passes comes to. "
+            "Lower it."
+        )
+    return config.with_steps(steps) if train.passes else config
+
+
+def _with_adapter(config: Config, model: ModelFiles) -> Config:
+    if not model.adapter:
+        return config
+    if config.algorithm.reference.refresh_every:
+        raise InputError(
+            "algorithm.reference.refresh_every cannot move the reference of a run with an adapter. Remove it."
+        )
+    return config.model_copy(update={"lora": settings_of(model, config.lora)})
+
+
+def _check_engine_args(config: Config, engine: str, imagined: bool) -> None:
+    if not config.rollout.engine_args or (imagined and not vllm_installed()):
+        return
+    if engine != "vllm":
+        raise InputError("rollout.engine_args are for vLLM, and this run samples with transformers. Remove them.")
+    try:
+        refuse_unknown(config.rollout.engine_args)
+    except ValueError as error:
+        raise InputError(f"{error}.") from error
 
 
 def _machines(config: Config) -> list[Machine]:
@@ -141,11 +180,22 @@ def _choose_engine(wanted: str, device: str, notify: Callable[[str], None]) -> s
 
 def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampling]:
     rollout, held_out = config.rollout, config.eval
-    return Sampling(rollout.group_size, rollout.max_new_tokens, rollout.temperature, stops), Sampling(
+    training = Sampling(
+        samples=rollout.group_size,
+        max_new_tokens=rollout.max_new_tokens,
+        temperature=rollout.temperature,
+        stop_token_ids=stops,
+        top_p=rollout.top_p,
+        top_k=rollout.most_kept,
+        stop=tuple(rollout.stop),
+        records_kept=rollout.most_kept > 0,
+    )
+    return training, Sampling(
         samples=held_out.samples,
         max_new_tokens=held_out.max_new_tokens or rollout.max_new_tokens,
         temperature=rollout.temperature if held_out.temperature is None else held_out.temperature,
         stop_token_ids=stops,
-        top_p=held_out.top_p,
-        top_k=held_out.top_k,
+        top_p=config.eval_top_p,
+        top_k=config.eval_top_k,
+        stop=tuple(rollout.stop),
     )

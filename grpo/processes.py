@@ -124,4 +124,5 @@ def learner_spec(plan: Plan) -> LearnerSpec:
         transport=plan.spec.transport,
         bucket_bytes=int(config.sync.bucket_mib * 2**20),
         checkpoint_names=plan.engine == "vllm",
+        adapter=str(plan.model.adapter) if plan.model.adapter else None,
     )

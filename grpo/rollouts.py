@@ -1,7 +1,7 @@
 """Prompts to samples to scores, and the figures that describe them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
@@ -9,9 +9,12 @@ from grpo.attempts import attempts_at
 from grpo.data.prompts import Prompt
 from grpo.plan import Plan
 from grpo.seeds import derive_seed
+from rewards.controls import Control, under_control
 from rewards.records import Progress, Score
 from rollout_workers.pool import Pool
 from rollout_workers.records import Request, Sample, Sampling
+
+Metrics = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,41 @@ def draw(pool: Pool, prompts: Sequence[Prompt], sampling: Sampling, *stream: obj
 
 
 def score(
-    plan: Plan, prompts: Sequence[Prompt], samples: list[list[Sample]], steps_done: int, *stream: object
+    plan: Plan,
+    prompts: Sequence[Prompt],
+    samples: list[list[Sample]],
+    steps_done: int,
+    *stream: object,
+    control: Control | None = None,
 ) -> list[Group]:
+    tokenizer, stops = plan.model.tokenizer, plan.sampling.stop_token_ids
     attempts = [
-        attempts_at(prompt, [(s.token_ids, s.finished) for s in group], plan.model.tokenizer, derive_seed(*stream, i))
+        attempts_at(prompt, [(s.token_ids, s.finished) for s in group], tokenizer, stops, derive_seed(*stream, i))
         for i, (prompt, group) in enumerate(zip(prompts, samples, strict=True))
     ]
     scores = plan.scorer.score(attempts, Progress(steps_done, plan.config.train.steps))
+    if control:
+        rewards = {reward.title: reward for reward in plan.config.rewards}
+        scores = [
+            [under_control(control, rewards, *pair) for pair in zip(*group, strict=True)]
+            for group in zip(attempts, scores, strict=True)
+        ]
     return [
         Group(prompt, [Rollout(sample, seen.completion, given) for sample, seen, given in zip(*members, strict=True)])
         for prompt, *members in zip(prompts, samples, attempts, scores, strict=True)
     ]
 
 
-def describe(groups: Sequence[Group], by_source: bool) -> dict[str, float | None]:
+def each_source(groups: Sequence[Group], measure: Callable[[list[Group]], Metrics]) -> Metrics:
+    """The figures of each source's groups, as `source/SOURCE/KEY`. Its `reward/mean` is `source/SOURCE/reward`."""
+    return {
+        f"source/{source}/{'reward' if key == 'reward/mean' else key}": value
+        for source in dict.fromkeys(group.source for group in groups)
+        for key, value in measure([group for group in groups if group.source == source]).items()
+    }
+
+
+def describe(groups: Sequence[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     values: defaultdict[str, list[float | None]] = defaultdict(list)
     for group in groups:
@@ -60,8 +84,6 @@ def describe(groups: Sequence[Group], by_source: bool) -> dict[str, float | None
                 values[f"reward/{name}"].append(value)
             for label in result.parts:
                 values[f"failed/{label}"].append(label in result.failures)
-            if by_source:
-                values[f"source/{group.source}/reward"].append(result.total)
     totals = [rollout.score.total for rollout in rollouts if rollout.score.total is not None]
     return {
         "reward/mean": _mean(totals),

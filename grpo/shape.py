@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 import torch
+from safetensors.torch import load_file
 
 from grpo.errors import InputError
 from grpo.learner.buckets import Weights
 from grpo.learner.loading import narrow_weights
-from grpo.learner.lora import target_layers
+from grpo.learner.lora import layers_to_adapt, target_layers, whole_modules
 from grpo.learner.reading import find_blocks, skeleton
 from grpo.learner.settings import LoraSettings
-from grpo.model_files import ModelFiles
+from grpo.model_files import ADAPTER_WEIGHTS, ModelFiles
 from rollout_workers.records import EngineSpec
 
 GPU_SHARE = 0.85  # for an engine; the rest is for CUDA itself, a bucket, and a learner that has given its memory back
@@ -35,12 +36,23 @@ def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:
     total, linear = model.num_parameters(), sum(weight.numel() for weight in narrow_weights(model, model))
     layers = [sum(parameter.numel() for parameter in block.parameters()) for block in find_blocks(model)[1]]
     largest_unit, trained = max(size for _, size in Weights(model).units()), total
-    if lora.rank:
-        try:
-            trained = lora.rank * sum(sum(layer.weight.shape) for layer in target_layers(model, lora.targets).values())
-        except ValueError as error:
-            raise InputError(f"lora.targets: {error}.") from error
+    if files.adapter:
+        trained = sum(tensor.numel() for tensor in load_file(files.adapter / ADAPTER_WEIGHTS).values())
+    elif lora.rank:
+        trained = _adapter_size(model, lora, lora.rank)
     return Shape(total, trained, linear, len(layers), max(layers, default=0), total - sum(layers), largest_unit)
+
+
+def _adapter_size(model: torch.nn.Module, lora: LoraSettings, rank: int) -> int:
+    for key, find in (("targets", target_layers), ("modules_to_save", whole_modules)):
+        try:
+            find(model, getattr(lora, key))
+        except ValueError as error:
+            raise InputError(f"lora.{key}: {error}.") from error
+    if not (layers := layers_to_adapt(model, lora)):
+        raise InputError("lora.modules_to_save holds every layer that could be adapted. Name fewer, or remove `lora`.")
+    whole = {p for module in whole_modules(model, lora.modules_to_save).values() for p in module.parameters()}
+    return rank * sum(sum(layer.weight.shape) for layer in layers.values()) + sum(p.numel() for p in whole)
 
 
 def cache_limit(shape: Shape, spec: EngineSpec, gpu_memory: int) -> int:

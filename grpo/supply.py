@@ -25,7 +25,9 @@ class Supply:
     def __init__(self, plan: Plan, pool: Pool, timed: Callable[[str], AbstractContextManager[None]]) -> None:
         self.plan, self.config, self.pool, self.timed = plan, plan.config, pool, timed
         weights = [share.source.weight for share in plan.train]
-        self.prompts = Stream([share.prompts for share in plan.train], weights, plan.config.train.seed)
+        self.prompts = Stream(
+            [share.prompts for share in plan.train], weights, plan.config.train.seed, plan.config.data.shuffle
+        )
         self._waiting: dict[int, Drawn] = {}
 
     def take(self, step: int) -> Drawn:
@@ -55,4 +57,4 @@ class Supply:
         with self.timed("sample"):
             samples = draw(self.pool, prompts, plan.sampling, *stream)
         with self.timed("reward"):
-            return score(plan, prompts, samples, step - 1, *stream)
+            return score(plan, prompts, samples, step - 1, *stream, control=self.config.control)

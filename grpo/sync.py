@@ -24,6 +24,7 @@ def has_new_weights(learned: dict[str, float]) -> bool:
 class WeightSync:
     def __init__(self, pool: Pool, learner: Team, plan: Plan) -> None:
         self.pool, self.learner, self.engine, self.dtype = pool, learner, plan.engine, plan.spec.dtype
+        self.has_adapter = bool(plan.model.adapter)  # which the engines start without
         self.overlaps = plan.config.max_staleness > 0
         self.limit = plan.config.sync.max_logprob_gap or GAP_LIMITS[self.dtype]
         self.sampling = Sampling(PROBE_SAMPLES, PROBE_TOKENS, plan.sampling.temperature)
@@ -72,6 +73,8 @@ class WeightSync:
         """
         if self.pool.version:  # they come from an earlier run
             self.push_and_probe(0, "The warm engines did not take the starting weights.")
+        elif self.has_adapter:
+            self.push_and_probe(0, "The engines did not take the weights with the starting adapter.")
         probes = self._draw(self.cached)
         if not (gap := self._worst_gap(probes)) <= self.limit:
             raise RunError(

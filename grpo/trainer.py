@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from grpo.batching import for_learner, shaping_metrics
 from grpo.display import Display
@@ -11,7 +12,7 @@ from grpo.evaluation import run_evaluation
 from grpo.health import Health, check_skipped
 from grpo.interrupts import Interrupts
 from grpo.plan import Plan
-from grpo.rollouts import describe
+from grpo.rollouts import describe, each_source
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder
 from grpo.runs.saving import Saver
@@ -35,17 +36,20 @@ class Trainer:
         self.supply = Supply(plan, pool, self.timed)
         self.state = RunState(0, list(self.supply.prompts.positions), weights_version=0)  # after the last finished step
         self.learner_is_ahead = False  # of that state
-        self.health = Health()
+        self.health, display.unfinished = Health(), pool.unfinished
         self.times: dict[str, float] = {}
 
-    def run(self, after_step: Callable[[], None]) -> None:
+    def run(self, after_step: Callable[[dict[str, Any]], bool]) -> None:
+        """`after_step` is given the step's metrics, and says whether to end the run there."""
         with self.saving_on_failure():
             self.save_and_evaluate()
             for step in range(self.state.step + 1, self.config.train.steps + 1):
                 with span(f"step {step}"):
                     self.step(step)
-                self.save_and_evaluate()
-                after_step()
+                ends = after_step(self.logs.metrics[-1])
+                self.save_and_evaluate(ends)
+                if ends:
+                    break
 
     def step(self, step: int) -> None:
         start, self.times = time.perf_counter(), dict.fromkeys(("time/sample", "time/reward", "time/sync"), 0.0)
@@ -86,7 +90,9 @@ class Trainer:
 
     def record(self, step: int, batch: Drawn, learned: dict[str, float]) -> None:
         groups, replaced = batch.groups, batch.replaced
-        sampled = describe(groups + replaced, len(self.plan.train) > 1)
+        sampled = describe(groups + replaced)
+        if len(self.plan.train) > 1:
+            sampled |= each_source(groups + replaced, describe)
         shaping = shaping_metrics(self.config.algorithm, groups, replaced, self.plan.sampling.max_new_tokens)
         self.logs.add_step(step, sampled | shaping | learned | self.times, groups, replaced)
         version = step if has_new_weights(learned) else self.state.weights_version
@@ -96,28 +102,28 @@ class Trainer:
     def start(self, checkpoint: Checkpoint | None) -> None:
         if reason := self.learner.run("plain_path_reason"):
             warn(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
-        with self.phase("testing the weight sync"):
+        with self.phase("testing the weight sync", announce=True):
             self.sync.self_test()
         if checkpoint:
-            self.display.phase("loading the checkpoint")
+            self.display.phase("loading the checkpoint", announce=True)
             self.learner.run("load", str(checkpoint.path), checkpoint.state.step)
             self.sync.push_and_probe(checkpoint.state.weights_version, "The sync of the checkpoint's weights failed.")
             self.state = checkpoint.state
             self.supply.prompts.move_to(checkpoint.state.positions)
             self.saver.save(self.state)  # which only prunes
 
-    def save_and_evaluate(self) -> None:
+    def save_and_evaluate(self, ends_early: bool = False) -> None:
         """What is due after a step. It can be done again, which is how a resume finishes what a kill cut off."""
-        step, is_last = self.state.step, self.state.step == self.config.train.steps
+        step, is_last = self.state.step, ends_early or self.state.step == self.config.train.steps
         if is_last or _due(step, self.config.checkpoint.every):  # first, so that a failing evaluation loses nothing
-            with self.phase("saving"), self.interrupts.held():
+            with self.phase("saving", announce=True), self.interrupts.held():
                 self.saver.save(self.state)
                 if is_last:
                     self.saver.save_model(step)
         is_logged = any(row["step"] == step for row in self.logs.evaluations[-1:])
         if self.plan.held_out and not is_logged and (is_last or step == 0 or _due(step, self.config.eval.every)):
             start = time.perf_counter()
-            with self.phase("evaluating"):
+            with self.phase("evaluating", announce=True):
                 metrics, groups = run_evaluation(self.plan, self.pool, step, self.learner)
             with self.interrupts.held():
                 self.logs.add_evaluation(step, metrics, groups)
@@ -142,8 +148,8 @@ class Trainer:
             raise
 
     @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self.display.phase(name)
+    def phase(self, name: str, announce: bool = False) -> Iterator[None]:
+        self.display.phase(name, announce)
         with span(name):
             yield
 

@@ -1,5 +1,6 @@
 """An object in a process of its own, with its output in a log file, its errors brought back, and deadlines."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -54,6 +55,7 @@ class Actor:
         self.name, self.home, self.log = name, home, home.logs / f"{name}.log"
         self._handle = self._start_process()
         self._pulse, self._silence = None, 0.0
+        self.unfinished = 0  # samples, at its last sign of life
         if build:
             self.build(build, *args)
 
@@ -104,6 +106,8 @@ class Actor:
         import ray
 
         if self._pulse is None or ray.wait([self._pulse], timeout=0)[0]:
+            with contextlib.suppress(ray.exceptions.RayError):  # its death is reported by the call that is awaited
+                self.unfinished = ray.get(self._pulse) if self._pulse else 0
             self._pulse, self._silence = self._handle.pulse.options(concurrency_group="pulse").remote(), 0.0
         else:
             self._silence += since_last
@@ -120,7 +124,7 @@ class Actor:
         """A finished call's result, or the error that stands for it."""
         import ray
 
-        advice = self.home.memory_advice
+        advice, self.unfinished = self.home.memory_advice, 0
         try:
             return ray.get(ref, timeout=self.home.recovery.call_timeout)
         except ray.exceptions.RayTaskError as error:

@@ -27,6 +27,7 @@ ENVIRONMENT = CLIENT_ENVIRONMENT | {
     "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # with a small /dev/shm, as in Docker, use a file instead
     "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",  # it holds the weights, often more than macOS's 2 GB default
     "RAY_event_stats": "0",  # or its logs in the temporary folder grow for as long as the run lasts
+    "RAY_worker_niceness": "0",  # by default it is 15, and any other busy process starves the run
     # Other users of the machine can reach loopback too. Ray caches the token, so a process keeps one.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),

@@ -18,6 +18,9 @@ class Engine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """One group of samples for each request, in order."""
 
+    def unfinished(self) -> int:
+        """The samples that `generate` has yet to finish. Another thread asks while it runs."""
+
     def begin_weights(self) -> None:
         """No sample is drawn from now until `finish_weights`."""
 

@@ -89,5 +89,6 @@ class Host:
     def hand_over(self, method: str, *args: Any) -> tuple[None, Any]:
         return None, self.call(method, *args)
 
-    def pulse(self) -> None:
-        """Answered by a thread of its own, while a call is running."""
+    def pulse(self) -> int:
+        """Answered by a thread of its own, while a call is running. An engine says how many samples it has to go."""
+        return getattr(self.target, "unfinished", int)()

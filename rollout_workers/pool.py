@@ -28,6 +28,10 @@ class Pool:
     def actors(self) -> list[Actor]:
         return self.roster.actors
 
+    def unfinished(self) -> int:
+        """The samples that the workers have yet to finish, as of their last signs of life."""
+        return sum(actor.unfinished for actor in self.actors)
+
     def wait_until_started(self) -> None:
         self.roster.each(lambda actor: actor.started)
         while self.roster.lost:

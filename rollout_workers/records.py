@@ -1,8 +1,9 @@
 """What goes into an engine, and what comes out."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal
+from typing import Any, Literal
 
 Transport = Literal["object-store", "cuda-ipc", "nccl"]
 
@@ -25,6 +26,8 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     top_p: float = 1.0
     top_k: int = 0
+    stop: tuple[str, ...] = ()  # a sample ends with the token that completes one of these texts
+    records_kept: bool = False  # whether samples say which tokens `top_k` and `top_p` kept
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Sample:
     logprobs: tuple[float, ...]  # the sampler's, at the sampling temperature
     finish_reason: Literal["stop", "length"]
     weights_version: int
+    kept: tuple[Sequence[int], ...] = ()  # for each token, those that it was drawn among, with itself first
 
     @property
     def finished(self) -> bool:
@@ -60,3 +64,5 @@ class EngineSpec:
     tensor_parallel: int = 1
     transport: Transport = "object-store"
     shares_gpu: bool = False  # with a learner rank
+    reads_text: bool = False  # for stop strings
+    arguments: dict[str, Any] = field(default_factory=dict)  # the user's, for vLLM

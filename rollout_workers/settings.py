@@ -1,12 +1,16 @@
 """The `rollout`, `cluster` and `recovery` sections of a config."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+
+from rollout_workers.vllm_arguments import refuse_unsafe
 
 # vLLM silently raises any lower temperature, except 0, to this.
 MIN_TEMPERATURE = 0.01
+# The tokens that top-p and top-k keep travel to the learner with each sampled token, so their number is bounded.
+MAX_TOP_K, TOP_K_UNDER_TOP_P = 4096, 256
 
 
 class RolloutSettings(BaseModel):
@@ -25,8 +29,17 @@ class RolloutSettings(BaseModel):
     temperature: float = Field(
         1.0, ge=MIN_TEMPERATURE, le=2, description="Used for sampling and for every log-prob in the loss."
     )
-    top_p: float = Field(1.0, description="Must be 1: training samples come from the whole distribution.")
-    top_k: int = Field(0, description="Must be 0 (off), for the same reason.")
+    top_p: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="[Nucleus sampling](sampling.md#top-p-and-top-k). 1 is off. Without `top_k`, the nucleus is taken "
+        f"from the {TOP_K_UNDER_TOP_P} likeliest tokens.",
+    )
+    top_k: int = Field(0, ge=0, le=MAX_TOP_K, description="Sample among the k likeliest tokens. 0 is off.")
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description='[Texts that end a sample](sampling.md#stop-strings) and stay in it, such as `["</answer>"]`.'
+    )
     stop_tokens: list[str] = Field(
         [], description="Tokens that end a sample, besides the model's own end-of-sequence tokens."
     )
@@ -37,17 +50,29 @@ class RolloutSettings(BaseModel):
         description="vLLM's KV cache on each device. By default, what a step's samples need, up to 4 GiB "
         "on a CPU, or what the weights leave of a GPU.",
     )
+    engine_args: dict[str, JsonValue] = Field(
+        {}, description="[Further arguments](sampling.md#engine-arguments) for vLLM, such as `max_num_batched_tokens`."
+    )
 
-    @field_validator("top_p", "top_k")
+    @field_validator("top_k")
     @classmethod
-    def _whole_distribution(cls, value: float, info: ValidationInfo) -> float:
-        neutral = cls.model_fields[str(info.field_name)].default
-        if value != neutral:
+    def _leaves_a_choice(cls, top_k: int) -> int:
+        if top_k == 1:
             raise ValueError(
-                f"must be {neutral}. Samples from a truncated distribution bias the gradient. Lower "
-                f"rollout.temperature instead, or set eval.{info.field_name} for evaluation"
+                "1 makes all of a group's samples the same, so nothing can be learned. Raise it, or set 0 for off"
             )
-        return value
+        return top_k
+
+    @field_validator("engine_args")
+    @classmethod
+    def _keeps_the_guarantees(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        refuse_unsafe(arguments)
+        return arguments
+
+    @property
+    def most_kept(self) -> int:
+        """The top-k in force. 0 where the whole distribution is sampled."""
+        return self.top_k or TOP_K_UNDER_TOP_P * (self.top_p < 1)
 
 
 class ClusterSettings(BaseModel):

@@ -1,5 +1,6 @@
 """A plain transformers engine, for machines without vLLM."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -25,20 +26,38 @@ class TransformersEngine:
     """Decodes one group at a time. `model.generate` would mix in the checkpoint's sampling defaults."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, AutoTokenizer
 
         options = {"dtype": spec.dtype, "trust_remote_code": spec.trust_remote_code}
         self.model = AutoModelForCausalLM.from_pretrained(spec.model, **options).to(spec.device).eval()
         self.concurrency, self.device = spec.concurrency, spec.device
-        self.version = 0
+        if spec.reads_text:
+            self.tokenizer = AutoTokenizer.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
+        self.version = self._unfinished = 0
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        groups = []
+        groups: list[list[Sample]] = []
         for request in requests:
+            self._unfinished = (len(requests) - len(groups)) * sampling.samples
             seeds = range(request.seed, request.seed + sampling.samples)
             batches = [seeds[i : i + self.concurrency] for i in range(0, len(seeds), self.concurrency)]
             groups.append([s for batch in batches for s in self._draw(request.prompt_ids, batch, sampling)])
+        self._unfinished = 0
         return groups
+
+    def unfinished(self) -> int:
+        return self._unfinished
+
+    def _has_stopped(self, prompt_ids: tuple[int, ...], ids: list[int], sampling: Sampling) -> bool:
+        if ids[-1] in sampling.stop_token_ids or not sampling.stop:
+            return ids[-1] in sampling.stop_token_ids
+        # A stop string has no more tokens than bytes. The token before those only keeps a leading space in the text.
+        longest = max(len(text.encode()) for text in sampling.stop)
+        before, *recent = [prompt_ids[-1], *ids[-longest - 1 :]][-longest - 1 :]
+        opening, text = (
+            self.tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in ([before], [before, *recent])
+        )
+        return any(stop in text.removeprefix(opening) for stop in sampling.stop)
 
     @torch.no_grad()
     def _draw(self, prompt_ids: tuple[int, ...], seeds: range, sampling: Sampling) -> list[Sample]:
@@ -46,6 +65,8 @@ class TransformersEngine:
         generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
         tokens: list[list[int]] = [[] for _ in seeds]
         logprobs: list[list[float]] = [[] for _ in seeds]
+        kept: list[list[Sequence[int]]] = [[] for _ in seeds]
+        stopped = set()
         output = self.model(torch.tensor([prompt_ids], device=device), use_cache=True, logits_to_keep=1)
         # Each unfinished sample, and the row of `output` that continues it. At first all share the prompt's.
         rows = dict.fromkeys(range(len(seeds)), 0)
@@ -58,11 +79,12 @@ class TransformersEngine:
                     token = int(torch.multinomial(distributions[row].exp(), 1, generator=generators[i]))
                 tokens[i].append(token)
                 logprobs[i].append(float(distributions[row, token]))
-            going = [
-                i
-                for i in rows
-                if tokens[i][-1] not in sampling.stop_token_ids and len(tokens[i]) < sampling.max_new_tokens
-            ]
+                if sampling.records_kept:
+                    possible = distributions[row].isfinite().nonzero().flatten().tolist()
+                    kept[i].append(array("i", [token, *(other for other in possible if other != token)]))
+                if self._has_stopped(prompt_ids, tokens[i], sampling):
+                    stopped.add(i)
+            going = [i for i in rows if i not in stopped and len(tokens[i]) < sampling.max_new_tokens]
             if not going:
                 break
             cache_name = "past_key_values" if "past_key_values" in output else "cache_params"
@@ -72,13 +94,8 @@ class TransformersEngine:
             output = self.model(last, use_cache=True, **{cache_name: cache})
             rows = {i: row for row, i in enumerate(going)}
         return [
-            Sample(
-                tuple(ids),
-                tuple(lp),
-                "stop" if ids[-1] in sampling.stop_token_ids else "length",
-                self.version,
-            )
-            for ids, lp in zip(tokens, logprobs, strict=True)
+            Sample(tuple(ids), tuple(logprobs[i]), "stop" if i in stopped else "length", self.version, tuple(kept[i]))
+            for i, ids in enumerate(tokens)
         ]
 
     def begin_weights(self) -> None:

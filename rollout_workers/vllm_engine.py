@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import os
+from array import array
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -12,12 +13,14 @@ import torch
 
 from rollout_workers.imports import quick_imports
 from rollout_workers.records import EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.settings import MAX_TOP_K
 from rollout_workers.transport import Parcel
 from rollout_workers.vllm_children import adopt_children
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
 BLOCK_SIZE = 32
 GIB = 2**30
+TIES = 16  # top-k also keeps the tokens that tie with the kth, which is common in bfloat16
 BACKENDS = {"object-store": "object-store", "cuda-ipc": "ipc", "nccl": "nccl"}
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors reach the engine without another copy
@@ -65,13 +68,16 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "enforce_eager": on_cpu,  # compiling for a CPU takes minutes
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+        "max_logprobs": MAX_TOP_K + TIES,
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
-        "skip_tokenizer_init": is_text_only,  # it sees only token ids, but a multimodal model insists on one
+        # Without stop strings it sees only token ids, but a multimodal model insists on a tokenizer.
+        "skip_tokenizer_init": is_text_only and not spec.reads_text,
         "tensor_parallel_size": spec.tensor_parallel,
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
         "enable_sleep_mode": spec.shares_gpu and not on_cpu,
         "weight_transfer_config": {"backend": BACKENDS[spec.transport]},
         "worker_extension_cls": "rollout_workers.vllm_receiver.Extension",
+        **spec.arguments,
     }
 
 
@@ -101,6 +107,9 @@ class VllmEngine:
 
         # A cached prompt's last bits differ from a computed one's, and a worker that was replaced has cached nothing.
         self.reset_cache()
+        # Among the likeliest tokens' log-probs, those that were cut are minus infinity.
+        vocabulary = self.llm.model_config.get_vocab_size()
+        listed = min(sampling.top_k + TIES, vocabulary) if sampling.records_kept else 0
         parameters = [
             SamplingParams(
                 n=sampling.samples,
@@ -111,24 +120,34 @@ class VllmEngine:
                 top_k=sampling.top_k,
                 ignore_eos=True,  # only the listed tokens stop a sample, as in every engine
                 stop_token_ids=list(sampling.stop_token_ids),
-                logprobs=0,
-                detokenize=False,
+                stop=list(sampling.stop),
+                logprobs=listed,
+                detokenize=bool(sampling.stop),
+                skip_special_tokens=False,  # a stop string may hold one
+                spaces_between_special_tokens=False,
             )
             for request in requests
         ]
         prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
         results = self.llm.generate(prompts, parameters, use_tqdm=False)
         return [
-            [self._sample(output) for output in sorted(result.outputs, key=lambda output: output.index)]
+            [self._sample(output, sampling) for output in sorted(result.outputs, key=lambda output: output.index)]
             for result in results
         ]
 
-    def _sample(self, output: Any) -> Sample:
+    def unfinished(self) -> int:
+        return self.llm.llm_engine.get_num_unfinished_requests()
+
+    def _sample(self, output: Any, sampling: Sampling) -> Sample:
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM gave up on a sample, with the reason {output.finish_reason!r}")
-        steps = zip(output.token_ids, output.logprobs, strict=True)
+        steps = list(zip(output.token_ids, output.logprobs, strict=True))
         logprobs = tuple(entries[token].logprob for token, entries in steps)
-        return Sample(tuple(output.token_ids), logprobs, output.finish_reason, self.version)
+        kept = tuple(
+            array("i", [token, *(t for t, entry in entries.items() if t != token and entry.logprob > -math.inf)])
+            for token, entries in (steps if sampling.records_kept else [])
+        )
+        return Sample(tuple(output.token_ids), logprobs, output.finish_reason, self.version, kept)
 
     def connect(self, host: str, port: int, world_size: int, first_rank: int) -> None:
         """Joins an `NcclSender`'s group, and leaves any earlier one."""

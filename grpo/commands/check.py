@@ -72,7 +72,7 @@ def _try_rewards(plan: Plan, share: Share) -> list[str]:
         gold = gold.encode(errors="replace").decode()
         texts = [gold, *[f"\\boxed{{{gold}}}"] * (len(gold) < 60 and "\n" not in gold), "I do not know."]
         encoded = (tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
-        groups.append(attempts_at(prompt, [((*ids, *stop), bool(stop)) for ids in encoded], tokenizer, 0))
+        groups.append(attempts_at(prompt, [((*ids, *stop), bool(stop)) for ids in encoded], tokenizer, stop, 0))
     scores = plan.scorer.score(groups, Progress(0, plan.config.train.steps))
     for label in groups[0][0].rewards:
         if all(label in score.failures for group in scores for score in group):

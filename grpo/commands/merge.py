@@ -1,43 +1,29 @@
-"""An adapter and its base as one model."""
+"""`grpo export` of an adapter: it and its base as one model."""
 
-import json
 from pathlib import Path
 
-import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, GenerationConfig
-
+from grpo.adapters import merge_adapter
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
-from grpo.model_files import ADAPTER_FILE, ModelFiles
-from grpo.runs.fingerprints import model_fingerprint
-from grpo.runs.folder import read_facts
+from grpo.model_files import NAME_THE_BASE, ModelFiles
+
+# What a config's keys are called here.
+FLAGS = {
+    "model.name: ": "",
+    "set model.trust_remote_code=true": "add --trust-remote-code",
+    NAME_THE_BASE: "give it with --base",
+}
 
 
-def merge(adapter: Path, target: Path, dtype: str, base_name: str | None, trusted: bool) -> None:
-    """The sum is made in float32, and rounded afterwards."""
-    saved = json.loads((adapter / ADAPTER_FILE).read_bytes())
-    name, revision = saved["base_model_name_or_path"], saved["revision"]
-    if base_name:
-        name, revision = str(Path(base_name).absolute()) if Path(base_name).is_dir() else base_name, None
+def merge(adapter: Path, target: Path, dtype: str, base: str | None, trusted: bool) -> None:
+    folder = str(adapter.absolute())
+    name = str(Path(base).absolute()) if base and Path(base).is_dir() else base or folder
     try:
-        base = ModelFiles(ModelSettings(name=name, trust_remote_code=trusted), "name", revision)
-        base.fetch_weights()
+        files = ModelFiles(ModelSettings(name=name, adapter=folder, trust_remote_code=trusted))
+        files.fetch_weights()
     except InputError as error:
-        cause = (
-            str(error)
-            .removeprefix("model.name: ")
-            .replace("set model.trust_remote_code=true", "add --trust-remote-code")
-        )
-        raise InputError(
-            f"The adapter's base cannot be loaded: {cause}\nIf it has moved, give it with --base."
-        ) from error
-    # The adapter is RUN/model, or RUN/checkpoints/STEP/model.
-    facts = next(filter(Path.is_file, (folder / "run.json" for folder in adapter.resolve().parents[:3:2])), None)
-    if facts and read_facts(facts)["fingerprints"]["model.name"] != model_fingerprint(base.folder):
-        raise InputError(f"{name} is not the model that the adapter was trained on. Give that one with --base.")
-    model = AutoModelForCausalLM.from_pretrained(base.folder, dtype=torch.float32, trust_remote_code=trusted)
-    model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
-    model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
-    model.to(getattr(torch, dtype)).save_pretrained(target)
-    base.save_beside_weights(target)
+        cause = str(error)
+        for key, flag in FLAGS.items():
+            cause = cause.replace(key, flag)
+        raise InputError(f"The adapter's base cannot be loaded: {cause}") from error
+    merge_adapter(files, target, dtype)

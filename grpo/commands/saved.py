@@ -126,7 +126,7 @@ class _Tokens:
 
             model = ModelFiles(config.model)
             self.encoder = PromptEncoder(config.data, model.tokenizer)
-            self.stop = model.stop_token_ids(config.rollout.stop_tokens)[:1]
+            self.stop = model.stop_token_ids(config.rollout.stop_tokens)
 
     def attempt(self, problem: Problem, text: str, cells: dict[str, Any]) -> Attempt:
         stated = str(cells.get("finished", cells.get("finish_reason"))).casefold()
@@ -137,9 +137,9 @@ class _Tokens:
         tokenizer, ids = self.encoder.tokenizer, cells.get("completion_ids")
         prompt = next(self.encoder.encode([problem])) if problem.content else Prompt(problem, ())
         if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
-            return replace(attempts_at(prompt, [(ids, finished)], tokenizer, 0)[0], completion=text)
-        ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *self.stop * finished)
-        full = attempts_at(prompt, [(ids, finished)], tokenizer, 0)[0]
+            return replace(attempts_at(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0], completion=text)
+        ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *self.stop[:1] * finished)
+        full = attempts_at(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0]
         return replace(
             bare, completion_ids=ids, rendered_prompt=full.rendered_prompt, transcript=full.rendered_prompt + text
         )

@@ -1,22 +1,27 @@
 """From a file, a recipe's name or a mapping, and overrides, to a checked config."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from grpo.config.keys import holds_text
+from grpo.config.keys import all_keys, holds_text, section_type
 from grpo.config.paths import anchor_paths
 from grpo.config.problems import explain, nearest
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
-from grpo.data.settings import spell_out_sources
+from grpo.data.given import check_given
+from grpo.data.settings import GIVEN, spell_out_sources
 from grpo.errors import InputError
 from rewards.builtin_settings import spell_out_reward
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+ConfigOverrides = Iterable[str] | Mapping[str, Any]
+
+# An override of one of these takes the place of the other.
+RIVALS = {"train.steps": "passes", "train.passes": "steps"}
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, and beside it in a checkout.
@@ -27,8 +32,10 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_config(source: ConfigSource, overrides: Iterable[str] = (), rewards: Any = None) -> Config:
-    """Checks a YAML file, a shipped recipe or a mapping, with `key=value` overrides on top.
+def load_config(
+    source: ConfigSource, overrides: ConfigOverrides = (), rewards: Any = None, data: Any = None, eval_data: Any = None
+) -> Config:
+    """Checks a YAML file, a shipped recipe or a mapping, with the other arguments on top, as `grpo.train` takes them.
 
     Raises InputError, naming each key that is wrong. Paths in the result are absolute.
     """
@@ -37,7 +44,44 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = (), rewards: An
     settings = _copy(source) if isinstance(source, Mapping) else read_settings(os.fspath(source))
     if rewards is not None:
         settings["rewards"] = _copy(rewards if isinstance(rewards, list | tuple) else [rewards])
-    return validate(overridden(settings, parse_overrides(overrides), Path.cwd()))
+    given = _given_rows(data, eval_data)
+    sources: dict[str, Any] = {
+        f"data.{key}": [{"path": GIVEN, "label": label} for label in sets] for key, sets in given.items()
+    }
+    if "eval" in given:
+        sources["data.eval_fraction"] = None
+    changes = dict(dotted(overrides)) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    config = validate(overridden(overridden(settings, sources, Path.cwd()), changes, Path.cwd()))
+    for key, sets in given.items():
+        waiting = [entry for entry in getattr(config.data, key) or [] if entry.path == GIVEN]
+        if len(waiting) != len(sets):
+            raise InputError(f"data.{key} is given both as rows and as an override. Remove one.")
+        for entry, rows in zip(waiting, sets.values(), strict=True):
+            entry.give(rows)
+    return config
+
+
+def _given_rows(data: Any, eval_data: Any) -> dict[str, dict[str | None, Any]]:
+    """For `train` and `eval`: each set of rows, by its label."""
+    given: dict[str, dict[str | None, Any]] = {}
+    if data is not None:
+        check_given(data, "data")
+        given["train"] = {None: data}
+    if eval_data is not None:
+        given["eval"] = dict(eval_data) if isinstance(eval_data, Mapping) else {None: eval_data}
+        for rows in given["eval"].values():
+            check_given(rows, "eval_data")
+    return given
+
+
+def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A section that is written nested changes the keys that it names, and keeps the others."""
+    for name, value in overrides.items():
+        field = all_keys().get(key := f"{prefix}{name}")
+        if isinstance(value, Mapping) and field and section_type(field) is field.annotation:
+            yield from dotted(value, f"{key}.")
+        else:
+            yield key, value
 
 
 def read_settings(name: str) -> dict[str, Any]:
@@ -55,6 +99,8 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], folder
     for key, value in overrides.items():
         _assign(result, key, _copy(value))
         _spell_out(result)
+        if key in RIVALS and value is not None and f"train.{RIVALS[key]}" not in overrides:
+            result["train"].pop(RIVALS[key], None)
     anchor_paths(result, folder)
     return result
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES, GYM_PREFIX
+from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES, GYM_PREFIX, is_template_text
 
 
 def anchor_paths(settings: dict[str, Any], base: Path) -> None:
@@ -15,7 +15,7 @@ def anchor_paths(settings: dict[str, Any], base: Path) -> None:
     sources = [source for key in ("train", "eval") for source in _entries(data, key)]
     rewards = _entries(settings, "rewards")
     places: list[tuple[Any, str]] = [
-        *((settings.get("model"), key) for key in ("name", "reference")),
+        *((settings.get("model"), key) for key in ("name", "reference", "adapter")),
         *((s, "path") for s in sources),
         *((r, "model") for r in rewards),
     ]
@@ -25,6 +25,8 @@ def anchor_paths(settings: dict[str, Any], base: Path) -> None:
         generated = name == ARITHMETIC or name.startswith(GYM_PREFIX)
         if name and not generated and (explicit or os.path.exists(base / name)):  # or else a hub id
             section[key] = absolute(name)
+    if (template := _text(data, "chat_template")) and not is_template_text(template):
+        settings["data"]["chat_template"] = absolute(template)
     if _text(settings, "output_dir"):
         settings["output_dir"] = absolute(settings["output_dir"])
     for reward in rewards:

@@ -13,6 +13,7 @@ from rewards.settings import RewardSettings
 
 MARKER = "<!-- What follows is written by `python -m grpo.config.reference docs/config.md`. -->\n"
 HEADER = "| key | default | allowed | meaning |\n|---|---|---|---|"
+LISTS = (*SOURCE_KEYS, "data.examples")
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
@@ -25,7 +26,7 @@ def with_tables(page: str) -> str:
             lines += _reward_rows()
         elif section:
             inner = all_keys(section, f"{key}.").items()
-            lines += [_row(k, f) for k, f in inner if k in SOURCE_KEYS or not (section_type(f) or _in_source(k))]
+            lines += [_row(k, f) for k, f in inner if k in LISTS or not (section_type(f) or _in_list(k))]
         else:
             lines.append(_row(key, field))
         if key == "data":
@@ -38,8 +39,8 @@ def with_tables(page: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _in_source(key: str) -> bool:
-    return key.rpartition(".")[0] in SOURCE_KEYS
+def _in_list(key: str) -> bool:
+    return key.startswith(tuple(f"{name}." for name in LISTS))
 
 
 def _reward_rows() -> list[str]:

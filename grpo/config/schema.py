@@ -11,6 +11,7 @@ from grpo.objective.settings import AlgorithmSettings
 from grpo.section import Section
 from grpo.tracking.settings import LoggingSettings
 from rewards.builtin_settings import parse_reward
+from rewards.controls import LABEL, Control
 from rewards.settings import RewardSettings
 from rollout_workers.settings import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 
@@ -18,11 +19,19 @@ from rollout_workers.settings import MIN_TEMPERATURE, ClusterSettings, RecoveryS
 class ModelSettings(Section):
     """The policy to start from, and the reference."""
 
-    name: str = Field(min_length=1, description="A hub id, a folder with safetensors weights, or a checkpoint.")
+    name: str = Field(
+        min_length=1,
+        description="A hub id, a folder with safetensors weights, or a checkpoint. A LoRA adapter stands for its "
+        "base with that adapter.",
+    )
+    revision: str | None = Field(None, min_length=1, description="A hub model's branch, tag or commit.")
+    adapter: str | None = Field(
+        None, min_length=1, description="A PEFT LoRA adapter of that model, [to go on training](scaling.md#lora)."
+    )
     reference: str | None = Field(
         None,
         min_length=1,
-        description="What the KL term is measured from, with the same vocabulary. By default, `name`.",
+        description="What the KL term is measured from, with the same vocabulary. By default, the starting policy.",
     )
     trust_remote_code: bool = Field(False, description="Run the Python files that come with the model.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
@@ -44,8 +53,12 @@ class EvalSettings(Section):
         [], description="Further k to report pass@k for, besides 1 and n."
     )
     temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy. By default, `rollout.temperature`.")
-    top_p: float = Field(1.0, gt=0, le=1, description="Nucleus sampling. 1 is off.")
-    top_k: int = Field(0, ge=0, description="Sample among the k likeliest tokens. 0 is off.")
+    top_p: float | None = Field(
+        None, gt=0, le=1, description="Nucleus sampling. 1 is off. By default, `rollout.top_p`."
+    )
+    top_k: int | None = Field(
+        None, ge=0, description="Sample among the k likeliest tokens. 0 is off. By default, as in training."
+    )
     max_new_tokens: int | None = Field(None, ge=1, description="By default, `rollout.max_new_tokens`.")
     pass_reward: str | None = Field(
         None, description="The label of the reward that decides a pass. By default, a source's first."
@@ -112,6 +125,11 @@ class Config(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     recovery: RecoverySettings = Field(default_factory=RecoverySettings)
     logging: LoggingSettings = Field(default_factory=LoggingSettings)
+    control: Control | None = Field(
+        None,
+        description="Train on [a reward that is blind to the answer](ablations.md#controls), and evaluate on the "
+        "real ones.",
+    )
     max_staleness: int = Field(
         0,
         ge=0,
@@ -123,6 +141,20 @@ class Config(Section):
         min_length=1,
         description="The run folder: new or empty, unless it is resumed. By default, a new one under `runs/`.",
     )
+
+    @property
+    def eval_top_p(self) -> float:
+        return self.rollout.top_p if self.eval.top_p is None else self.eval.top_p
+
+    @property
+    def eval_top_k(self) -> int:
+        if self.eval.top_k is not None:
+            return self.eval.top_k
+        return self.rollout.most_kept if self.eval_top_p < 1 else self.rollout.top_k
+
+    def with_steps(self, steps: int) -> Self:
+        """Once `train.passes` has been worked out."""
+        return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
 
     @model_validator(mode="before")
     @classmethod
@@ -151,6 +183,10 @@ class Config(Section):
         labels = [reward.title for reward in self.rewards]
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels)}")
+        if self.control and LABEL in labels:
+            raise ValueError(f"with `control`, the metric reward/{LABEL} is taken. Give that reward another label")
+        if self.rollout.engine_args and self.rollout.engine == "transformers":
+            raise ValueError("rollout.engine_args are for vLLM, and rollout.engine is transformers. Remove one")
         if self.lora.rank and self.algorithm.reference.refresh_every:
             raise ValueError(
                 "algorithm.reference.refresh_every cannot move the reference of a run with lora.rank, which is the "

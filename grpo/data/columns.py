@@ -1,8 +1,11 @@
-"""Which columns hold the prompt and the answer."""
+"""Which columns hold the prompt and the answer, and which rows `data.keep` leaves."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from grpo.data.conditions import meets
 from grpo.data.settings import Source
 from grpo.data.tables import Table
 from grpo.errors import InputError
@@ -43,6 +46,26 @@ def find_field(table: Table, source: Source, key: str, required: bool, used: boo
         wanted = repr(given or role)
         raise InputError(f"{table.name} has no column {wanted}. {hint}: {', '.join(sorted(table.columns))}.")
     return None
+
+
+def keep_rows(table: Table, conditions: Mapping[str, Any]) -> Table:
+    """The conditions are tried in order, so an earlier one can take out the rows that a later one cannot judge."""
+    rows = table.rows
+    for name, condition in conditions.items():
+        if len(fields := _fields(table, name)) != 1:
+            raise InputError(f"data.keep: {table.name} has no column {name!r}. It has: {', '.join(table.columns)}.")
+        kept = []
+        for number, cells in rows:
+            cell = value_at(cells, fields[0])
+            try:
+                kept += [(number, cells)] * meets(cell, condition)
+            except ValueError as error:
+                raise InputError(
+                    f"data.keep: in {table.name}, {table.unit} {number}, {name} is {reprlib.repr(cell)}, which "
+                    f"{error}. Mend the row, or add a `matches` that leaves it out."
+                ) from None
+        rows = kept
+    return replace(table, rows=rows)
 
 
 def _fields(table: Table, name: str) -> list[Field]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice, zip_longest
 
+from grpo.data.columns import keep_rows
 from grpo.data.holdout import choose_held_out, fingerprint, overlap
 from grpo.data.problems import Problem, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
@@ -22,7 +23,7 @@ class Share:
     """What one source gives to training, or to evaluation."""
 
     source: Source
-    problems: list[Problem]  # all that were read
+    problems: list[Problem]  # all that were read, and that `keep` has left
     prompts: list[Prompt] = field(default_factory=list)  # those that are used
     dropped: dict[Problem, str] = field(default_factory=dict)
 
@@ -32,18 +33,25 @@ def read_shares(data: DataSettings, scorer: Scorer, notify: Notify, training: bo
 
     def read(source: Source, held_out: bool) -> Share:
         tables = read_source(source, data, held_out, notify)
+        if source.keep:
+            kept = (keep_rows(table, source.keep) for table in tables)
+            if not (tables := [table for table in kept if table.rows]):
+                raise InputError(
+                    f"data.keep: no row of {source.path} meets {source.keep}. Change it, or set it to null."
+                )
         return Share(source, [problem for table in tables for problem in read_problems(table, source, scorer, notify)])
 
     train = [read(source, False) for source in data.sources(False)] if training or data.eval_fraction else []
     held_out = [read(source, True) for source in data.sources(True)]
+    by = data.hold_out_by
     if data.eval_fraction:
-        chosen = set().union(*(choose_held_out(share.problems, data.eval_fraction) for share in train))
+        chosen = set().union(*(choose_held_out(share.problems, data.eval_fraction, by) for share in train))
         for share in train:
-            held_out.append(Share(share.source, [p for p in share.problems if fingerprint(p) in chosen]))
-            share.problems = [p for p in share.problems if fingerprint(p) not in chosen]
+            held_out.append(Share(share.source, [p for p in share.problems if fingerprint(p, by) in chosen]))
+            share.problems = [p for p in share.problems if fingerprint(p, by) not in chosen]
     elif train and held_out:
         evaluated = [problem for share in held_out for problem in share.problems]
-        if leaked := overlap((problem for share in train for problem in share.problems), evaluated):
+        if leaked := overlap((problem for share in train for problem in share.problems), evaluated, by):
             notify(
                 f"{len(leaked):,} of {len(evaluated):,} evaluation prompts also occur in training, which flatters the "
                 f"evaluation: {_named(leaked)}. Remove them from one, or use data.eval_fraction."
@@ -81,6 +89,8 @@ def prepare(share: Share, encoder: PromptEncoder, scorer: Scorer, max_tokens: in
     limit = max_tokens or float("inf")
     usable = [problem for problem in share.problems if problem not in share.dropped]
     plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
+    for note in encoder.unused_variables(usable):
+        notify(note)
     share.prompts = [prompt for prompt in encoder.encode(plausible) if len(prompt.token_ids) <= limit]
     fitting = {prompt.problem for prompt in share.prompts}
     drop(

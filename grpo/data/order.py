@@ -11,13 +11,15 @@ T = TypeVar("T")
 
 
 class Stream(Generic[T]):
-    """A weighted mix of sources, each read pass after pass. Each pass is shuffled anew, and none is cut short."""
+    """A weighted mix of sources, each read pass after pass. Each pass may be shuffled anew, and none is cut short."""
 
-    def __init__(self, sources: Sequence[Sequence[T]], weights: Sequence[float | None], seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[Sequence[T]], weights: Sequence[float | None], seed: int, shuffle: bool = True
+    ) -> None:
         pooled = None in weights
         self.sources = [[item for source in sources for item in source]] if pooled else sources
         self.weights = [Fraction(1)] if pooled else [Fraction(str(weight)) for weight in weights]
-        self.seed = seed
+        self.seed, self.shuffle = seed, shuffle
         self.positions = [0] * len(self.sources)  # all of the state
         self._orders: dict[int, tuple[int, list[int]]] = {}
 
@@ -39,6 +41,8 @@ class Stream(Generic[T]):
         items = self.sources[number]
         epoch, offset = divmod(self.positions[number], len(items))
         self.positions[number] += 1
+        if not self.shuffle:
+            return items[offset]
         if self._orders.get(number, (-1,))[0] != epoch:
             seed = derive_seed(self.seed, "order", epoch, *[number] * (number > 0))
             self._orders[number] = (epoch, random.Random(seed).sample(range(len(items)), len(items)))

@@ -1,5 +1,6 @@
 """From a problem to the token ids that the model expects."""
 
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from grpo.data.chat_template import template_variables, use_own_template
 from grpo.data.problems import Messages, Problem
 from grpo.data.settings import DataSettings
 from grpo.data.template import fill_template
@@ -23,13 +25,16 @@ class Prompt:
 
 class PromptEncoder:
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
+        use_own_template(settings, tokenizer)
         self.tokenizer = tokenizer
+        self._noted: set[str] = set()
         self.chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
         system = any(s.system_prompt is not None for s in settings.sources(False) + settings.sources(True))
         if not tokenizer.chat_template and (settings.chat or system):
             raise InputError(
                 f"{'data.chat' if settings.chat else 'data.system_prompt'} needs a chat template, and this model's "
-                "tokenizer has none. Remove it and use data.prompt_template, or choose an instruction-tuned model."
+                "tokenizer has none. Remove it and use data.prompt_template, give one as data.chat_template, or "
+                "choose an instruction-tuned model."
             )
         # Of the tokenizer's additions keep those in front (BOS). An EOS behind would close the prompt, and a
         # chat template writes BOS itself, if the model wants one.
@@ -46,11 +51,20 @@ class PromptEncoder:
                     problem, array("I", ids if ids[: len(self.opening)] == self.opening else self.opening + ids)
                 )
 
+    def unused_variables(self, problems: Sequence[Problem]) -> list[str]:
+        """A note for each that the template never reads, once. A misspelt one would otherwise do nothing, silently."""
+        read = set(re.findall(r"\w+", str(self.tokenizer.chat_template))) if self.chat else set()
+        unused = {name for problem in problems for name in template_variables(problem)} - read - self._noted
+        self._noted |= unused
+        cause = "the chat template has no such variable" if self.chat else "no chat template is in use"
+        return [f"{name} in chat_template_kwargs has no effect, as {cause}." for name in sorted(unused)]
+
     def _render(self, problem: Problem) -> str:
         if self.chat:
             return self._render_chat(problem)
         if isinstance(problem.content, str):
-            return _wrap(problem.content, problem)
+            shown = (f"{question}{reply}\n\n" for question, reply in _examples(problem))
+            return "".join(shown) + _wrap(problem.content, problem)
         raise InputError(
             f"{problem.origin} holds chat messages, but no chat template is in use. Choose a model that has "
             "one and leave data.chat unset, or give plain texts."
@@ -64,13 +78,40 @@ class PromptEncoder:
             message["content"] = _wrap(message["content"], problem)
         if (system := problem.layout.source.system_prompt) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        prefilled = messages[-1]["role"] == "assistant"
+        first = int(messages[0]["role"] == "system")
+        messages[first:first] = [
+            {"role": role, "content": text}
+            for example in _examples(problem)
+            for role, text in zip(("user", "assistant"), example, strict=True)
+        ]
+        variables, prefilled = template_variables(problem), messages[-1]["role"] == "assistant"
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
+                messages,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **variables,
             )
-        except (TemplateError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
+
+
+def _examples(problem: Problem) -> list[tuple[str, str]]:
+    """Each worked example's question and reply. It has no columns but its prompt."""
+    source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
+    try:
+        return [
+            (
+                fill_template(source.prompt_template or "{prompt}", {"prompt": e.prompt, field[0]: e.prompt}),
+                e.completion,
+            )
+            for e in source.examples or []
+        ]
+    except KeyError as error:
+        raise InputError(
+            f"data.examples have no column {error}, which data.prompt_template needs. Remove the one or the other."
+        ) from None
 
 
 def _wrap(text: str, problem: Problem) -> str:

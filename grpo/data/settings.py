@@ -1,14 +1,17 @@
 """The `data` section of a config."""
 
 import codecs
+import re
 from pathlib import PurePath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, field_serializer, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serializer, field_validator, model_validator
 
+from grpo.data.conditions import check_conditions
 from grpo.section import Section
 
 ARITHMETIC = "arithmetic"
+GIVEN = "<python rows>"  # the path of a source that was passed to grpo.train
 GYM_PREFIX = "reasoning-gym:"
 FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -35,9 +38,39 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
+# What the trainer passes to a chat template, and what transformers would take for an option of its own.
+_TEMPLATE_OPTIONS = re.compile(
+    r"messages|conversation|chat_template|add_generation_prompt|continue_final_message|tokenize|tokenizer_kwargs"
+    r"|padding|truncation|max_length|return_(tensors|dict|assistant_tokens_mask)"
+)
+
+
+def check_template_kwargs(arguments: dict[str, Any]) -> dict[str, Any]:
+    if taken := [name for name in arguments if _TEMPLATE_OPTIONS.fullmatch(name)]:
+        raise ValueError(f"{taken[0]} is the trainer's to set, and is no variable of a template. Remove it")
+    return arguments
+
+
+def is_template_text(template: str) -> bool:
+    """Or else it is a file's path."""
+    return "{{" in template or "{%" in template
+
+
 Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
-INHERITED = ("subset", "encoding", "prompt_field", "answer_field", "prompt_template", "system_prompt")
+TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(check_template_kwargs)]
+Conditions = Annotated[dict[str, JsonValue] | None, AfterValidator(check_conditions)]
+INHERITED = (
+    *("subset", "encoding", "prompt_field", "answer_field"),
+    *("prompt_template", "system_prompt", "examples", "keep"),
+)
 _OWN = "In place of `data`'s."
+
+
+class Example(Section):
+    """A worked example."""
+
+    prompt: str = Field(min_length=1, description="Its question, which `prompt_template` wraps like any other.")
+    completion: str = Field(min_length=1, description="The reply to show.")
 
 
 class Source(Section):
@@ -61,6 +94,10 @@ class Source(Section):
     answer_field: str | None = Field(None, description=_OWN)
     prompt_template: str | None = Field(None, description=_OWN)
     system_prompt: str | None = Field(None, description=_OWN)
+    examples: list[Example] | None = Field(None, description=_OWN)
+    keep: Conditions = Field(None, description=_OWN)
+    chat_template_kwargs: TemplateKwargs = Field({}, description="On top of `data`'s.")
+    _rows: Any = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -69,7 +106,17 @@ class Source(Section):
         return self
 
     @property
+    def rows(self) -> Any:
+        """Those that were passed from Python. They are no part of a saved config."""
+        return self._rows
+
+    def give(self, rows: Any) -> None:
+        self._rows = rows
+
+    @property
     def title(self) -> str:
+        if self.path == GIVEN:
+            return self.label or "data"
         path = PurePath(self.path.removeprefix(GYM_PREFIX))
         name = path.stem if path.suffix.lower() in FILE_SUFFIXES else path.name
         return self.label or name.strip("*?-_.") or path.parent.name
@@ -88,6 +135,14 @@ class DataSettings(Section):
     eval_fraction: float | None = Field(
         None, gt=0, lt=1, description="In place of `data.eval`: the share of each training source to hold out."
     )
+    hold_out_by: Literal["text", "numbers"] = Field(
+        "text",
+        description="What makes two prompts [the same problem](data.md#evaluation), which is then never on both sides.",
+    )
+    keep: Conditions = Field(
+        None, description="Use only [the rows that meet these conditions](data.md#keeping-some-rows), by column."
+    )
+    shuffle: bool = Field(True, description="Shuffle each pass over the training prompts.")
     subset: str | None = Field(None, description="A hub data set's subset, such as `main`.")
     train_split: str = Field("train", description="The split of `data.train`, where it has several.")
     eval_split: str = Field("test", description="The split of `data.eval`, where it has several.")
@@ -102,6 +157,15 @@ class DataSettings(Section):
         None, description="Wraps the prompt, or a chat's last user message: `Solve this. {prompt}`."
     )
     system_prompt: str | None = Field(None, description="For rows that have no system message of their own.")
+    examples: list[Example] | None = Field(
+        None, description="[Worked examples](data.md#worked-examples) before each prompt: `{prompt: …, completion: …}`."
+    )
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file, or the template itself, in place of the tokenizer's."
+    )
+    chat_template_kwargs: TemplateKwargs = Field(
+        {}, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
     chat: bool | None = Field(
         None, description="Whether to apply the chat template. By default, if the tokenizer has one."
     )
@@ -130,6 +194,8 @@ class DataSettings(Section):
                 "data.system_prompt needs a chat template, but data.chat is false. Remove one, "
                 "or put the text into data.prompt_template"
             )
+        if self.chat is False and self.chat_template:
+            raise ValueError("data.chat_template has no effect, as data.chat is false. Remove one")
         if self.eval and self.eval_fraction:
             raise ValueError("data.eval and data.eval_fraction both say what to evaluate on. Set one to null")
         if len({source.weight is None for source in self.train}) > 1:
@@ -144,5 +210,6 @@ class DataSettings(Section):
             taken = source.title in [other.label for other in sources]
             defaults["label"] = f"{source.title}-{len(sources)}" if taken else source.title
             defaults["split"] = source.split or (self.eval_split if held_out else self.train_split)
+            defaults["chat_template_kwargs"] = self.chat_template_kwargs | source.chat_template_kwargs
             sources.append(source.model_copy(update=defaults))
         return sources

@@ -9,9 +9,10 @@ from grpo.data.arithmetic import arithmetic_problems
 from grpo.data.arrow_sets import is_saved_set, read_hub, read_parquet, read_saved_set
 from grpo.data.columns import expected_columns
 from grpo.data.csv_files import read_csv
+from grpo.data.given import read_given
 from grpo.data.gym import read_gym
 from grpo.data.json_files import read_json
-from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES, GYM_PREFIX, DataSettings, Source
+from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES, GIVEN, GYM_PREFIX, DataSettings, Source
 from grpo.data.tables import Table, make_table
 from grpo.errors import InputError
 from grpo.text_files import LEGACY, find_encoding
@@ -22,6 +23,8 @@ Notify = Callable[[str], None]
 def read_source(source: Source, data: DataSettings, held_out: bool, notify: Notify) -> list[Table]:
     """`source` is one of `data.sources(held_out)`."""
     key, path, split = "data.eval" if held_out else "data.train", Path(source.path), str(source.split)
+    if source.path == GIVEN:
+        return [read_given(source, held_out)]
     if source.path == ARITHMETIC:
         names = (source.prompt_field or "prompt", source.answer_field or "answer")
         rows = (dict(zip(names, pair, strict=True)) for pair in arithmetic_problems(data.arithmetic, held_out))

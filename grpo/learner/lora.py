@@ -1,8 +1,12 @@
-"""Low-rank adapters, through peft. The base is never written to: a merged weight is always a new tensor."""
+"""Low-rank adapters, through peft. An adapted layer's own weight is never written to: a merged one is a new tensor.
+
+`modules_to_save` are trained in place, where peft would wrap a copy, so the sync and the output head see plain layers.
+They are saved as peft saves them.
+"""
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,15 +35,61 @@ def target_layers(model: Any, targets: list[str] | None) -> dict[str, Any]:
     return {name: layer for name, layer in linear.items() if name.endswith(endings)}
 
 
-def add_adapter(model: Any, settings: LoraSettings, seed: int) -> None:
-    """In place. It freezes the base, and the policy starts out equal to it."""
+def whole_modules(model: Any, endings: list[str] | None) -> dict[str, nn.Module]:
+    """Those that `modules_to_save` names, by peft's rule, and those that are tied to one of them."""
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if name and not isinstance(module, nn.ModuleList) and any(True for _ in module.parameters())
+    }
+    for ending in endings or []:
+        if not any(is_named(name, [ending]) for name in modules):
+            kinds = sorted({name.rpartition(".")[2] for name in modules if not name[-1].isdigit()})
+            raise ValueError(
+                f"the model has no module with weights called {ending!r}. Choose among: {', '.join(kinds)}"
+            )
+    named = [name for name in modules if is_named(name, endings or [])]
+    trained = {parameter for name in named for parameter in modules[name].parameters()}
+    found = named + [name for name, module in modules.items() if trained & set(module.parameters(recurse=False))]
+    return {name: modules[name] for name in sorted(found) if not _is_within(name, found)}
+
+
+def layers_to_adapt(model: Any, settings: LoraSettings) -> dict[str, Any]:
+    """The targets, but for those that are trained whole."""
+    full = whole_modules(model, settings.modules_to_save)
+    layers = target_layers(model, settings.targets)
+    return {name: layer for name, layer in layers.items() if not _is_within(f"{name}.weight", full)}
+
+
+def is_named(module: str, endings: Iterable[str]) -> bool:
+    return any(f".{module}".endswith(f".{ending}") for ending in endings)
+
+
+def _is_within(name: str, modules: Iterable[str]) -> bool:
+    return any(name.startswith(f"{module}.") for module in modules)
+
+
+def add_adapter(model: Any, settings: LoraSettings, seed: int, saved: str | None = None) -> None:
+    """In place. It freezes the base, and the policy starts out equal to it.
+
+    The adapter in the folder `saved` gives the shape in place of `settings`. `state.load_adapter` gives the weights.
+    """
     from peft import LoraConfig, inject_adapter_in_model  # slow, so only a run with an adapter imports it
 
-    names = list(target_layers(model, settings.targets))
-    config = LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=names)
+    if saved:
+        config = LoraConfig.from_pretrained(saved)
+        config.inference_mode, config.init_lora_weights, config.ensure_weight_tying = False, True, False
+    else:
+        names = list(layers_to_adapt(model, settings))
+        config = LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=names)
+    full = whole_modules(model, config.modules_to_save if saved else settings.modules_to_save)
+    config.modules_to_save = None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sees to GPT-2's transposed weights itself
         inject_adapter_in_model(config, model, NAME)
+    model.peft_config[NAME].modules_to_save = list(full) or None
+    for module in full.values():
+        module.requires_grad_(True)
     generator = torch.Generator().manual_seed(seed)
     for layer in adapted_layers(model).values():
         # peft's own start, but the same on every rank, and also in layers that have not been read yet.
@@ -74,5 +124,9 @@ def merged_weight(layer: Any) -> Tensor:
 
 def adapter_weights(model: Any) -> dict[str, Tensor]:
     """By the names that peft gives them in a file."""
-    trained = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
-    return {SAVED_PREFIX + name.replace(f".{NAME}.", "."): parameter for name, parameter in trained}
+    full = model.peft_config[NAME].modules_to_save or []
+    return {
+        SAVED_PREFIX + name.replace(f".{NAME}.", "."): parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if ".lora_" in name or _is_within(name, full)
+    }

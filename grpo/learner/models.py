@@ -1,5 +1,6 @@
 """The policy and its reference: loaded, tried, adapted and sharded as a run's settings ask."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
 from grpo.learner.reading import Parts, open_model
 from grpo.learner.records import LearnerSpec
+from grpo.learner.state import load_adapter
 
 
 class Models:
@@ -24,21 +26,29 @@ class Models:
             self._open(spec.reference)
         model, parts = self._open(spec.model)
         if spec.lora.rank:
-            add_adapter(model, spec.lora, spec.train.seed)
+            add_adapter(model, spec.lora, spec.train.seed, spec.adapter)
         if spec.settings.recomputes(spec.device):
             recompute_activations(model)
         self.policy = self._policy(settle(model, parts, ranks, self.dtype))
+        if spec.adapter:
+            load_adapter(Path(spec.adapter), model)
         embeddings = model.get_input_embeddings()
         if spec.device == "cpu" and not ranks.mesh and embeddings.weight is model.get_output_embeddings().weight:
             embeddings.sparse = True  # its few rows are then added to the head's gradient, in place
         self.reference = self.starting_reference() if spec.algorithm.kl.needs_reference else None
 
     def starting_reference(self) -> Policy:
-        if self.spec.lora.rank and not self.spec.reference:
+        spec = self.spec
+        if spec.lora.starts_as_its_base(spec.adapter) and not spec.reference:
             return self._policy(self.policy.network, without_adapter=True)
-        model, parts = self._open(self.spec.reference or self.spec.model)
-        moves = bool(self.spec.algorithm.reference.refresh_every)
-        return self._policy(settle(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=moves))
+        model, parts = self._open(spec.reference or spec.model)
+        if adapter := None if spec.reference else spec.adapter:
+            add_adapter(model, spec.lora, spec.train.seed, adapter)
+        moves = bool(spec.algorithm.reference.refresh_every)
+        network = settle(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=moves)
+        if adapter:
+            load_adapter(Path(adapter), model)
+        return self._policy(network)
 
     def release(self) -> None:
         for policy in filter(None, (self.policy, self.reference)):

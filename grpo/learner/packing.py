@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from grpo.learner.records import Trajectory
 
@@ -25,6 +26,7 @@ class Pack:
     predictors: Tensor  # [M] for each choice, the token before it; member by member
     choices: Tensor  # [M] the chosen token's id
     lengths: list[int]  # each member's number of choices
+    kept: Tensor | None = None  # [M, K] the tokens that each choice was made among: itself, the others, then −1
 
     def visibility(self, device: torch.device) -> Tensor:
         """[N, N]: whether the row's token may attend to the column's, which is itself or an ancestor."""
@@ -59,6 +61,7 @@ def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int]) -> Pa
         previous = inputs
     packed = [trajectories[member] for member in members]
     choices = [trajectory.token_ids[position] for trajectory in packed for position in trajectory.chosen]
+    kept = [torch.tensor(tokens, dtype=torch.int32) for trajectory in packed for tokens in trajectory.kept]
     return Pack(
         members=members,
         token_ids=torch.tensor(token_ids),
@@ -67,6 +70,7 @@ def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int]) -> Pa
         predictors=torch.tensor(predictors),
         choices=torch.tensor(choices),
         lengths=[len(trajectory.chosen) for trajectory in packed],
+        kept=pad_sequence(kept, batch_first=True, padding_value=-1) if kept else None,
     )
 
 

@@ -21,6 +21,8 @@ from grpo.learner.packing import Pack
 from grpo.objective.kl import exact_kl
 from grpo.objective.loss import Scores
 
+NEVER = -1e9  # a logit whose probability is exactly 0. Minus infinity would make the entropy and the KL NaN.
+
 
 @dataclass
 class Policy:
@@ -39,14 +41,14 @@ class Policy:
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def score(self, pack: Pack, width: int, entropy_gradient: bool = False) -> Scores:
-        """[members, width], at the sampling temperature, in the pack's order and with zeros after each end."""
+        """[members, width], of the distribution that was sampled, in the pack's order and with zeros after each end."""
 
         def read(chunk: Tensor, rows: Tensor, choices: Tensor) -> list[Tensor]:
-            logprobs = self.distributions(chunk)
+            logprobs, rows, choices = self.distributions_at(chunk, rows, choices)
             return [logprobs[rows, choices], _entropy(logprobs, entropy_gradient)[rows]]
 
         hidden = self.hidden_states(pack)
-        if self._reads_in_tiles() and not entropy_gradient:
+        if self._reads_in_tiles() and not entropy_gradient and pack.kept is None:
             logprobs, entropy = self._in_tiles(pack, width, hidden)
         else:
             logprobs, entropy = self._in_chunks(read, pack, width, hidden)
@@ -58,7 +60,8 @@ class Policy:
         """`score` with the exact KL, then the reference's log-probs and the exact KL in the other direction."""
 
         def read(chunk: Tensor, reference_chunk: Tensor, rows: Tensor, choices: Tensor) -> list[Tensor]:
-            ours, theirs = self.distributions(chunk), reference.distributions(reference_chunk)
+            theirs, _, _ = reference.distributions_at(reference_chunk, rows, choices)
+            ours, rows, choices = self.distributions_at(chunk, rows, choices)
             by_row = [_entropy(ours, entropy_gradient), exact_kl(ours, theirs), exact_kl(theirs, ours.detach())]
             return [ours[rows, choices], theirs[rows, choices], *(values[rows] for values in by_row)]
 
@@ -81,11 +84,11 @@ class Policy:
         return [_padded(values, pack, width) for values in found]
 
     def _in_chunks(self, read: Callable[..., list[Tensor]], pack: Pack, width: int, *states: Tensor) -> list[Tensor]:
-        """Calls `read` on a chunk of each of `states`, the row of each choice in it, and the choices."""
+        """Calls `read` on a chunk of each of `states`, the row of each choice in it, and the choices or kept tokens."""
         device = self.model.device
         # Logits are made only where a token was chosen, and once for a prefix that several samples share.
         nodes, rows = pack.predictors.to(device).unique(return_inverse=True)
-        choices = pack.choices.to(device)
+        choices = (pack.choices if pack.kept is None else pack.kept).to(device)
         places, results = [], []
         for number, chunks in enumerate(zip(*(state[nodes].split(self.chunk) for state in states), strict=True)):
             (here,) = torch.where(rows // self.chunk == number)
@@ -114,6 +117,17 @@ class Policy:
     def distributions(self, hidden: Tensor) -> Tensor:
         logits = self.logits(hidden)
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+
+    def distributions_at(self, hidden: Tensor, rows: Tensor, choices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-probs, and each choice's row and column in them. `choices` is [M] tokens, or [M, K] as in `Pack.kept`.
+
+        In the second case each choice has a row of its own, renormalised over the tokens that the sampler kept.
+        """
+        if choices.ndim == 1:
+            return self.distributions(hidden), rows, choices
+        logits = self.logits(hidden)[rows[:, None], choices.clamp(min=0)] / self.temperature
+        own = torch.arange(len(rows), device=rows.device)
+        return logits.masked_fill(choices < 0, NEVER).log_softmax(-1), own, torch.zeros_like(own)
 
     def _autocast(self) -> torch.autocast:
         """Its cache would hold a second copy of every weight for the length of a pass."""

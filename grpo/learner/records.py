@@ -1,5 +1,6 @@
 """What the learner is given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from grpo.learner.settings import LearnerSettings, LoraSettings, TrainSettings
@@ -24,6 +25,7 @@ class LearnerSpec:
     transport: Transport = "object-store"
     bucket_bytes: int = 2**27
     checkpoint_names: bool = True  # for the engines, and not those of transformers' model in memory
+    adapter: str | None = None  # the folder of one to start from
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ class Trajectory:
     token_ids: tuple[int, ...]
     chosen: tuple[int, ...]  # ascending, and never 0
     sampler_logprobs: tuple[float, ...]  # one for each chosen position
+    kept: tuple[Sequence[int], ...] = ()  # under top-k or top-p: what each choice was made among, with itself first
 
     @classmethod
     def from_sample(cls, prompt_ids: tuple[int, ...], sample: Sample) -> "Trajectory":
         tokens = prompt_ids + sample.token_ids
-        return cls(tokens, tuple(range(len(prompt_ids), len(tokens))), sample.logprobs)
+        return cls(tokens, tuple(range(len(prompt_ids), len(tokens))), sample.logprobs, sample.kept)
 
     @property
     def inputs(self) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
 """The `train`, `learner` and `lora` sections of a config."""
 
-from typing import Literal, Self
+import math
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from grpo.section import Section
 
@@ -11,9 +12,17 @@ class TrainSettings(Section):
     """The length of the run, and the optimiser (AdamW)."""
 
     steps: int = Field(100, ge=1, description="Rounds of sampling, learning and syncing.")
+    passes: float | None = Field(
+        None,
+        gt=0,
+        le=10**6,
+        description="In place of `steps`: enough steps to go through the training prompts this many times.",
+    )
     prompts_per_step: int = Field(8, ge=1, description="Groups in a step's batch.")
-    epochs: int = Field(1, ge=1, description="Passes over each batch.")
-    minibatches: int = Field(1, ge=1, description="Updates in each pass. A group is never divided.")
+    epochs: int = Field(
+        1, ge=1, description="Times that each sampled batch is learned from. For the data, see `passes`."
+    )
+    minibatches: int = Field(1, ge=1, description="Updates in each epoch. A group is never divided.")
     learning_rate: float = Field(1e-6, ge=0, description="The peak rate.")
     schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the rate falls after the warm-up. It changes between steps."
@@ -37,12 +46,24 @@ class TrainSettings(Section):
                 f"train.minibatches ({self.minibatches}) is more than train.prompts_per_step "
                 f"({self.prompts_per_step}), and each needs a whole group. Lower the one or raise the other"
             )
-        if self.warmup_steps > self.steps:
+        if self.passes and "steps" in self.model_fields_set:
+            raise ValueError("train.steps and train.passes both give the run's length. Remove one")
+        if not self.passes and self.warmup_steps > self.steps:
             raise ValueError(
                 f"train.warmup_steps ({self.warmup_steps}) is more than train.steps ({self.steps}), "
                 "so the rate would never reach its peak. Lower train.warmup_steps"
             )
         return self
+
+    @model_serializer(mode="wrap")
+    def _one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "steps" or not self.passes}
+
+    def steps_for(self, prompts: int) -> int:
+        """The run's length, given its number of training prompts."""
+        if not self.passes:
+            return self.steps
+        return max(1, math.ceil(round(self.passes * prompts / self.prompts_per_step, 9)))
 
 
 class LearnerSettings(Section):
@@ -84,9 +105,17 @@ class LoraSettings(Section):
     targets: list[str] | None = Field(
         None, min_length=1, description="Layers to adapt, such as `q_proj`. By default, every linear one in the blocks."
     )
+    modules_to_save: list[str] | None = Field(
+        None, min_length=1, description="Modules to train whole and save with the adapter, such as `lm_head` or `norm`."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.targets and not self.rank:
-            raise ValueError("lora.targets has no effect without lora.rank. Set that too")
+        for key in ("targets", "modules_to_save"):
+            if getattr(self, key) and not self.rank:
+                raise ValueError(f"lora.{key} has no effect without lora.rank. Set that too")
         return self
+
+    def starts_as_its_base(self, saved_adapter: object) -> bool:
+        """Whether switching the adapter off gives the starting policy, so that the reference needs no copy."""
+        return bool(self.rank) and not self.modules_to_save and not saved_adapter

@@ -51,12 +51,18 @@ def _save_model(folder: Path, model: Any, ranks: Ranks) -> None:
 
 
 def _save_adapter(folder: Path, model: Any, ranks: Ranks) -> None:
-    tensors = {name: whole(tensor.detach()).cpu() for name, tensor in adapter_weights(model).items()}
+    tensors = {name: whole(tensor.detach()).to("cpu", copy=True) for name, tensor in adapter_weights(model).items()}
     if ranks.rank == 0:  # peft reads one file only
         save_file(tensors, folder / f"{ADAPTER}.safetensors", metadata={"format": "pt"})
         config = copy.copy(model.peft_config[NAME])
-        config.target_modules = sorted(config.target_modules)  # a set, whose order differs between processes
+        config.target_modules = sorted(adapted_layers(model))  # peft's is a set, whose order differs between processes
         config.save_pretrained(folder)
+
+
+def load_adapter(folder: Path, model: Any) -> None:
+    targets, saved = adapter_weights(model), dict(read_tensors(folder / ADAPTER))
+    filled = {targets[name] for name in saved.keys() & targets.keys()}  # a tied tensor may be saved under one name
+    _fill_all({name: tensor for name, tensor in targets.items() if name in saved or tensor not in filled}, saved)
 
 
 def load_state(folder: Path, model: Any, optimizer: torch.optim.Optimizer, reference: Any) -> tuple[float, bool]:
@@ -65,7 +71,7 @@ def load_state(folder: Path, model: Any, optimizer: torch.optim.Optimizer, refer
     Weights are copied into place, as where a tensor lies in memory can change a product's last bits.
     """
     if adapted_layers(model):
-        _fill_all(adapter_weights(model), dict(read_tensors(folder / "model" / ADAPTER)))
+        load_adapter(folder / "model", model)
     else:
         # The class and the config are those of the running model, never the folder's.
         options = {"config": model.config, "dtype": torch.float32, "use_safetensors": True}

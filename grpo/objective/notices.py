@@ -5,7 +5,7 @@ from grpo.objective.settings import AlgorithmSettings
 
 
 def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> list[str]:
-    """`updates` is how many a batch gets."""
+    """`updates` is how many a batch gets. GRPO's own KL term gets no notice: docs/kl.md has its bias."""
     kl = settings.kl
     step_limits = (settings.clip.dual, settings.old_kl.penalty, settings.old_kl.limit)
     checks = {
@@ -49,7 +49,8 @@ def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> l
             updates > 1 and settings.surrogate == "reinforce"
         ),
     }
-    return _term_bias(settings) + [notice for notice, applies in checks.items() if applies]
+    is_default = settings.name == "grpo" and kl.term == KLSettings().term and not (kl.importance_weighted or kl.level)
+    return ([] if is_default else _term_bias(settings)) + [notice for notice, applies in checks.items() if applies]
 
 
 def _term_bias(settings: AlgorithmSettings) -> list[str]:

@@ -10,17 +10,19 @@ from grpo.runs.saved_config import comparable, flat
 
 # These change no weight and no measurement.
 FREE = (
-    *("train.steps", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every", "logging.*"),
-    *("cluster.*", "profile"),
+    *("train.steps", "train.passes", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
+    *("logging.*", "cluster.*", "profile"),
     *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries")),
     # Where things are. What they hold is compared by fingerprint.
     *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
+    *("model.revision", "model.adapter", "data.chat_template"),
 )
 # These are often mended between a failure and the resume, and may or may not change a reward.
 UNKNOWN = tuple(f"rewards.?*.{key}" for key in ("timeout", "memory_gib", "request_timeout", "url", "headers.*"))
 # These change rounding, or which samples are drawn, but not what is computed or what they are drawn from.
 ROUNDING = (
     "learner.*",
+    "rollout.engine_args.*",
     *(
         f"rollout.{key}"
         for key in ("engine", "workers", "tensor_parallel", "threads", "max_concurrent", "kv_cache_gib")

@@ -2,19 +2,25 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from grpo.data.loading import Share
-from grpo.plan import Plan
+from grpo.data.settings import GIVEN
+
+if TYPE_CHECKING:
+    from grpo.data.loading import Share
+    from grpo.plan import Plan
 
 PIECES, PIECE_BYTES = 256, 4096  # of each weights file: training changes every tensor, so a sample will do
 
 
-def fingerprints(plan: Plan) -> dict[str, str]:
+def fingerprints(plan: "Plan") -> dict[str, str]:
     """By config key."""
     found = {"model.name": model_fingerprint(plan.model.folder), "data.train": _data(plan.train)}
     found |= {"model.reference": model_fingerprint(plan.reference.folder)} if plan.reference else {}
+    found |= {"model.adapter": model_fingerprint(plan.model.adapter)} if plan.model.adapter else {}
     found |= {"data.eval": _data(plan.held_out)} if plan.held_out else {}
     for place, reward in enumerate(plan.config.model_dump()["rewards"]):
         if (file := Path((reward.get("function") or "").rpartition(":")[0])).suffix == ".py":
@@ -35,12 +41,22 @@ def model_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _data(shares: Sequence[Share]) -> str:
+def _data(shares: Sequence["Share"]) -> str:
     """Of the prompts as tokens, so that another tokenizer or chat template shows too."""
     digest = hashlib.sha256()
     for share in shares:
+        describe = _content if share.source.path == GIVEN else lambda value: type(value).__name__
         for prompt in share.prompts:
             row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
-            digest.update(json.dumps(row, skipkeys=True, default=lambda value: type(value).__name__).encode())
+            digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
         digest.update(b"\n")
     return digest.hexdigest()
+
+
+def _content(value: object) -> object:
+    """Of a cell that JSON has no form for, in a form that is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if type(value).__repr__ is object.__repr__:
+        return getattr(value, "__dict__", None)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.yaml_text import read_yaml
+from grpo.data.settings import GIVEN
 from grpo.errors import InputError
 from grpo.runs.changes import Change, changed_facts, changed_settings
 from grpo.runs.folder import RunFolder, now
@@ -31,12 +32,16 @@ class Resume:
             self._judge(changed_settings(as_config(read_yaml(saved)), self.config))
         self.checkpoint = folder.checkpoints.newest_whole(notify) if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
-        self.is_finished = self._is_finished()
+        if self.has_past and (prompts := folder.facts.get("training_prompts")):
+            self.config = self.config.with_steps(self.config.train.steps_for(prompts))
+        # With train.passes, the length of a run that did not record its prompts is known only once they are read.
+        self.knows_length = not self.config.train.passes or (self.has_past and "training_prompts" in folder.facts)
+        self.is_finished = self.knows_length and self._is_finished()
         if self.is_finished:
             self.step = self.config.train.steps
-        elif self.config.train.steps < self.step:
-            raise InputError(f"train.steps is {self.config.train.steps}, and the run has done {self.step}. Raise it.")
-        elif folder.facts.get("model_step") and not self.checkpoint and not allow_changes:
+        elif self.knows_length:
+            self._check_length(self.config.train.steps)
+        if not self.is_finished and folder.facts.get("model_step") and not self.checkpoint and not allow_changes:
             raise InputError(
                 f"{folder.path} has a final model and no whole checkpoint, so it could only start again. Train on "
                 "from its model with model.name in a new output_dir, or add --allow-changes to replace the run."
@@ -45,6 +50,11 @@ class Resume:
             raise InputError(
                 f"{folder.path / 'metrics.jsonl'} has lost step {missing[0]}. Restore it, or add --allow-changes."
             )
+
+    def _check_length(self, steps: int) -> None:
+        if steps < self.step:
+            length = "train.passes comes to" if self.config.train.passes else "train.steps is"
+            raise InputError(f"{length} {steps}, and the run has done {self.step}. Raise it.")
 
     def _is_finished(self) -> bool:
         """Also without its checkpoints, which are often removed to save space."""
@@ -58,6 +68,7 @@ class Resume:
     def pinned_revisions(self) -> dict[str, str]:
         """The hub's models may have moved on since the run began."""
         facts, changed = self.folder.facts if self.has_past else {}, {change.key for change in self.changes}
+        changed |= {"model.name"} if "model.revision" in changed else set()
         keys = {"model.name": "model_revision", "model.reference": "reference_revision"}
         return {key: facts[fact] for key, fact in keys.items() if facts.get(fact) and key not in changed}
 
@@ -66,6 +77,7 @@ class Resume:
         if self.has_past:
             self._judge(changed_facts({key: self.folder.facts.get(key) for key in facts}, facts))
             self._check_shapes(facts)
+            self._check_length(self.config.train.steps_for(facts["training_prompts"]))
 
     def begin(self, facts: dict[str, Any]) -> None:
         self.compare(facts)
@@ -88,7 +100,11 @@ class Resume:
     def _check_shapes(self, facts: dict[str, Any]) -> None:
         if self.checkpoint and facts["parameters"] != self.folder.facts.get("parameters"):
             raise InputError("model.name: the run's checkpoints are of a model of another size. Start a new run.")
-        if self.checkpoint and (keys := [change.key for change in self.changes if change.key.startswith("lora.")]):
+        keys = [change.key for change in self.changes if change.key.startswith("lora.")]
+        keys += [
+            change.key for change in self.changes if (change.key, change.effect) == ("model.adapter", "experiment")
+        ]
+        if self.checkpoint and keys:
             raise InputError(f"{keys[0]}: the run's checkpoints were made with another value. Start a new run.")
 
     def _report(self) -> None:
@@ -101,7 +117,7 @@ class Resume:
             if change.effect != "none":
                 self.notify(f"{change.text}: {consequences[change.effect]}.")
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
-        if scheduled and self.step and any(change.key == "train.steps" for change in self.changes):
+        if scheduled and self.step and any(change.key in ("train.steps", "train.passes") for change in self.changes):
             self.notify("train.steps has changed, so the schedules go on as if the run had always had that many.")
 
 
@@ -119,6 +135,7 @@ def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> s
     start = [program(), "train"]
     end = [f"output_dir={folder.path}", "--resume"]
     has_objects = any(str(reward.get("function")).startswith(OBJECT_MARK) for reward in folder.settings["rewards"])
+    has_objects |= GIVEN in repr(folder.settings["data"])
     if has_objects or (folder.hides_secrets and not isinstance(source, str | Path)):
         return f"the same call of grpo.train, with resume=True and the override {end[0]!r}"
     if folder.hides_secrets:

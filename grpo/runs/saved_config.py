@@ -33,6 +33,7 @@ def comparable(config: Config) -> dict[str, Any]:
     settings = config.model_dump(exclude={"output_dir"})
     for key in ("train", "eval"):
         settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
+    settings["eval"] |= {"top_p": config.eval_top_p, "top_k": config.eval_top_k}
     for reward in settings["rewards"]:
         reward["function"] = (reward.get("function") or "").rpartition("/")[2]
     return dict(flat(settings))

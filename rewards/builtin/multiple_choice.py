@@ -25,7 +25,7 @@ class MultipleChoice:
 
     def __call__(self, completion: str, answer: Any) -> bool | None:
         gold = self._gold(answer)
-        return None if gold is None else self._chosen(completion) == gold
+        return None if gold is None else self.chosen(completion) == gold
 
     def readable(self, gold: Any) -> bool:
         return self._gold(gold) is not None
@@ -40,7 +40,7 @@ class MultipleChoice:
         found = re.fullmatch(rf"\(?([{self.letters}])(?:[.):](?:\s.*)?)?", text, re.IGNORECASE | re.DOTALL)
         return found[1].upper() if found else None
 
-    def _chosen(self, completion: str) -> str | None:
+    def chosen(self, completion: str) -> str | None:
         """The letter in the last box, else after the last answer phrase, else alone on the last line, else first."""
         if (boxed := boxed_answer(completion)) is not None:
             return self._leading(_DRESS.sub("", boxed))

@@ -79,3 +79,8 @@ def test_beta_by_hand(settings, measured, betas):
 def test_a_choice_that_does_nothing_or_is_biased_gets_one_line(settings, updates, words):
     given = notices(AlgorithmSettings(name="rloo", **settings), updates)
     assert [words in line and "\n" not in line for line in given] == ([True] if words else [])
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_no_preset_warns_about_itself(name):
+    assert notices(AlgorithmSettings(name=name), updates=1) == []

@@ -18,6 +18,7 @@ from grpo.runs.claiming import nearest_existing
 from grpo.runs.facts import run_facts
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
+from grpo.terminal import say
 from rewards.scorer import Scorer
 from rollout_workers.machines import Machine
 from rollout_workers.settings import ClusterSettings
@@ -38,6 +39,7 @@ class Needs:
 @dataclass(frozen=True)
 class Job:
     run: PlannedRun
+    steps: int
     steps_done: int
     is_finished: bool
     needs: Needs | None  # unknown in a dry run, which fetches no weights
@@ -46,7 +48,7 @@ class Job:
 def check_runs(
     runs: Sequence[PlannedRun], home: AblationFolder, allow_changes: bool, dry: bool, notify: Callable[[str], None]
 ) -> list[Job]:
-    jobs, tried = [], dict[object, Needs | None]()
+    jobs, tried = [], dict[object, tuple[int, Needs | None]]()
     for run in runs:
         try:
             config = run.placed_in(home.path)
@@ -54,14 +56,16 @@ def check_runs(
                 past = Resume(folder, allow_changes, notify)
                 revisions = past.pinned_revisions()
                 if (key := (run.arm, *revisions.items())) not in tried:  # nothing in a plan depends on the seed
+                    say(f"Checking the arm {run.arm}.")
                     with Scorer(config.rewards, notify) as scorer:
                         plan = make_plan(config, scorer, notify, training=True, revisions=revisions)
-                        tried[key] = None if dry else _needs(plan)
-                if needs := tried[key]:
+                        tried[key] = plan.config.train.steps, None if dry else _needs(plan)
+                steps, needs = tried[key]
+                if needs:
                     past.compare(needs.facts)  # a finished run's too, or new seeds would join it on other data
         except InputError as error:
             raise InputError(f"In the run {run.title}:\n{error}") from None
-        jobs.append(Job(run, past.step, past.is_finished, needs))
+        jobs.append(Job(run, steps, past.step, past.is_finished, needs))
     if len({job.needs.cluster.address for job in jobs if job.needs}) > 1:
         raise InputError("cluster.address differs between the arms, and an ablation has one Ray. Set it for all.")
     return jobs

@@ -44,7 +44,7 @@ def run_ablation(
         needs = [job.needs for job in todo if job.needs]
         lanes = count_lanes(needs, spec.settings.parallel) if todo else 0
         note_disk(needs, home, keep, warn)
-        home.begin(runs)
+        home.begin(runs, [job.steps for job in jobs])
         rest = [override for override in overrides if not override.startswith("output_dir=")]
         again = shlex.join([program(), "ablate", source, *rest, f"output_dir={home.path}", "--resume"])
         advice = f"To resume: cd {shlex.quote(str(Path.cwd()))} && {again}"
@@ -67,6 +67,5 @@ def run_ablation(
 
 
 def _listed(job: "Job") -> list[str]:
-    steps = job.run.config.train.steps
-    state = f"{steps - job.steps_done} of {steps} steps to do"
+    state = f"{job.steps - job.steps_done} of {job.steps} steps to do"
     return [job.run.arm, str(job.run.seed), job.run.path, "finished" if job.is_finished else state]

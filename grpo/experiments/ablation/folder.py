@@ -46,7 +46,7 @@ class AblationFolder:
         if self._lock:
             self._lock.close()
 
-    def begin(self, runs: Sequence[PlannedRun]) -> None:
+    def begin(self, runs: Sequence[PlannedRun], lengths: Sequence[int]) -> None:
         if self.has_past:
             earlier = {entry["path"] for entry in read_facts(self.path / MANIFEST)["runs"]}
             if dropped := [
@@ -60,9 +60,9 @@ class AblationFolder:
             if (self.path / MANIFEST).exists():
                 raise InputError(f"output_dir: another ablation has just taken {self.path}. Choose another.")
         remove_leftovers(self.path)
-        for run in runs:
+        for run, steps in zip(runs, lengths, strict=True):
             entry = {"arm": run.arm, "grid": run.point, "baseline": run.baseline, "seed": run.seed, "path": run.path}
-            self._entries[run.path] = entry | {"steps": run.config.train.steps, "error": None}
+            self._entries[run.path] = entry | {"steps": steps, "error": None}
         self._write()
 
     def record_failure(self, run: PlannedRun, error: str) -> None:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo.config.keys import all_keys, section_type
-from grpo.config.loading import overridden, read_settings, validate
+from grpo.config.loading import dotted, overridden, read_settings, validate
 from grpo.config.schema import Config
 from grpo.errors import InputError
 from grpo.experiments.ablation.spec import Overrides, Spec
@@ -66,7 +65,7 @@ def plan_runs(spec: Spec, notify: Callable[[str], None]) -> list[PlannedRun]:
         base = str(file)
     shared = read_settings(base) if isinstance(base, str) else overridden(base, {}, spec.folder)
     shared = _apply(spec, shared | {"output_dir": None}, "overrides", spec.settings.overrides)
-    variants = [variant for arm in spec.settings.arms for variant in _variants(spec, arm, shared, notify)]
+    variants = [variant for arm in spec.settings.all_arms for variant in _variants(spec, arm, shared, notify)]
     if unused := [key for key in spec.settings.grid if not any(key in variant.point for variant in variants)]:
         raise InputError(
             f"grid.{unused[0]}: every arm sets this key itself, so none would vary. Remove one or the other."
@@ -85,7 +84,7 @@ def plan_runs(spec: Spec, notify: Callable[[str], None]) -> list[PlannedRun]:
 
 
 def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[str], None]) -> Iterator[Variant]:
-    own = dict(_dotted(spec.settings.arms[arm]))
+    own = dict(dotted(spec.settings.all_arms[arm]))
     settings = _apply(spec, shared, f"arms.{arm}", own)
     grid = {key: values for key, values in spec.settings.grid.items() if key not in own}
     for key in (key for key in own | grid if f"overrides.{key}" in spec.typed):
@@ -97,12 +96,12 @@ def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[st
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         parts = [f"{labels[key]}={v if isinstance(v, str) else json.dumps(v, default=str)}" for key, v in point.items()]
-        given = dict(_dotted(spec.settings.overrides)) | own | point
+        given = dict(dotted(spec.settings.overrides)) | own | point
         yield Variant(",".join([arm, *parts]), arm, point, given, _apply(spec, settings, "grid", point))
 
 
 def _apply(spec: Spec, settings: dict[str, Any], place: str, overrides: Overrides) -> dict[str, Any]:
-    for key, value in _dotted(overrides):
+    for key, value in dotted(overrides):
         if key in RESERVED:
             raise InputError(f"{place}: {key} is the ablation's to set. {RESERVED[key]}.")
         try:
@@ -110,16 +109,6 @@ def _apply(spec: Spec, settings: dict[str, Any], place: str, overrides: Override
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
     return settings
-
-
-def _dotted(overrides: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A section that is written nested changes the keys that it names, and keeps the others."""
-    for name, value in overrides.items():
-        field = all_keys().get(key := f"{prefix}{name}")
-        if isinstance(value, dict) and field and section_type(field) is field.annotation:
-            yield from _dotted(value, f"{key}.")
-        else:
-            yield key, value
 
 
 def _validated(variant: Variant, more: Overrides) -> Config:

@@ -15,6 +15,7 @@ from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
 from grpo.experiments.ablation.overrides import apply_override
 from grpo.section import Section
+from rewards.controls import Control
 
 SPECS = RECIPES / "ablations"
 Overrides = dict[str, Any]
@@ -27,6 +28,7 @@ class SpecSettings(Section):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
         {}, description="Each dotted key has a list, as in {algorithm.kl.beta: [0.01, 0.1]}."
     )
+    controls: list[Control] = Field([], description="A list, as in [random, format].")
     seeds: list[Annotated[int, Field(ge=0)]] = Field([0, 1, 2], min_length=1, description="A list, as in [0, 1, 2].")
     baseline: str | None = Field(None, description="The arm that the others are compared with.")
     output_dir: str | None = Field(None, min_length=1, description="A folder.")
@@ -51,10 +53,19 @@ class SpecSettings(Section):
     def _consistent(self) -> Self:
         if self.baseline not in (None, *self.arms):
             raise ValueError(f"baseline: {self.baseline!r} is not an arm. There are: {', '.join(self.arms)}")
-        for key, values in {"seeds": self.seeds, **{f"grid.{k}": v for k, v in self.grid.items()}}.items():
+        lists: dict[str, list[Any]] = {"seeds": self.seeds, "controls": self.controls}
+        for key, values in (lists | {f"grid.{k}": v for k, v in self.grid.items()}).items():
             if twice := [value for place, value in enumerate(values) if value in values[:place]]:
                 raise ValueError(f"{key}: {twice[0]!r} is there twice, and would give the same run. Keep one")
+        if taken := [control for control in self.controls if control in self.arms]:
+            raise ValueError(f"controls: the arm {taken[0]} has the name that this control needs. Rename the arm")
         return self
+
+    @property
+    def all_arms(self) -> dict[str, Overrides]:
+        """With the controls, each of which is the baseline arm trained on another reward."""
+        baseline = self.arms[self.baseline or next(iter(self.arms))]
+        return self.arms | {control: baseline | {"control": control} for control in self.controls}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ def yardsticks(config: Config, first: Config, given: Collection[str]) -> dict[st
     for key in ("temperature", "max_new_tokens"):  # an evaluation would otherwise sample as its own arm does
         found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
         settings[f"eval.{key}"] = next(value for value in found if value is not None)
+    if any(c.rollout.most_kept for c in (config, first)):
+        for key in ("top_p", "top_k"):
+            own = getattr(config.eval, key)
+            settings[f"eval.{key}"] = getattr(first, f"eval_{key}") if own is None else own
     if "samples" not in config.eval.model_fields_set and settings["eval.temperature"]:
         settings["eval.samples"] = EVAL_SAMPLES
     # A run's config.yaml, as a base, spells these two out. Only the spec itself can turn them off.

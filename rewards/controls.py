@@ -1,0 +1,40 @@
+"""Rewards that are blind to the answer. What a model gains from one is not owed to being told right from wrong."""
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+from rewards.builtin.final_answer import boxed_answer, conclusion, final_answer
+from rewards.builtin.multiple_choice import MultipleChoice
+from rewards.records import Attempt, Score
+from rewards.settings import RewardSettings
+
+Control = Literal["random", "format"]
+LABEL = "control"
+
+
+def under_control(control: Control, rewards: Mapping[str, RewardSettings], attempt: Attempt, score: Score) -> Score:
+    """The score with the control's reward as its total. The real rewards stay among its parts, to be logged."""
+    if control == "random":
+        total = float(random.Random(f"{LABEL} {attempt.seed}").random() < 0.5)
+    else:
+        parts = ((rewards[label], value) for label, value in score.parts.items())
+        total = math.fsum(reward.weight * _for_form(reward, attempt, value) for reward, value in parts)
+    return replace(score, total=total, parts=score.parts | {LABEL: total})
+
+
+def _for_form(reward: RewardSettings, attempt: Attempt, value: float | None) -> float:
+    """What the reward would pay if any answer in the right form were right."""
+    settings, name = reward.arguments(), reward.name if reward.implementation else None
+    if name in ("format", "length", "repetition") or (name == "regex" and not settings["compare"]):
+        return value or 0.0  # these never look at the answer
+    if not attempt.finished or reward.weight < 0:  # a penalty must not fall on good form
+        return 0.0
+    if name == "math":
+        text = conclusion(attempt.completion)
+        return float((boxed_answer(text) if settings["require_box"] else final_answer(text, numeric=False)) is not None)
+    if name == "multiple_choice":
+        return float(MultipleChoice(**settings).chosen(attempt.completion) is not None)
+    return float(bool(attempt.completion.strip()))
