@@ -34,7 +34,8 @@ class Sample:
         wants = needs + sources([p.name for p in self.named])
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
-        return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold)
+        advice = str(getattr(self.function, "gold_advice", ""))
+        return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold, advice)
 
     def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
         (attempt,) = attempts

@@ -42,6 +42,7 @@ class Signature:
     wants_all: bool
     together: bool  # whether it gains from several samples in one call
     gold: str | None  # what it can check at load
+    gold_advice: str = ""  # what to do about golds that it cannot read
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,11 @@ class Scorer:
                 found |= {i: name for i, fine in enumerate(self.parts[label].readable(golds)) if not fine}
         return dict(sorted(found.items()))
 
+    def gold_advice(self, labels: Collection[str]) -> str:
+        """What those rewards advise about golds that they cannot read. It is empty if none has anything to say."""
+        advice = (signature.gold_advice for signature in self.signatures(labels).values())
+        return " ".join(dict.fromkeys(filter(None, advice)))
+
     def score(self, groups: Groups, progress: Progress) -> list[list[Score]]:
         """A group is the samples of one prompt."""
         asked = {label: [[a for a in group if self._asks(label, a)] for group in groups] for label in self.parts}

@@ -38,8 +38,11 @@ def _set_aside_unreadable(rows: list[SavedRow], scorer: Scorer) -> None:
         if row.attempt:
             by_rewards.setdefault(row.attempt.rewards, []).append((row, row.attempt))
     for labels, pairs in by_rewards.items():
-        for place, name in scorer.unreadable(labels, [(a.answer, a.columns) for _, a in pairs]).items():
+        unreadable = scorer.unreadable(labels, [(a.answer, a.columns) for _, a in pairs])
+        for place, name in unreadable.items():
             pairs[place][0].fault = f"its gold ({name}) is missing or unreadable"
+        if unreadable and (advice := scorer.gold_advice(labels)):
+            warn(f"{len(unreadable):,} of {len(pairs):,} golds cannot be read. {advice}")
 
 
 def _result(row: SavedRow, score: Score | None) -> dict[str, Any]:
