@@ -39,7 +39,11 @@ class Sample:
 
     def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
         (attempt,) = attempts
-        return self.call_with(attempt.columns, {name: getattr(attempt, name) for name in FIELDS})
+        own = {name: getattr(attempt, name) for name in FIELDS}
+        # The rendered prompt is given only by name, and a data column of that name comes first.
+        if all(p.name != "rendered_prompt" for p in self.named) or find_column("rendered_prompt", attempt.columns):
+            del own["rendered_prompt"]
+        return self.call_with(attempt.columns, own)
 
     def read(self, result: Any, count: int) -> list[Outcome]:
         return [read_result(result)]

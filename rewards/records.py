@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # What a reward of our own form may ask for by name, besides the data's columns.
-FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer")
+FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt")
 
 
 @dataclass(frozen=True)
