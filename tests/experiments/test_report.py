@@ -55,7 +55,7 @@ def test_the_page_asks_for_nothing_and_text_stays_text(hostile, tmp_path):
         for path in (page, unguarded):
             asked, seen = visit(path, look)
             assert asked == [path.as_uri()]
-            assert seen == {"title": "<i>a</i>", "markup": 0, "drawn": [True] * 4, "texts": [HOSTILE] * 5}
+            assert seen == {"title": "<i>a</i>", "markup": 0, "drawn": [True] * 4, "texts": [HOSTILE] * 9}
         asked, seen = visit(control, look)  # the test can see both faults
         assert (seen["title"], asked[1:]) == ("ran", [(tmp_path / "beacon.png").as_uri()])
 
@@ -73,7 +73,7 @@ def test_a_name_stays_text_in_the_csv_files_the_figures_and_the_terminal(hostile
     )
     assert (folder / "figures" / "reward-against-kl.png").read_bytes().startswith(b"\x89PNG")
     assert "\x1b" not in table
-    assert re.search(r"3 of 4, 1 failed +0\.290 ± 0\.025 .*\n +less =1\+1 +-0\.210 ± 0\.025", table)
+    assert re.search(r"3 of 4, 1 failed +- +0\.290 ± 0\.025 .*\n +minus =1\+1 +-0\.210 ± 0\.025", table)
     assert "against =1+1. Identical: KL per sequence, entropy. Lower: reward." in table
 
 
@@ -147,7 +147,8 @@ def test_a_long_curve_is_binned_within_each_run():
 
 def test_the_stored_version_1_run_gets_a_report(tmp_path):
     lines = run_report([ROOT / "tests" / "run_folder" / "version_1" / "run"], tmp_path / "r.html")
-    assert re.match(r"run +1, at step 2 ", lines[1])
+    assert re.match(r"before training +1 +2 +0\.125 ", lines[1])
+    assert re.match(r"run +1, at step 2 +2 +0\.125 ", lines[2])
 
 
 def test_bad_input_is_refused_and_nothing_is_overwritten(tmp_path, monkeypatch):

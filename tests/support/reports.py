@@ -19,11 +19,14 @@ needs_browser = pytest.mark.skipif(not (shutil.which("chromium") and shutil.whic
 
 def write_run(folder, *overrides, seed=0, reward=0.5, steps=4, status="finished", completion="5", held_out=True):
     """`reward` is that of its last evaluation. It rises to there in equal steps."""
-    config = load_config("quickstart", [f"train.seed={seed}", *["data.eval=null"] * (not held_out), *overrides])
+    has_length = any(override.startswith(("train.steps", "train.passes")) for override in overrides)
+    own = [f"train.seed={seed}", *[f"train.steps={max(steps, 4)}"] * (not has_length)]
+    config = load_config("quickstart", [*own, *["data.eval=null"] * (not held_out), *overrides])
     (folder / "samples").mkdir(parents=True)
     (folder / "config.yaml").write_text(dump_yaml(config.model_dump(exclude={"output_dir"})))
     hardware = {"system": "Linux", "cores": 2, "cpu_instructions": "AVX2", "gpus": []}
     facts = {"format_version": 1, "status": status, "engine": "vllm", "dtype": "float32", "hardware": hardware}
+    facts["training_prompts"] = 16  # two steps' worth
     (folder / "run.json").write_text(json.dumps(facts | {"versions": {}, "model_step": steps, "seconds": {"eval": 7}}))
     rows = [{"step": n, "reward/mean": reward * n / steps, "entropy": 1.0} for n in range(steps + 1)]
     write_jsonl(folder / "metrics.jsonl", [row | {"kl/mean": 0.1, "time/learn": 2.0} for row in rows[1:]])
@@ -39,6 +42,67 @@ def write_run(folder, *overrides, seed=0, reward=0.5, steps=4, status="finished"
     }
     for kind, step in itertools.product(("eval", "step"), (0, 1, steps)):
         write_jsonl(folder / "samples" / f"{kind}-{step:06}.jsonl", [sample])
+    return folder
+
+
+def sample_row(source, row, completion, right, tidy=0.0, **more):
+    """As a run logs it, with the rewards `math` and `tidy`."""
+    rewards = {"math": right, "tidy": tidy}
+    total = None if right is None else right + 0.5 * tidy
+    texts = {"prompt": f"What is {row} + {row}?", "answer": str(2 * row), "completion": completion}
+    return {"source": source, "row": row, **texts, "reward": total, "rewards": rewards, "finish_reason": "stop"} | more
+
+
+def write_mixed_run(folder, *overrides, seed=0, start=(0.2, 0.1), end=(0.6, 0.3), steps=4, control=None):
+    """A run with the evaluation sets `easy` (30 prompts) and `hard` (10), and the rewards `math` and `tidy`.
+
+    `start` and `end` are the two sets' pass@1, which is also their `math`. `tidy` weighs a half, and goes from 0.4
+    to 0.8 on `easy` and stays at 0.4 on `hard`. A control's blind reward is always 0.5.
+    """
+    rewards = "rewards=[{name: math}, {name: math, label: tidy, weight: 0.5}]"
+    write_run(folder, rewards, *[f"control={control}"] * bool(control), *overrides, seed=seed, steps=steps)
+
+    def figures(step):
+        done, sets = step / steps, {}
+        for name, before, after, tidied in zip(("easy", "hard"), start, end, (0.4, 0), strict=True):
+            right, tidy = before + (after - before) * done, 0.4 + tidied * done
+            sets[name] = {"pass@1": right, "reward": right + 0.5 * tidy, "reward/math": right, "reward/tidy": tidy}
+            sets[name] |= {"length/mean": 20 - 10 * right, "truncated/fraction": 0.5 - tidied * done}
+            sets[name] |= {"kl/per_token": 0.1 * done - 1e-9, "kl/per_sequence": (2 + right) * done}
+        pooled = {key: 0.75 * sets["easy"][key] + 0.25 * sets["hard"][key] for key in sets["easy"]}
+        pooled["reward/mean"] = pooled.pop("reward")
+        apart = {f"source/{name}/{key}": value for name, own in sets.items() for key, value in own.items()}
+        return {"step": step} | pooled | {"reward/std": 0.3, "reward/math/parsed": 1.0} | apart
+
+    def trained(step):
+        row = {key: value for key, value in figures(step).items() if "pass@" not in key and "kl/" not in key}
+        blind = ("reward/mean", "reward/control", "source/easy/reward", "source/hard/reward")
+        learned = {"groups/equal_fraction": step / 10, "kl/mean": step / 50, "entropy": 1 / step, "time/learn": 2.0}
+        return row | learned | (dict.fromkeys(blind, 0.5) if control else {})
+
+    counts = {"prompts": 40, "source/easy/prompts": 30, "source/hard/prompts": 10}
+    write_jsonl(folder / "eval.jsonl", [figures(step) | counts for step in range(0, steps + 1, 2)])
+    write_jsonl(folder / "metrics.jsonl", map(trained, range(1, steps + 1)))
+    for step, text in ((0, "Let me think about"), (steps, "It is")):
+        rows = [
+            sample_row(name, row, f"{text} {2 * row + wrong}", 1 - wrong, row / 10)
+            for name in ("easy", "hard")
+            for row in range(1, 6)
+            for wrong in (1, 0)
+        ]
+        write_jsonl(folder / "samples" / f"eval-{step:06}.jsonl", rows)
+    return folder
+
+
+def write_manifest(folder, baselines, grids=None, steps=4):
+    """For the runs under runs/ARM/seed-N. `baselines` has each arm's, or None."""
+    entries = [
+        {"arm": arm, "grid": (grids or {}).get(arm, {}), "baseline": baseline, "seed": int(run.name[5:])}
+        | {"path": str(run.relative_to(folder)), "steps": steps, "error": None}
+        for arm, baseline in baselines.items()
+        for run in sorted((folder / "runs" / arm).iterdir())
+    ]
+    (folder / "ablation.json").write_text(json.dumps({"format_version": 1, "name": folder.name, "runs": entries}))
     return folder
 
 

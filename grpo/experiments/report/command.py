@@ -12,8 +12,9 @@ import jinja2
 from grpo.errors import InputError, public_errors
 from grpo.experiments.ablation.folder import MANIFEST
 from grpo.experiments.report import tables
-from grpo.experiments.report.examples import examples
-from grpo.experiments.report.figures import save_figures
+from grpo.experiments.report.completions import pick_completions
+from grpo.experiments.report.csv_files import write_csv_files
+from grpo.experiments.report.figures import MOST_SOURCES, save_figures
 from grpo.experiments.report.measures import PHASES
 from grpo.experiments.report.study import Run, Study, read_study
 from grpo.experiments.report.summary import summarise
@@ -43,25 +44,26 @@ def write_report(study: Study, page: Path, folder: Path) -> list[str]:
     """`folder` gets the figures and the numbers. Returns the table for the terminal."""
     summary = summarise(study)
     write_text(folder / "summary.json", json.dumps(asdict(summary), indent=2, default=str) + "\n")
-    tables.write_csv_files(study, summary, folder)
-    # As images, which can run no script and fetch nothing.
-    figures = {
-        name: "data:image/svg+xml;base64,"
-        + base64.b64encode((folder / "figures" / f"{name}.svg").read_bytes()).decode()
-        for name in save_figures(study, folder / "figures")
-    }
+    write_csv_files(study, summary, folder)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible)
     html = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         summary=summary,
         tables=tables,
-        figures=figures,
+        figures=save_figures(study, folder / "figures"),
+        embedded=_embedded,
+        most_sources=MOST_SOURCES,
         phases=PHASES,
-        examples={arm.name: examples(arm) for arm in study.arms},
+        completions={arm.name: found for arm in study.arms if (found := pick_completions(arm))},
         machines=sorted({_machine(run) for run in study.runs if run.facts}),
     )
     write_text(page, html)
     say(f"The report is in {page.absolute()}, and its figures and numbers are in {folder.absolute()}")
     return tables.for_terminal(summary)
+
+
+def _embedded(svg: Path) -> str:
+    """As an image, which can run no script and fetch nothing."""
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.read_bytes()).decode()
 
 
 def _visible(value: Any) -> Any:

@@ -9,12 +9,12 @@ from grpo.experiments.report.differences import differences, experiment
 
 # What a difference in these keys takes away. The first pattern that matches counts.
 CONSEQUENCES = {
-    r"model\.name": "they do not start from the same weights",
+    r"model\.(name|adapter|revision)": "they do not start from the same weights",
     r"model\.reference": "their KL is not measured from the same reference",
-    r"eval\.(?!every)|data\.eval": "they are not evaluated in the same way",
+    r"eval\.(?!every)|data\.(eval|hold_out_by)|rollout\.stop": "they are not evaluated in the same way",
     r"data\.|train\.prompts_per_step|algorithm\.dynamic_sampling\.enabled": "they do not see the same prompts",
     r"rewards\.": "their rewards are not the same yardstick",
-    r"train\.steps|rollout\.group_size": "they are compared after different amounts of training",
+    r"train\.(steps|passes)|rollout\.group_size": "they are compared after different amounts of training",
 }
 MOST_KEYS = 4
 
@@ -27,7 +27,8 @@ def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
     for consequence, keys in causes.items():
         more = " and more" if len(keys) > MOST_KEYS else ""
         notes.append(f"The arms differ in {', '.join(keys[:MOST_KEYS])}{more}, so {consequence}.")
-    effects = {name: beta_effects(config) for name, config in configs.items() if config.algorithm.kl.term != "none"}
+    # A control has the baseline's β, and is not there to be compared by it.
+    effects = {name: beta_effects(c) for name, c in configs.items() if c.algorithm.kl.term != "none" and not c.control}
     meanings = defaultdict(list)
     for name, own in effects.items():
         special = [effect for effect in own if not all(effect in other for other in effects.values())]
@@ -68,7 +69,7 @@ def _measurement_notes(configs: Mapping[str, Config]) -> list[str]:
             not (c.data.eval or c.data.eval_fraction)
         ),
         "Evaluation is greedy or cuts the distribution, so its KL is that along those samples, and not the "
-        "policy's": lambda c: c.eval.drift and (c.eval.temperature == 0 or c.eval.top_p < 1 or c.eval.top_k > 0),
+        "policy's": lambda c: c.eval.drift and (c.eval.temperature == 0 or c.eval_top_p < 1 or c.eval_top_k > 0),
         "The KL on training samples is to a moving reference. The held-out KL is to the original": lambda c: (
             c.algorithm.reference.refresh_every
         ),

@@ -1,8 +1,10 @@
 """The report's figures."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from grpo.experiments.report.measures import PHASES, TRAINING, Curve, curve, held_out_titles, seconds
+from grpo.experiments.report.measures import PHASES, Curve, curve, seconds
 from grpo.experiments.report.statistics import Estimate
 from grpo.experiments.report.study import LONGEST_NAME, Arm, Study
+from grpo.experiments.report.titles import Titles, held_out_titles, split_key, training_titles
 from grpo.terminal import printable
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.
@@ -33,36 +36,46 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.hspace": 0.08,
     "font.size": 10,
 }
+MOST_SOURCES = 12  # that get a figure of their own, as each takes seconds to draw
+_OUR_FILES = re.compile(r"(reward-against-kl|time|(training|held-out)(-\d+)?)\.(svg|png)")
 
 
-def save_figures(study: Study, folder: Path) -> list[str]:
-    """Returns the names of those that there is something to draw for."""
+@dataclass(frozen=True)
+class SavedFigure:
+    kind: str
+    source: str | None  # None for all sources together
+    svg: Path
+
+
+def save_figures(study: Study, folder: Path) -> list[SavedFigure]:
+    """Those that there is something to draw for."""
     folder.mkdir(exist_ok=True)
-    saved = []
+    for path in [path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name)]:  # an earlier report's
+        path.unlink()
+    saved: list[SavedFigure] = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the PNG shows a box, and the SVG the letter
-        for name, figure in _figures(study):
-            svg, png = folder / f"{name}.svg", folder / f"{name}.png"
+        for kind, source, figure in _figures(study):
             if figure:
+                number = sum(other.kind == kind for other in saved)  # a source's name may not do for a file's
+                svg = folder / (f"{kind}.svg" if source is None else f"{kind}-{number}.svg")
                 figure.savefig(svg, bbox_inches="tight", metadata={"Date": None, "Creator": None})
-                figure.savefig(png, bbox_inches="tight", dpi=200)
-                saved.append(name)
-            else:  # an earlier report's
-                svg.unlink(missing_ok=True)
-                png.unlink(missing_ok=True)
+                figure.savefig(svg.with_suffix(".png"), bbox_inches="tight", dpi=200)
+                saved.append(SavedFigure(kind, source, svg))
     return saved
 
 
-def _figures(study: Study) -> Iterator[tuple[str, Figure | None]]:
-    held_out = held_out_titles(study.runs)
-    yield "reward-against-kl", _reward_against_kl(study, "kl/per_sequence" in held_out)
-    yield "training", _curves(study, "metrics", TRAINING)
-    yield "held-out", _curves(study, "evaluations", held_out)
-    yield "time", _time([arm for arm in study.arms if arm.counted])
+def _figures(study: Study) -> Iterator[tuple[str, str | None, Figure | None]]:
+    training, held_out = training_titles(study.runs), held_out_titles(study.runs)
+    yield "reward-against-kl", None, _reward_against_kl(study, "kl/per_sequence" in held_out[None])
+    for kind, log, by_source in (("training", "metrics", training), ("held-out", "evaluations", held_out)):
+        for source, titles in list(by_source.items())[: 1 + MOST_SOURCES]:
+            yield kind, source, _curves(study, log, titles, source)
+    yield "time", None, _time([arm for arm in study.arms if arm.counted])
 
 
-def _label(arm: Arm) -> str:
-    name = printable(arm.name)
+def _label(name: str) -> str:
+    name = printable(name)
     return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME // 2]}…{name[-LONGEST_NAME // 2 :]}"
 
 
@@ -73,20 +86,22 @@ def _style(number: int) -> dict[str, Any]:
 def _legend(figure: Figure, study: Study, across: int, markers: bool = False) -> Figure:
     numbers = range(len(study.arms))
     lines = [Line2D([], [], marker=MARKERS[n % len(MARKERS)] if markers else None, **_style(n)) for n in numbers]
-    names = [f"{_label(arm)} (n = {len(arm.counted)})" for arm in study.arms]
+    names = [f"{_label(arm.name)} ({'control, ' * bool(arm.control)}n = {len(arm.counted)})" for arm in study.arms]
     ncols = max(1, min(len(names), across // (max(map(len, names)) + 8)))
     figure.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
     return figure
 
 
-def _curves(study: Study, log: str, titles: dict[str, str]) -> Figure | None:
-    if not any(getattr(run, log) for run in study.runs):
+def _curves(study: Study, log: str, titles: Titles, source: str | None) -> Figure | None:
+    if not titles:
         return None
     across = 3 if len(titles) <= 6 else 4
     down = math.ceil(len(titles) / across)
     figure = Figure(figsize=(11, 2.8 * down), layout="constrained")
+    if source is not None:
+        figure.suptitle(_label(source), fontweight="bold")
     for place, (key, title) in enumerate(titles.items(), start=1):
-        axes = figure.add_subplot(down, across, place, title=title, xlabel="step")
+        axes = figure.add_subplot(down, across, place, title=_label(title), xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         for number, arm in enumerate(study.arms):
             _band(axes, curve([getattr(run, log) for run in arm.counted], key), _style(number))
@@ -94,7 +109,7 @@ def _curves(study: Study, log: str, titles: dict[str, str]) -> Figure | None:
                 _band(axes, curve([getattr(run, log)], key), _style(number) | {"linestyle": ":", "linewidth": 0.8})
         if not axes.lines:
             axes.text(0.5, 0.5, "not measured", ha="center", transform=axes.transAxes)
-        elif key != "reward/mean":  # an interval can reach below what is possible
+        elif not split_key(key)[1].startswith("reward/"):  # an interval can reach below what is possible
             axes.set_ylim(bottom=max(axes.get_ylim()[0], -0.02 * axes.get_ylim()[1]))
     return _legend(figure, study, across=130)
 
@@ -140,7 +155,7 @@ def _time(arms: list[Arm]) -> Figure | None:
     for phase, colour in zip(PHASES, ("#999999", *COLOURS), strict=False):
         axes.barh(range(len(arms)), [times[phase] for times in spent], left=left, color=colour, label=phase)
         left = [before + times[phase] for before, times in zip(left, spent, strict=True)]
-    axes.set_yticks(range(len(arms)), list(map(_label, arms)))
+    axes.set_yticks(range(len(arms)), [_label(arm.name) for arm in arms])
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     figure.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=len(PHASES))

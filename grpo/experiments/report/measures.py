@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,57 +10,37 @@ from grpo.experiments.report.statistics import Estimate, estimate
 from grpo.experiments.report.study import Arm, Run
 from grpo.runs.logs import Rows
 
-HELD_OUT = {
-    "reward/mean": "reward",
-    "kl/per_token": "KL per token",
-    "kl/per_sequence": "KL per sequence",
-    "entropy": "entropy",
-    "diversity": "diversity",
-    "length/mean": "length",
-}
-TRAINING = {
-    "reward/mean": "reward",
-    "kl/mean": "KL per token (k3)",
-    "entropy": "entropy",
-    "length/mean": "length",
-    "clip/fraction": "clip share",
-    "grad_norm": "gradient norm",
-}
 PHASES = ("start", "sample", "reward", "learn", "sync", "eval", "save")
 MOST_POINTS = 200
 Curve = dict[float, Estimate]
+BySeed = dict[str, dict[int, float]]  # by metric, and then by seed
 
 
-def held_out_titles(runs: Sequence[Run]) -> dict[str, str]:
-    found = {key for run in runs for row in run.evaluations for key in row}
-    passes = sorted((key for key in found if key.startswith("pass@")), key=lambda key: int(key[5:]))
-    titles = {"reward/mean": "reward"} | {key: key for key in passes} | HELD_OUT
-    return {key: title for key, title in titles.items() if key in found}
-
-
-def summary_titles(arms: Sequence[Arm]) -> dict[str, str]:
-    """Figures from training samples stand in only if a run has no held-out prompts."""
-    runs = [run for arm in arms for run in arm.counted]
-    titles = held_out_titles(runs)
-    if any(run.metrics and not run.evaluations for run in runs):
-        titles |= {f"train/{key}": f"training {title}" for key, title in list(TRAINING.items())[:4]}
-    return titles
-
-
-def common_step(runs: Sequence[Run]) -> int | None:
+def last_step(runs: Sequence[Run]) -> int | None:
     """The latest step that all of them have been measured at."""
     steps = [{row["step"] for row in run.evaluations or run.metrics} for run in runs]
     return max(set.intersection(*steps), default=None) if steps else None
+
+
+def reported_steps(arm: Arm) -> dict[Run, int | None]:
+    """A finished run counts where it ended, even if that was early. Runs under way count at one step."""
+    return {run: last_step([run] if arm.finished else arm.counted) for run in arm.counted}
+
+
+def by_seed(steps: Mapping[Run, int | None], keys: Sequence[str]) -> BySeed:
+    figures = {run.seed: figures_at(run, steps[run], keys) for run in sorted(steps, key=lambda run: run.seed)}
+    table = {key: {seed: row[key] for seed, row in figures.items() if key in row} for key in keys}
+    return {key: values for key, values in table.items() if values}
 
 
 def figures_at(run: Run, step: int | None, keys: Sequence[str]) -> dict[str, float]:
     """That step's evaluation, and under `train/` the mean of the tenth of the steps that lead up to it."""
     found = {key: value for row in run.evaluations if row["step"] == step for key, value in row.items()}
     recent = [row for row in run.metrics if step and 0.9 * step < row["step"] <= step]
-    for key in TRAINING:
+    for key in (key.removeprefix("train/") for key in keys if key.startswith("train/")):
         values = [row[key] for row in recent if row.get(key) is not None]
         found[f"train/{key}"] = fmean(values) if values else None
-    return {key: found[key] for key in keys if found.get(key) is not None}
+    return {key: found[key] + 0 for key in keys if found.get(key) is not None}  # adding 0 turns -0.0 into 0.0
 
 
 def series(rows: Rows, key: str, width: int) -> dict[float, float]:

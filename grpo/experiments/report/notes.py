@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from grpo.experiments.report.controls import controls_of
 from grpo.experiments.report.differences import differences, experiment
 from grpo.experiments.report.statistics import CONFIDENCE, ENOUGH_SEEDS, Difference
 from grpo.experiments.report.study import Arm, Study
@@ -12,7 +13,9 @@ def run_notes(study: Study) -> list[str]:
     fingerprints = [run.facts.get("fingerprints", {}) for arm in study.arms for run in arm.counted]
     differing = differences(study.configs)
     for key in sorted({key for found in fingerprints for key in found}):
-        is_expected = any(other.startswith((key.partition(".")[0], "model.name")) for other in differing)
+        is_expected = any(
+            other.startswith((key.partition(".")[0], "model.name", "model.revision")) for other in differing
+        )
         if len({found[key] for found in fingerprints if key in found}) > 1 and not is_expected:
             notes.append(f"{key} did not hold the same for all runs, although the settings are the same.")
     return notes
@@ -27,6 +30,9 @@ def _about(arm: Arm) -> Iterator[str]:
             "which is left out" if arm.finished else "so it is compared with nothing, and any figures are provisional"
         )
         yield f"{arm.name} has not finished seed {', '.join(waiting)}, {effect}."
+    ends = {run: run.facts["model_step"] for run in arm.finished}
+    if early := [f"seed {run.seed} at step {end}" for run, end in ends.items() if end < (run.planned_steps or 0)]:
+        yield f"{arm.name} was ended early, and is measured where it ended: {', '.join(early)}."
     configs = [experiment(run.config) for run in arm.counted if run.config]
     if any(config != configs[0] for config in configs):
         yield f"The runs of {arm.name} differ in more than their seed. See their config.yaml."
@@ -44,6 +50,9 @@ def seed_notes(
     for arm in (arm for arm in study.arms if arm.finished):
         if arm.baseline and not seeds[arm.name] & seeds[arm.baseline]:
             notes.append(f"{arm.name} and {arm.baseline} have no finished seed in common, so they cannot be paired.")
+        for control in controls_of(arm, study.arms) if not arm.control else []:
+            if control.finished and control.baseline != arm.name and not seeds[arm.name] & seeds[control.name]:
+                notes.append(f"{arm.name} and the control {control.name} have no finished seed in common.")
         for key, values in final[arm.name].items():
             if len(values) < len(seeds[arm.name]):
                 notes.append(f"Only {len(values)} of the seeds of {arm.name} have a figure for {key}.")

@@ -41,7 +41,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def paired(ours: Mapping[int, float], baseline: Mapping[int, float]) -> Difference | None:
-    """Ours less the baseline's, over the seeds that both have."""
+    """Ours minus the baseline's, over the seeds that both have."""
     gaps = [ours[seed] - baseline[seed] for seed in sorted(ours.keys() & baseline.keys())]
     if not gaps:
         return None

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,8 @@ from grpo.runs.logs import NAMES, Rows, read_rows
 from grpo.runs.saved_config import as_config
 
 LONGEST_NAME = 60
+BLIND_REWARD = "reward/control"
+_TOTAL_REWARD = re.compile(r"reward/mean|source/[^/]+/reward")
 
 
 @dataclass(eq=False)
@@ -31,6 +34,17 @@ class Run:
     metrics: Rows = field(default_factory=list)
     evaluations: Rows = field(default_factory=list)
 
+    @property
+    def control(self) -> str | None:
+        return self.config.control if self.config else None
+
+    @property
+    def planned_steps(self) -> int | None:
+        """With train.passes they follow from the number of training prompts, which run.json has."""
+        if not self.config or (self.config.train.passes and "training_prompts" not in self.facts):
+            return None
+        return self.config.train.steps_for(self.facts.get("training_prompts", 0))
+
 
 @dataclass(eq=False)
 class Arm:
@@ -38,6 +52,11 @@ class Arm:
     baseline: str | None
     grid: dict[str, Any] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
+    ablation: Path | None = None
+
+    @property
+    def control(self) -> str | None:
+        return self.config.control if self.config else None
 
     @property
     def finished(self) -> list[Run]:
@@ -92,6 +111,8 @@ def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     metrics, evaluations = (read_rows(folder / name, math.inf, notify) for name in NAMES)
+    if config.control:  # its total is the blind reward, which must not be drawn or compared as the real one
+        metrics = [{key: value for key, value in row.items() if not _TOTAL_REWARD.fullmatch(key)} for row in metrics]
     status = facts["status"].replace("running", "unfinished")
     cause = facts.get("error")
     measured = evaluations if config.data.eval or config.data.eval_fraction else metrics
@@ -109,13 +130,19 @@ def _read_ablation(folder: Path, prefix: str, notify: Callable[[str], None]) -> 
         except InputError as damage:
             run = Run(place, label, status="failed", error=str(damage))
         run.seed = entry["seed"]
-        if run.status == "finished" and run.facts.get("model_step") != entry["steps"]:
-            run.status = "unfinished"  # more steps have been asked for since
+        if run.status == "finished" and _is_extended(run, entry):
+            run.status = "unfinished"
         if entry["error"] and run.status != "finished":
             run.status, run.error = "failed", entry["error"]
-        arm = Arm(prefix + entry["arm"], entry["baseline"] and prefix + entry["baseline"], entry["grid"])
+        baseline = entry["baseline"] and prefix + entry["baseline"]
+        arm = Arm(prefix + entry["arm"], baseline, entry["grid"], ablation=folder)
         arms.setdefault(arm.name, arm).runs.append(run)
     return list(arms.values())
+
+
+def _is_extended(run: Run, entry: dict[str, Any]) -> bool:
+    """Whether the ablation has asked for more steps since the run finished. One that was ended early is complete."""
+    return entry["steps"] not in (run.facts.get("model_step"), run.planned_steps)
 
 
 def _group(runs: list[Run], baseline: str | None) -> list[Arm]:

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+from grpo.experiments.report.controls import BeyondControl, beyond_controls
 from grpo.experiments.report.differences import differences
 from grpo.experiments.report.fairness import fairness_notes
-from grpo.experiments.report.measures import common_step, figures_at, seconds, summary_titles
+from grpo.experiments.report.measures import BySeed, by_seed, figures_at, last_step, reported_steps, seconds
 from grpo.experiments.report.notes import run_notes, seed_notes
 from grpo.experiments.report.statistics import CONFIDENCE, Difference, Estimate, estimate, paired
-from grpo.experiments.report.study import Arm, Study
+from grpo.experiments.report.study import Arm, Run, Study
+from grpo.experiments.report.titles import key_in, summary_titles
 
 SUMMARY_VERSION = 1
-BySeed = dict[str, dict[int, float]]
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,13 @@ class ArmSummary:
     grid: dict[str, Any]
     baseline: str | None
     seeds: list[int]  # that its figures are from
-    step: int | None
+    step: int | None  # None also if its runs ended at different steps
     provisional: bool  # none of its runs has finished
     metrics: dict[str, Estimate]
     differences: dict[str, Difference]
+    control: str | None
+    start: dict[str, Estimate]  # at step 0, over the same seeds
+    prompts: dict[str, int]  # held out, by the key in the logs. If its runs differ, it is the fewest.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class RunSummary:
     error: str | None
     steps: int
     metrics: dict[str, float]  # its latest
+    start: dict[str, float]
+    prompts: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -48,32 +54,64 @@ class Summary:
     settings: dict[str, dict[str, Any]]
     notes: list[str]
     time: dict[str, dict[str, float]]
+    sets: list[str]  # the evaluation sets, if there are several
+    controls: list[BeyondControl]
 
 
 def summarise(study: Study) -> Summary:
-    titles = summary_titles(study.arms)
+    by_set = summary_titles([run for arm in study.arms for run in arm.counted])
+    sets = [name for name in by_set if name is not None]
+    titles = by_set[None] | {key: f"{title} on {name}" for name in sets for key, title in by_set[name].items()}
     keys = list(titles)
-    final = {arm.name: _by_seed(arm, keys) for arm in study.arms if arm.finished}
-    arms = []
-    for arm in study.arms:
-        own, theirs = _by_seed(arm, keys), final.get(arm.baseline or "", {}) if arm.finished else {}
-        gaps = {key: gap for key in own if (gap := paired(own[key], theirs.get(key, {})))}
-        means = {key: estimate(list(values.values())) for key, values in own.items()}
-        seeds, step = sorted(run.seed for run in arm.counted), common_step(arm.counted)
-        arms.append(ArmSummary(arm.name, arm.grid, arm.baseline, seeds, step, not arm.finished, means, gaps))
-    runs = [
-        RunSummary(arm.name, r.seed, r.label, r.status, r.error, len(r.metrics), figures_at(r, common_step([r]), keys))
-        for arm in study.arms
-        for r in arm.runs
-    ]
-    gaps_found = [gap for arm in arms for gap in arm.differences.values()]
-    notes = fairness_notes(study.configs) + run_notes(study) + seed_notes(study, final, gaps_found)
-    time = {arm.name: seconds(arm) for arm in study.arms if arm.counted}
-    return Summary(SUMMARY_VERSION, study.name, CONFIDENCE, titles, arms, runs, differences(study.configs), notes, time)
+    start = {arm.name: by_seed(dict.fromkeys(arm.counted, 0), keys) for arm in study.arms}
+    end = {arm.name: by_seed(reported_steps(arm), keys) for arm in study.arms}
+    final = {arm.name: end[arm.name] for arm in study.arms if arm.finished}
+    arms = [_arm(arm, sets, start[arm.name], end[arm.name], final.get(arm.baseline or "", {})) for arm in study.arms]
+    controls = list(beyond_controls(study.arms, sets, start, end))
+    gaps = [gap for arm in arms for gap in arm.differences.values()] + [found.beyond for found in controls]
+    return Summary(
+        format_version=SUMMARY_VERSION,
+        name=study.name,
+        confidence=CONFIDENCE,
+        titles=titles,
+        arms=arms,
+        runs=[_run(arm, run, sets, keys) for arm in study.arms for run in arm.runs],
+        settings=differences(study.configs),
+        notes=fairness_notes(study.configs) + run_notes(study) + seed_notes(study, final, gaps),
+        time={arm.name: seconds(arm) for arm in study.arms if arm.counted},
+        sets=sets,
+        controls=controls,
+    )
 
 
-def _by_seed(arm: Arm, keys: list[str]) -> BySeed:
-    step = common_step(arm.counted)
-    figures = {run.seed: figures_at(run, step, keys) for run in sorted(arm.counted, key=lambda run: run.seed)}
-    table = {key: {seed: row[key] for seed, row in figures.items() if key in row} for key in keys}
-    return {key: values for key, values in table.items() if values}
+def _arm(arm: Arm, sets: list[str], start: BySeed, end: BySeed, baseline: BySeed) -> ArmSummary:
+    steps, counts = set(reported_steps(arm).values()), [_prompts(run, sets) for run in arm.counted]
+    return ArmSummary(
+        name=arm.name,
+        grid=arm.grid,
+        baseline=arm.baseline,
+        seeds=sorted(run.seed for run in arm.counted),
+        step=steps.pop() if len(steps) == 1 else None,
+        provisional=not arm.finished,
+        metrics=_means(end),
+        differences={key: gap for key in end if arm.finished and (gap := paired(end[key], baseline.get(key, {})))},
+        control=arm.control,
+        start=_means(start),
+        prompts={key: min(other[key] for other in counts if key in other) for own in counts for key in own},
+    )
+
+
+def _run(arm: Arm, run: Run, sets: list[str], keys: list[str]) -> RunSummary:
+    latest, start = figures_at(run, last_step([run]), keys), figures_at(run, 0, keys)
+    return RunSummary(
+        arm.name, run.seed, run.label, run.status, run.error, len(run.metrics), latest, start, _prompts(run, sets)
+    )
+
+
+def _means(figures: BySeed) -> dict[str, Estimate]:
+    return {key: estimate(list(values.values())) for key, values in figures.items()}
+
+
+def _prompts(run: Run, sets: list[str]) -> dict[str, int]:
+    found = figures_at(run, last_step([run]), [key_in(name, "prompts") for name in (None, *sets)])
+    return {key: int(count) for key, count in found.items()}

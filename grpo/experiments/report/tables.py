@@ -1,35 +1,73 @@
-"""A summary as text: cells for the terminal and the page, and CSV files."""
+"""A summary as tables and sentences, for the terminal and the page."""
 
-import csv
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import astuple
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from grpo.experiments.report.measures import TRAINING, curve, held_out_titles
-from grpo.experiments.report.statistics import Estimate
-from grpo.experiments.report.study import Study
+from grpo.experiments.report.controls import BeyondControl
+from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.summary import ArmSummary, Summary
+from grpo.experiments.report.titles import key_in, split_key
 from grpo.terminal import columns, printable
 
 TERMINAL_COLUMNS = 4
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
+MOST_DECIMALS = 8
+ALIKE = 1e-6  # two figures at step 0 that are this close differ only by rounding
 
 
-def cell(summary: Summary, key: str, value: Estimate | None, sign: str = "") -> str:
-    """With the decimals that give the column's largest mean three digits."""
-    if value is None:
-        return "-"
-    largest = max(abs(arm.metrics[key].mean) for arm in summary.arms if key in arm.metrics)
-    decimals = min(max(2 - math.floor(math.log10(largest)), 0), 8) if largest else 3
-    margin = "" if value.high is None else f" ± {value.high - value.mean:.{decimals}f}"
-    return f"{value.mean:{sign}.{decimals}f}{margin}"
+@dataclass(frozen=True)
+class Row:
+    kind: str  # start, arm or gap
+    label: str
+    figures: dict[str, Estimate] | dict[str, Difference]
+    seeds: str = ""
+    prompts: str = ""
 
 
-def seeds_cell(summary: Summary, arm: ArmSummary) -> str:
+@dataclass(frozen=True)
+class Table:
+    """For one evaluation set, or for all together."""
+
+    heading: str | None
+    titles: dict[str, str]
+    rows: list[Row]
+
+
+def tables(summary: Summary) -> list[Table]:
+    return [_table(summary, name) for name in (None, *summary.sets)]
+
+
+def _table(summary: Summary, name: str | None) -> Table:
+    titles = {key: summary.titles[split_key(key)[1]] for key in summary.titles if split_key(key)[0] == name}
+    count = key_in(name, "prompts")
+    started = [arm for arm in summary.arms if arm.start]
+    is_shared = all(_start_alike(started[0], arm, [*titles], count) for arm in started)
+    rows: list[Row] = []
+    for arm in summary.arms:
+        prompts = str(arm.prompts.get(count, "-"))
+        if arm.start and (not is_shared or arm is started[0]):
+            label = "before training" if is_shared else f"{arm.name}, before training"
+            rows.insert(0 if is_shared else len(rows), Row("start", label, arm.start, str(len(arm.seeds)), prompts))
+        label = f"{arm.name} (control)" if arm.control else arm.name
+        rows.append(Row("arm", label, arm.metrics, _seeds(summary, arm), prompts))
+        if arm.differences:
+            rows.append(Row("gap", f"minus {arm.baseline}", arm.differences))
+    heading = "All evaluation sets together" if name is None else f"Evaluation set {name}"
+    return Table(heading if summary.sets else None, titles, rows)
+
+
+def _start_alike(a: ArmSummary, b: ArmSummary, keys: Sequence[str], count: str) -> bool:
+    def alike(ours: Estimate | None, theirs: Estimate | None) -> bool:
+        if ours is None or theirs is None:
+            return ours is theirs
+        return abs(ours.mean - theirs.mean) <= ALIKE and abs(_margin(ours) - _margin(theirs)) <= ALIKE
+
+    is_same_test = a.seeds == b.seeds and a.prompts.get(count) == b.prompts.get(count)
+    return is_same_test and all(alike(a.start.get(key), b.start.get(key)) for key in keys)
+
+
+def _seeds(summary: Summary, arm: ArmSummary) -> str:
     runs = [run for run in summary.runs if run.arm == arm.name]
     failed = sum(run.status == "failed" for run in runs)
     parts = [f"{len(arm.seeds)} of {len(runs)}" if len(arm.seeds) < len(runs) else str(len(runs))]
@@ -40,57 +78,71 @@ def seeds_cell(summary: Summary, arm: ArmSummary) -> str:
     return ", ".join(parts)
 
 
+def cell(summary: Summary, key: str, value: Estimate | None) -> str:
+    """With the decimals that give the column's largest mean three digits."""
+    if value is None:
+        return "-"
+    column = [figures[key] for arm in summary.arms for figures in (arm.metrics, arm.start) if key in figures]
+    largest = max(abs(found.mean) for found in column)
+    return written(value, min(max(2 - math.floor(math.log10(largest)), 0), MOST_DECIMALS) if largest else 3)
+
+
+def written(value: Estimate, decimals: int) -> str:
+    """A difference has a sign, and gets more decimals if it would otherwise read as none. Zero has no sign."""
+    is_gap, size = isinstance(value, Difference), max(abs(value.mean), _margin(value))
+    if is_gap and size and not round(size, decimals):
+        decimals = 1 - math.floor(math.log10(size))
+    form = f".{decimals}f" if decimals <= MOST_DECIMALS else ".1e"
+    mean = f"{value.mean:z{form}}"
+    sign = "+" if is_gap and float(mean) > 0 else ""
+    return sign + mean + ("" if value.high is None else f" ± {_margin(value):z{form}}")
+
+
+def _margin(value: Estimate) -> float:
+    return 0.0 if value.high is None else value.high - value.mean
+
+
+def share(found: BeyondControl) -> str:
+    return "-" if found.share_beyond is None else f"{found.share_beyond:z.0%}"
+
+
 def verdicts(summary: Summary) -> Iterator[str]:
     for arm in summary.arms:
-        found = defaultdict(list)
-        for key, gap in arm.differences.items():
-            found[gap.verdict].append(summary.titles[key])
-        parts = [f"{verdict}: {', '.join(found[verdict])}" for verdict in sorted(found)]
-        if parts:
-            yield f"{arm.name} against {arm.baseline}. {'. '.join(part[0].upper() + part[1:] for part in parts)}."
+        for name in (None, *summary.sets):
+            found = defaultdict(list)
+            for key, gap in arm.differences.items():
+                source, pooled_key = split_key(key)
+                if source == name:
+                    found[gap.verdict].append(summary.titles[pooled_key])
+            if parts := [f"{verdict.capitalize()}: {', '.join(found[verdict])}" for verdict in sorted(found)]:
+                yield f"{arm.name} against {arm.baseline}{f' on {name}' if name else ''}. {'. '.join(parts)}."
+
+
+def control_sentences(summary: Summary) -> Iterator[str]:
+    for found in summary.controls:
+        gain, theirs, beyond = (cell(summary, found.metric, v) for v in (found.gain, found.control_gain, found.beyond))
+        part = "" if found.share_beyond is None else f", or {share(found)} of the gain"
+        yield (
+            f"In {summary.titles[found.metric]}, {found.arm} gained {gain} and the control {found.control} {theirs}. "
+            f"Beyond the control that is {beyond} ({found.beyond.verdict}){part}."
+        )
 
 
 def for_terminal(summary: Summary) -> list[str]:
-    keys, lines = list(summary.titles), []
-    for start in range(0, max(len(keys), 1), TERMINAL_COLUMNS):
-        part = keys[start : start + TERMINAL_COLUMNS]
-        rows = [["arm", "seeds", *map(summary.titles.__getitem__, part)]]
-        for arm in summary.arms:
-            rows.append([arm.name, seeds_cell(summary, arm), *(cell(summary, k, arm.metrics.get(k)) for k in part)])
-            if arm.differences:
-                rows.append(
-                    [f"  less {arm.baseline}", "", *(cell(summary, k, arm.differences.get(k), "+") for k in part)]
-                )
-        lines += [*columns(rows), ""]
+    lines = []
+    for table in tables(summary):
+        keys = list(table.titles)
+        lines += [printable(f"{table.heading}:")] if table.heading else []
+        for start in range(0, max(len(keys), 1), TERMINAL_COLUMNS):
+            part = keys[start : start + TERMINAL_COLUMNS]
+            rows = [["arm", "seeds", "prompts", *(table.titles[key] for key in part)]]
+            for row in table.rows:
+                label = f"  {row.label}" if row.kind == "gap" else row.label
+                rows.append([label, row.seeds, row.prompts, *(cell(summary, k, row.figures.get(k)) for k in part)])
+            lines += [*columns(rows), ""]
     legend = f"Means over seeds, and differences paired by seed, ± a {summary.confidence:.0%} interval."
-    return lines + [printable(line) for line in (legend, *verdicts(summary), *summary.notes)]
-
-
-def write_csv_files(study: Study, summary: Summary, folder: Path) -> None:
-    estimate = ["n", "mean", "low", "high"]
-    gap = ["baseline", "pairs", "difference", "difference_low", "difference_high", "verdict"]
-    rows = (
-        [arm.name, key, arm.step, *astuple(value), arm.baseline]
-        + (list(astuple(arm.differences[key])) if key in arm.differences else [None] * 5)
-        for arm in summary.arms
-        for key, value in arm.metrics.items()
-    )
-    _write(folder / "summary.csv", ["arm", "metric", "step", *estimate, *gap], rows)
-    rows = ([r.arm, r.seed, r.path, r.status, r.steps, *map(r.metrics.get, summary.titles)] for r in summary.runs)
-    _write(folder / "runs.csv", ["arm", "seed", "path", "status", "steps", *summary.titles], rows)
-    kinds = (("training", "metrics", TRAINING), ("held-out", "evaluations", held_out_titles(study.runs)))
-    rows = (
-        [arm.name, samples, key, step, *astuple(value)]
-        for arm in study.arms
-        for samples, log, titles in kinds
-        for key in titles
-        for step, value in curve([getattr(run, log) for run in arm.counted], key).items()
-    )
-    _write(folder / "curves.csv", ["arm", "samples", "metric", "step", *estimate], rows)
-
-
-def _write(path: Path, header: list[str], rows: Iterable[list[Any]]) -> None:
-    """A spreadsheet would run a text that begins like a formula, unless an apostrophe comes first."""
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        safe = ([f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row] for row in rows)
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([header, *safe])
+    sentences = [legend, *verdicts(summary)]
+    if summary.controls:
+        meaning = "A control is trained on a reward that is blind to the answer. A gain is the change since step 0."
+        sentences += ["", meaning, *control_sentences(summary), *[""] * bool(summary.notes)]
+    return lines + [printable(line) for line in (*sentences, *summary.notes)]

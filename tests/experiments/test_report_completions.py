@@ -1,0 +1,69 @@
+"""Which completions a report picks."""
+
+import tracemalloc
+
+import pytest
+
+from grpo.experiments.report.completions import pick_completions
+from grpo.experiments.report.study import read_study
+from tests.support.reports import sample_row, write_mixed_run, write_run
+from tests.support.runs import write_jsonl
+
+
+def picked(folder):
+    return pick_completions(read_study([folder], pytest.fail).arms[0])
+
+
+def test_each_set_has_its_best_its_worst_and_one_prompt_before_and_after(tmp_path):
+    found = picked(write_mixed_run(tmp_path / "a")).by_source
+    assert list(found) == ["easy", "hard"]
+    hard = found["hard"]
+    assert [(sample.text, sample.reward) for sample in hard.best] == [
+        ("It is 10", 1.25),
+        ("It is 8", 1.2),
+        ("It is 6", 1.15),
+    ]
+    assert [(sample.text, sample.reward) for sample in hard.worst] == [
+        ("It is 3", 0.05),
+        ("It is 5", 0.1),
+        ("It is 7", 0.15),
+    ]
+    assert (hard.before.source, hard.before.text, hard.after.text) == ("hard", "Let me think about 3", "It is 3")
+    assert (hard.after.answer, hard.after.rewards) == ("2", {"math": 0, "tidy": 0.1})
+
+
+def test_a_prompt_is_shown_once_and_what_is_unscored_or_damaged_is_not_ranked(tmp_path):
+    path = write_mixed_run(tmp_path / "a") / "samples" / "eval-000004.jsonl"
+    rows = [(1, "unscored", None), (1, "first", 1), (1, "second", 1), (2, "tied", 1), (3, "wrong", -1)]
+    write_jsonl(path, [sample_row("easy", *row) for row in rows])
+    path.write_bytes(b'[]\n{"source": 1}\n' + path.read_bytes() + b'{"sour')
+    easy = picked(tmp_path / "a").by_source["easy"]
+    assert [sample.text for sample in easy.best] == ["first", "tied", "wrong"]
+    assert [sample.text for sample in easy.worst] == ["wrong", "first", "tied"]
+    path.unlink()
+    assert picked(tmp_path / "a").by_source == {}
+
+
+@pytest.mark.parametrize(("late", "texts"), [((7, 2), ("early 2", "late 2")), ((7, 8), ("early 1", "late 7"))])
+def test_without_evaluations_training_samples_stand_in(tmp_path, late, texts):
+    folder = write_run(tmp_path / "a", "control=random", held_out=False)
+    for step, name, rows in ((1, "early", (1, 2)), (4, "late", late)):
+        write_jsonl(folder / "samples" / f"step-{step:06}.jsonl", [sample_row("s", n, f"{name} {n}", 1) for n in rows])
+    found = picked(folder)
+    assert (found.held_out, found.blind) == (False, True)
+    assert (found.by_source["s"].before.text, found.by_source["s"].after.text) == texts
+
+
+def test_a_large_file_is_not_held_whole(tmp_path):
+    folder = write_mixed_run(tmp_path / "a")
+    for step in (0, 4):  # 10 MB each
+        rows = [sample_row("easy", row, "x" * 10_000, row) for row in range(1000)]
+        write_jsonl(folder / "samples" / f"eval-{step:06}.jsonl", rows)
+    (arm,) = read_study([folder], pytest.fail).arms
+    tracemalloc.start()
+    try:
+        best = pick_completions(arm).by_source["easy"].best[0]
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()
+    assert (best.reward, "[7,000 characters left out]" in best.text) == (999, True)
