@@ -11,11 +11,11 @@ import pytest
 import grpo
 from grpo.experiments.ablation.runs import plan_runs
 from grpo.experiments.ablation.spec import load_spec
-from grpo.tracking import trackers
+from grpo.tracking import follower, trackers
 from grpo.tracking.settings import LoggingSettings
 from grpo.tracking.trackers import Trackers
-from tests.support.reports import write_run
-from tests.support.runs import tiny_config
+from tests.support.reports import sample_row, write_run
+from tests.support.runs import tiny_config, write_jsonl
 
 pytestmark = pytest.mark.skipif(not (find_spec("wandb") and find_spec("tensorboard")), reason="needs both loggers")
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -74,6 +74,78 @@ def test_wandb_gets_the_metrics_and_the_group_and_the_folder_gets_no_key(run):
     assert [(row["step"], row["reward/mean"]) for row in rows if "step" in row] == [(n, n / 4) for n in range(1, 5)]
     assert [row["eval/step"] for row in rows if "eval/step" in row] == [0, 2, 4]
     assert [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == []
+
+
+def logged_tables(folder, key):
+    """Each as a list of rows, from the files that W&B would upload."""
+    paths = folder.glob(f"wandb/offline-*/files/media/table/{key}_*.table.json")
+    tables = [json.loads(path.read_text()) for path in paths]
+    rows = [[dict(zip(table["columns"], row, strict=True)) for row in table["data"]] for table in tables]
+    return sorted(rows, key=lambda table: table[0]["step"])
+
+
+@pytest.fixture
+def sampled(run):
+    """Steps 1 to 50, with samples for all but step 25, and evaluations at 0, 2 and 4."""
+    write_jsonl(run / "metrics.jsonl", [{"step": step, "reward/mean": 0.5} for step in range(1, 51)])
+    chat = {"prompt": [{"role": "user", "content": "é?"}], "answer": 4, "finish_reason": "length"}
+    rows = [
+        sample_row("easy", 1, "<b>2</b>", 1, 0.5),
+        sample_row("hard", 2, "\ud800", None, rewards={"own": 2}, **chat),
+    ]
+    for name in ("eval-000000", "eval-000002", "eval-000004", "step-000001", "step-000002", "step-000050"):
+        write_jsonl(run / "samples" / f"{name}.jsonl", rows)
+    return run
+
+
+def test_wandb_gets_completions_for_each_evaluation_and_for_some_steps(sampled):
+    with Trackers(LoggingSettings(wandb=True), sampled, pytest.fail):
+        pass
+    assert [table[0]["step"] for table in logged_tables(sampled, "completions")] == [1, 50]
+    tables = logged_tables(sampled, "eval/completions")
+    assert [table[0]["step"] for table in tables] == [0, 2, 4]
+    assert {name: [row[name] for row in tables[1]] for name in tables[1][0]} == {
+        "step": [2, 2],
+        "source": ["easy", "hard"],
+        "prompt": ["What is 1 + 1?", '[{"role": "user", "content": "é?"}]'],
+        "answer": ["2", "4"],
+        "completion": ["<b>2</b>", "\\ud800"],
+        "reward": [1.25, None],
+        "finish_reason": ["stop", "length"],
+        "reward/math": [1, None],
+        "reward/tidy": [0.5, None],
+        "reward/own": [None, 2],
+    }
+
+
+def test_a_resume_sends_no_table_that_wandb_already_has(sampled, monkeypatch):
+    import wandb
+
+    def resumed(start=wandb.init, **settings):
+        """Offline there is no server to hand back the summary of the earlier part."""
+        started = start(**settings)
+        started.summary.update({"step": 2, "eval/step": 2})
+        return started
+
+    monkeypatch.setattr(wandb, "init", resumed)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    try:
+        logger = follower.WeightsAndBiases(sampled)
+        for prefix, step in (("eval/", 0), ("", 1), ("eval/", 2), ("eval/", 4), ("", 50)):
+            logger.add(prefix, step, {"reward/mean": 0.5})
+        logger.close(finished=True)
+    finally:
+        wandb.teardown()
+    assert [table[0]["step"] for table in logged_tables(sampled, "completions")] == [50]
+    assert [table[0]["step"] for table in logged_tables(sampled, "eval/completions")] == [4]
+
+
+def test_a_table_is_bounded_and_is_spread_over_the_whole_file(tmp_path):
+    write_jsonl(path := tmp_path / "samples.jsonl", [sample_row("s", row, "x" * 5000, 1) for row in range(640)])
+    path.write_bytes(b"damaged" + path.read_bytes())
+    rows = follower.table_rows(path, 0)
+    assert [int(row["answer"]) // 2 for row in rows] == list(range(10, 640, 10))
+    assert rows[0]["completion"] == f"{'x' * 1500}\n[2,000 characters left out]\n{'x' * 1500}"
 
 
 def test_an_ablations_runs_share_a_group(tmp_path):

@@ -1,5 +1,6 @@
-"""A script that copies a run's metrics to one logger as they are written, until its input ends."""
+"""A script that copies a run's metrics and completions to one logger as they are written, until its input ends."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -17,6 +18,9 @@ import yaml
 
 POLL_SECONDS = 1
 PREFIXES = {"metrics.jsonl": "", "eval.jsonl": "eval/"}
+TABLE_EVERY = 25  # training steps between two tables of completions
+TABLE_ROWS = 64
+LONGEST_TEXT = 3000  # characters
 
 
 class TensorBoard:
@@ -56,6 +60,7 @@ class WeightsAndBiases:
             # All of that would describe this script and not the run.
             settings=wandb.Settings(console="off", disable_git=True, save_code=False, x_disable_meta=True),
         )
+        self.samples = folder / "samples"
         self.known: set[str] = set()
         # What was sent before a resume cannot be taken back, and is not sent again.
         self.sent = {prefix: self.run.summary.get(f"{prefix}step", -1) for prefix in PREFIXES.values()}
@@ -66,10 +71,48 @@ class WeightsAndBiases:
             self.run.define_metric(name, step_metric=f"{prefix}step")
         self.known.update(named)
         if step > self.sent[prefix]:
-            self.run.log(named | {f"{prefix}step": step})
+            self.run.log(named | {f"{prefix}step": step} | self.completions(prefix, step))
+
+    def completions(self, prefix: str, step: int) -> dict[str, Any]:
+        """A table for each evaluation, for the first step, and for a later step now and then."""
+        import wandb
+
+        is_due = prefix or step == 1 or step % TABLE_EVERY == 0
+        path = self.samples / f"{'eval' if prefix else 'step'}-{step:06}.jsonl"
+        if not is_due or not (rows := table_rows(path, step)):
+            return {}
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        return {f"{prefix}completions": wandb.Table(columns, [[row.get(name) for name in columns] for row in rows])}
 
     def close(self, finished: bool) -> None:
         self.run.finish(exit_code=int(not finished))
+
+
+def table_rows(path: Path, step: int) -> list[dict[str, Any]]:
+    """Evenly spread over the file, so that every evaluation shows the same prompts. It is never held whole."""
+    rows = []
+    with contextlib.suppress(OSError), path.open("rb") as file:  # it may have been removed to save space
+        count = sum(1 for _ in file)
+        chosen = {place * count // TABLE_ROWS for place in range(TABLE_ROWS)}
+        file.seek(0)
+        for line in (line for number, line in enumerate(file) if number in chosen):
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a damaged line must not stop the metrics
+                sample = json.loads(line)
+                texts = {name: _text(sample[name]) for name in ("source", "prompt", "answer", "completion")}
+                parts = {f"reward/{label}": value for label, value in sample["rewards"].items()}
+                outcome = {"reward": sample["reward"], "finish_reason": sample["finish_reason"]}
+                rows.append({"step": step} | texts | outcome | parts)
+    return rows
+
+
+def _text(value: Any) -> str | None:
+    """A column of a table takes one type, and a prompt or an answer can be any JSON."""
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    half, cut = LONGEST_TEXT // 2, len(text) - LONGEST_TEXT
+    text = text if cut <= 0 else f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _facts(folder: Path) -> dict[str, Any]:
