@@ -93,13 +93,19 @@ def merge_adapter(files: ModelFiles, target: Path, dtype: str) -> None:
     from peft import PeftModel
 
     model = AutoModelForCausalLM.from_pretrained(files.folder, dtype=torch.float32, trust_remote_code=files.trusted)
+    # A tied head is set apart meanwhile, or what is added to it would be added to the embeddings too.
+    head = model.get_output_embeddings()
+    is_tied = head.weight is model.get_input_embeddings().weight
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
     try:
         model = PeftModel.from_pretrained(model, files.adapter, torch_device="cpu").merge_and_unload()
     except (ValueError, RuntimeError, KeyError, AttributeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter {files.adapter} cannot be merged into {files.name}: {cause}") from error
-    if not torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
-        model.config.tie_word_embeddings = False  # peft trains a tied head apart, and loading would tie it again
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if is_tied:
+        model.config.tie_word_embeddings = torch.equal(head.weight, embeddings.weight)
+        head.weight = embeddings.weight if model.config.tie_word_embeddings else head.weight
     model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
     model.to(getattr(torch, dtype)).save_pretrained(target)
     files.save_beside_weights(target)

@@ -10,6 +10,8 @@ from rollout_workers.machines import Machine
 from rollout_workers.records import Transport
 from rollout_workers.reservations import Resources
 
+LEAST_PROCESS = 2**28  # bytes: less than a process takes that has only imported torch
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -34,6 +36,12 @@ def place(config: Config, machines: Sequence[Machine], with_learner: bool) -> Pl
         return _on_gpus(config, machines, ranks)
     if not machines or machines[0].node:
         return _on_cpu_cluster(config, machines, ranks)
+    processes = ranks + config.rollout.workers * config.rollout.tensor_parallel
+    if processes * LEAST_PROCESS > machines[0].memory > 0:
+        raise InputError(
+            f"learner.workers and rollout.workers come to {processes:,} processes, which cannot even start in this "
+            f"machine's {machines[0].memory / 2**30:.0f} GiB. Lower them."
+        )
     # Where sampling and learning take turns, each of the two gets every core.
     cores, rollout = machines[0].cores // (2 if ranks and config.max_staleness else 1), config.rollout
     learner = config.learner.threads or max(1, cores // config.learner.workers)

@@ -21,11 +21,15 @@ class RolloutSettings(BaseModel):
     engine: Literal["auto", "vllm", "transformers"] = Field(
         "auto", description="`auto` is vLLM wherever it is installed, and transformers elsewhere."
     )
-    workers: int = Field(1, ge=1, description="Ray actors, each with an engine of its own.")
-    tensor_parallel: int = Field(1, ge=1, description="GPUs of one machine that each vLLM engine is divided among.")
-    threads: int | None = Field(None, ge=1, description="For each worker. By default, an equal share of the cores.")
-    group_size: int = Field(8, ge=2, description="Samples for each prompt (k).")
-    max_new_tokens: int = Field(256, ge=1, description="The longest completion, its stop token included.")
+    workers: int = Field(1, ge=1, le=4096, description="Ray actors, each with an engine of its own.")
+    tensor_parallel: int = Field(
+        1, ge=1, le=256, description="GPUs of one machine that each vLLM engine is divided among."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=4096, description="For each worker. By default, an equal share of the cores."
+    )
+    group_size: int = Field(8, ge=2, le=16_384, description="Samples for each prompt (k).")
+    max_new_tokens: int = Field(256, ge=1, le=2**24, description="The longest completion, its stop token included.")
     temperature: float = Field(
         1.0, ge=MIN_TEMPERATURE, le=2, description="Used for sampling and for every log-prob in the loss."
     )
@@ -43,7 +47,7 @@ class RolloutSettings(BaseModel):
     stop_tokens: list[str] = Field(
         [], description="Tokens that end a sample, besides the model's own end-of-sequence tokens."
     )
-    max_concurrent: int = Field(256, ge=1, description="The most samples that one engine draws at once.")
+    max_concurrent: int = Field(256, ge=1, le=2**20, description="The most samples that one engine draws at once.")
     kv_cache_gib: float | None = Field(
         None,
         gt=0,

@@ -30,6 +30,13 @@ def test_the_quickstart_learns(tmp_path, overrides, least):
     assert max(row["sync/logprob_gap"] for row in result.metrics) < 1e-3
 
 
+@pytest.mark.skipif(not SHARED_DATA.exists(), reason="MAWPS is not beside the checkout")
+def test_word_problems_gains_ten_points(tmp_path):
+    result = grpo.train("word-problems", {"data.train": SHARED_DATA / "mawps" / "all.jsonl", "output_dir": tmp_path})
+    assert result.evaluations[-1]["pass@1"] - result.evaluations[0]["pass@1"] >= 0.1
+    assert max(row["sync/logprob_gap"] for row in result.metrics) < 1e-3
+
+
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="GSM8K is not beside the checkout")
 def test_the_gsm8k_recipe_runs_on_a_small_model_by_overrides_alone(tmp_path):
     overrides = [

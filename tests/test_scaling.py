@@ -54,9 +54,7 @@ def test_an_adapter_learns_resumes_to_the_bit_and_is_merged_on_request(tiny, tmp
     assert hashlib.sha256((base / "model.safetensors").read_bytes()).digest() == before
     assert json.loads((result.model_dir / "adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
 
-    with pytest.raises(grpo.InputError, match="holds a LoRA adapter.*grpo export"):  # noqa: RUF043
-        grpo.evaluate(config, [f"model.name={result.model_dir}"])
-    run_export(result.output_dir, merged := tmp_path / "merged", "float32")
+    merged = grpo.export(result.output_dir, tmp_path / "merged")
     assert grpo.evaluate(config, [f"model.name={merged}"])["reward/mean"] == result.evaluations[-1]["reward/mean"]
     tokens = torch.tensor([[1, 9, 8, 7]])
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), result.model_dir)

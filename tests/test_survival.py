@@ -71,6 +71,26 @@ def test_sigkill_at_an_epochs_end_mid_epoch_and_during_a_save(config, expected, 
     assert not any(run.path.glob("checkpoints/.*"))
 
 
+def test_sigkill_with_top_p_stop_strings_an_adapter_and_a_control(config, tmp_path):
+    first = ["algorithm.reference={}", "lora.rank=4", "lora.modules_to_save=[norm]", "train.steps=2"]
+    adapter = run_to_the_end(config, tmp_path / "first", *first).path / "model"
+    settings = [
+        *("algorithm.reference={}", f"model.adapter={adapter}", "control=random", "train.passes=2"),
+        *("rollout.top_p=0.8", "rollout.top_k=20", "rollout.stop=[e, '77']", "data.shuffle=false"),
+        *("data.examples=[{prompt: a, completion: '1'}]", "data.keep.prompt.matches=[0-8]$"),
+        "rollout.engine_args.max_num_batched_tokens=128",
+    ]
+    steady = outcome(run_to_the_end(config, tmp_path / "steady", *settings).path)
+    assert [row["grad_norm"] > 0 for row in steady["metrics"]] == [True] * 8
+    with Run(config, tmp_path / "killed", *settings) as run:
+        run.pause_at(6)
+        assert run.actor("learner").nice() == run.actor("rollout-0").nice() == run.driver.nice()
+        run.process.kill()
+        run.finish()
+    assert "Resuming after step 4" in run_to_the_end(config, tmp_path / "killed", *settings).stderr
+    assert outcome(run.path) == steady
+
+
 def test_ctrl_c_then_a_dead_learner_then_a_damaged_checkpoint(config, expected, tmp_path):
     with Run(config, tmp_path) as run:
         run.pause_at(4)

@@ -15,6 +15,8 @@ from rewards.controls import LABEL, Control
 from rewards.settings import RewardSettings
 from rollout_workers.settings import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 
+MAX_SAMPLES_PER_STEP = 2**22
+
 
 class ModelSettings(Section):
     """The policy to start from, and the reference."""
@@ -48,7 +50,7 @@ class EvalSettings(Section):
     max_prompts: int | None = Field(
         None, ge=1, description="Use only the first so many prompts, taken from the sources in turn."
     )
-    samples: int = Field(1, ge=1, description="Samples for each prompt (n).")
+    samples: int = Field(1, ge=1, le=16_384, description="Samples for each prompt (n).")
     pass_at: list[Annotated[int, Field(ge=1)]] = Field(
         [], description="Further k to report pass@k for, besides 1 and n."
     )
@@ -183,6 +185,11 @@ class Config(Section):
         labels = [reward.title for reward in self.rewards]
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels)}")
+        if (samples := self.train.prompts_per_step * self.rollout.group_size) > MAX_SAMPLES_PER_STEP:
+            raise ValueError(
+                f"train.prompts_per_step × rollout.group_size is {samples:,} samples a step, over the limit of "
+                f"{MAX_SAMPLES_PER_STEP:,}. Lower one"
+            )
         if self.control and LABEL in labels:
             raise ValueError(f"with `control`, the metric reward/{LABEL} is taken. Give that reward another label")
         if self.rollout.engine_args and self.rollout.engine == "transformers":

@@ -18,9 +18,9 @@ class TrainSettings(Section):
         le=10**6,
         description="In place of `steps`: enough steps to go through the training prompts this many times.",
     )
-    prompts_per_step: int = Field(8, ge=1, description="Groups in a step's batch.")
+    prompts_per_step: int = Field(8, ge=1, le=2**17, description="Groups in a step's batch.")
     epochs: int = Field(
-        1, ge=1, description="Times that each sampled batch is learned from. For the data, see `passes`."
+        1, ge=1, le=10_000, description="Times that each sampled batch is learned from. For the data, see `passes`."
     )
     minibatches: int = Field(1, ge=1, description="Updates in each epoch. A group is never divided.")
     learning_rate: float = Field(1e-6, ge=0, description="The peak rate.")
@@ -70,9 +70,14 @@ class LearnerSettings(Section):
     """How the gradient is computed. These change speed and memory, and the result only by rounding."""
 
     workers: int = Field(
-        1, ge=1, description="Ranks that [share the model and the batch](scaling.md), each with a GPU if there are any."
+        1,
+        ge=1,
+        le=4096,
+        description="Ranks that [share the model and the batch](scaling.md), each with a GPU if there are any.",
     )
-    threads: int | None = Field(None, ge=1, description="For each rank. By default, an equal share of the cores.")
+    threads: int | None = Field(
+        None, ge=1, le=4096, description="For each rank. By default, an equal share of the cores."
+    )
     micro_batch_tokens: int | None = Field(
         None,
         ge=1,
@@ -100,7 +105,7 @@ class LearnerSettings(Section):
 class LoraSettings(Section):
     """Training [a low-rank adapter](scaling.md#lora), and leaving the model's own weights as they are."""
 
-    rank: int | None = Field(None, ge=1, description="`null` trains every weight.")
+    rank: int | None = Field(None, ge=1, le=2**16, description="`null` trains every weight.")
     alpha: int = Field(32, ge=1, description="The adapter's product is scaled by alpha / rank.")
     targets: list[str] | None = Field(
         None, min_length=1, description="Layers to adapt, such as `q_proj`. By default, every linear one in the blocks."

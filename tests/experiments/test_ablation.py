@@ -53,7 +53,7 @@ def test_two_arms_with_the_same_settings_differ_by_exactly_zero(folder):
     _, none, twin = summary_without_times(folder / "out")["arms"]
     yardsticks = {"reward/mean", "pass@1", "pass@4", "kl/per_token", "kl/per_sequence", "entropy", "diversity"}
     assert {key: gap["mean"] for key, gap in twin["differences"].items()} == dict.fromkeys(
-        {*yardsticks, "length/mean"}, 0
+        {*yardsticks, "length/mean", "truncated/fraction"}, 0
     )
     assert none["differences"]["kl/per_token"]["mean"] != 0
 

@@ -32,8 +32,29 @@ def configs(runs):
 def test_the_shipped_specs_are_fair(name):
     runs = plan_runs(load_spec(name, [], print), pytest.fail)
     assert fairness_notes(configs(runs)) == []
-    assert all(key.startswith("algorithm.") for key in differences(configs(runs)))
-    assert len({run.path for run in runs}) == len(runs) == 3 * len(configs(runs))
+    assert all(key.startswith("algorithm.") or key == "control" for key in differences(configs(runs)))
+    seeds = 2 if name == "word-problems-controls" else 3
+    assert len({run.path for run in runs}) == len(runs) == seeds * len(configs(runs))
+
+
+def test_a_control_is_the_baseline_arm_at_each_point_of_the_grid(plan):
+    runs = plan(arms=TERMS, baseline="k1", controls=["random"], grid={"algorithm.kl.beta": [0.1, 0.2]}, seeds=[0])
+    assert [(run.arm, run.baseline) for run in runs[4:]] == [(f"random,beta={b}", f"k1,beta={b}") for b in (0.1, 0.2)]
+    assert differences({"arm": runs[3].config, "control": runs[5].config}) == {
+        "control": {"arm": None, "control": "random"}
+    }
+    for spec, message in (
+        ({"controls": ["shuffled"]}, "'random' or 'format'"),
+        ({"controls": ["random", "random"]}, "twice"),
+        ({"controls": ["format"], "arms": {"format": {}}}, "Rename the arm"),
+    ):
+        with pytest.raises(InputError, match=message):
+            plan(**spec)
+
+
+def test_arms_that_differ_in_top_p_are_evaluated_alike(plan):
+    runs = plan(arms={"cut": {"rollout.top_p": 0.9}, "whole": {}}, seeds=[0])
+    assert {(run.config.eval_top_p, run.config.eval_top_k) for run in runs} == {(0.9, 256)}
 
 
 def test_arms_times_grid_times_seeds(plan):

@@ -20,14 +20,14 @@ from rollout_workers.vllm_engine import kv_cache_bytes
 from tests.support import naive
 from tests.support.processes import home
 from tests.support.runs import needs_vllm
-from tests.support.tiny import END, EOS, make_model
+from tests.support.tiny import END, EOS, TOKENS, make_model
 
 PROMPT = (1, *range(5, 45))
 
 
 @pytest.fixture(scope="module", params=[pytest.param("vllm", marks=needs_vllm), "transformers"])
 def pool(request, shared_ray, tiny, tmp_path_factory):
-    spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48)
+    spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48, reads_text=True)
     pool = Pool(ENGINES[request.param], spec, 2, home(tmp_path_factory.mktemp("logs")), print)
     gather([actor.started for actor in pool.actors])
     yield pool
@@ -98,6 +98,33 @@ def test_evaluation_can_be_greedy_or_truncated(pool, model):
     ]:
         (group,) = pool.generate([Request(PROMPT, 0)], sampling)
         assert {sample.token_ids[0] for sample in group} == set(ranked[:count].tolist())
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (20, 0.8), (256, 0.5)])
+def test_a_sample_says_which_tokens_were_kept_and_has_their_renormalised_logprobs(pool, model, top_k, top_p):
+    (group,) = pool.generate([Request(PROMPT, 0)], Sampling(4, 6, 0.8, (), top_p, top_k, records_kept=True))
+    for sample in group:
+        table = naive.distributions(model, PROMPT + sample.token_ids, 0.8)[len(PROMPT) - 1 : -1]
+        for row, token, logprob, kept in zip(table, sample.token_ids, sample.logprobs, sample.kept, strict=True):
+            likeliest = row.topk(min(top_k, len(row)))
+            shares = likeliest.values.softmax(0)
+            nucleus = likeliest.indices[shares.cumsum(0) - shares < top_p]
+            assert (kept[0], sorted(kept)) == (token, sorted(nucleus.tolist()))
+            assert logprob == pytest.approx(float(row[token] - row[nucleus].logsumexp(0)), abs=3e-4)
+
+
+def test_a_stop_string_ends_a_sample_with_the_token_that_completes_it(pool):
+    """The same seeds give the same samples without it, to be cut by hand."""
+    (free,) = pool.generate([Request(PROMPT, 0)], Sampling(48, 20, 1.5))
+    texts = [[TOKENS[token] for token in sample.token_ids] for sample in free]
+    # Across tokens, up to the limit, within the token "ab", a special token, and one that is only in the prompt.
+    stops = ("".join(texts[0][3:6]), "".join(texts[1][-3:]), "a", "<end>", "bcdefg")
+    (stopped,) = pool.generate([Request(PROMPT, 0)], Sampling(48, 20, 1.5, stop=stops))
+    for whole, pieces, sample in zip(free, texts, stopped, strict=True):
+        end = next((n for n in range(1, 21) if any(stop in "".join(pieces[:n]) for stop in stops)), None)
+        assert (sample.token_ids, sample.finish_reason) == (whole.token_ids[:end], "stop" if end else "length")
+        assert len(sample.logprobs) == len(sample.token_ids)
+    assert {sample.finish_reason for sample in stopped} == {"stop", "length"}
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "mistral", "mamba"])

@@ -38,6 +38,9 @@ def describe(trajectory, reward, models, temperature):
     rows = [p - 1 for p in trajectory.chosen]
     picks = range(len(rows)), [trajectory.token_ids[p] for p in trajectory.chosen]
     new, old, reference = (distributions(model, trajectory.token_ids, temperature)[rows] for model in models)
+    if trajectory.kept:  # the other tokens get a probability of 0
+        cut = torch.tensor([[token not in kept for token in range(new.shape[1])] for kept in trajectory.kept])
+        new, old, reference = (table.masked_fill(cut, -1e4).log_softmax(-1) for table in (new, old, reference))
     old, reference = old.detach(), reference.detach()
     return SimpleNamespace(
         reward=reward,

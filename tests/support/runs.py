@@ -49,6 +49,7 @@ def command(*arguments, cwd):
 
 
 def _general(key):
+    key = re.sub(r"^source/[^/]+/(?!reward$)", "", key)  # a source has each of the pooled figures
     key = re.sub(r"^(reward|failed)/(?!mean$|std$)[^/]+", r"\1/LABEL", re.sub(r"@[2-9]", "@k", key))
     return re.sub(r"^source/[^/]+", "source/SOURCE", re.sub(r"LABEL/.+", "LABEL/NAME", key))
 
