@@ -1,6 +1,7 @@
 """A saved PEFT adapter: whether the learner can go on training it, and its sum with its base."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,9 @@ def merge_adapter(files: ModelFiles, target: Path, dtype: str) -> None:
     is_tied = head.weight is model.get_input_embeddings().weight
     head.weight = torch.nn.Parameter(head.weight.detach().clone())
     try:
-        model = PeftModel.from_pretrained(model, files.adapter, torch_device="cpu").merge_and_unload()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+            model = PeftModel.from_pretrained(model, files.adapter, torch_device="cpu").merge_and_unload()
     except (ValueError, RuntimeError, KeyError, AttributeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter {files.adapter} cannot be merged into {files.name}: {cause}") from error

@@ -98,6 +98,8 @@ class VllmEngine:
         with in_place if spec.device == "cpu" else contextlib.nullcontext(), quick_imports():
             self.llm = LLM(**engine_arguments(spec))
         self.llm.collective_rpc("ignore_absent_head")
+        if spec.device == "cpu":
+            self.llm.collective_rpc("allow_chunked_prefill")
         if spec.tensor_parallel > 1:
             adopt_children()
         self.version, self.phase = 0, Phase.SAMPLE

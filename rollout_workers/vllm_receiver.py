@@ -22,6 +22,26 @@ class Extension:
             load = model.load_weights
             model.load_weights = lambda weights: load(item for item in weights if item[0] != "lm_head.weight")
 
+    def allow_chunked_prefill(self: Any) -> None:
+        """On a CPU. A prompt that does not fit into one step's tokens is read in parts, with a draw after each part.
+
+        vLLM discards those draws and winds the request's generator back, which raises with a CPU's generator.
+        So such a request is without its generator for that step, and its samples do not depend on the split.
+        """
+        runner, sample = self.model_runner, self.model_runner.sample_tokens
+        if not hasattr(runner, "discard_request_mask"):  # the second model runner has no generators
+            return
+
+        def sample_tokens(*arguments: Any) -> Any:
+            generators, is_partial = runner.input_batch.generators, runner.discard_request_mask.np
+            resting = {row: generators.pop(row) for row in list(generators) if is_partial[row]}
+            try:
+                return sample(*arguments)
+            finally:
+                generators.update(resting)
+
+        runner.sample_tokens = sample_tokens
+
 
 class ObjectStoreReceiver(WeightTransferEngine):
     init_info_cls, update_info_cls = WeightTransferInitInfo, RawParcel

@@ -1,6 +1,7 @@
 """Both engines, each in real Ray actors, against the naive log-probs."""
 
 import collections
+import random
 
 import pytest
 import torch
@@ -86,6 +87,14 @@ def test_samples_differ_between_members_workers_steps_and_run_seeds_and_can_be_r
 def test_a_request_gives_the_same_samples_on_any_worker(pool):
     first, second = pool.generate_on_each(Request(PROMPT, 9), Sampling(4, 12, 1.0))
     assert [sample.token_ids for sample in first] == [sample.token_ids for sample in second]
+
+
+def test_prompts_that_overflow_a_step_give_the_samples_that_they_give_in_small_batches(pool):
+    """vLLM reads 4,096 tokens in a step on a CPU, and splits the prompt that crosses that line."""
+    requests = [Request(tuple(random.Random(n).choices(range(5, 64), k=90)), n) for n in range(96)]
+    together = pool.generate(requests, Sampling(1, 4, 1.0))
+    apart = [group for half in (requests[:48], requests[48:]) for group in pool.generate(half, Sampling(1, 4, 1.0))]
+    assert [group[0].token_ids for group in together] == [group[0].token_ids for group in apart]
 
 
 def test_evaluation_can_be_greedy_or_truncated(pool, model):
