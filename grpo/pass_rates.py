@@ -11,6 +11,7 @@ from grpo.errors import InputError
 from grpo.evaluation import count_passes
 from grpo.rollouts import Group
 from grpo.runs.durable import write_text
+from grpo.runs.secrets import find_secrets
 
 
 def check_out(path: Path, config: Config) -> None:
@@ -35,6 +36,7 @@ def check_out(path: Path, config: Config) -> None:
 
 def write_pass_rates(path: Path, config: Config, groups: Sequence[Group]) -> None:
     mixed = len({group.source for group in groups}) > 1
+    secrets = find_secrets(config)
     rows = (
         ({"source": group.source} if mixed else {})
         | group.prompt.problem.columns
@@ -45,6 +47,7 @@ def write_pass_rates(path: Path, config: Config, groups: Sequence[Group]) -> Non
                     "completion": rollout.text,
                     "reward": rollout.score.total,
                     "rewards": rollout.score.parts | rollout.score.extras,
+                    **secrets.reward_texts(rollout.score),
                     "finish_reason": rollout.sample.finish_reason,
                 }
                 for rollout in group.rollouts

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from rewards.secret_fields import is_written_out, url_credentials
 from rewards.settings import (
     ENTRY_POINTS,
     OwnSettings,
@@ -100,10 +101,15 @@ class Http(RewardSettings):
     timeout: float = timeout_field(120.0)
     workers: int | None = workers_field(1)
     batch_size: int = batch_size_field(16)
-    url: str = Field(pattern=r"^(https?://|\$\{)", description="Where each sample is posted.")
-    headers: dict[str, str] = Field({}, description="Such as `{Authorization: 'Bearer ${MY_KEY}'}`.")
+    url: str = Field(
+        pattern=r"^(https?://|\$\{)", description="Where each sample is posted. Its login and query are secret."
+    )
+    headers: dict[str, str] = Field({}, description="Such as `{Authorization: 'Bearer ${MY_KEY}'}`. They are secret.")
     request_timeout: float = Field(20.0, gt=0, description="Seconds for one request.")
     retries: int = Field(3, ge=0, le=20, description="After a time-out, a lost connection, or status 429 or 5xx.")
+
+    def secret_fields(self) -> list[str]:
+        return ["headers", *["url"] * any(map(is_written_out, url_credentials(self.url)))]
 
 
 class Code(RewardSettings):

@@ -1,7 +1,8 @@
-"""The four ways to call a reward: our own, TRL's, verl's and OpenRLHF's."""
+"""The ways to call a reward: our own, TRL's, verl's two and OpenRLHF's."""
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -35,7 +36,7 @@ class Sample:
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         advice = str(getattr(self.function, "gold_advice", ""))
-        return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold, advice)
+        return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold, advice, self.batched)
 
     def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
         (attempt,) = attempts
@@ -118,20 +119,41 @@ class Verl(Sample):
         # Each of verl's fields has a default, so a function that ignores `ground_truth` runs on data without one.
         found = super().signature()
         needs = tuple(name for name in found.needs if name != "answer")
-        return Signature(self.name, needs, found.wants, True, found.together, None)
+        return replace(found, needs=needs, wants_all=True, gold=None)
 
     def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
         (attempt,) = attempts
+        return self.call_with(*self.arguments(attempt))
+
+    def arguments(self, attempt: Attempt) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The columns that the function cannot do without, and verl's own four."""
         source, extra = (attempt.columns.get(name) for name in ("data_source", "extra_info"))
-        own = {
-            "data_source": "default" if source is None else source,
-            "solution_str": attempt.plain_completion,
-            "ground_truth": attempt.answer,
-            "extra_info": dict(attempt.columns) if extra is None else extra,
-        }
+        own = (
+            "default" if source is None else source,
+            attempt.plain_completion,
+            attempt.answer,
+            dict(attempt.columns) if extra is None else extra,
+        )
         # verl passes no columns, so one that is called `score` or `method` must not replace a default.
         required = (find_column(p.name, attempt.columns) for p in self.named if p.default is p.empty)
-        return self.call_with({name: attempt.columns[name] for name in required if name}, own)
+        return {name: attempt.columns[name] for name in required if name}, dict(zip(self.made_from, own, strict=True))
+
+
+class VerlBatch(Verl):
+    """That of verl's batch reward manager: the same names in the plural, a list for each, and a list back."""
+
+    batched = True
+    made_from = {f"{name}s": fields for name, fields in Verl.made_from.items()}  # noqa: RUF012
+
+    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+        def as_lists(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+            return {name: [row.get(name) for row in rows] for name in rows[0]}
+
+        columns, own = zip(*map(self.arguments, attempts), strict=True)
+        return self.call_with(as_lists(columns), as_lists(own))
+
+    def read(self, result: Any, count: int) -> list[Outcome]:
+        return read_results(result, count, {})
 
 
 class OpenRlhf(Sample):
@@ -154,15 +176,18 @@ class OpenRlhf(Sample):
         return read_results([result] if listed(result) is None else result, count, logs)
 
 
-FORMS = {form.name: form for form in (Sample, Trl, Verl, OpenRlhf)}
+FORMS = {"sample": Sample, "trl": Trl, "verl": Verl, "verl_batch": VerlBatch, "openrlhf": OpenRlhf}
+# The parameter by which each other trainer's form is known.
+MARKS = {"completions": "trl", "solution_str": "verl", "solution_strs": "verl_batch", "queries": "openrlhf"}
 
 
 def adapt(function: Callable[..., Any], form: str) -> Sample:
+    names = inspect.signature(function).parameters
+    if form == "verl" and "solution_strs" in names:
+        form = "verl_batch"
     if form == "auto":
-        names = inspect.signature(function).parameters
-        marks = {"completions": "trl", "solution_str": "verl", "queries": "openrlhf"}
         # Beside `completion`, "queries" is only a column.
-        form = next((kind for mark, kind in marks.items() if mark in names and "completion" not in names), "sample")
+        form = next((kind for mark, kind in MARKS.items() if mark in names and "completion" not in names), "sample")
         if form == "sample" and {"prompts", "completion_ids"} <= names.keys():
             form = "trl"
     return FORMS[form](function)

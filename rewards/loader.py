@@ -15,7 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rewards.forms import MARKS
 from rewards.records import RewardSetupError
+from rewards.secret_fields import VARIABLE
 
 
 def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
@@ -33,6 +35,8 @@ def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[.
         found = pickle.loads(source) if kind == "object" else _find(source)
     signature = inspect.signature(found)
     makes_it = inspect.isclass(found) or "Callable" in str(signature.return_annotation)  # as TRL's get_* functions do
+    if not makes_it and (made := _try_as_factory(found, arguments)) is not None:
+        return made
     if not makes_it and not arguments:
         return found
     try:
@@ -43,6 +47,35 @@ def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[.
     if not callable(reward):
         raise RewardSetupError("the class has no __call__ method. Add one, which scores a sample")
     return reward
+
+
+def _try_as_factory(found: Any, arguments: dict[str, Any]) -> Callable[..., Any] | None:
+    """The reward that a function makes, if it is one that makes a reward without saying so in an annotation.
+
+    Only a call can tell. It is tried if the settings are all that the function needs, and it asks for no completion.
+    """
+    inner = inspect.unwrap(found.func if isinstance(found, partial) else found)
+    if not (inspect.isfunction(inner) or inspect.ismethod(inner)) or inspect.iscoroutinefunction(inner):
+        return None
+    signature = inspect.signature(found)
+    try:
+        signature.bind(**arguments)
+    except TypeError:
+        return None
+    if (signature.parameters.keys() - arguments.keys()) & {"completion", "completion_ids", "finished", *MARKS}:
+        return None
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    nested = (constant.co_name for constant in inner.__code__.co_consts if inspect.iscode(constant))
+    defines_function = any(name.isidentifier() or name == "<lambda>" for name in nested)
+    if takes_all and not defines_function:  # it finds the sample in **kwargs, and a call may cost money
+        return None
+    try:
+        made = found(**arguments)
+    except Exception:
+        if defines_function and not takes_all:
+            raise
+        return None  # as a reward it may work, and if not, its failure is shown then
+    return made if callable(made) else None
 
 
 def _with_environment(value: Any) -> Any:
@@ -57,7 +90,7 @@ def _with_environment(value: Any) -> Any:
         return {key: _with_environment(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_environment(item) for item in value]
-    return re.sub(r"\$\{([A-Z_][A-Z0-9_]*)\}", fill, value) if isinstance(value, str) else value
+    return VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
 
 def _find(function: str) -> Any:

@@ -53,7 +53,7 @@ class Part:
         else:
             outcomes = [self._settle([[attempt]], progress)[0] for attempt in attempts]
             sound = [i for i, outcome in enumerate(outcomes) if not outcome.failure]
-            if self.pool.signature.form == "trl" and 1 < len(sound) < len(attempts):
+            if self.pool.signature.batched and 1 < len(sound) < len(attempts):
                 again = self._try([attempts[i] for i in sound], progress)  # it may compare a group's samples
                 for i, outcome in zip(sound, [] if isinstance(again, Outcome) else again, strict=False):
                     outcomes[i] = outcome
@@ -71,7 +71,7 @@ class Part:
             outcomes = self.pool.call("score", [self._message(attempt) for attempt in attempts], progress)
         except ProcessLostError as lost:
             return lost.outcome
-        shared = self.pool.signature.form == "trl" and len(attempts) > 1 and all(o.failure for o in outcomes)
+        shared = self.pool.signature.batched and len(attempts) > 1 and all(o.failure for o in outcomes)
         return outcomes[0] if shared else outcomes
 
     def _message(self, attempt: Attempt) -> dict[str, Any]:

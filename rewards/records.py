@@ -43,6 +43,7 @@ class Signature:
     together: bool  # whether it gains from several samples in one call
     gold: str | None  # what it can check at load
     gold_advice: str = ""  # what to do about golds that it cannot read
+    batched: bool = False  # whether one call of its function scores several samples, and so fails for all of them
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Outcome:
     extras: dict[str, float] = field(default_factory=dict)
     failure: str | None = None  # exception, value, timeout, memory or crash
     detail: str = ""
+    texts: dict[str, str] = field(default_factory=dict)  # what it said beside its score
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Score:
     parts: dict[str, float | None]  # before weighting
     extras: dict[str, float] = field(default_factory=dict)  # as LABEL/NAME
     failures: dict[str, str] = field(default_factory=dict)  # by label: the kind, and a line on the cause
+    texts: dict[str, str] = field(default_factory=dict)  # as LABEL/NAME. They may hold secrets.
 
 
 class RewardSetupError(ValueError):

@@ -48,7 +48,8 @@ class Scorer:
                     own = FIELDS if signature.form == "sample" else ()
                     raise RewardSetupError(
                         f"The reward {label} (called in {signature.form} form) asks for {name!r}, which {source} does "
-                        f"not have. Its parameters may be: {', '.join(dict.fromkeys([*own, *columns]))}"
+                        f"not have. Its parameters may be: {', '.join(dict.fromkeys([*own, *columns]))}, and the "
+                        "keys of its `settings`"
                     )
 
     def unreadable(self, labels: Collection[str], rows: Sequence[tuple[Any, Mapping[str, Any]]]) -> dict[int, str]:
@@ -111,4 +112,5 @@ class Scorer:
             parts={label: outcome.value for label, outcome in outcomes.items()},
             extras={f"{label}/{name}": v for label, outcome in outcomes.items() for name, v in outcome.extras.items()},
             failures={label: outcome.detail for label, outcome in outcomes.items() if outcome.failure},
+            texts={f"{label}/{name}": t for label, outcome in outcomes.items() for name, t in outcome.texts.items()},
         )

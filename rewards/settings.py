@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
+from rewards.secret_fields import leaves, lies_in
+
 ENTRY_POINTS = "grpo.rewards"
 OBJECT_MARK = "<python object>"
 
@@ -71,16 +73,24 @@ class RewardSettings(BaseModel):
         """What the reward's class is made with."""
         return self.model_dump(exclude=set(RewardSettings.model_fields))
 
+    def secret_fields(self) -> list[str]:
+        """The dotted keys of this entry whose values are kept out of the run folder."""
+        return []
+
 
 class OwnSettings(RewardSettings):
     """A function or class of your own."""
 
     function: Any = Field(None, description="`file.py:name` or `module:name`. From Python, also the object itself.")
-    form: Literal["auto", "sample", "trl", "verl", "openrlhf"] = Field(
+    form: Literal["auto", "sample", "trl", "verl", "verl_batch", "openrlhf"] = Field(
         "auto", description="How it is called. `auto` goes by its parameters' names."
     )
     settings: dict[str, JsonValue] = Field(
-        {}, description="Keyword arguments for a class's constructor, or for each call of a function."
+        {}, description="Keyword arguments for a class or a factory, or for each call of a function."
+    )
+    secrets: list[str] = Field(
+        [],
+        description="The keys of `settings` that are [kept out of the run folder](resume.md#secrets-and-remote-code).",
     )
 
     @field_validator("function")
@@ -97,6 +107,12 @@ class OwnSettings(RewardSettings):
     def _consistent(self) -> Self:
         if (self.name is None) == (self.function is None):
             raise ValueError("give exactly one of name (a built-in) and function (your own)")
+        for name in self.secrets:
+            values = [value for place, value in leaves(self.settings) if lies_in(place, name)]
+            if not values and name not in self.settings:
+                raise ValueError(f"secrets names {name!r}, and `settings` has: {', '.join(self.settings) or 'no keys'}")
+            if not all(value is None or isinstance(value, str) for value in values):
+                raise ValueError(f"secrets names {name!r}, which must hold only texts. Put its value in quotes")
         return self
 
     @field_serializer("function")
@@ -119,3 +135,6 @@ class OwnSettings(RewardSettings):
 
     def arguments(self) -> dict[str, Any]:
         return dict(self.settings)
+
+    def secret_fields(self) -> list[str]:
+        return [f"settings.{name}" for name in self.secrets]

@@ -8,6 +8,7 @@ from typing import Any
 from grpo.commands.saved import SavedRow, read_saved
 from grpo.config.schema import Config
 from grpo.errors import public_errors
+from grpo.runs.secrets import Secrets, find_secrets
 from grpo.terminal import say, warn
 from rewards.records import Attempt, Progress, Score
 from rewards.scorer import Scorer
@@ -22,7 +23,8 @@ def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
         attempts = [row.attempt for row in rows if row.attempt and not row.fault]
         groups = [list(run) for _, run in groupby(attempts, lambda attempt: (attempt.prompt, attempt.answer))]
         scores = (score for group in scorer.score(groups, Progress(0, config.train.steps)) for score in group)
-        results = [_result(row, None if row.fault else next(scores)) for row in rows]
+        secrets = find_secrets(config)
+        results = [_result(row, None if row.fault else next(scores), secrets) for row in rows]
     failed = [(row, result["error"]) for row, result in zip(rows, results, strict=True) if "error" in result]
     for row, error in failed[:NAMED_ROWS]:
         warn(f"{row.origin}: {error}")
@@ -45,9 +47,9 @@ def _set_aside_unreadable(rows: list[SavedRow], scorer: Scorer) -> None:
             warn(f"{len(unreadable):,} of {len(pairs):,} golds cannot be read. {advice}")
 
 
-def _result(row: SavedRow, score: Score | None) -> dict[str, Any]:
+def _result(row: SavedRow, score: Score | None, secrets: Secrets) -> dict[str, Any]:
     if score is None:
         return {"row": row.number, "reward": None, "rewards": {}, "error": row.fault}
     errors = "; ".join(f"{label} {failure}" for label, failure in score.failures.items())
-    parts = score.parts | score.extras
-    return {"row": row.number, "reward": score.total, "rewards": parts, **({"error": errors} if errors else {})}
+    result = {"row": row.number, "reward": score.total, "rewards": score.parts | score.extras}
+    return result | secrets.reward_texts(score) | ({"error": secrets.scrub(errors)} if errors else {})

@@ -12,7 +12,7 @@ from grpo.runs.saved_config import comparable, flat
 FREE = (
     *("train.steps", "train.passes", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
     *("logging.*", "cluster.*", "profile"),
-    *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries")),
+    *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries", "secrets")),
     # Where things are. What they hold is compared by fingerprint.
     *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
     *("model.revision", "model.adapter", "data.chat_template"),

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from grpo.config.schema import Config
-from grpo.config.yaml_text import dump_yaml
+from grpo.config.yaml_text import dump_yaml, read_yaml
 from grpo.errors import InputError
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
 from grpo.runs.claiming import check_writable, is_empty, new_folder, take_lock
 from grpo.runs.durable import remove_leftovers, write_text
 from grpo.runs.logs import Logs
-from grpo.runs.secrets import environment_secrets, hide_secrets, scrub
+from grpo.runs.secrets import Earlier, find_secrets
 from rollout_workers.timeline import join_spans, recording
 
 
@@ -26,12 +26,15 @@ class RunFolder:
         if resume and not config.output_dir:
             raise InputError("--resume needs an output_dir, to know which run to go on with. Set one.")
         self.resume, self.notify, self.is_named = resume, notify, bool(config.output_dir)
-        self.settings, secrets = hide_secrets(config.model_dump(exclude={"output_dir"}))
-        self.hides_secrets = bool(secrets)
-        self._secrets = [*secrets, *environment_secrets(config.model_dump()["rewards"])]
+        self._config, self.secrets = config, find_secrets(config)
         self._lock: IO[str] | None = None
         self.facts: dict[str, Any] = {}  # run.json, if there is one
         self._locate(Path(config.output_dir or "runs").absolute())
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What config.yaml is to hold."""
+        return self.secrets.hide(self._config.model_dump(exclude={"output_dir"}))
 
     def __enter__(self) -> Self:
         if self.is_named and self.path.exists():
@@ -40,6 +43,7 @@ class RunFolder:
         if self.is_named and (self.path / "run.json").exists():
             self._lock = take_lock(self.path, self.notify)
             self.facts = read_facts(self.path / "run.json")
+            self.secrets = self.logs.secrets = find_secrets(self._config, self._earlier())
             for folder in (self.path, self.checkpoints.folder):  # now, as they may be what fills the disk
                 remove_leftovers(folder)
         return self
@@ -59,6 +63,7 @@ class RunFolder:
                 raise InputError(f"output_dir: another run has just taken {self.path}. Choose another.")
         kept = {key: value for key, value in self.facts.items() if key not in ("ended", "error")}
         self.facts = {"format_version": FORMAT_VERSION, "started": now()} | kept
+        self.facts["secret_variables"] = self.secrets.variables
         self.update(**facts, status="running")  # first: by this file a folder is known for a run's
         write_text(self.path / "config.yaml", dump_yaml(self.settings))
         for name in ("logs", "samples", "checkpoints"):
@@ -80,7 +85,7 @@ class RunFolder:
         try:
             yield
         except BaseException as error:
-            failure = {"status": "failed", "error": scrub(str(error), self._secrets)}
+            failure = {"status": "failed", "error": self.secrets.scrub(str(error))}
             try:
                 self.update(
                     **{"status": "interrupted"} if isinstance(error, KeyboardInterrupt) else failure, ended=now()
@@ -104,7 +109,13 @@ class RunFolder:
 
     def _locate(self, path: Path) -> None:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
-        self.logs = Logs(path, lambda text: scrub(text, self._secrets))
+        self.logs = Logs(path, self.secrets)
+
+    def _earlier(self) -> Earlier:
+        try:
+            return Earlier(read_yaml(self.path / "config.yaml")["rewards"], self.facts.get("secret_variables"))
+        except (InputError, OSError, KeyError, TypeError):  # a resume reports it, if the run has anything to lose
+            return Earlier()
 
     def _check_content(self) -> None:
         if (self.path / "run.json").exists():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpo.runs.durable import flush, write_text
+from grpo.runs.secrets import Secrets
 
 if TYPE_CHECKING:
     from grpo.rollouts import Group
@@ -18,11 +19,14 @@ NAMES = ("metrics.jsonl", "eval.jsonl")
 
 
 class Logs:
-    def __init__(self, folder: Path, scrub: Callable[[str], str]) -> None:
-        self.folder, self.scrub = folder, scrub
+    def __init__(self, folder: Path, secrets: Secrets) -> None:
+        self.folder, self.secrets = folder, secrets
         self.metrics: Rows = []
         self.evaluations: Rows = []
         self._unflushed: set[Path] = set()
+
+    def scrub(self, text: str) -> str:
+        return self.secrets.scrub(text)
 
     def read(self, step: int, notify: Callable[[str], None]) -> list[int]:
         """Takes up the logs as far as `step`, and changes no file. Returns the steps that are missing."""
@@ -77,6 +81,7 @@ class Logs:
                 "reward": rollout.score.total,
                 "rewards": rollout.score.parts | rollout.score.extras,
                 "failures": {label: self.scrub(text) for label, text in rollout.score.failures.items()},
+                **self.secrets.reward_texts(rollout.score),
                 "length": len(rollout.sample.token_ids),
                 "finish_reason": rollout.sample.finish_reason,
                 "weights_version": rollout.sample.weights_version,

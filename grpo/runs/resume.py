@@ -29,7 +29,10 @@ class Resume:
         if self.has_past:
             if not saved.is_file():
                 raise InputError(f"{saved} is missing, so the run's settings are unknown. Restore it.")
-            self._judge(changed_settings(as_config(read_yaml(saved)), self.config))
+            before = read_yaml(saved)
+            if isinstance(before, dict):  # a value that has only now been declared secret has not changed
+                before = folder.secrets.hide(before)
+            self._judge(changed_settings(as_config(before), self.config))
         self.checkpoint = folder.checkpoints.newest_whole(notify) if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
         if self.has_past and (prompts := folder.facts.get("training_prompts")):
@@ -83,7 +86,8 @@ class Resume:
         self.compare(facts)
         if self.has_past:
             self._report()
-            entry = {"at": now(), "step": self.step, "changes": [change.text for change in self.changes]}
+            changes = [self.folder.secrets.scrub(change.text) for change in self.changes]
+            entry = {"at": now(), "step": self.step, "changes": changes}
             entry["altered"] = self.step > 0 and any(change.effect == "experiment" for change in self.changes)
             facts = facts | {"resumes": [*self.folder.facts.get("resumes", []), entry]}
         self.folder.begin(self.step, facts)
@@ -116,6 +120,9 @@ class Resume:
         for change in self.changes:
             if change.effect != "none":
                 self.notify(f"{change.text}: {consequences[change.effect]}.")
+        for place in self.folder.secrets.undeclared:
+            key = ".".join(map(str, ("rewards", *place)))
+            self.notify(f"{key}: the run kept its value secret, so it stays so, and a change would go unnoticed.")
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
         if scheduled and self.step and any(change.key in ("train.steps", "train.passes") for change in self.changes):
             self.notify("train.steps has changed, so the schedules go on as if the run had always had that many.")
@@ -136,9 +143,9 @@ def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> s
     end = [f"output_dir={folder.path}", "--resume"]
     has_objects = any(str(reward.get("function")).startswith(OBJECT_MARK) for reward in folder.settings["rewards"])
     has_objects |= GIVEN in repr(folder.settings["data"])
-    if has_objects or (folder.hides_secrets and not isinstance(source, str | Path)):
+    if has_objects or (folder.secrets.written and not isinstance(source, str | Path)):
         return f"the same call of grpo.train, with resume=True and the override {end[0]!r}"
-    if folder.hides_secrets:
+    if folder.secrets.written:
         rest = [override for override in overrides if not override.startswith("output_dir=")]
         return f"cd {shlex.quote(str(Path.cwd()))} && {shlex.join([*start, str(source), *rest, *end])}"
     return shlex.join([*start, str(folder.path / "config.yaml"), *end])

@@ -12,7 +12,7 @@ from grpo.config.loading import load_config
 from grpo.data.order import Stream
 from grpo.runs.facts import run_facts
 from grpo.runs.folder import RunFolder
-from grpo.runs.resume import Resume, how_to_resume
+from grpo.runs.resume import Resume
 from tests.support.runs import plan_for, read_jsonl
 
 
@@ -142,35 +142,6 @@ def test_of_two_runs_that_race_for_a_new_folder_one_gets_it(run):
         first.begin(0, {})
         with pytest.raises(grpo.InputError, match="another run"):
             second.begin(0, {})
-
-
-def test_tokens_and_keys_never_reach_the_folder(run, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "open-sesame-0")
-    monkeypatch.setenv("JUDGE", "open-sesame-1")
-    settings = {"api_key": "open-sesame-2", "more": [{"password": "open-sesame-3"}], "login": "${JUDGE}"}
-    settings |= {"api_keys": {"judge": "open-sesame"}, "their_key_2": "open-sesame-7", "dsn": "password=sesame"}
-    settings |= {"arguments": ["--api-key", "open-sesame"]}
-    harmless = {"stop_token": "</s>", "answer_key": "answers_v1.json", "max_tokens": 5}
-    rewards = [
-        {"function": "reward.py:digits", "settings": settings | harmless},
-        {
-            "name": "http",
-            "url": "https://me:open-sesame-4@judge.invalid/",
-            "headers": {"Authorization": "Basic open-sesame-5"},
-        },
-        {"name": "http", "url": "https://judge.invalid/?key=open-sesame-6", "label": "other"},
-    ]
-    with RunFolder(load_config("run/config.yaml", ["output_dir=new"], rewards), False, print) as folder:
-        folder.begin(0, {})
-        with pytest.raises(grpo.RunError), folder.recording_outcome():
-            raise grpo.RunError(" ".join(f"open-sesame-{n}" for n in range(7)))
-    assert b"sesame" not in b"".join(contents(folder.path).values())
-    saved = load_config("new/config.yaml").rewards[0].settings
-    assert (saved["api_key"], saved["login"]) == ("${GRPO_API_KEY}", "${JUDGE}")
-    assert saved.items() >= harmless.items()
-    assert how_to_resume(folder, "my.yaml", ["a=b c"]).endswith(
-        f"train my.yaml 'a=b c' output_dir={folder.path} --resume"
-    )
 
 
 @pytest.mark.parametrize("weights", [[1], [0.7, 0.2, 0.1], [100, 1, 1]])

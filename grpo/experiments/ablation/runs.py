@@ -15,7 +15,8 @@ from grpo.config.schema import Config
 from grpo.errors import InputError
 from grpo.experiments.ablation.spec import Overrides, Spec
 from grpo.experiments.ablation.yardsticks import WAITING_FOR_SAMPLES, yardsticks
-from grpo.runs.secrets import hide_secrets
+from grpo.runs.secrets import find_secrets
+from rewards.secret_fields import leaves
 
 RESERVED = {"train.seed": "Use `seeds`", "output_dir": "Set it for the whole ablation"}
 
@@ -77,10 +78,15 @@ def plan_runs(spec: Spec, notify: Callable[[str], None]) -> list[PlannedRun]:
     for seed, variant in itertools.product(spec.settings.seeds, variants):
         measuring = yardsticks(_validated(variant, WAITING_FOR_SAMPLES), first, variant.given)
         config = _validated(variant, measuring | {"train.seed": seed})
-        if any(secret in variant.name for secret in hide_secrets(config.model_dump())[1]):
+        if _names_a_secret(variant, config):
             raise InputError("grid: a value holds a secret, and values name the folders. Write the secret as ${NAME}.")
         runs.append(PlannedRun(variant.name, _baseline(spec, variant, variants), variant.point, config))
     return runs
+
+
+def _names_a_secret(variant: Variant, config: Config) -> bool:
+    of_rewards = [value for key, value in variant.point.items() if key.partition(".")[0] == "rewards"]
+    return any(value in find_secrets(config).written.values() for _, value in leaves(of_rewards))
 
 
 def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[str], None]) -> Iterator[Variant]:
@@ -89,10 +95,8 @@ def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[st
     grid = {key: values for key, values in spec.settings.grid.items() if key not in own}
     for key in (key for key in own | grid if f"overrides.{key}" in spec.typed):
         notify(f"{key} on the command line has no effect on {arm}, as the {'arm' if key in own else 'grid'} sets it.")
-    leaves = [key.rpartition(".")[2] for key in spec.settings.grid]
-    labels = {
-        key: leaf if leaves.count(leaf) == 1 else key for key, leaf in zip(spec.settings.grid, leaves, strict=True)
-    }
+    ends = [key.rpartition(".")[2] for key in spec.settings.grid]
+    labels = {key: end if ends.count(end) == 1 else key for key, end in zip(spec.settings.grid, ends, strict=True)}
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         parts = [f"{labels[key]}={v if isinstance(v, str) else json.dumps(v, default=str)}" for key, v in point.items()]

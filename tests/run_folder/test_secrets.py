@@ -1,0 +1,144 @@
+"""What is kept out of a run's folder, what is not, and folders in which an earlier release guessed at that."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+import grpo
+from grpo.config.loading import load_config
+from grpo.pass_rates import write_pass_rates
+from grpo.runs.folder import RunFolder
+from grpo.runs.resume import Resume, how_to_resume
+from rewards.records import Score
+from tests.support.runs import read_jsonl
+
+OWN = {"function": "reward.py:digits"}
+HTTP = {"name": "http", "url": "https://judge.invalid/"}
+
+
+@pytest.fixture(autouse=True)
+def copy_of_version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "moved"))
+
+
+def start(rewards=None, error="", allow_changes=False):
+    """Resumes `run` as far as its files go, by default from its own config.yaml. Returns the folder and the notes."""
+    notes = []
+    with RunFolder(load_config("run/config.yaml", ["output_dir=run"], rewards), True, notes.append) as folder:
+        kept = {"parameters": folder.facts["parameters"], "training_prompts": 1}
+        Resume(folder, allow_changes, notes.append).begin(kept)
+        with pytest.raises(grpo.RunError), folder.recording_outcome():
+            raise grpo.RunError(error)
+    return folder, "\n".join(notes)
+
+
+def saved_rewards():
+    return yaml.safe_load(Path("run/config.yaml").read_text())["rewards"]
+
+
+def as_an_earlier_release_saved(rewards):
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    Path("run/config.yaml").write_text(yaml.safe_dump(config | {"rewards": rewards}))
+
+
+def on_disk():
+    return b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+
+def test_variables_declared_fields_and_the_processs_tokens_never_reach_the_folder(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "open-sesame-0")
+    monkeypatch.setenv("JUDGE", "open-sesame-1")
+    settings = {"word": "open-sesame-2", "more": [{"pin": "open-sesame-3", "size": 3}], "login": "${JUDGE}"}
+    headers = {"Authorization": "Basic open-sesame-5", "X-Team": "open-sesame-7", "X-Key": "Bearer ${JUDGE}"}
+    headers["Cookie"] = "a=${JUDGE}; b=open-sesame-8"
+    rewards = [
+        OWN | {"settings": settings, "secrets": ["word", "more.pin", "login"]},
+        HTTP | {"url": "https://me:open-sesame-4@judge.invalid/", "headers": headers},
+        HTTP | {"url": "https://judge.invalid/?k=open-sesame-6", "label": "other"},
+        HTTP | {"url": "https://me:${JUDGE}@judge.invalid/?k=${JUDGE}", "label": "third"},
+    ]
+    error = " ".join(f"open-sesame-{n}" for n in range(9))
+    folder, _ = start(rewards, error, allow_changes=True)
+    assert b"sesame" not in on_disk()
+    assert json.loads(Path("run/run.json").read_text())["error"] == " ".join(["[hidden]"] * 9)
+    saved = saved_rewards()
+    assert saved[0]["settings"] == {
+        "word": "${GRPO_WORD}",
+        "more": [{"pin": "${GRPO_MORE_PIN}", "size": 3}],
+        "login": "${JUDGE}",
+    }
+    assert saved[1]["headers"]["X-Key"] == "Bearer ${JUDGE}"
+    assert [reward["url"] for reward in saved[1:]] == ["${GRPO_URL}", "${GRPO_URL_2}", rewards[3]["url"]]
+    assert how_to_resume(folder, "my.yaml", ["a=b c"]).endswith(
+        f"train my.yaml 'a=b c' output_dir={folder.path} --resume"
+    )
+    for again in (None, rewards):  # from config.yaml, and from the user's own
+        start(again, error * bool(again))
+        assert (saved_rewards(), b"sesame" in on_disk()) == (saved, False)
+
+
+@pytest.mark.parametrize("word", ["banana", "${GRPO_SECRET_WORD}"])
+def test_a_setting_that_only_sounds_secret_is_saved_and_may_not_change(word):
+    settings = {"secret_word": word, "api_key": "sk-" + "abc123" * 5}
+    start([OWN | {"settings": settings}], allow_changes=True)
+    assert saved_rewards()[0]["settings"] == settings
+    with pytest.raises(grpo.InputError, match=r"secret_word: '.*' in the run, 'cherry' now"):
+        start([OWN | {"settings": settings | {"secret_word": "cherry"}}])
+
+
+def test_a_value_can_be_declared_secret_later():
+    start([OWN | {"settings": {"word": "open-sesame"}}], allow_changes=True)
+    start([OWN | {"settings": {"word": "open-sesame"}, "secrets": ["word"]}])
+    assert saved_rewards()[0]["settings"] == {"word": "${GRPO_WORD}"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"key": "a"}, "'kye', and `settings` has: key"), ({"kye": 1234}, "in quotes")]
+)
+def test_a_declaration_that_would_hide_nothing_is_refused(settings, message):
+    with pytest.raises(grpo.InputError, match=message):
+        load_config("run/config.yaml", rewards=[OWN | {"settings": settings, "secrets": ["kye"]}])
+
+
+def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in():
+    def rewards(key, argument, header):
+        return [
+            OWN | {"settings": {"api_key": key, "arguments": ["--api-key", argument], "size": "large"}},
+            HTTP | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-Team": "blue"}},
+        ]
+
+    original = rewards("open-sesame-0", "open-sesame-1", "Bearer open-sesame-2")
+    theirs = rewards("${GRPO_API_KEY}", "${GRPO_ARGUMENTS_API_KEY}", "${GRPO_AUTHORIZATION}")
+    as_an_earlier_release_saved(theirs)
+    for config in (original, None, original):
+        _, notes = start(config, "open-sesame-0 open-sesame-1 open-sesame-2" * bool(config))
+        assert b"sesame" not in on_disk()
+        assert all(saved.items() >= entry.items() for saved, entry in zip(saved_rewards()[1:], theirs[1:], strict=True))
+        assert saved_rewards()[0]["settings"] == theirs[0]["settings"]
+        assert ("rewards.0.settings.api_key: the run kept its value secret" in notes) == bool(config)
+    start(original[::-1], allow_changes=True)
+    assert b"sesame" not in on_disk()
+
+
+def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch):
+    key = "open-sesame-" + "0123456789" * 4
+    monkeypatch.setenv("JUDGE", key)
+    texts = {"f/why": f"Sent {key}.", "f/long": "x" * 1980 + key + "x" * 50}
+    scores = [Score(1, {"f": 1}, {}, {"f": f"raised status 401: 'bad {key[:30]}'"}, texts), Score(0, {"f": 0})]
+    sample = SimpleNamespace(token_ids=[1], finish_reason="stop", weights_version=0)
+    layout = SimpleNamespace(rewards=("f",))
+    problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
+    rollouts = [SimpleNamespace(text="a", score=score, sample=sample) for score in scores]
+    groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
+    folder, _ = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
+    folder.logs.add_step(3, {}, groups, [])
+    write_pass_rates(Path("run/out.jsonl"), load_config("run/config.yaml"), groups)
+    assert b"sesame" not in on_disk()
+    kept = {"f/why": "Sent [hidden].", "f/long": "x" * 1980 + "[hidden]" + "x" * 11 + "…"}
+    for rows in (read_jsonl(Path("run/samples/step-000003.jsonl")), read_jsonl(Path("run/out.jsonl"))[0]["samples"]):
+        assert [row.get("reward_texts") for row in rows] == [kept, None]
+        assert [row["rewards"] for row in rows] == [{"f": 1}, {"f": 0}]
