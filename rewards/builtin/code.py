@@ -1,95 +1,115 @@
 """The `code` reward: runs the completion's Python against its row's tests, in a sandbox."""
 
 import ast
-import contextlib
-import json
 import re
-import sys
-import textwrap
 from typing import Any
 
+from rewards.builtin.code_names import ambient_imports, names_under_test, tool_imports
+from rewards.builtin.code_source import Definition, find_program, read_definitions, write_program
+from rewards.builtin.code_tests import Call, Exchange, Test, function_named, read_tests
+from rewards.builtin.judge import Job
+from rewards.builtin.reasoning import answer_part
 from rewards.builtin.sandbox import Limits, Sandbox
 from rewards.records import find_column
 
-Test = str | tuple[str, str]  # Python that must run through, or an input and the output that it must give
-
-_BLOCK = re.compile(r"^[ \t]*```[ \t]*([\w+-]*)[^\n]*\n(.*?)(?:```|\Z)", re.MULTILINE | re.DOTALL)
-
 
 class Code:
+    gold_advice = (
+        "Tests are Python that asserts and needs only the standard library, or inputs with outputs that are not empty. "
+        "If they are in another column, name it in the reward's tests_field."
+    )
+
     def __init__(self, tests_field: str, partial: bool, **limits: Any) -> None:
         self.gold, self.partial = tests_field, partial
         self.sandbox = Sandbox(Limits(**limits))
 
-    def __call__(self, completion: str, entry_point: str | None = None, **columns: Any) -> float | None:
-        tests = read_tests(columns.get(find_column(self.gold, columns) or ""))
+    def __call__(
+        self,
+        completion: str,
+        prompt: Any = None,
+        rendered_prompt: str = "",
+        entry_point: str | None = None,
+        starter_code: str | None = None,
+        **columns: Any,
+    ) -> float | None:
+        gold, name = columns.get(find_column(self.gold, columns) or ""), function_named(columns)
+        tests = read_tests(gold, name) or read_tests(gold)
         if not tests:
             return None
-        scripts = [test for test in tests if isinstance(test, str)]
-        if entry_point is None and any(re.search(r"^def check\(", s, re.M) and s.count("check(") == 1 for s in scripts):
-            raise ValueError("the test defines check(candidate) and never calls it. Give the row an entry_point")
-        program = find_program(completion, defining=bool(scripts))
-        passes = (self._passes(program, test, entry_point) for test in tests)
+        setup = "".join(f"{_text(columns.get(column))}\n" for column in ("test_imports", "test_setup_code")).lstrip()
+        tests = [setup + test if isinstance(test, str) else test for test in tests]
+        answer = answer_part(completion, rendered_prompt) or ""
+        jobs = _jobs(tests, answer, f"{_text(prompt)}\n{_text(starter_code)}", entry_point or name)
+        if not answer.strip():
+            return 0.0
+        passes = map(self._passes, tests, jobs)
         return sum(passes) / len(tests) if self.partial else all(passes)
 
     def readable(self, gold: Any) -> bool:
         return bool(read_tests(gold))
 
-    def _passes(self, program: str, test: Test, entry_point: str | None) -> bool:
-        if isinstance(test, str):
-            return self.sandbox.run(program, test=test, entry_point=entry_point).passed
-        run = self.sandbox.run(program, stdin=test[0])  # the expected output never enters the sandbox
-        return run.passed and _lines(run.output) == _lines(test[1])
+    def _passes(self, test: Test, job: Job) -> bool:
+        if not isinstance(test, Exchange):
+            return self.sandbox.run(job).passed
+        run = self.sandbox.run(job, stdin=test.given)  # the expected output never enters the sandbox
+        return run.passed and _lines(run.output) == _lines(test.expected)
+
+
+def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None) -> list[Job]:
+    """What the sandbox is to do for each test."""
+    if all(isinstance(test, Exchange) for test in tests):
+        return [{"program": find_program(answer)}] * len(tests)
+    given = read_definitions(prompt)
+    scripts = [test for test in tests if isinstance(test, str)]
+    calls = [test for test in tests if isinstance(test, Call)]
+    if any(re.search(r"^def check\(", s, re.M) and s.count("check(") == 1 for s in scripts):
+        entry_point = entry_point or _only_stub(given, "the test defines check(candidate) and never calls it")
+    if not all(call.name for call in calls):
+        entry_point = entry_point or _only_stub(given, "the test is a call and names no function")
+    function = (entry_point or "").rpartition(".")[2]  # it may be `Solution().method`
+    called = {call.name or function for call in calls}
+    own = names_under_test(scripts, given, entry_point and re.split(r"\W", entry_point)[0], prompt) | called
+    own |= {"Solution"} if calls else set()
+
+    kept = [definition for definition in given if not definition.names & own]
+    program = write_program(answer, [d for d in given if d.names & own], own | {function} - {""})
+    common: Job = {"program": program, "prelude": [definition.source for definition in kept]}
+    if "Solution" in own:
+        common["ambient"] = ambient_imports("\n".join([*common["prelude"], program]))
+    copied = [definition for definition in kept if definition.copyable]
+    tools = tool_imports("\n".join([*scripts, *common["prelude"]]), own) + [d.source for d in copied]
+    shared = [d.node.name for d in copied if isinstance(d.node, ast.FunctionDef | ast.ClassDef)]
+
+    def job(test: Test) -> Job:
+        if isinstance(test, Exchange):
+            return {"program": program}
+        if isinstance(test, Call):
+            return {**common, "call": (test.name or function, test.arguments, test.accepted)}
+        return {**common, "test": test, "entry_point": entry_point, "own": list(own), "tools": tools, "shared": shared}
+
+    return [job(test) for test in tests]
+
+
+def _only_stub(given: list[Definition], fault: str) -> str:
+    """The one function that the prompt leaves to be written."""
+    stubs = {
+        f"{d.node.name}().{stub.name}" if isinstance(d.node, ast.ClassDef) else stub.name
+        for d in given
+        for stub in d.stubs
+    }
+    if len(stubs) != 1:
+        raise ValueError(f"{fault}. Give the row an entry_point")
+    return stubs.pop()
+
+
+def _text(value: Any) -> str:
+    """Of a text, of lines, or of messages."""
+    if isinstance(value, list):
+        return "\n".join(map(_text, value))
+    if isinstance(value, dict):
+        return _text(value.get("content") or value.get("text"))
+    return value if isinstance(value, str) else ""
 
 
 def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().splitlines()]
-
-
-def find_program(completion: str, defining: bool = False) -> str:
-    """The last Python block after the reasoning, else the last block without a language, else all of it.
-
-    `defining` passes over a block that defines nothing, such as an example of use.
-    """
-    rest = re.sub("</?answer>", "\n", completion.rpartition("</think>")[2])
-    blocks = [(language.lower(), body) for language, body in _BLOCK.findall(rest)]
-    blocks = [block for block in blocks if defining and re.search(r"\b(def|class|lambda)\b", block[1])] or blocks
-    marked = [body for language, body in blocks if language in ("python", "python3", "py")]
-    unmarked = [body for language, body in blocks if not language]
-    return textwrap.dedent((marked or unmarked or [rest])[-1])
-
-
-def read_tests(gold: Any) -> list[Test]:
-    """Nothing, if any of them could not tell a right program from a wrong one."""
-    if isinstance(gold, str):
-        for parse in (json.loads, ast.literal_eval):  # a table holds a list as text
-            with contextlib.suppress(ValueError, SyntaxError, RecursionError):
-                if isinstance(parsed := parse(gold), list | dict):
-                    return read_tests(parsed)
-        gold = [gold]
-    if isinstance(gold, dict):
-        inputs, outputs = gold.get("inputs"), gold.get("outputs")
-        if gold.get("fn_name") or not (isinstance(inputs, list) and isinstance(outputs, list)):
-            return []
-        gold = [{"input": a, "output": b} for a, b in zip(inputs, outputs, strict=False)] * (
-            len(inputs) == len(outputs)
-        )
-    tests = [_read_test(item) for item in gold] if isinstance(gold, list) else []
-    return [] if None in tests else [test for test in tests if test is not None]
-
-
-def _read_test(item: Any) -> Test | None:
-    if isinstance(item, dict):
-        given, expected = item.get("input"), item.get("output")
-        return (given, expected) if isinstance(given, str) and isinstance(expected, str) and expected.strip() else None
-    try:
-        nodes = list(ast.walk(ast.parse(item))) if isinstance(item, str) else []
-    except (SyntaxError, ValueError):
-        return None
-    checks = (isinstance(n, ast.Assert | ast.Raise) or getattr(n, "attr", "").startswith("assert") for n in nodes)
-    # The sandbox has only the standard library. A name that it lacks would be left for the program to define.
-    imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
-    imported |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)}
-    imported |= {n.id for n in nodes if isinstance(n, ast.Name)} & {"np", "numpy", "pytest"}
-    can_run = all(name.partition(".")[0] in (*sys.stdlib_module_names, "solution") for name in imported)
-    return item if any(checks) and can_run else None

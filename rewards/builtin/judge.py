@@ -4,11 +4,15 @@ The verdict is this process's exit status, which the program has no way to set. 
 program's process has split off, so the program cannot find it in its memory either.
 """
 
+import __future__
+
 import ast
 import builtins
+import contextlib
 import ctypes
 import importlib
 import json
+import marshal
 import math
 import os
 import resource
@@ -16,10 +20,26 @@ import signal
 import site
 import sys
 import types
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 PASSED, FAILED = 42, 43
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE = 1, 4
+TOLERANCE = 1e-6  # for a call that is to return a float
+RECURSION_LIMIT = 50_000  # for a call, as in LiveCodeBench
+
+
+class Job(TypedDict, total=False):
+    """With neither a test nor a call, the program runs as a script."""
+
+    program: str
+    ambient: list[str]  # imports that the program can do without
+    prelude: list[str]  # the prompt's statements, which run before the program
+    call: tuple[str, list[Any], list[Any]]  # a function, its arguments and the results that are right
+    test: str
+    entry_point: str | None
+    own: list[str]  # the names that are under test
+    tools: list[str]  # the statements that run before the test, in its own process
+    shared: list[str]  # the prompt's functions and classes, of which each process has its own
 
 
 def main(rules: dict[str, Any], job_file: int) -> NoReturn:
@@ -34,15 +54,19 @@ def main(rules: dict[str, Any], job_file: int) -> NoReturn:
     os.close(to_judge[1])
     signal.signal(signal.SIGALRM, lambda *_: os._exit(FAILED))  # all else in the sandbox ends with this process
     signal.setitimer(signal.ITIMER_REAL, rules["time_limit"])
-    with open(job_file) as file:
-        job = json.load(file)
+    with open(job_file, "rb") as file:
+        job: Job = marshal.loads(file.read())
     try:
         channel = remote.Channel(to_judge[0], to_program[1])
-        channel.send([job["program"], job["test"] is not None])
-        if job["test"] is None:
+        role = "call" if "call" in job else "test" if "test" in job else "script"
+        channel.send([role, job["program"], *(job.get(key, []) for key in ("ambient", "prelude", "shared"))])
+        if role == "script":
             passed = os.waitpid(child, 0)[1] == 0
         else:
-            passed = _run_test(job["test"], job["entry_point"], remote.Program(channel, lambda: os._exit(FAILED)))
+            scope: dict[str, Any] = {"__name__": "__main__"}
+            _prepare(job.get("tools", []), scope)
+            program = remote.Program(channel, lambda: os._exit(FAILED), dict(scope), job.get("shared", []))
+            passed = _run_call(*job["call"], program) if role == "call" else _run_test(job, scope, program)
     except BaseException:  # a failed assertion, or whatever the program's answers led to
         passed = False
     os._exit(PASSED if passed else FAILED)
@@ -75,30 +99,68 @@ def _be_the_program(channel: Any, serve: Any) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     site.setquit()
     sys.argv[1:] = []
-    source, tested = channel.receive()
+    role, source, ambient, prelude, shared = channel.receive()
     # Under test it is imported, so that its `if __name__ == "__main__"` does not run.
-    module = types.ModuleType("solution" if tested else "__main__")
+    module = types.ModuleType("__main__" if role == "script" else "solution")
     sys.modules[module.__name__] = module
+    _prepare(ambient, vars(builtins))  # where none of them can stand in for a function that the program lacks
+    _prepare(prelude, vars(module))
+    if role == "call":
+        sys.setrecursionlimit(RECURSION_LIMIT)
     exec(compile(source, "solution.py", "exec"), vars(module))
-    if tested:
-        serve(channel, vars(module))
+    if role != "script":
+        serve(channel, vars(module), shared)
     sys.exit(0)
 
 
-def _run_test(source: str, entry_point: str | None, program: Any) -> bool:
+def _prepare(statements: list[str], scope: dict[str, Any]) -> None:
+    """A prompt may hold statements that cannot run, such as an example or the import of a package."""
+    for statement in statements:
+        with contextlib.suppress(Exception):
+            exec(compile(statement, "prompt.py", "exec", __future__.annotations.compiler_flag), scope)
+
+
+def _run_call(name: str, arguments: list[Any], accepted: list[Any], program: Any) -> bool:
+    method = getattr(program.get("Solution")(), name, None) if "Solution" in program.names else None
+    result = (program.get(name) if method is None else method)(*arguments)
+    return any(_same(result, expected) for expected in accepted)
+
+
+def _same(result: Any, expected: Any) -> bool:
+    """The expected value has been through JSON, which has no tuples, and only texts for keys."""
+    if isinstance(result, list | tuple) and isinstance(expected, list | tuple):
+        return len(result) == len(expected) and all(map(_same, result, expected))
+    if isinstance(result, dict) and isinstance(expected, dict):
+        if result.keys() != expected.keys():
+            spelt = {key if isinstance(key, str) else json.dumps(key): item for key, item in result.items()}
+            result = spelt if len(spelt) == len(result) else result
+        return result.keys() == expected.keys() and all(_same(result[key], expected[key]) for key in expected)
+    if isinstance(expected, float) and type(result) in (int, float):
+        if expected.is_integer():  # in proportion, nothing is near 0, and a large number is near its neighbours
+            return math.isclose(result, expected, rel_tol=1e-12, abs_tol=TOLERANCE)
+        # LeetCode gives its results to five places.
+        return math.isclose(result, expected, rel_tol=TOLERANCE) or round(result, 5) == expected
+    return bool(result == expected)
+
+
+def _run_test(job: Job, scope: dict[str, Any], program: Any) -> bool:
+    source, entry_point, own = job["test"], job["entry_point"], set(job["own"])
     tree = ast.parse(source)
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    dotted = {getattr(node.value, "id", None) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    # The program supplies the names that the test lacks, but never a built-in or a standard module.
-    modules = (used & dotted & sys.stdlib_module_names) - {entry_point}
-    scope: dict[str, Any] = {"__name__": "__main__", "isclose": math.isclose}
-    for name in modules:
+    nodes = list(ast.walk(tree))
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    dotted = {getattr(node.value, "id", None) for node in nodes if isinstance(node, ast.Attribute)}
+    for name in (used & dotted & sys.stdlib_module_names) - own - set(scope):
         scope[name] = importlib.import_module(name)
-    for name in ((used - modules - {*scope, *dir(builtins)}) | {entry_point}) & program.names:
-        scope[str(name)] = program.get(name)
+    for name in (own | used - {*scope, *dir(builtins)}) & program.names:
+        scope[name] = program.get(name)
     solution = sys.modules["solution"] = types.ModuleType("solution")
     solution.__getattr__ = program.get  # type: ignore[method-assign]
-    solution.__all__ = sorted(program.names & used - modules - set(dir(builtins)))  # type: ignore[attr-defined]
+    solution.__all__ = sorted(own & program.names)  # type: ignore[attr-defined]
+    program.may_stop = "StopIteration" in used
+    program.asks_both_ways = all(
+        any(isinstance(node, kind) or getattr(node, "attr", "") == method for node in nodes)
+        for kind, method in ((ast.In, "assertIn"), (ast.NotIn, "assertNotIn"))
+    )
     if "unittest" in source:
         vars(importlib.import_module("unittest"))["main"] = lambda *_, **__: None  # its cases are run below
     asserted = _count_assertions(tree, scope)
@@ -106,7 +168,7 @@ def _run_test(source: str, entry_point: str | None, program: Any) -> bool:
 
     defined = {node.name: scope[node.name] for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     if "check" in defined and entry_point and "check" not in used:  # HumanEval's layout
-        defined["check"](program.get(entry_point))
+        defined["check"](program.get(entry_point) if entry_point.isidentifier() else eval(entry_point, scope))
     for name, found in defined.items():
         if "unittest" in sys.modules and isinstance(found, type) and hasattr(found, "assertEqual"):
             unittest = sys.modules["unittest"]

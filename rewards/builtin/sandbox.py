@@ -1,6 +1,7 @@
 """Running a model's program inside bubblewrap. It sees Python's standard library, and nothing else of this machine."""
 
 import json
+import marshal
 import os
 import shutil
 import subprocess
@@ -8,8 +9,9 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from rewards.builtin.judge import FAILED, PASSED
+from rewards.builtin.judge import FAILED, PASSED, Job
 from rewards.records import RewardSetupError
 
 LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
@@ -56,7 +58,7 @@ class Sandbox:
         for self.user in [None, *[2**30 + os.getpid()] * (os.geteuid() == 0)]:
             self.command = _command(bwrap, limits, self.user is not None)
             try:
-                if self.run(_PROBE, time_limit=30).output.strip() == "limited":
+                if self.run({"program": _PROBE}, time_limit=30).output.strip() == "limited":
                     return
                 problem = "the limit on processes does not hold"
             except SandboxError as error:
@@ -66,19 +68,11 @@ class Sandbox:
             "bwrap in AppArmor; in a container, allow them in its seccomp profile"
         )
 
-    def run(
-        self,
-        program: str,
-        *,
-        test: str | None = None,
-        entry_point: str | None = None,
-        stdin: str = "",
-        time_limit: float | None = None,
-    ) -> Run:
+    def run(self, task: Job, *, stdin: str = "", time_limit: float | None = None) -> Run:
         rules = vars(self.limits) | {"time_limit": time_limit or self.limits.time_limit, "user": self.user}
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as job:
             given.write(stdin.encode(errors="replace"))
-            job.write(json.dumps({"program": program, "test": test, "entry_point": entry_point}).encode())
+            job.write(marshal.dumps(dict[str, Any](task)))
             given.seek(0)
             job.seek(0)
             done = subprocess.run(

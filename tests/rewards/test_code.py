@@ -7,7 +7,8 @@ import socket
 import psutil
 import pytest
 
-from rewards.builtin.code import find_program, read_tests
+from rewards.builtin.code_source import find_program
+from rewards.builtin.code_tests import read_tests
 from rewards.records import RewardSetupError
 from tests.support.scoring import attempt, make_scorer, score_groups, totals
 
@@ -205,8 +206,8 @@ def test_tests_that_any_program_would_pass_are_unreadable(gold):
     assert read_tests(gold) == []
 
 
-def test_the_program_is_the_last_python_block_after_the_reasoning():
-    assert find_program("```python\na\n```</think>```py\nb\n```\n```\nits output\n```") == "b\n"
+def test_the_program_is_the_last_python_block():
+    assert find_program("```python\na\n```\n```py\nb\n```\n```\nits output\n```") == "b\n"
     assert find_program("1. Like so:\n   ```\n   c\n   ```") == "c\n"
     assert find_program("<answer>```python\ndef e(): 1\n```\n```python\ne()\n```</answer>", True) == "def e(): 1\n"
     assert find_program("d = 1") == "d = 1"
