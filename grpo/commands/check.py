@@ -5,20 +5,17 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from grpo.attempts import attempts_at
 from grpo.commands.layout import describe_layout, imagine
+from grpo.commands.reward_trial import RewardTrial
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
 from grpo.data.loading import Share
-from grpo.errors import InputError, public_errors
+from grpo.errors import public_errors
 from grpo.nodes import check_shared
 from grpo.objective.notices import notices
-from grpo.plan import Plan, make_plan
+from grpo.plan import make_plan
 from grpo.terminal import warn
-from rewards.records import Progress, Score
 from rewards.scorer import Scorer
-
-TRIAL_ROWS = 2  # of each source
 
 
 def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
@@ -40,11 +37,22 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
             lines.append(f"Reward {reward.title}: {how}, weight {reward.weight:g}")
         for kind, shares in (("Training", plan.train), ("Evaluation", plan.held_out)):
             lines += [line for share in shares for line in _describe(kind, share)]
+        faults = []
         for share in plan.train:
-            lines += _try_rewards(plan, share)
+            trial = RewardTrial(plan, share)
+            lines += trial.report()
+            for finding in trial.findings():
+                faults.append(f"on {share.source.title}, {finding.headline}.")
+                warn(f"{faults[-1]} {finding.detail}")
         layout, fits = describe_layout(plan, warn)
-    verdict = "Nothing stands in the way of training." if fits else "Nothing but memory stands in the way of training."
-    return [*lines, *layout, "", verdict], _rows(plan.train)
+    return [*lines, *layout, "", *_verdict(faults, fits)], _rows(plan.train)
+
+
+def _verdict(faults: Sequence[str], fits: bool) -> list[str]:
+    if not faults:
+        return [f"Nothing {'' if fits else 'but memory '}stands in the way of training."]
+    start = "Training can start" if fits else "Memory stands in the way of training"
+    return [f"{start}, {'but' if fits else 'and'} mend the rewards first:", *(f"  {fault}" for fault in faults)]
 
 
 def _describe(kind: str, share: Share) -> list[str]:
@@ -61,37 +69,6 @@ def _describe(kind: str, share: Share) -> list[str]:
         f"  prompt tokens: shortest {lengths[0]}, median {median_low(lengths)}, longest {lengths[-1]}",
         *([f"  dropped: {faults.count(f):,}, for {f}" for f in dict.fromkeys(faults)] or ["  dropped: none"]),
     ]
-
-
-def _try_rewards(plan: Plan, share: Share) -> list[str]:
-    """On the gold answer, plain and boxed, and on a completion that answers nothing."""
-    tokenizer, stop = plan.model.tokenizer, plan.sampling.stop_token_ids[:1]
-    groups = []
-    for prompt in share.prompts[:TRIAL_ROWS]:
-        gold = "42" if prompt.problem.answer is None else str(prompt.problem.answer)[-2000:]
-        gold = gold.encode(errors="replace").decode()
-        texts = [gold, *[f"\\boxed{{{gold}}}"] * (len(gold) < 60 and "\n" not in gold), "I do not know."]
-        encoded = (tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
-        groups.append(attempts_at(prompt, [((*ids, *stop), bool(stop)) for ids in encoded], tokenizer, stop, 0))
-    scores = plan.scorer.score(groups, Progress(0, plan.config.train.steps))
-    for label in groups[0][0].rewards:
-        if all(label in score.failures for group in scores for score in group):
-            raise InputError(f"The reward {label} failed on every trial completion of {share.source.path}. Mend it.")
-    return [
-        f"\nThe first prompt of {share.source.title}, as the model reads it:",
-        *(f"  | {line}" for line in groups[0][0].rendered_prompt.split("\n")),
-        "Rewards for made-up completions of it:",
-        *(f"  {_short(a.completion):<44} {_parts(score)}" for a, score in zip(groups[0], scores[0], strict=True)),
-    ]
-
-
-def _short(text: str) -> str:
-    return repr(text if len(text) <= 40 else f"…{text[-39:]}")
-
-
-def _parts(score: Score) -> str:
-    shown = {label: "unscored" if value is None else f"{value:.3g}" for label, value in score.parts.items()}
-    return ", ".join(f"{label} {'failed' if label in score.failures else text}" for label, text in shown.items())
 
 
 def _rows(shares: Sequence[Share]) -> Iterator[dict[str, Any]]:
