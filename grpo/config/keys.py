@@ -48,6 +48,8 @@ def holds_text(key: str, text: str) -> bool:
     key = without_positions(key)
     if key in SOURCE_KEYS:  # a path, which may be a pattern, or a list or mapping
         return text[:1] + text[-1:] not in ("[]", "{}")
+    if ".keep." in key and key.endswith(".matches"):  # a regular expression
+        return True
     field = all_keys().get(key)
     return key == "rewards.function" or (field is not None and field.annotation in (str, str | None))
 
