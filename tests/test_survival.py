@@ -77,7 +77,7 @@ def test_sigkill_with_top_p_stop_strings_an_adapter_and_a_control(config, tmp_pa
     settings = [
         *("algorithm.reference={}", f"model.adapter={adapter}", "control=random", "train.passes=2"),
         *("rollout.top_p=0.8", "rollout.top_k=20", "rollout.stop=[e, '77']", "data.shuffle=false"),
-        *("data.examples=[{prompt: a, completion: '1'}]", "data.keep.prompt.matches=[0-8]$"),
+        *("data.examples=[{prompt: a, completion: '1'}]", "data.keep.prompt.matches=[0-8][.]?$"),
         "rollout.engine_args.max_num_batched_tokens=128",
     ]
     steady = outcome(run_to_the_end(config, tmp_path / "steady", *settings).path)
