@@ -116,7 +116,7 @@ class Trainer:
         """What is due after a step. It can be done again, which is how a resume finishes what a kill cut off."""
         step, is_last = self.state.step, ends_early or self.state.step == self.config.train.steps
         if is_last or _due(step, self.config.checkpoint.every):  # first, so that a failing evaluation loses nothing
-            with self.phase("saving", announce=True), self.interrupts.held():
+            with self.phase("saving", announce=step > 0), self.interrupts.held():
                 self.saver.save(self.state)
                 if is_last:
                     self.saver.save_model(step)
