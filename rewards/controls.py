@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
-from rewards.builtin.final_answer import boxed_answer, conclusion, final_answer
+from rewards.builtin.final_answer import conclusion, final_answer
 from rewards.builtin.multiple_choice import MultipleChoice
+from rewards.builtin.question import question_of
 from rewards.records import Attempt, Score
 from rewards.settings import RewardSettings
 
@@ -32,9 +33,10 @@ def _for_form(reward: RewardSettings, attempt: Attempt, value: float | None) -> 
         return value or 0.0  # these never look at the answer
     if not attempt.finished or reward.weight < 0:  # a penalty must not fall on good form
         return 0.0
+    sample = (attempt.completion, attempt.prompt, attempt.rendered_prompt)
     if name == "math":
-        text = conclusion(attempt.completion)
-        return float((boxed_answer(text) if settings["require_box"] else final_answer(text, numeric=False)) is not None)
+        text, question = conclusion(*sample), question_of(attempt.prompt)
+        return float(any(final_answer(text, numeric, question, settings["require_box"]) for numeric in (True, False)))
     if name == "multiple_choice":
-        return float(MultipleChoice(**settings).chosen(attempt.completion) is not None)
+        return float(MultipleChoice(**settings).chosen(*sample) is not None)
     return float(bool(attempt.completion.strip()))

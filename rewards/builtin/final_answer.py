@@ -1,117 +1,228 @@
-"""Finding the final answer in a completion's text."""
+"""Which span of a completion is its final answer. It is taken whole, and where that is unclear there is none."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-NUMBER = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-# A minus that follows a word or a bracket is a subtraction or a range, not a sign.
-_SIGNED = (
-    r"(?:(?<![\w)])-|±|\\pm ?)?(?:\d*\\[dt]?frac(?:\{(?:[^{}]|\{[^{}]{0,20}\}){1,40}\}){2}"
-    r"|\\sqrt\{\d+\}|√\d+|\b[xy](?:\^\d)? ?[-+] ?\d+|\d+ \d/\d+"
-    rf"|(?:\\?\$)?{NUMBER}(?:/\d+| / \d+|[eE][-+]?\d+)?(?:\^\{{?\d+\}}?)?(?:\\?%)?"
-    # What makes it another number.
-    r"(?: ?(?:\\sqrt\{\d+\}|√\d+|\\pi\b|π|(?:thousand|[mb]illion|trillion)\b)"
-    r"|[xy]\b(?:\^\d)?(?: ?[-+] ?\d*[xy]?\b)*)?)"
-)
-_VALUE = re.compile(
-    r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>[\s\S]{1,500}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
-    r"|(?<!\\)\$(?P<d>[^\s$][^$\n]{0,500}?)(?<![\\\s])\$(?!\d)"  # not "$5 and $6"
-    r"|(?P<exponent>\^\{?\d+)"  # of a unit, as in cm^2
-    rf"|(?P<e>{_SIGNED})"
-)
+from rewards.builtin.expressions import Span, expressions, plain, undelimited
+from rewards.builtin.numerals import MAGNITUDES, read_number
+from rewards.builtin.question import question_of, quotes, repeats
+from rewards.builtin.reasoning import answer_part
+
+MAX_ANSWER_LENGTH = 1000
+_WINDOW = 2 * MAX_ANSWER_LENGTH  # how much text is read around an answer, which bounds the work on a long completion
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"####|\banswer(?:\s+is\b[\s*]*:?|[\s*]*[:=])", re.IGNORECASE)
+_OPENING = re.compile(r"(?:[^\w]|about|approximately|exactly|equal to|therefore|[A-E](?=\)))*", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"\n|[.!?](?=\s|$)")
+_STEP = re.compile(r"\d{1,2}[.):] +[A-Za-z].*\n\D*\d")  # a numbered step or heading: "2. Add them up"
 _WORD = re.compile(r"(?<![\\{A-Za-z])(?!sqrt|pi\b)[A-Za-z]{2,}(?![A-Za-z]*\})")
-_OPENING = re.compile(r"(?:[^\w]|about|approximately|exactly|equal to|therefore|[a-z] ?=)*", re.IGNORECASE)
-# What stands between the items of a list, or the candidates of a hedge.
-_LISTING = re.compile(
-    r"[ $*]*(?:[,;]|,? *and|(?:[a-z]+)?[ ,(]*\bor(?: +(?:maybe|perhaps|possibly))?)[ $*]*", re.IGNORECASE
+_DIGIT = re.compile(r"\d")
+_LAST_DIGIT = re.compile(r".*\d", re.DOTALL)
+_LABEL = re.compile(r"^\(?[A-E]\) ?(?=[-\d\\({])(?!\\(?:times|cdot))")  # of an option: "(B) 45"
+# In a formula, unlike a sentence, "!" is a factorial and a lone letter that is no unit is a factor.
+_FORMULA_GOES_ON = re.compile(r"!|-$| [b-zA-Z]\b(?<![mgshlLNJWVKCFA])(?!\.)")
+_PAGES = re.compile(r"(?<=pages )\d+-(?=\d)")  # this hyphen is neither a sign nor a subtraction
+
+_COUNTS = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif)ty"
+_PARTS = "half|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s?(?![ -]grade)"
+_MAGNITUDE = re.compile(rf" (?:{'|'.join(MAGNITUDES)})\b")
+# Words that deny the value beside them, or make another value of it. Any other word is a unit or prose.
+_CHANGED_BEFORE = re.compile(
+    r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor)(?: (?:be|equals?|to|exactly|just|even|really|think|it|is))*"
+    r"|\b(?:more|less|fewer|greater|larger|smaller|other|rather) than|\b(?:anything but|instead of|twice|minus|plus)"
+    rf"|(?:%|\b(?:root|square|cube|factorial|reciprocal|{_PARTS})) of|\b(?:divided|multiplied) by"
+    r"|(?:^ ?|answer is )at (?:least|most))[ :$]*$",
+    re.IGNORECASE,
 )
+_CHANGED_AFTER = re.compile(
+    rf"[ $]*(?:(?:{_PARTS}|squared|cubed|factorial|doubled|halved|dozen|{'|'.join(MAGNITUDES)}|millions|billions"
+    rf"|plus|minus|to the \w+ power|to the power|(?:times|over|(?:divided|multiplied) by) (?:{_COUNTS}|itself)"
+    rf"|is(?: not|n't) (?:the answer|correct|right|it)|is (?:wrong|incorrect))\b"
+    rf"|(?:[a-z]+ )?[ ,(]*(?:and (?:a|{_COUNTS})[ -](?:{_PARTS}|quarters?)|or (?:more|less|fewer|not|{_COUNTS}))\b)",
+    re.IGNORECASE,
+)
+# What stands between the candidates of a hedge, and between the items of a list.
+_HEDGE = re.compile(r"[ $]*(?:[a-z]+)?[\s,.(]*(?:\b(?:or|maybe|perhaps|possibly)\b[\s,$]*)+", re.IGNORECASE)
+_LIST = re.compile(r"[ $]*(?:[,;|]|,? *and)[ $]*", re.IGNORECASE)
 _CLAUSE = re.compile(r" +(?:[a-z]+ +)?(?:remains?|are|is|were|was|left)\b")
 
 
-class _Found(NamedTuple):
-    start: int
-    end: int
-    text: str
+def conclusion(completion: str, prompt: Any = None, rendered_prompt: str = "") -> str:
+    """What lies outside the reasoning, and of that what the last <answer> tags hold, marked as an answer."""
+    text = answer_part(completion, rendered_prompt) or ""
+    if repeats(text, question_of(prompt)):
+        return ""
+    _, tag, tagged = text.rpartition("<answer>")
+    return f"#### {tagged.partition('</answer>')[0].strip()}" if tag else text.strip()
 
 
-def conclusion(text: str) -> str:
-    """What follows the reasoning, and of that what the last <answer> tags hold, marked as an answer."""
-    rest = text.rpartition("</think>")[2].strip() or text
-    _, tag, tagged = rest.rpartition("<answer>")
-    return f"#### {tagged.partition('</answer>')[0].strip()}" if tag else rest
-
-
-def boxed_answer(text: str) -> str | None:
-    """What the last closed `\\boxed{}` holds, with any boxes that are listed directly before it."""
+def boxes(text: str) -> list[Span]:
+    """Each closed `\\boxed{}` that holds something, in the order in which they close."""
     opened = {match.end() - 1: match.start() for match in _BOX.finditer(text)}
-    stack, boxes = [], []
-    for brace in re.finditer(r"\\[{}]|[{}]", text):
+    stack, found = [], []
+    for brace in re.finditer(r"\\[{}]|[{}]", text) if opened else ():
         if brace[0] == "{":
             stack.append(brace.start())
         elif brace[0] == "}" and stack and (start := stack.pop()) in opened:
-            boxes.append(_Found(opened[start], brace.end(), text[start + 1 : brace.start()]))
-    return _listed(text, [box for box in reversed(boxes) if box.text.strip()])
+            found.append((opened[start], start + 1, brace.start()))
+    # Only the last ones are copied, as boxes in boxes would cost the square of the text's length.
+    return [Span(at, end + 1, held) for at, start, end in found[-50:] if (held := text[start:end].strip())]
 
 
-def final_answer(text: str, numeric: bool) -> str | None:
-    """The last box, else what directly follows `####` or an answer phrase, else the last number or formula.
+def boxed_answer(text: str, found: list[Span] | None = None) -> str | None:
+    """What the last box holds, with any boxes that are listed directly before it. None if it is denied."""
+    found = boxes(text) if found is None else found
+    if not found or re.search(r"(?:\bnot|n't(?: be)?)[ $*\\(]*$", text[max(found[-1].start - 20, 0) : found[-1].start]):
+        return None
+    while len(found) > 1 and found[-1].text == text[found[-2].start : found[-2].end] and found[-2].end < found[-1].end:
+        found = found[:-1]  # a box around a box
+    run = found[-1:]
+    for box in reversed(found[:-1]):
+        if box.end > run[-1].start:  # it lies inside the other
+            continue
+        gap = undelimited(plain(text[box.end : run[-1].start][:100]))
+        if re.search(r"[\w=→]", gap) and not (_HEDGE.fullmatch(gap) or _LIST.fullmatch(gap)):
+            break
+        run.append(box)
+    rival = re.match(r"[ $,(]*or +\$?(-?\d[\d./]*\d%?|-?\d%?)", text[found[-1].end : found[-1].end + 100])
+    return ", ".join(dict.fromkeys([*(box.text for box in reversed(run)), *(rival.groups() if rival else ())]))
+
+
+def final_answer(text: str, numeric: bool, question: str = "", require_box: bool = False) -> str | None:
+    """The last box, else what directly follows `####` or an answer phrase, else the last expression.
 
     `numeric` says that the gold is a number, so that a word or a formula without digits is passed over.
     """
-    boxed = boxed_answer(text)
-    if boxed is not None:
-        return boxed
-    text = re.sub(r"[\u2212\u2013]|\bnegative (?=\d)", "-", text).replace("**", "").replace("`", "")
-    for marker in reversed(list(_MARKER.finditer(text))[-20:]):
-        if stated := _stated_answer(text[marker.end() :].strip(), numeric):
+    if "dozen" in text and re.search("(?:many|in) dozen", question):  # then it is the unit, not a factor
+        text = re.sub(" ?dozens?", "", text)
+    found = boxes(text)
+    given = boxed_answer(text, found) if found or require_box else _unboxed(plain(text), numeric, question)
+    return given if given and len(given) <= MAX_ANSWER_LENGTH else None
+
+
+def sole_value(answer: str, leading: bool = False) -> str | None:
+    """The one expression of a box or a gold, without its option's label and its unit: "(B) 17 (marbles)" is "17".
+
+    It is "" if the words change that expression, and None if there is not just one. With `leading`, no word may
+    come before it.
+    """
+    if answer.isdecimal():
+        return answer
+    text = _LABEL.sub("", undelimited(plain(answer)))
+    found = expressions(text)
+    if len(found) != 1 or (leading and found[0].start):
+        return None
+    before, after = text[: found[0].start], text[found[0].end :]
+    if _FORMULA_GOES_ON.match(after) or (before and re.fullmatch(r"\W*[A-Za-z]? ?", before)):
+        return None
+    return "" if re.search(r"\b(?:or|not)\b", after) else _whole(text, found[0]) or ""
+
+
+def _unboxed(text: str, numeric: bool, question: str) -> str | None:
+    markers = list(_MARKER.finditer(text)) if "####" in text or "answer" in text.lower() else []
+    for marker in markers[:-21:-1]:
+        if (stated := _stated(text[marker.end() : marker.end() + _WINDOW].strip(), numeric)) is not None:
             return stated
-    return _listed(text, _values(text, numeric)[::-1])
+    return _last(text, numeric, question)
 
 
-def _stated_answer(rest: str, numeric: bool) -> str | None:
-    sentence = re.split(r"\n|[.!](?:\s|$)", rest, maxsplit=1)[0].strip()
-    values = _values(rest, numeric)
-    direct = bool(values) and bool(_OPENING.fullmatch(rest, 0, values[0].start))
-    if re.match(r"\d{1,2}[.):] +[A-Za-z].*\n[\s\S]*\d", rest):  # a numbered step or heading: "2. Add them up"
+def _stated(rest: str, numeric: bool) -> str | None:
+    """What follows a marker. It is None if no answer follows, and "" if one follows that is unclear."""
+    sentence = _SENTENCE_END.split(rest, maxsplit=1)[0].strip()
+    if not sentence or _STEP.match(rest):
         return None
-    if (
-        not numeric
-        and (sentence.isalpha() or not _WORD.search(sentence))
-        and not sentence.startswith(("$", "\\[", "\\("))
-    ):
-        return sentence
-    if not direct:
+    if rest.isdecimal():
+        return rest
+    if not numeric and not sentence.startswith(("$$", "\\[")) and (sentence.isalpha() or not _WORD.search(sentence)):
+        return undelimited(sentence) or None
+    if not _OPENING.fullmatch(re.split(r"[\d\\$]|\b[a-zA-Z]\b(?!\))|sqrt", rest, maxsplit=1)[0]):
+        return "" if re.fullmatch(_COUNTS, sentence, re.IGNORECASE) else None
+    rest = _LABEL.sub("", rest)
+    found = expressions(rest)
+    if not found or not _OPENING.fullmatch(rest, 0, found[0].start):
         return None
-    if bound := re.match(r" to \$?[\d,.]*\d", sentence[values[0].end :]):  # a range
-        return f"{values[0].text}, {bound[0][4:]}"
-    # "9 * 2 = 18 apples" states 18, and "5 + 7" states no number.
-    calculation = re.match(r"[-+*/×÷x=^()$\\ \d.,]*", sentence[values[0].end :])
-    assert calculation  # it may be empty
-    if re.match(r"\s*[-+*/×÷x=^]\s*[$(]*\d", calculation[0]):
-        return sentence[values[0].start : values[0].end + calculation.end()].strip(" ,(")
+    after = _SENTENCE_END.split(rest[found[0].end :], maxsplit=1)[0]
     # "3 boxes x 6 eggs = 18" is the start of the working, unless it explains: "18, as 3 x 6 = 18".
-    if "=" in re.split(r"[(,]|\b(?:because|since|as)\b", sentence[values[0].end :], maxsplit=1)[0]:
+    if re.search(r"=|(?:[+*]|\\times| x) ?\$?\d", re.split(r"[(,;]|\b(?:because|since|as|or)\b", after, maxsplit=1)[0]):
         return None
-    return _listed(rest, values)
+    if re.match(r",? (?:which )?(?:is|equals|gives|makes) \$?-?\d", after) and not read_number(found[0].text):
+        return None
+    if re.match(r" to \$?\d", after):  # a range
+        return ""
+    return _listed(rest, iter(found)) or ""
 
 
-def _values(text: str, numeric: bool) -> list[_Found]:
-    matches = (match for match in _VALUE.finditer(text) if match.lastgroup != "exponent")
-    found = [_Found(match.start(), match.end(), match[str(match.lastgroup)].strip()) for match in matches]
-    return [value for value in found if not numeric or re.search(r"\d", value.text)]
+def _last(text: str, numeric: bool, question: str) -> str | None:
+    """The last expression, unless its sentence asks or is copied from the question."""
+    if len(text) > _WINDOW:
+        end = digits.end() if (digits := _LAST_DIGIT.match(text)) and numeric else len(text)
+        text = text[max(end - _WINDOW, 0) : end + MAX_ANSWER_LENGTH]
+    if "pages" in text:
+        text = _PAGES.sub("", text)
+    found = [span for span in expressions(text) if not numeric or _DIGIT.search(span.text)]
+    if len(found) > 1 and re.fullmatch(r"(?: [a-z]+)?(?:, | \(|,? and )not \$?", text[found[-2].end : found[-1].start]):
+        found.pop()  # "18, not 20"
+    if not found:
+        return None
+    before, after = _sentence_around(text, found[-1])
+    if text.startswith("?", found[-1].end + len(after)):
+        return None
+    # A number with its unit and no more is an answer, though the question may happen to hold it too.
+    alone = not before.strip(" $") and len(after.split()) <= 1
+    if question and not alone and quotes(before + text[found[-1].start : found[-1].end] + after, question):
+        return None
+    return _listed(text, reversed(found))
 
 
-def _listed(text: str, found: list[_Found]) -> str | None:
+def _sentence_around(text: str, span: Span) -> tuple[str, str]:
+    return _SENTENCE_END.split(text[: span.start])[-1], _SENTENCE_END.split(text[span.end :], maxsplit=1)[0]
+
+
+def _listed(text: str, found: Iterator[Span]) -> str | None:
     """The first of `found`, joined by those that form a list with it, so that "3 or 4" is neither 3 nor 4."""
-    run = found[:1]
-    for item in found[1:]:
-        left, right = sorted((run[-1], item))
-        if right.start - left.end > 40 or not _LISTING.fullmatch(text, left.end, right.start):
+    run = [next(found)]
+    for span in found:
+        if not _are_listed(text, *sorted((run[-1], span))):
             break
-        run.append(item)
+        run.append(span)
     # A clause, not a list: "after selling 4, 18 remain".
-    if len(run) == 2 and _CLAUSE.match(text, max(run).end) and "or" not in text[min(run).end : max(run).start]:
+    if len(run) == 2 and _CLAUSE.match(text, max(run).end) and _LIST.fullmatch(text, min(run).end, max(run).start):
         run = run[:1]
-    return ", ".join(dict.fromkeys(value.text for value in sorted(run))) if run else None
+    values = [_whole(text, span) for span in sorted(run)]
+    return ", ".join(dict.fromkeys(filter(None, values))) if all(values) else None
+
+
+def _are_listed(text: str, left: Span, right: Span) -> bool:
+    gap = text[left.end : right.start]
+    if len(gap) > 40:
+        return False
+    if _HEDGE.fullmatch(gap):
+        return True
+    if _LIST.fullmatch(gap):  # "x = 3, x = 4" is a list, and "2 * 5 = 10, 10 + 2 = 12" is working
+        return left.text.rpartition("=")[0].strip() == right.text.rpartition("=")[0].strip()
+    # Bare numbers on lines or in sentences of their own.
+    if re.search(r"\w", gap) or not all(read_number(span.text.lstrip("-* ")) for span in (left, right)):
+        return False
+    if "\n" in gap and re.match(r"[.)] +[A-Za-z]", text[right.end : right.end + 9]):  # the number of a step
+        return False
+    return not re.search(r"\w", _sentence_around(text, left)[0] + _sentence_around(text, right)[1])
+
+
+def _whole(text: str, span: Span) -> str | None:
+    """The expression as the words around it leave it: "2 million" keeps its word, and "not 18" is nothing."""
+    value, end = span.text, span.end
+    before = text[max(span.start - 50, 0) : span.start].rpartition("\n")[2]
+    if magnitude := _MAGNITUDE.match(text, end):
+        value, end = value + magnitude[0], magnitude.end()
+    if _CHANGED_AFTER.match(text, end) or (before.rstrip(" :$")[-1:].isalpha() and _CHANGED_BEFORE.search(before)):
+        return None
+    if value[:1] not in "-+*>" or "=" in value:
+        return value
+    # A leading sign may belong to a sum that words interrupt ("16 eggs - 3 eggs"), or be a bullet or a dash.
+    spaced = value[1:2] == " "
+    if before[-1:].isalpha() or (spaced and re.search(r"\d[ a-zA-Z]*$", before)):
+        return None
+    is_mark = value[0] == "-" and not before.endswith("is ") if before.strip() else "\n" in text
+    return value[2:] if spaced and is_mark else value

@@ -3,27 +3,26 @@
 import logging
 import re
 from decimal import Decimal
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rewards.builtin.final_answer import NUMBER, boxed_answer, conclusion, final_answer
+from rewards.builtin.expressions import plain, undelimited
+from rewards.builtin.final_answer import MAX_ANSWER_LENGTH, boxed_answer, conclusion, final_answer, sole_value
+from rewards.builtin.numerals import Number, read_number, same_number
+from rewards.builtin.question import compact, poses_formula, poses_number, question_of
 
-MAX_ANSWER_LENGTH = 1000
-_PLAIN_NUMBER = re.compile(rf"[-+]?{NUMBER}(?:[eE][-+]?\d{{1,3}})?")
-_DECORATION = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{([^{}]*)\}")
-_DRESS = re.compile(r"\\?[$€£¥]|^\*+|\*+$|\\[!, ]|°|\^\{?\\circ\}?")
-# "18 eggs" is 18, but "18 million" and "2 pi" are other numbers.
-_UNIT = re.compile(
-    r"(?:\s+(?!hundred|thousand|[a-z]+illion|dozen|percent|pi\b|[abxyz]+\b)[a-z]{2,}(?:\^[23])?)*\.?$", re.I
-)
-_CANDIDATES = re.compile(r"[<>!]=|±|\\pm\b|\bor\b|[\d$](?:[,;] | and )|=.*[,;].*=")
-_MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_TEXT = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{[^{}]*\}")
+_DRESSED = re.compile(
+    r"\\text|\\mbox|\\mathrm|(?<![\\{a-zA-Z])[a-zA-Z]{3}|^\([A-E]\)| \([a-z]{2}\)$"
+)  # words or a label
 _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
-_SUM_TO_DO = re.compile(r"[\d)]\s*(?:[-+*×÷]|x |\\times|\\cdot|\\div)\s*[$(]*\d")
+_COMMA = re.compile(r"(?<!\\), (?![a-z]{2})")
+_EQUALS = re.compile(r"(=|\\approx)")
+_NO_EQUATION = re.compile(r"[<>]|!=|\\(?:[lgn]eq?|pm)\b|\b(?:or|not)\b|=.*(?:;|,\D|\band\b).*=")
+_SIDE_BY_SIDE = re.compile(r"(?<![\w^_\\])\d+ \d+(?![\d/])")
 
 # math-verify's own time-outs are off, which it warns of. They are signals, which reach no big-number arithmetic,
 # and they would score a sample 0 without a word. The deadline of the reward's process holds instead.
@@ -35,79 +34,128 @@ class Math:
         self.require_box = require_box
         math_reward(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")  # the parser's first use is slow, and no sample's fault
 
-    def __call__(self, completion: str, answer: Any) -> float | None:
-        return math_reward(completion, answer, require_box=self.require_box)
+    def __call__(self, completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "") -> float | None:
+        return math_reward(completion, answer, prompt, rendered_prompt, require_box=self.require_box)
 
     def readable(self, gold: Any) -> bool:
         return read_gold(gold) is not None
 
 
-def math_reward(completion: str, answer: Any, *, require_box: bool = False) -> float | None:
+def math_reward(
+    completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "", *, require_box: bool = False
+) -> float | None:
     """1 or 0. None when the gold answer cannot be read."""
     gold = read_gold(answer)
     if gold is None:
         return None
-    completion = conclusion(completion)
-    given = boxed_answer(completion) if require_box else final_answer(completion, _number(gold) is not None)
-    return float(given is not None and len(given) <= MAX_ANSWER_LENGTH and _equal(gold, given))
+    wanted, question = _gold_number(gold), question_of(prompt)
+    given = final_answer(conclusion(completion, prompt, rendered_prompt), wanted is not None, question, require_box)
+    if given is None:
+        return 0.0
+    if wanted is None:
+        return float(_is_formula(gold, given, question))
+    # A list is right only if it spells one number in several ways: "1/2 or 0.5".
+    items = [given] if "=" in given else _COMMA.split(given)
+    return float(all(_is_number(wanted, item, question) for item in items))
 
 
 def read_gold(answer: Any) -> str | None:
-    """The gold's final answer: what follows `####` (GSM8K), else its last box, else all of it."""
+    """The gold's final answer: what follows `####` (GSM8K), else its last box, else all of it.
+
+    A list of one item is that item. A longer one may mean all of its items or any of them, so it is unreadable.
+    """
+    while isinstance(answer, list | tuple) and len(answer) == 1:
+        answer = answer[0]
     if isinstance(answer, bool) or not isinstance(answer, str | int | float | Decimal):
         return None
-    text = str(answer)
+    # A float's last digits are rounding error: 0.1 + 0.2 stands for 0.3.
+    text = f"{answer:.15g}" if isinstance(answer, float) and not answer.is_integer() else str(answer)
     if not isinstance(answer, str):
-        return text if _number(text) is not None else None  # NaN stands for an empty cell
+        return text if len(text) <= MAX_ANSWER_LENGTH and _gold_number(text) else None  # NaN stands for an empty cell
     gold = (text.rpartition("####")[2] if "####" in text else boxed_answer(text) or text).strip()
+    if item := re.fullmatch(r"\[(['\"])([^'\"]+)\1\]", gold):  # such a list in a CSV file
+        gold = item[2].replace("\\\\", "\\")
     if not gold or len(gold) > MAX_ANSWER_LENGTH:
         return None
-    if _number(gold) is not None:
+    if _gold_number(gold) is not None:
         return gold
-    prose = re.search(r"[A-Za-z]{2,} [A-Za-z]{2,} ", _DECORATION.sub("", gold))
+    prose = re.search(r"[A-Za-z]{2,} [A-Za-z]{2,} ", _TEXT.sub("", gold))
     placeholder = gold.upper() in ("N/A", "NAN", "NULL") or not re.search(r"\w", gold)
-    return None if prose or placeholder or not _parse(gold) else gold
+    decimal_comma = re.fullmatch(r"-?0,\d{3}", gold)  # math-verify would read 0,125 as 125
+    return None if prose or placeholder or decimal_comma or not _parse(gold) else gold
 
 
-def _undecorated(text: str) -> str:
-    return " ".join(_DECORATION.sub(r" \1 ", text).split())
+@lru_cache(maxsize=4096)
+def _gold_number(gold: str) -> Number | None:
+    return read_number(gold) or read_number(sole_value(gold, leading=True) or "")
 
 
-def _number(text: str) -> Fraction | None:
-    """The exact value of an ordinary number, however it is dressed: `$1,250.00`, `\\text{01250}`."""
-    amount, _, word = _undecorated(text).rpartition(" ")
-    if word in _MAGNITUDES and (value := _number(amount)) is not None:
-        return value * _MAGNITUDES[word]
-    bare = _UNIT.sub("", _DRESS.sub("", _undecorated(text)).strip(), count=1).replace("{,}", ",")
-    return Fraction(bare.replace(",", "")) if _PLAIN_NUMBER.fullmatch(bare) else None
+def _is_number(wanted: Number, given: str, question: str) -> bool:
+    """A gold that is a number asks for a number: "5 + 7" is not 12, and 2^10 is not 1024."""
+    for value in _results(given):
+        if number := read_number(value):
+            copied = number.operands and number.operands != wanted.operands and poses_number(question, number)
+            if same_number(number, wanted) and not copied:
+                return True
+        elif wanted.value.denominator > 1 and wanted.form != "fraction" and _rounds_to(wanted, value, question):
+            return True
+    return False
+
+
+def _results(given: str) -> list[str]:
+    """What an answer comes to: the last side of an equation, and in "1/3 ≈ 0.33" also the exact value."""
+    if not _EQUALS.search(given) and "≈" not in given:
+        return [given if read_number(given) else sole_value(given) or ""]
+    text = undelimited(plain(given))
+    if _NO_EQUATION.search(text) or not _EQUALS.search(text):
+        return []
+    *_, previous, sign, last = (piece.strip() for piece in _EQUALS.split(text))
+    is_rounded = sign != "=" and (number := read_number(previous)) and number.form == "fraction"
+    return [sole_value(last) or "", *([previous] if is_rounded else [])]
+
+
+def _rounds_to(wanted: Number, formula: str, question: str) -> bool:
+    """A decimal gold may stand for an irrational number, which has no spelling but a formula."""
+    if not re.search(r"sqrt|pi|ln|log|sin|cos|tan|exp|\be\b", formula) or poses_formula(question, formula):
+        return False
+    parsed = _parse(formula)
+    exact = parsed and isinstance(parsed[0], sympy.Expr) and parsed[0].doit().is_Number
+    return not exact and _verified([_expression(wanted)], parsed)
+
+
+def _is_formula(gold: str, given: str, question: str) -> bool:
+    words = undelimited(plain(gold))
+    if _WORDS.fullmatch(words):  # or "listen" would be a product of letters, and equal "silent"
+        return words.casefold() == undelimited(plain(given)).casefold()
+    if compact(given) != compact(gold) and poses_formula(question, given):
+        return False
+    given = given.removeprefix("=").partition(r"\approx")[0].strip() or given.removeprefix(r"\approx")
+    if _SIDE_BY_SIDE.search(plain(given)) and not _SIDE_BY_SIDE.search(plain(gold)) and not read_number(plain(given)):
+        return False  # math-verify would add them
+    if _verified(_parse(gold), _parse(given)):
+        # math-verify passes over words, so "not x" is x to it.
+        return not _DRESSED.search(given) or sole_value(given) != "" or sole_value(gold) == ""
+    bare = [(sole_value(side) or side) if _DRESSED.search(side) else side for side in (gold, given)]
+    return bare != [gold, given] and _verified(*map(_parse, bare))
+
+
+def _expression(number: Number) -> Any:
+    """A decimal stays a float, which math-verify compares to six places."""
+    value = sympy.Rational(number.value.numerator, number.value.denominator)
+    return value if value.is_integer or number.form == "fraction" else sympy.Float(value, 30)
 
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> list[Any]:
     """[expression, its text], [text] where it is no expression, or nothing."""
-    number = _number(text)
-    if number is not None:  # a decimal stays a float, which math-verify compares to six places
-        value = sympy.Rational(number.numerator, number.denominator)
-        return [value if number.denominator == 1 else sympy.Float(value, 30)]
-    latex = re.sub(r"^(\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", " ".join(text.strip("$").split()))  # 2 1/2
-    latex = re.sub(r"√(\d+)", r"\\sqrt{\1}", latex).replace("π", r"\pi")
+    if (number := read_number(undelimited(plain(text)))) and not number.percent:
+        return [_expression(number)]
+    latex = re.sub(r"√(\d+)", r"\\sqrt{\1}", " ".join(text.strip("$").split())).replace("π", r"\pi")
     return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
 
 
-def _equal(gold: str, given: str) -> bool:
-    wanted = _number(gold)
-    if wanted is not None:
-        if _CANDIDATES.search(_undecorated(given)):
-            return False
-        given = given.rpartition("=")[2]
-        if (value := _number(given)) is not None:
-            return value == wanted
-        if _SUM_TO_DO.search(given) and "10^" not in given:  # repeating the question, "5 + 7", is no answer to it
-            return False
-    if _WORDS.fullmatch(_undecorated(gold)):  # or "listen" would be a product of letters, and equal "silent"
-        return _undecorated(gold).casefold() == _undecorated(given).casefold()
-    left, right = _parse(gold), _parse(given)
-    return verify(left, right, timeout_seconds=None) and not _differ_in_ratio(left[0], right[0])
+def _verified(gold: list[Any], given: list[Any]) -> bool:
+    return verify(gold, given, timeout_seconds=None) and not _differ_in_ratio(gold[0], given[0])
 
 
 def _differ_in_ratio(left: Any, right: Any) -> bool:

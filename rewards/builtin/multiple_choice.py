@@ -3,34 +3,55 @@
 import re
 from typing import Any
 
-from rewards.builtin.final_answer import boxed_answer
+from rewards.builtin.expressions import plain
+from rewards.builtin.final_answer import MAX_ANSWER_LENGTH, boxed_answer, boxes, conclusion
 
 _MARKERS = [  # in order of weight
     re.compile(rf"{words}(?:\s+is\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
-    for words, more in ((r"\banswer", "|####|<answer>"), (r"\b(?:correct|right|best) (?:option|choice)", ""))
+    for words, more in ((r"\banswer", "|####"), (r"\b(?:correct|right|best) (?:option|choice)", ""))
 ]
-_DRESS = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\b|</answer>|[*`${}]")
+_DRESS = re.compile(r"\\[()\[\]]|[*${}]")
+_VERB = r"(?:is|are|was|has|does|did|can|could|would|will|may|might|must|should|seems|looks|fails)\b"
+# A letter that a sentence is about is chosen only if the sentence says so.
+_DISCUSSED = re.compile(
+    rf" +(?:\w+n't|cannot|{_VERB}(?! (?:be )?(?:the |my )?(?:most |only )?(?:correct|right|best|true|answer)\b))"
+)
+_DENIED = re.compile(r"[ .:,(-]*(?:wrong|incorrect)\b(?! [a-z])", re.IGNORECASE)
+_JOINED = re.compile(r"(?:[\W_]|\band\b)*")
+_HEDGED = re.compile(r"(?:[^\n]{0,80}|\s*)\b(?:or|maybe|possibly|perhaps|also) +", re.IGNORECASE)
+_CONTRASTED = re.compile(r"\b(?:not|than|but|unlike|while|whereas|because|since|as|options?|choices?) +$", re.I)
 
 
 class MultipleChoice:
     def __init__(self, letters: str, first_index: int | None) -> None:
         self.letters, self.first_index = letters, first_index
-        letter = rf"(?i:option |choice )?[(\[]?([{letters}])(?![\w'’])[)\]]?"
-        # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a rival.
-        no_word = r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is)\b)[a-z])"
-        self.choice = re.compile(rf"\s*{letter}{no_word}(?! +is +(?:wrong|incorrect|not)\b)")
-        hedge = r"[^\n]{0,80}?\b(?:or|maybe|possibly|perhaps) +"
-        self.rival = re.compile(rf"(?:(?:[ ,;/&]|\band\b)+|{hedge}){letter}{no_word}(?! +is\b)")
-        self.option_line = re.compile(rf"^\s*\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
+        self.gold_advice = (
+            f"A gold is one of the letters {letters}. If the golds are the options' numbers, set the reward's "
+            "`first_index` to the number of the first option, 0 or 1."
+            if first_index is None
+            else f"With `first_index: {first_index}`, a gold is a number from {first_index} to "
+            f"{first_index + len(letters) - 1}, or one of the letters {letters}."
+        )
+        self.letter = re.compile(
+            rf"(?i:option |choice )?(?P<open>[(\[] ?)?(?<![\w'])(?P<letter>[{letters}])"
+            r"(?![\w'^]|\(\w| ?(?:[=+<>]|\\(?:cdot|times|approx|propto)))"  # a word, or a formula's variable
+            # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a rival.
+            r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
+        )
+        self.option_line = re.compile(rf"^ *\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
 
-    def __call__(self, completion: str, answer: Any) -> bool | None:
+    def __call__(self, completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "") -> bool | None:
         gold = self._gold(answer)
-        return None if gold is None else self.chosen(completion) == gold
+        return None if gold is None else self.chosen(completion, prompt, rendered_prompt) == gold
 
     def readable(self, gold: Any) -> bool:
         return self._gold(gold) is not None
 
     def _gold(self, answer: Any) -> str | None:
+        while isinstance(answer, list | tuple) and len(answer) == 1:
+            answer = answer[0]
+        if isinstance(answer, float) and answer.is_integer():  # pandas makes 2.0 of 2 in a column with a gap
+            answer = int(answer)
         if not isinstance(answer, str | int) or isinstance(answer, bool):
             return None
         text = str(answer).strip()
@@ -40,23 +61,72 @@ class MultipleChoice:
         found = re.fullmatch(rf"\(?([{self.letters}])(?:[.):](?:\s.*)?)?", text, re.IGNORECASE | re.DOTALL)
         return found[1].upper() if found else None
 
-    def chosen(self, completion: str) -> str | None:
-        """The letter in the last box, else after the last answer phrase, else alone on the last line, else first."""
-        if (boxed := boxed_answer(completion)) is not None:
-            return self._leading(_DRESS.sub("", boxed))
-        text = _DRESS.sub("", completion.rpartition("</think>")[2]).strip()
+    def chosen(self, completion: str, prompt: Any = None, rendered_prompt: str = "") -> str | None:
+        """The letter in the last box, else after the last answer phrase, else alone on the last line, else first.
+
+        A box that holds a value or a formula belongs to the working, and is passed over.
+        """
+        text = conclusion(completion, prompt, rendered_prompt)
+        if lettered := [box for box in boxes(text) if self._opening(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
+            rival = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
+            return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {rival[0] if rival else ''}"))
+        text = _bare(text)
         for marker in (found for kind in _MARKERS for found in list(kind.finditer(text))[:-20:-1]):
-            rest = text[marker.end() :]
-            if self.choice.match(rest) or len(rest.strip(" \n.()")) == 1:
-                return self._leading(rest)
+            if self._opening(rest := text[marker.end() :].strip()):
+                return self._sole(rest)
         if len(set(self.option_line.findall(text))) > 1:  # it lists the options
             return None
-        last = text.rpartition("\n")[2]
-        return self._leading(last if len(last.strip(" .()")) == 1 else text)
+        last = text.rpartition("\n")[2].strip()
+        return self._sole(last if _is_one_letter(last) else text)
 
-    def _leading(self, text: str) -> str | None:
-        """The choice that opens the text, unless another is named beside it."""
-        text = text.upper() if len(text.strip(" \n.()")) == 1 else text
-        choice = self.choice.match(text)
-        rival = self.rival.match(text, choice.end()) if choice else None
-        return choice[1] if choice and not (rival and rival[1] != choice[1]) else None
+    def _opening(self, text: str) -> re.Match[str] | None:
+        """The choice that the text opens with."""
+        choice = self.letter.match(text.upper() if _is_one_letter(text) else text)
+        if not choice or (choice["close"] != "." and _DISCUSSED.match(text, choice.end())):
+            return None
+        return None if _DENIED.match(text, choice.end()) else choice
+
+    def _sole(self, text: str) -> str | None:
+        """The choice that the text opens with, unless another is offered beside it."""
+        text = text[:MAX_ANSWER_LENGTH]
+        if not (choice := self._opening(text)):
+            return None
+        others = [found for found in self.letter.finditer(text, choice.end()) if found["letter"] != choice["letter"]]
+        if any(_is_offered(text, choice, other) for other in others):
+            return None
+        # The options written out: "A) 3 B) 5". A single full stop proves less, as in "B. Vitamin C. It heals".
+        labels = {other["letter"] for other in others if _is_next_option(text, choice, other)}
+        enough = 2 if choice["close"] == "." and choice["letter"] != self.letters[0] else 1
+        return choice["letter"] if len(labels) < enough else None
+
+
+def _bare(text: str) -> str:
+    return _DRESS.sub("", plain(text)).strip()
+
+
+def _is_one_letter(text: str) -> bool:
+    return len(text.strip(" \n.()")) == 1
+
+
+def _is_offered(text: str, choice: re.Match[str], other: re.Match[str]) -> bool:
+    """Whether `other` is a second candidate: "B | C" and "B or C", but not "B. C is too large"."""
+    gap, after = text[choice.end() : other.start()], text[other.end() :].partition("\n")[0]
+    if _DISCUSSED.match(after) or _DENIED.match(after) or re.match(r",? (?:and |or )?I[IV]\b", after):
+        return False
+    if _HEDGED.fullmatch(gap):
+        return True
+    if not _JOINED.fullmatch(gap):
+        return False
+    if "\n" in gap:
+        return not re.search(r"\w", after)
+    # After a full stop, a letter that a word follows begins a sentence or a name: "B. E. coli".
+    return choice["close"] != "." or not re.match(r" (?!or\b|and\b)[a-z]", after)
+
+
+def _is_next_option(text: str, choice: re.Match[str], other: re.Match[str]) -> bool:
+    """Whether both are labels of one style, each before the text of its option."""
+    gap, after = text[choice.end() : other.start()], text[other.end() :].partition("\n")[0]
+    if not choice["close"] or (choice["open"], choice["close"]) != (other["open"], other["close"]) or "\n\n" in gap:
+        return False
+    judged = _DISCUSSED.match(after) or re.search(r"\b(?:wrong|incorrect|not)\b", after) or _CONTRASTED.search(gap)
+    return bool(re.search(r"\w", gap.partition("\n")[0]) and after.strip(" .") and not judged)

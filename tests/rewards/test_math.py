@@ -121,7 +121,9 @@ def test_no_answer_scores_nothing(completion):
     assert math_reward(completion, "0") == 0
 
 
-@pytest.mark.parametrize("gold", [None, "", "#### ", float("nan"), True, ["1"], "N/A", "???", "She has 18 eggs."])
+@pytest.mark.parametrize(
+    "gold", [None, "", "#### ", float("nan"), True, ["1", "2"], [], "0,125", "N/A", "???", "She has 18 eggs."]
+)
 def test_an_unreadable_gold_leaves_the_sample_unscored(gold):
     assert math_reward("1", gold) is None
 
@@ -144,7 +146,7 @@ def test_the_verdicts_are_the_same_off_the_main_thread():
 
 
 def test_an_answer_that_hangs_in_big_numbers_is_killed_and_the_next_is_scored():
-    samples = [attempt(r"\boxed{9^{9^{9^{9}}}}"), attempt(r"\boxed{\frac{84}{2}}")]
+    samples = [attempt(r"\boxed{9^{9^{9^{9}}}}", answer=r"\sqrt{2}"), attempt(r"\boxed{\frac{84}{2}}")]
     results = scores({"name": "math", "timeout": 2, "workers": 1}, samples)
     assert [(result.total, result.failures) for result in results] == [
         (0, {"math": "timed out after 2 s (its `timeout`)"}),

@@ -1,0 +1,147 @@
+"""Where the mathematical expressions of a text begin and end. Each is taken whole."""
+
+import re
+from typing import NamedTuple
+
+_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
+_SIGNS = str.maketrans(
+    dict.fromkeys("\u2212\u2013", "-")
+    | dict.fromkeys("\u00a0\u2009\u202f\t", " ")
+    | dict.fromkeys("€£¥₹`\r", "")
+    | {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "\u2044": "/", "±": r"\pm ", "≈": r"\approx "}
+    | {"π": r"\pi ", "∞": r"\infty ", "≠": r"\ne ", "≤": r"\le ", "≥": r"\ge ", "\u222a": r"\cup ", "’": "'"}
+    | {"½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4"}
+)
+_OPERATOR_WORDS = {
+    "plus": "+",
+    "added to": "+",
+    "minus": "-",
+    "times": "*",
+    "multiplied by": "*",
+    "divided by": "/",
+    "to the power of": "^",
+    "mod": r"\bmod",
+    "more than": "+",
+    "less than": "<",
+}
+_FONTS = "text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox|boldsymbol|bf|underline"
+
+
+def _unwrapped(styled: re.Match[str]) -> str:
+    """What a font command holds, set off by spaces except from a dollar sign, which must touch its formula."""
+    left, right = (styled.string[max(at, 0) : at + 1] for at in (styled.start() - 1, styled.end()))
+    return f"{' ' * (left != '$')}{styled[1].strip()}{' ' * (right not in '$.,')}"
+
+
+# Each rewrite is tried only on a text that holds one of its characters, which keeps ordinary prose fast.
+_REWRITES = [
+    (frozenset(characters), re.compile(pattern), replacement)
+    for characters, pattern, replacement in (
+        ("<", r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
+        ("<", r"</?[a-z]{1,10}>|<\|\w{1,30}\|>", " "),
+        ("\\", rf"\\(?:{_FONTS}) ?\{{([^{{}}]*)\}}", _unwrapped),
+        ("\\", rf"\\(?:{_FONTS}|left|right|displaystyle)(?![a-zA-Z])", ""),
+        ("\\{", r",\\! ?|\{,\}", ","),
+        ("\\", r"\\[$!]|\\(?=%)|\\boxed(?= +\d)|\\(?:text)?color\{\w+\}|\\(?:begin|end)\{align\w*\*?\}", ""),
+        ("\\~", r"(?<!\\)\\[,;: ]|\\q?quad\b|~", " "),
+        ("\\°", r"(?:°|\^ ?\\circ|\^\{\\circ\}|\\degree)(?: {0,3}[CF]\b)?", ""),
+        (">\\", r"[-=]>|\\(?:[Rr]ightarrow|implies|therefore)\b", "→"),
+        ("*", r"(?<=[\d)])(?:\*\*| \*\* )(?=\d)", "^"),
+        ("*_", r"\*\*+|__+", ""),
+        ("*_", r"(?<![\w)}])([*_])(\S[^*_\n]{0,40}?)\1(?![\w(])", r"\2"),
+        ("√", r"√ ?(\d+(?:\.\d+)?|\([^()]{1,40}\)|[a-z])", r"\\sqrt{\1}"),
+    )
+]
+_SPOKEN = re.compile(rf" (?<=[\d)}}$] )(?:({'|'.join(_OPERATOR_WORDS)})(?= [-$(\\]*\d)|per ?cent\b)")
+_MARKS = frozenset().union(*(characters for characters, _, _ in _REWRITES))
+
+_UNITS = "[kcm]m|[km]g|m[lL]|lbs?|oz|ft|in|mph|hrs?|mins?|secs?|st|nd|rd|th|[ap]m"
+_TOKEN = re.compile(
+    r"(?P<formula>\$\$[^$]{1,1000}\$\$|\\\[[\s\S]{1,1000}?\\\]|\\\(.{1,1000}?\\\)"
+    r"|\$[^\s$][^$\n]{0,1000}?(?<![\\\s])\$(?!\d)"  # not "$5 and $6"
+    r"|\\begin\{[\s\S]{1,1000}?\\end\{\w+\*?\})"
+    r"|(?P<number>(?:\d+|(?<![\w.])\.\d+)(?:[.,:]\d+)*(?:[eE][-+]?\d+)?)"
+    r"|(?P<operator>[-+*/^_=<>&]|!=|\\(?:times|cdot|div|pm|mp|approx|[lgn]eq?|[lg]t|cup|cap|in|bmod|\\)(?![a-zA-Z]))"
+    r"|(?P<command>\\[a-zA-Z]+|(?:sqrt|sin|cos|tan|cot|log|ln|exp|gcd|lcm|pi)(?![a-zA-Z])|√)"
+    # A unit keeps its exponent, as in cm^2. Other letters that touch a number are its factors, as in 2ab.
+    rf"|(?P<word>(?:(?<=\d)(?:{_UNITS}|[A-Z][a-z]+|[kMG][BW]|[A-Za-z]{{4,}})\b"
+    r"|(?:(?<=\d)[mgshL]|(?<=\d )[mgshlLNJWVKCF])\b(?! ?[-+*=(])"
+    r"|(?!(?<=\d)[a-zA-Z]|(?!by|ax)[abxyz]{2,3}\b)[A-Za-z][A-Za-z']+|[^\W\d_a-zA-Z\u0370-\u03ff]+)"
+    r"(?: (?!sqrt)[a-z]{4,}\b)*(?: ?/ ?[a-z]+\b)*(?: ?\^\{?-?\d\}?)?)"
+    r"|(?P<letter>[^\W\d_])|(?P<open>[(\[{]|\\\{)|(?P<close>[)\]}]|\\\})|(?P<suffix>[%!])|(?P<comma>,)"
+    r"|(?P<other>\\[()\[\]]|[^ $])"
+)
+_NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+_DELIMITERS = re.compile(r"\$|(?<!\\)\\[()\[\]]")
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def plain(text: str) -> str:
+    """The text without its typography, and with one spelling for each sign."""
+    if not text.isascii() or "`" in text or "\r" in text or "\t" in text:
+        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda raised: f"^{{{raised[0].translate(_RAISED)}}}", text).translate(_SIGNS)
+    if marks := _MARKS.intersection(text):
+        for characters, pattern, replacement in _REWRITES:
+            if not marks.isdisjoint(characters):
+                text = pattern.sub(replacement, text)
+    if "  " in text:
+        text = re.sub("  +", " ", text)
+    if "egative " in text or "is minus " in text:
+        text = re.sub(r"\b(?:[Nn]egative|(?<=is )minus) (?=\d)", "-", text)
+    return _SPOKEN.sub(lambda spoken: f" {_OPERATOR_WORDS[spoken[1]]}" if spoken[1] else "%", text)
+
+
+def undelimited(text: str) -> str:
+    """The text on one line, without the signs that open and close a formula."""
+    return " ".join(_DELIMITERS.sub("", text).split())
+
+
+def expressions(text: str) -> list[Span]:
+    """The longest runs of numbers, operators, brackets and formulas in a `plain` text. A word ends a run."""
+    runs: list[list[re.Match[str]]] = [[]]
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        kind, run = token.lastgroup, runs[-1]
+        if kind in ("word", "other") or (kind == "comma" and not depth):
+            if run:
+                runs.append([])
+            depth = 0
+            continue
+        if run and not depth and _apart(run[-1], token):
+            runs.append(run := [])
+        run.append(token)
+        depth = depth + 1 if kind == "open" else max(depth - 1, 0) if kind == "close" else depth
+    return [span for run in runs if run and (span := _trimmed(text, run))]
+
+
+def _apart(left: re.Match[str], right: re.Match[str]) -> bool:
+    """Whether a space parts two tokens, as in "18 (3 x 6)" or "18 a day". Two numbers stay together."""
+    if left.end() == right.start() or "operator" in (left.lastgroup, right.lastgroup) or left.lastgroup == "command":
+        return False
+    if left[0] == "!" or right[0] in "([":
+        return True
+    return right.lastgroup != "command" and any(t.lastgroup == "letter" and t[0] not in "xyz" for t in (left, right))
+
+
+def _trimmed(text: str, run: list[re.Match[str]]) -> Span | None:
+    """The run without the punctuation of the sentence around it. An operator that lacks an operand stays."""
+    if len(run) == 1 and run[0].lastgroup == "number":
+        return Span(*run[0].span(), run[0][0])
+    unclosed = sum([_NESTING.get(token[0], 0) for token in run])
+    first, last = 0, len(run) - 1
+    while first < last and (run[first][0] in "!,)]" or (unclosed > 0 and run[first][0] in "([")):
+        unclosed, first = unclosed - _NESTING.get(run[first][0], 0), first + 1
+    while first < last and (run[last][0] in "!,-([" or (unclosed < 0 and run[last][0] in ")]}")):
+        unclosed, last = unclosed - _NESTING.get(run[last][0], 0), last - 1
+    if first < last and run[last][0] == "/" and text[run[last].end() :][:3].strip().isalpha():  # $18/day
+        last -= 1
+    kinds = {token.lastgroup for token in run[first : last + 1]}
+    if kinds.isdisjoint(("number", "formula", "command")) and not (last - first > 1 and "operator" in kinds):
+        return None
+    start, end = run[first].start(), run[last].end()
+    return Span(start, end, undelimited(text[start:end]))
