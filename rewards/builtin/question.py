@@ -45,7 +45,7 @@ def poses_number(question: str, number: Number) -> bool:
     question = plain(question)
     numerals = [Fraction(numeral.replace(",", "")) for numeral in _NUMERAL.findall(question) if len(numeral) < 100]
     if number.form == "power":
-        return (10, number.operands[-1]) in pairwise(numerals) and set(number.operands) <= set(numerals)
+        return number.operands[-2:] in set(pairwise(numerals)) and set(number.operands) <= set(numerals)
     if number.value.denominator == 1:  # "84/7" for "Share 84 sweets among 7", but "3/4" may well be a result
         return set(number.operands) <= set(numerals)
     written = (read_number(span.text.replace(r"\div", "/").strip("= ")) for span in expressions(question))
