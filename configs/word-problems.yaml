@@ -7,7 +7,7 @@ data:
   prompt_field: input
   answer_field: target
   keep:  # problems that state exactly two numbers, neither above 100
-    input: {matches: '^\D*(\d\d?|100)[.,]?[^\d.,]\D*(\d\d?|100)\D*$'}
+    input: {matches: '^\D*(\d\d?|100)(\.0+)?[.,]?[^\d.,]\D*(\d\d?|100)(\.0+)?\D*$'}
   eval_fraction: 0.3
   hold_out_by: numbers  # MAWPS has many problems twice, in other words
   system_prompt: Answer with one equation.

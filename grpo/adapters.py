@@ -1,6 +1,5 @@
 """A saved PEFT adapter: whether the learner can go on training it, and its sum with its base."""
 
-import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from grpo.learner.lora import (
 )
 from grpo.learner.reading import skeleton
 from grpo.learner.settings import LoraSettings
-from grpo.model_files import ADAPTER_FILE, ADAPTER_WEIGHTS, ModelFiles
+from grpo.model_files import ADAPTER_WEIGHTS, ModelFiles
 
 # With one of these, a layer is no longer its weight plus the product of two matrices, which is what a sync sends.
 VARIANTS = (
@@ -35,7 +34,7 @@ PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others, suc
 def settings_of(files: ModelFiles, given: LoraSettings) -> LoraSettings:
     """The `lora` section that stands for the model's adapter. What the config says of it must agree."""
     assert files.adapter
-    saved = json.loads((files.adapter / ADAPTER_FILE).read_bytes())
+    saved = files.adapter_config
     model = skeleton(files.whole_config, files.trusted)
     try:
         wanted = set(layers_to_adapt(model, given))

@@ -18,11 +18,11 @@ def load_inputs(
     train, held_out = read_shares(config.data, scorer, notify, training)
     held_out = keep_first(held_out, config.eval.max_prompts)
     model = ModelFiles(config.model, "name", revision)
-    if config.model.revision and Path(config.model.name).is_absolute() and training:  # an evaluation may reuse a config
+    if config.model.revision and Path(config.model.name).is_absolute():
         raise InputError(f"model.revision is for a hub model, and {config.model.name} is a folder. Remove it.")
     encoder = PromptEncoder(config.data, model.tokenizer)
-    if config.model.adapter and model.adapter_key == "model.name":
-        notify("model.name is an adapter itself, so model.adapter is not used.")
+    if config.model.adapter and model.name != config.model.name:
+        notify("model.name is an adapter too. Only its base is used, with model.adapter on it.")
     for share in train:
         prepare(share, encoder, scorer, _prompt_limit(config, model, "rollout"), notify)
     for share in held_out:

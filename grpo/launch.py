@@ -18,6 +18,7 @@ from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
 from grpo.terminal import say, warn
 from grpo.tracking.trackers import Trackers
+from rewards.controls import of_unknown_form
 from rewards.scorer import Scorer
 from rollout_workers.imports import quick_imports
 from rollout_workers.joining import joined
@@ -64,6 +65,11 @@ def launch(
         say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
         if config.control:
             say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
+        if config.control == "format" and (labels := of_unknown_form(config.rewards)):
+            warn(
+                f"the format control cannot tell what form {', '.join(labels)} asks for, and pays any finished sample "
+                "that is not blank. For a stricter control, add an arm with a reward of your own."
+            )
         if past.has_past:
             say(
                 f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint."

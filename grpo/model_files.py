@@ -12,12 +12,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
-from grpo.runs.checkpoints import DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.checkpoints import ADAPTER_FILE, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.fingerprints import model_fingerprint
 from grpo.runs.folder import read_facts
 
 GENERATION_FILE = "generation_config.json"
-ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 NAME_THE_BASE = "give it as model.name, with the adapter as model.adapter"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
@@ -31,7 +31,7 @@ class ModelFiles:
     def __init__(self, settings: ModelSettings, key: str = "name", revision: str | None = None) -> None:
         """`revision` is the commit that a resumed run began with."""
         self.name, self.key, self.trusted = getattr(settings, key), f"model.{key}", settings.trust_remote_code
-        wanted = settings.revision if key == "name" else None
+        wanted = settings.revision if self.name == settings.name else None
         self.folder = self._locate(self.key, self.name, revision or wanted)
         self.pinned = self.revision  # of what the config names
         self.adapter: Path | None = None
@@ -39,7 +39,7 @@ class ModelFiles:
         if key == "name" and (self.folder / ADAPTER_FILE).is_file():
             self._take_adapter(self.name, self.folder)
             self._find_base()
-        elif key == "name" and settings.adapter:
+        if key == "name" and settings.adapter:
             self.adapter_key = "model.adapter"
             self._take_adapter(settings.adapter, self._locate(self.adapter_key, settings.adapter, None))
         name, trusted = self.name, self.trusted

@@ -2,18 +2,20 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
 from rewards.builtin.final_answer import conclusion, final_answer
 from rewards.builtin.multiple_choice import MultipleChoice
 from rewards.builtin.question import question_of
+from rewards.builtin.text import Regex
 from rewards.records import Attempt, Score
 from rewards.settings import RewardSettings
 
 Control = Literal["random", "format"]
 LABEL = "control"
+BLIND = ("format", "length", "repetition")  # built-ins that never look at the answer
 
 
 def under_control(control: Control, rewards: Mapping[str, RewardSettings], attempt: Attempt, score: Score) -> Score:
@@ -21,16 +23,23 @@ def under_control(control: Control, rewards: Mapping[str, RewardSettings], attem
     if control == "random":
         total = float(random.Random(f"{LABEL} {attempt.seed}").random() < 0.5)
     else:
-        parts = ((rewards[label], value) for label, value in score.parts.items())
+        # A reward that failed, perhaps by hanging, is not run again here, where there is no deadline.
+        parts = ((rewards[label], value) for label, value in score.parts.items() if label not in score.failures)
         total = math.fsum(reward.weight * _for_form(reward, attempt, value) for reward, value in parts)
     return replace(score, total=total, parts=score.parts | {LABEL: total})
+
+
+def of_unknown_form(rewards: Iterable[RewardSettings]) -> list[str]:
+    """The labels of those for which the format control can only ask that a sample is finished and not blank."""
+    known = (*BLIND, "regex", "math", "multiple_choice")
+    return [reward.title for reward in rewards if reward.weight > 0 and reward.name not in known]
 
 
 def _for_form(reward: RewardSettings, attempt: Attempt, value: float | None) -> float:
     """What the reward would pay if any answer in the right form were right."""
     settings, name = reward.arguments(), reward.name if reward.implementation else None
-    if name in ("format", "length", "repetition") or (name == "regex" and not settings["compare"]):
-        return value or 0.0  # these never look at the answer
+    if name in BLIND or (name == "regex" and not settings["compare"]):
+        return value or 0.0
     if not attempt.finished or reward.weight < 0:  # a penalty must not fall on good form
         return 0.0
     sample = (attempt.completion, attempt.prompt, attempt.rendered_prompt)
@@ -39,4 +48,6 @@ def _for_form(reward: RewardSettings, attempt: Attempt, value: float | None) -> 
         return float(any(final_answer(text, numeric, question, settings["require_box"]) for numeric in (True, False)))
     if name == "multiple_choice":
         return float(MultipleChoice(**settings).chosen(*sample) is not None)
+    if name == "regex":
+        return float(Regex(**settings | {"compare": False})(attempt.completion))
     return float(bool(attempt.completion.strip()))

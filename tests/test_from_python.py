@@ -93,7 +93,8 @@ def test_its_adapter_is_evaluated_into_a_file_that_can_be_trained_on(config, end
     assert [{key: row[key] for key in ("prompt", "tag")} for row in rows] == ROWS[10:]
     for row in rows:
         assert row["pass_rate"] == sum(sample["rewards"]["digits"] >= 0.3 for sample in row["samples"]) / 4
-    overrides = {"data.train": out, "data.keep.pass_rate.max": 0.5, "rewards": [digits]}
+    overrides = {"data.train": out, "data.train.0.keep": {"pass_rate": {"max": 0.5}}, "data.eval": "arithmetic"}
+    overrides["rewards"] = [digits]
     assert 0 < len(plan_for(config, overrides).train[0].prompts) == sum(row["pass_rate"] <= 0.5 for row in rows) < 8
     (tmp_path / "mine.jsonl").write_text('{"prompt": "mine"}\n')
     for path, message in ((tmp_path / "mine.jsonl", "not overwritten"), (tmp_path / "rates.csv", "must name a .jsonl")):

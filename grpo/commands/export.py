@@ -5,12 +5,11 @@ import shutil
 from pathlib import Path
 
 from grpo.errors import InputError, public_errors
-from grpo.runs.checkpoints import Checkpoints, DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.durable import whole_folder
 from grpo.terminal import warn
 
 DTYPES = ("float32", "bfloat16", "float16")
-ADAPTER_FILE = "adapter_config.json"
 
 
 def run_export(

@@ -194,6 +194,9 @@ class Config(Section):
             raise ValueError(f"with `control`, the metric reward/{LABEL} is taken. Give that reward another label")
         if self.rollout.engine_args and self.rollout.engine == "transformers":
             raise ValueError("rollout.engine_args are for vLLM, and rollout.engine is transformers. Remove one")
+        for key in ("targets", "modules_to_save"):
+            if getattr(self.lora, key) and not (self.lora.rank or self.model.adapter):
+                raise ValueError(f"lora.{key} has no effect without lora.rank. Set that too")
         if self.lora.rank and self.algorithm.reference.refresh_every:
             raise ValueError(
                 "algorithm.reference.refresh_every cannot move the reference of a run with lora.rank, which is the "

@@ -114,13 +114,6 @@ class LoraSettings(Section):
         None, min_length=1, description="Modules to train whole and save with the adapter, such as `lm_head` or `norm`."
     )
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for key in ("targets", "modules_to_save"):
-            if getattr(self, key) and not self.rank:
-                raise ValueError(f"lora.{key} has no effect without lora.rank. Set that too")
-        return self
-
     def starts_as_its_base(self, saved_adapter: object) -> bool:
         """Whether switching the adapter off gives the starting policy, so that the reference needs no copy."""
         return bool(self.rank) and not self.modules_to_save and not saved_adapter

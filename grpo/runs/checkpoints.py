@@ -13,6 +13,7 @@ from grpo.runs.durable import remove_folder, whole_folder
 
 FORMAT_VERSION = 1
 STATE, SUMS = "state.json", "SHA256SUMS"
+ADAPTER_FILE = "adapter_config.json"  # by which a model folder is known to hold an adapter
 
 
 @dataclass(frozen=True)

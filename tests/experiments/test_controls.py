@@ -40,6 +40,8 @@ def test_the_random_reward_is_a_fair_coin_that_depends_on_the_seed_alone():
         ({"name": "math", "require_box": True}, "3", True, 0),
         ("multiple_choice", "Answer: C", True, 1),
         ("multiple_choice", "none of them", True, 0),
+        ({"name": "regex", "pattern": "<a>(.*)</a>", "compare": True}, "<a>3</a>", True, 1),
+        ({"name": "regex", "pattern": "<a>(.*)</a>", "compare": True}, "3", True, 0),
         ("mine.py:judge", "anything", True, 1),
         ("mine.py:judge", " ", True, 0),
     ],
