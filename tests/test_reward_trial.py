@@ -136,6 +136,8 @@ def test_reasoning_that_the_chat_template_has_opened_is_closed_before_the_gold()
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
-def test_code_tests_that_an_empty_program_passes_are_named(check):
-    rows = [{"prompt": "Write f.", "answer": "def f(): pass", "tests": "assert 1 + 1 == 2"}]
-    assert check([{"name": "code", "workers": 1}], rows)[1] == ["code can be earned by nothing"]
+def test_code_tests_that_the_question_itself_passes_are_named(check):
+    rows = [
+        {"prompt": "Mend this:\n```python\ndef f(x):\n    return 2\n```", "answer": "x", "tests": "assert f(1) == 2"}
+    ]
+    assert check([{"name": "code", "workers": 1}], rows)[1] == ["code can be earned by the question repeated"]

@@ -56,8 +56,6 @@ class RewardTrial:
             if len(self.rows) >= 2 and time.monotonic() > self.deadline:
                 break
             texts = made_up.completions(prompt.problem, self._rendered(prompt), self.golds, forms)
-            if any(isinstance(reward, Code) for reward in self.rewards):  # which runs no empty program
-                texts[made_up.NOTHING, -1] = forms[0].write("pass")
             self.rows.append(dict(zip(texts, self._score(prompt, list(texts.values())), strict=True)))
             self.examples = self.examples or texts
             if time.monotonic() > self.deadline:
