@@ -36,10 +36,13 @@ def check_out(path: Path, config: Config) -> None:
 
 def write_pass_rates(path: Path, config: Config, groups: Sequence[Group]) -> None:
     mixed = len({group.source for group in groups}) > 1
+    layouts = {group.prompt.problem.layout for group in groups}
+    alike = len({(layout.prompt_field, layout.answer_field) for layout in layouts}) == 1
     secrets = find_secrets(config)
     rows = (
         ({"source": group.source} if mixed else {})
         | group.prompt.problem.columns
+        | ({} if alike else {"prompt": group.prompt.problem.content, "answer": group.prompt.problem.answer})
         | {
             "pass_rate": count_passes(config.eval, group) / len(group.rollouts),
             "samples": [

@@ -35,4 +35,5 @@ def test_links_and_config_keys_exist(page):
     keys = re.findall(rf"[` ]((?:{sections})(?:\.\w+)+)[`=]", text)
     files = (".jsonl", ".json", ".csv", ".parquet", ".py", ".log", ".png")
     keys = [without_positions(key.replace(".N.", ".")) for key in keys if not key.endswith(files)]
-    assert [key for key in keys if key not in all_keys()] == []
+    mappings = ("rollout.engine_args.", "data.keep.", "data.train.keep.", "data.chat_template_kwargs.")
+    assert [key for key in keys if key not in all_keys() and not key.startswith(mappings)] == []

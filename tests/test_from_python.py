@@ -12,7 +12,7 @@ from tests.support.tiny import END, EOS, TOKENS
 
 pytestmark = needs_vllm
 ROWS = [{"prompt": f"write as many digits as you can. this is problem {n}.", "tag": n} for n in range(18)]
-HELD_OUT = {"near": ROWS[10:15], "far": ROWS[15:]}
+HELD_OUT = {"near": ROWS[10:15], "far": [{"question": row["prompt"], "tag": row["tag"]} for row in ROWS[15:]]}
 
 
 def digits(completions, **kwargs):

@@ -12,7 +12,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 from rewards.builtin.expressions import plain, undelimited
 from rewards.builtin.final_answer import MAX_ANSWER_LENGTH, boxed_answer, conclusion, final_answer, sole_value
 from rewards.builtin.numerals import Number, read_number, same_number
-from rewards.builtin.question import compact, poses_formula, poses_number, question_of
+from rewards.builtin.question import compact, poses_formula, poses_number, question_of, quotes_with_words
 
 _TEXT = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{[^{}]*\}")
 _DRESSED = re.compile(
@@ -50,7 +50,7 @@ def math_reward(
         return None
     wanted, question = _gold_number(gold), question_of(prompt)
     given = final_answer(conclusion(completion, prompt, rendered_prompt), wanted is not None, question, require_box)
-    if given is None:
+    if given is None or (quotes_with_words(given, question) and compact(given) != compact(gold)):
         return 0.0
     if wanted is None:
         return float(_is_formula(gold, given, question))

@@ -34,6 +34,13 @@ def quotes(sentence: str, question: str) -> bool:
     return f" {' '.join(pieces)} " in f" {' '.join(_PIECE.findall(plain(question).casefold()))} "
 
 
+def quotes_with_words(answer: str, question: str) -> bool:
+    """Whether an answer is a piece of the question that has words before its formula: "Simplify √242"."""
+    text = plain(answer)
+    first = next(iter(expressions(text)), None) if question and not text.isdecimal() else None
+    return bool(first and re.search(r"[^\W\d_]{2}", text[: first.start]) and quotes(text, question))
+
+
 def poses_formula(question: str, formula: str) -> bool:
     """Whether the formula is one of the question's own, or a side of one of its equations."""
     sides = (side for span in expressions(plain(question)) for side in span.text.split("="))

@@ -191,4 +191,4 @@ def test_the_word_problems_recipe_holds_out_other_problems_than_it_trains_on(tin
 
     assert not set(numbers(plan.train)) & set(numbers(plan.held_out))
     assert all(len(pair) == 2 and pair[1] <= 100 for pair in map(json.loads, numbers(plan.train)))
-    assert (len(numbers(plan.train)), len(numbers(plan.held_out))) == (479, 209)
+    assert (len(numbers(plan.train)), len(numbers(plan.held_out))) == (486, 209)

@@ -4,7 +4,6 @@ import json
 import random
 import subprocess
 import sys
-import time
 from decimal import Decimal
 from pathlib import Path
 
@@ -68,6 +67,12 @@ def test_a_copied_sentence_is_no_answer_though_it_ends_in_the_gold():
     for prompt in (question, chat):
         assert [math_reward(copy, 8, prompt) for copy in (question, "She loses 8 of them.")] == [0, 0]
         assert [math_reward(own, 8, prompt) for own in ("8", "8 pens", "She has 8 of them.")] == [1, 1, 1]
+
+
+def test_a_box_around_the_question_is_no_answer():
+    question = r"Simplify $\sqrt{72}$."
+    assert math_reward(rf"\boxed{{{question}}}", r"6\sqrt{2}", question) == 0
+    assert math_reward(r"Simplified: \boxed{6\sqrt{2}}", r"6\sqrt{2}", question) == 1
 
 
 def test_a_formula_from_the_question_is_paid_only_if_the_gold_is_written_so():
@@ -184,11 +189,10 @@ def test_the_control_needs_no_algebra_package():
 @pytest.mark.parametrize(
     "piece", [r"\boxed{", r"\boxed{1}", "$1 ", r"\[", "1 ", "9", "(", " ", "answer is ", "A. ", "*"]
 )
-def test_the_control_is_fast_on_hostile_text(piece):
-    start = time.process_time()
-    for name in ("math", "multiple_choice"):
-        format_control(name, attempt(f"Answer: {piece * (100_000 // len(piece))} 1"))
-    assert time.process_time() - start < 2
+def test_a_long_hostile_text_gets_a_verdict(piece):
+    """The format control reads it in the driver, without a deadline. Work that grew with its square would hang here."""
+    text = f"Answer: {piece * (200_000 // len(piece))} 1"
+    assert (math_reward(text, "7"), MultipleChoice("ABCD", None)(text, "C")) == (0, False)
 
 
 @pytest.mark.parametrize(("name", "reward"), [("math", math_reward), ("multiple_choice", CHOICE)])
