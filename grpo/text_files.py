@@ -1,63 +1,73 @@
-"""Working out how a text file is encoded."""
+"""From a file's bytes, compressed or not, to its text."""
 
-import codecs
+import contextlib
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import IO
+
+import chardet
+import fsspec
 
 from grpo.errors import InputError
 
-LEGACY = "cp1252"
-_MARKS = {  # UTF-32's first, as one of them begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_ARCHIVES = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\x1f\x8b": "gzip-compressed", b"PAR1": "a Parquet file"}
-# Western text has neither UTF-8's byte sequences nor whole words of letters beyond ASCII.
-_UTF8 = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-_OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{4}")
+Notify = Callable[[str], None]
+
+VALUE_BYTES = 64  # about what a line or a value takes in memory, besides its text
+# What is read unasked, with a head start on chardet's scale: a few accents alone say too little.
+READ = {"utf-8": 0.0, "cp1252": 0.035, "cp1250": 0.02}
+KNOWN = (*READ, "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5")
+_FAR_FROM_ACCENTS = re.compile(rb"(?<=[\0-\x7f]{8})[\0-\x7f]+(?=[\0-\x7f]{8})|\x1a\Z")
+_UTF8 = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe0-\xf4](?![\x9a-\x9e]{2})[\x80-\xbf]{2}")  # not Czech's "éšť"
 
 
-def find_encoding(path: Path, given: str | None, fix: str) -> str:
-    """An encoding in which all of the file can be read. `fix` is the advice for when there is none."""
-    start = next(_chunks(path), b"")
-    for mark, kind in _ARCHIVES.items():
-        if start.startswith(mark):
-            raise InputError(f"{path} is {kind}, whatever its name says. Save it as plain text.")
-    marked = next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None)
-    if not (marked or given) and b"\0" in start[:2]:
-        marked = "utf-16-le" if start[0] else "utf-16-be"
-    encoding = marked or given or "utf-8"
-    line = _first_fault(path, encoding)
-    if line is None:
-        return encoding
-    western = not any(_UTF8.search(chunk) or _OTHER_SCRIPT.search(chunk) for chunk in _chunks(path))
-    if not (marked or given) and western and _first_fault(path, LEGACY) is None:
-        return LEGACY
-    tried = marked or given or "UTF-8, and the file does not look like Windows-1252"
-    raise InputError(f"{path}, line {line}: not {tried}. {fix}")
+def check_unpacked(path: Path, size: int, most: int = 2**63) -> None:
+    if size > (limit := min(max(200 * path.stat().st_size, 2**28), most)):
+        raise InputError(f"{path} unpacks to over its limit of {limit >> 20:,} MiB. If so meant, use plain JSONL.")
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+@contextlib.contextmanager
+def readable(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            while chunk := file.read(2**20):
-                yield chunk
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        yield
+    except InputError:
+        raise
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Remove any huge row, and save it as JSONL.") from None
+    except Exception as error:  # each format and codec has errors of its own
+        raise InputError(f"Cannot read {path}: {error}. Save it as what its name says, and in full.") from error
 
 
-def _first_fault(path: Path, encoding: str) -> int | None:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for chunk in _chunks(path):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-    except UnicodeError:  # UTF-16 was named, and the file has no byte-order mark
-        return line
-    return None
+@contextlib.contextmanager
+def open_text(path: Path, given: str | None, fix: str, notify: Notify) -> Iterator[IO[str]]:
+    """A byte-order mark counts for more than `given`. `fix` is the advice for when the encoding may be another."""
+    opened = partial(fsspec.core.OpenFile, fsspec.filesystem("file"), str(path), compression="infer")
+    with readable(path), opened("rb") as raw:
+        found = chardet.detect_all(sample := _sample(path, raw), True, compat_names=False, include_encodings=KNOWN)
+        guess = max(found, key=lambda one: one["confidence"] + READ.get(one["encoding"] or "", 0))["encoding"]
+        guess = guess if guess in READ and not sample.isascii() and not _UTF8.search(sample) else "utf-8"
+        encoding = marked if (marked := json.detect_encoding(sample)) != "utf-8" else given or guess
+        if encoding.startswith("cp") and not given:
+            notify(f"{path} is not UTF-8, and is read as Windows-{encoding[2:]}. Is that guess wrong? {fix}")
+        try:
+            with opened("rt", encoding=encoding) as file:
+                yield file
+        except UnicodeDecodeError as error:
+            with opened("rt", encoding=encoding, errors="replace") as file:
+                line = next((number for number, text in enumerate(file, start=1) if "\ufffd" in text), 1)
+            raise InputError(f"{path}, line {line}: not {encoding.upper()}. {fix}") from error
+
+
+def _sample(path: Path, file: IO[bytes]) -> bytes:
+    """The parts that tell encodings apart. It goes through the whole file, so a bomb is refused before it is parsed."""
+    sample, size = b"", 0
+    while chunk := file.read(2**20):
+        size += len(chunk) + VALUE_BYTES * (chunk.count(b"\n") or chunk.count(b"\r"))
+        check_unpacked(path, size, most=2**30 if fsspec.utils.infer_compression(str(path)) else 2**63)
+        if not sample or (len(sample) < 2**18 and not chunk.isascii()):
+            sample += _FAR_FROM_ACCENTS.sub(b" ", chunk)
+    if sample.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1")):
+        raise InputError(f"{path} is a spreadsheet, a Parquet file or compressed, whatever its name says. Rename it.")
+    return sample

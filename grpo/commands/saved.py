@@ -46,7 +46,7 @@ def read_saved(config: Config, path: Path, scorer: Scorer, notify: Notify) -> li
     else:
         find = _in_file(table, source, scorer)
     tokens = _Tokens(config, scorer)
-    empty = "" if path.suffix.lower() in (".csv", ".tsv") else None
+    empty = "" if table.delimiter else None
     rows = []
     for number, cells in table.rows:
         rows.append(row := SavedRow(number, f"{path}, {table.unit} {number}"))

@@ -1,11 +1,14 @@
 """From a file, a recipe's name or a mapping, and overrides, to a checked config."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from grpo.config.keys import all_keys, holds_text, section_type
 from grpo.config.paths import anchor_paths
@@ -22,6 +25,7 @@ ConfigOverrides = Iterable[str] | Mapping[str, Any]
 
 # An override of one of these takes the place of the other.
 RIVALS = {"train.steps": "passes", "train.passes": "steps"}
+_QUOTABLE = {"int_type": int, "float_type": float, "bool_type": bool}  # by pydantic's name for the fault
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, and beside it in a checkout.
@@ -109,7 +113,23 @@ def validate(settings: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        raise InputError(explain(error)) from None
+        if (unquoted := _unquoted(settings, error)) is None:
+            raise InputError(explain(error)) from None
+    return validate(unquoted)
+
+
+def _unquoted(settings: Mapping[str, Any], error: ValidationError) -> dict[str, Any] | None:
+    """With "50" as 50 wherever only a number will do, and likewise "true". None if there is no such text."""
+    result, changed = _copy(settings), False
+    for problem in error.errors():
+        if isinstance(text := problem["input"], str) and (kind := _QUOTABLE.get(problem["type"])):
+            if kind is bool and text.lower() not in ("true", "false"):
+                continue
+            with contextlib.suppress(ValidationError, LookupError, TypeError):
+                section = reduce(getitem, problem["loc"][:-1], result)
+                if section[problem["loc"][-1]] == text:
+                    section[problem["loc"][-1]], changed = TypeAdapter(kind).validate_python(text), True
+    return result if changed else None
 
 
 def _find(name: str) -> Path:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES, GYM_PREFIX, is_template_text
+from grpo.data.settings import ARITHMETIC, GYM_PREFIX, file_suffix, is_template_text
 
 
 def anchor_paths(settings: dict[str, Any], base: Path) -> None:
@@ -21,7 +21,7 @@ def anchor_paths(settings: dict[str, Any], base: Path) -> None:
     ]
     for section, key in places:
         name = _text(section, key)
-        explicit = name.startswith((".", "~")) or name.lower().endswith(FILE_SUFFIXES) or "*" in name
+        explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
         generated = name == ARITHMETIC or name.startswith(GYM_PREFIX)
         if name and not generated and (explicit or os.path.exists(base / name)):  # or else a hub id
             section[key] = absolute(name)

@@ -1,5 +1,6 @@
 """YAML as people expect it: `1e-6` is a number, and a repeated key is an error."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import yaml
 
 from grpo.errors import InputError
-from grpo.text_files import find_encoding
+from grpo.text_files import open_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -35,7 +36,9 @@ _Dumper.add_implicit_resolver(*_EXPONENT)
 def read_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Is it the right file?")
-    return parse_yaml(path.read_text(find_encoding(path, None, "Save it as UTF-8.")), str(path))
+    with open_text(path, None, "Save it as UTF-8.", logging.getLogger(__name__).warning) as file:
+        text = file.read()
+    return parse_yaml(text, str(path))
 
 
 def parse_yaml(text: str, where: str) -> Any:

@@ -1,70 +1,50 @@
-"""Reading Parquet files, `save_to_disk` folders and hub data sets. Here each column has one type already."""
+"""Reading Parquet and Arrow files, `save_to_disk` folders and hub data sets. Here each column has one type already."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from grpo.data.tables import Table, make_table
 from grpo.errors import InputError
+from grpo.text_files import VALUE_BYTES, check_unpacked, readable
 
-BATCH_ROWS = 256
-
-
-def _table(name: str, batches: Iterable[Any]) -> Table:
-    return make_table(name, "row", enumerate((row for batch in batches for row in batch.to_pylist()), start=1))
+BATCH_ROWS = 32
 
 
-def read_parquet(path: Path) -> Table:
-    import pyarrow.parquet
+def read_arrow_file(path: Path) -> Table:
+    from pyarrow import OSFile, ipc, parquet
 
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            return _table(str(path), file.iter_batches(BATCH_ROWS))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read {path} as a Parquet file: {error}") from error
+    with readable(path), OSFile(str(path)) as file:
+        if path.suffix.lower() == ".parquet":
+            reader = parquet.ParquetFile(file)
+            parts = (part for group in reader.metadata.to_dict()["row_groups"] for part in group["columns"])
+            check_unpacked(path, sum(p["total_uncompressed_size"] + VALUE_BYTES * p["num_values"] for p in parts))
+            return _table(str(path), _bounded(path, reader.iter_batches(BATCH_ROWS)), reader.schema_arrow)
+        is_stream = file.read(6) != b"ARROW1"
+        reader = ipc.open_stream(str(path)) if is_stream else ipc.open_file(file)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        return _table(str(path), _bounded(path, batches), reader.schema)
 
 
-def is_saved_set(folder: Path) -> bool:
-    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
-
-
-def read_saved_set(folder: Path, split: str, split_key: str) -> Table:
+def read_data_set(name: str, saved: bool, subset: str | None, split: str, split_key: str) -> Table:
     import datasets
 
     try:
-        with _no_progress_bars():
-            saved = datasets.load_from_disk(str(folder))
+        loaded = datasets.load_from_disk(name) if saved else {split: datasets.load_dataset(name, subset, split=split)}
     except Exception as error:
-        raise InputError(f"Cannot read {folder} as a save_to_disk folder: {error}") from error
-    if not isinstance(saved, datasets.DatasetDict):
-        return _table(str(folder), saved.with_format("arrow").iter(BATCH_ROWS))
-    if split not in saved:
-        raise InputError(f"{folder} has no split {split!r}. Set {split_key} to one of: {', '.join(saved)}.")
-    return _table(f"{folder} ({split})", saved[split].with_format("arrow").iter(BATCH_ROWS))
+        raise InputError(f"Cannot load the data set {name}: {error}\nCheck it, data.subset and {split_key}.") from error
+    if isinstance(loaded, dict):
+        if split not in loaded:
+            raise InputError(f"{name} has no split {split!r}. Set {split_key} to one of: {', '.join(loaded)}.")
+        name, loaded = f"{name} ({split})", loaded[split]
+    return _table(name, loaded.with_format("arrow").iter(BATCH_ROWS), loaded.data.schema)
 
 
-def read_hub(name: str, subset: str | None, split: str, split_key: str) -> Table:
-    import datasets
-
-    try:
-        loaded = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:
-        raise InputError(
-            f"Cannot load the data set {name} (subset {subset}, split {split}): {error}\n"
-            f"Check the id, data.subset and {split_key}, or give a file."
-        ) from error
-    return _table(f"{name} ({split})", loaded.with_format("arrow").iter(BATCH_ROWS))
+def _bounded(path: Path, batches: Iterable[Any], size: int = 0) -> Iterator[Any]:
+    for batch in batches:
+        check_unpacked(path, size := size + batch.nbytes + VALUE_BYTES * batch.num_rows * batch.num_columns)
+        yield batch
 
 
-@contextlib.contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    import datasets
-
-    shown = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            datasets.enable_progress_bars()
+def _table(name: str, batches: Iterable[Any], schema: Any) -> Table:
+    return make_table(name, "row", enumerate((row for batch in batches for row in batch.to_pylist()), 1), schema=schema)

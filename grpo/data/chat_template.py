@@ -1,19 +1,24 @@
 """A chat template of the user's own, and the variables that a template is given."""
 
+import contextlib
 import functools
 import json
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
+from grpo.data.messages import parse_cell, without_padding
 from grpo.data.problems import Problem
 from grpo.data.settings import DataSettings, check_template_kwargs, is_template_text
 from grpo.errors import InputError
 from rewards.records import find_column
 
 COLUMN = "chat_template_kwargs"
+PROBE = "31415926"
+_MARKER = re.compile(r"<(?!/?think>)[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def use_own_template(settings: DataSettings, tokenizer: Any) -> None:
@@ -24,7 +29,7 @@ def use_own_template(settings: DataSettings, tokenizer: Any) -> None:
         tokenizer.chat_template = template if is_template_text(template) else Path(template).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"data.chat_template: {error}. Give a UTF-8 file, or the Jinja template itself.") from error
-    question = [{"role": "user", "content": "31415926"}]
+    question = [{"role": "user", "content": PROBE}]
     try:
         rendered = tokenizer.apply_chat_template(question, tokenize=False, **settings.chat_template_kwargs)
     except (TemplateError, TypeError, ValueError) as error:
@@ -34,13 +39,46 @@ def use_own_template(settings: DataSettings, tokenizer: Any) -> None:
 
 
 @functools.cache
-def _column(columns: tuple[str, ...]) -> str:
-    return find_column(COLUMN, columns) or COLUMN
+def _column(name: str, columns: tuple[str, ...]) -> str:
+    return find_column(name, columns) or name
+
+
+def tools_cell(problem: Problem) -> Any:
+    """None if it is empty, or if `data.prompt_template` shows it to the model."""
+    if "{tools}" in (problem.layout.source.prompt_template or "").casefold():
+        return None
+    cell = problem.cells.get(_column("tools", problem.layout.columns))
+    return None if cell != cell or cell in ("", "[]", "null", []) else cell
+
+
+def row_tools(problem: Problem) -> list[dict[str, Any]] | None:
+    """None unless the cell holds definitions. Never an empty list, for which some templates announce tools."""
+    cell = tools_cell(problem)
+    tools = parse_cell(cell) if isinstance(cell, str) else without_padding(cell) if problem.layout.is_arrow else cell
+    tools = [parse_cell(tool) if isinstance(tool, str) else tool for tool in tools] if isinstance(tools, list) else []
+    return tools if tools and all(isinstance(tool, dict) for tool in tools) else None
+
+
+class TurnMarkers:
+    """Tells a text that has been through the tokenizer's chat template from one that only mentions a marker."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
+        chat, rendered = [{"role": "user", "content": PROBE}], ""
+        with contextlib.suppress(TemplateError, TypeError, ValueError):  # the rows will show what it refuses
+            rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
+        self.closing = rendered.partition(PROBE)[2].strip()
+        self.end_of_turn = next(iter(_MARKER.findall(self.closing)), None)
+
+    def are_in(self, text: str) -> bool:
+        if self.end_of_turn is None or self.end_of_turn not in text:
+            return False
+        return bool(_MARKER.match(text.lstrip())) or text.rstrip().endswith(self.closing)
 
 
 def template_variables(problem: Problem) -> dict[str, Any]:
     """The config's, with the row's own on top."""
-    shared, cell = problem.layout.source.chat_template_kwargs, problem.cells.get(_column(problem.layout.columns))
+    shared = problem.layout.source.chat_template_kwargs
+    cell = problem.cells.get(_column(COLUMN, problem.layout.columns))
     if cell is None or cell != cell:  # pandas writes NaN for an empty cell
         return shared
     try:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from grpo.data.conditions import meets
+from grpo.data.messages import is_prompt, read_content
 from grpo.data.settings import Source
 from grpo.data.tables import Table
 from grpo.errors import InputError
@@ -35,7 +36,7 @@ def find_field(table: Table, source: Source, key: str, required: bool, used: boo
     given, role, hint = getattr(source, key), key.removesuffix("_field"), f"Set data.{key} to one of"
     for rank in [[given]] if given else USUAL[key]:
         found = [field for name in rank for field in _fields(table, name)]
-        if len(found) == 1:
+        if len(found) == 1 or (found and used and _agree(table, found)):
             return found[0]
         if found and (used or given):
             names = ", ".join(map(field_name, found))
@@ -46,6 +47,18 @@ def find_field(table: Table, source: Source, key: str, required: bool, used: boo
         wanted = repr(given or role)
         raise InputError(f"{table.name} has no column {wanted}. {hint}: {', '.join(sorted(table.columns))}.")
     return None
+
+
+def _agree(table: Table, fields: Sequence[Field]) -> bool:
+    """Whether they hold the same text in every row, so that it does not matter which is used."""
+
+    def text(cell: Any) -> str:
+        if isinstance(content := read_content(cell), list) and is_prompt(content):
+            is_one_question = [message["role"] for message in content] in (["user"], ["user", "assistant"])
+            return content[0]["content"].strip() if is_one_question else repr(content)
+        return "" if cell is None else str(cell).strip()
+
+    return all(len({text(value_at(cells, field)) for field in fields}) == 1 for _, cells in table.rows)
 
 
 def keep_rows(table: Table, conditions: Mapping[str, Any]) -> Table:

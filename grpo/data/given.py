@@ -34,7 +34,9 @@ def read_given(source: Source, held_out: bool) -> Table:
             f"again as {argument}=, or name a file here."
         )
     name = f"{argument}[{source.label!r}]" if source.label != "data" else argument
-    return make_table(name, "row", _rows(name, source.rows))
+    schema = getattr(getattr(source.rows, "data", None), "schema", None)
+    is_own = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
+    return make_table(name, "row", _rows(name, source.rows), schema=None if is_own else schema)
 
 
 def _rows(name: str, rows: Any) -> Iterator[Row]:
@@ -54,4 +56,6 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
         return {key: _plain(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, where, depth + 1) for item in value]
+    if str(getattr(value, "dtype", "")) in ("float16", "float32"):
+        value = value.astype(str).astype(float)  # or 0.1 would be 0.10000000149
     return _plain(value.tolist(), where, depth + 1) if hasattr(value, "tolist") else value

@@ -83,13 +83,14 @@ def prepare(share: Share, encoder: PromptEncoder, scorer: Scorer, max_tokens: in
     golds = scorer.unreadable(share.problems[0].layout.rewards, [(p.answer, p.cells) for p in share.problems])
     for name in dict.fromkeys(golds.values()):
         fix = "Check data.answer_field." if name == "answer" else "docs/rewards.md says what it must hold."
+        fix = f"{scorer.gold_advice(share.problems[0].layout.rewards)} {fix}".lstrip()
         fault = "a missing or unreadable answer" if name == "answer" else f"a missing or unreadable `{name}`"
         drop([share.problems[i] for i, gold in golds.items() if gold == name], fault, fix)
 
     limit = max_tokens or float("inf")
     usable = [problem for problem in share.problems if problem not in share.dropped]
     plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
-    for note in encoder.unused_variables(usable):
+    for note in encoder.unused_variables(usable) + encoder.unused_tools(plausible):
         notify(note)
     share.prompts = [prompt for prompt in encoder.encode(plausible) if len(prompt.token_ids) <= limit]
     fitting = {prompt.problem for prompt in share.prompts}

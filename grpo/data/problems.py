@@ -1,8 +1,5 @@
 """From a table's rows to problems: a prompt, an answer and the other columns."""
 
-import ast
-import contextlib
-import json
 import re
 import reprlib
 from collections.abc import Callable
@@ -10,16 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.data.columns import Field, field_name, find_field, value_at
+from grpo.data.golds import narrow_type, refuse_unclear_commas, shortest, with_decimal_point
+from grpo.data.messages import Messages, is_prompt, other_part, read_content
 from grpo.data.settings import Source
 from grpo.data.tables import Row, Table
 from grpo.data.template import check_template
 from grpo.errors import InputError
 from rewards.scorer import Scorer
 
-Messages = list[dict[str, Any]]
-
-_WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
-_MISSING_COMMA = re.compile(r"""(?<=["']\})\s+(?=\{'(role|content)')""")  # as numpy prints an array
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -34,6 +29,8 @@ class Layout:
     rewards: tuple[str, ...]
     prompt_field: Field | None
     answer_field: Field | None
+    is_arrow: bool = False
+    narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,16 +61,25 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     scorer.check_columns(labels, table.columns, table.name)
     if source.prompt_template is not None and prompt:
         check_template(source.prompt_template, set(table.columns), prompt[0], answer[0] if answer else "answer")
-    return Layout(table.name, table.unit, table.columns, source, labels, prompt, answer)
+    if answer and source.decimal_comma is None and any(scorer.parts[name].settings.name == "math" for name in labels):
+        refuse_unclear_commas(table, answer[0])
+    narrow = narrow_type(table.schema, answer[0]) if answer else None
+    is_arrow = table.schema is not None
+    return Layout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow)
 
 
 def read_problem(layout: Layout, row: Row) -> Problem:
-    number, cells = row
-    content, answer = _parsed(value_at(cells, layout.prompt_field)), value_at(cells, layout.answer_field)
+    number, cells = row[0], _with_gold_as_meant(layout, row[1])
+    content, answer = read_content(value_at(cells, layout.prompt_field)), value_at(cells, layout.answer_field)
     if _is_conversation(layout.prompt_field) and _has_reply(content):
-        content, answer = content[:-1], answer if layout.answer_field else content[-1]["content"]
+        content, answer = content[:-1], answer if layout.answer_field else content[-1]["content"] or None
     problem = Problem(layout, number, content, answer, cells)
-    if layout.prompt_field and not _is_prompt(content):
+    if layout.prompt_field and not is_prompt(content):
+        if part := other_part(content):
+            raise InputError(
+                f"{problem.origin}: a message has a part of type {part!r} without text, and only text can be "
+                "trained on. Remove the part or the row."
+            )
         found = "empty" if content is None else reprlib.repr(content)
         raise InputError(
             f"{problem.origin}: {field_name(layout.prompt_field)} is {found}. "
@@ -87,7 +93,7 @@ def read_problem(layout: Layout, row: Row) -> Problem:
 def read_problems(table: Table, source: Source, scorer: Scorer, notify: Callable[[str], None]) -> list[Problem]:
     layout = find_layout(table, source, scorer)
     if _is_conversation(layout.prompt_field) and any(
-        _has_reply(_parsed(value_at(c, layout.prompt_field))) for _, c in table.rows
+        _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
     ):
         use = "left out" if layout.answer_field else "taken as the answer"
         notify(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
@@ -106,14 +112,13 @@ def texts(content: str | Messages | None) -> list[str]:
     return [message["content"] for message in content] if isinstance(content, list) else [content or ""]
 
 
-def _parsed(content: Any) -> Any:
-    """In a CSV file, messages are a text: JSON, or Python as pandas writes it."""
-    if isinstance(content, str) and _WRITTEN_MESSAGES.match(content):
-        for parse in (json.loads, lambda text: ast.literal_eval(_MISSING_COMMA.sub(", ", text))):
-            with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-                return parse(content)
-        return [content]  # which is refused
-    return content
+def _with_gold_as_meant(layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
+    """In its column too, as a reward may ask for that by name."""
+    if not layout.answer_field or (column := layout.answer_field[0]) not in cells:
+        return cells
+    if layout.narrow_answers is not None:
+        return cells | {column: shortest(cells[column], layout.narrow_answers)}
+    return cells | {column: with_decimal_point(cells[column])} if layout.source.decimal_comma else cells
 
 
 def _is_conversation(field: Field | None) -> bool:
@@ -122,13 +127,4 @@ def _is_conversation(field: Field | None) -> bool:
 
 
 def _has_reply(content: Any) -> bool:
-    return isinstance(content, list) and len(content) > 1 and _is_prompt(content) and content[-1]["role"] == "assistant"
-
-
-def _is_prompt(content: Any) -> bool:
-    if isinstance(content, list):
-        return bool(content) and all(
-            isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
-            for m in content
-        )
-    return isinstance(content, str) and bool(content.strip())
+    return isinstance(content, list) and len(content) > 1 and is_prompt(content) and content[-1]["role"] == "assistant"

@@ -8,8 +8,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from grpo.data.chat_template import template_variables, use_own_template
-from grpo.data.problems import Messages, Problem
+from grpo.data.chat_template import TurnMarkers, row_tools, template_variables, tools_cell, use_own_template
+from grpo.data.messages import Messages, without_padding
+from grpo.data.problems import Problem
 from grpo.data.settings import DataSettings
 from grpo.data.template import fill_template
 from grpo.errors import InputError
@@ -40,6 +41,7 @@ class PromptEncoder:
         # chat template writes BOS itself, if the model wants one.
         dressed = tokenizer("a", return_special_tokens_mask=True)
         self.opening = [] if self.chat else dressed["input_ids"][: dressed["special_tokens_mask"].index(0)]
+        self._markers = TurnMarkers(tokenizer, settings.chat_template_kwargs) if self.chat else None
 
     def encode(self, problems: Sequence[Problem]) -> Iterator[Prompt]:
         for start in range(0, len(problems), BATCH):
@@ -59,9 +61,25 @@ class PromptEncoder:
         cause = "the chat template has no such variable" if self.chat else "no chat template is in use"
         return [f"{name} in chat_template_kwargs has no effect, as {cause}." for name in sorted(unused)]
 
+    def unused_tools(self, problems: Sequence[Problem]) -> list[str]:
+        """A note, once, if some rows have tools that the model is not shown."""
+        offering = [problem for problem in problems if tools_cell(problem) is not None]
+        if not offering or "tools column" in self._noted:
+            return []
+        first = next((problem for problem in offering if not row_tools(problem)), offering[0])
+        if not (tools := row_tools(first)):
+            cause = "they are not a list of definitions. Write each as a JSON schema"
+        elif not self.chat or self._render_chat(first, tools) == self._render_chat(first, None):
+            cause = "the chat template ignores them" if self.chat else "no chat template is in use"
+            cause += ". Give one that takes `tools` as data.chat_template"
+        else:
+            return []
+        self._noted.add("tools column")
+        return [f"the model is not shown the `tools` of {first.origin} or of rows like it, as {cause}."]
+
     def _render(self, problem: Problem) -> str:
         if self.chat:
-            return self._render_chat(problem)
+            return self._render_chat(problem, row_tools(problem))
         if isinstance(problem.content, str):
             shown = (f"{question}{reply}\n\n" for question, reply in _examples(problem))
             return "".join(shown) + _wrap(problem.content, problem)
@@ -70,12 +88,18 @@ class PromptEncoder:
             "one and leave data.chat unset, or give plain texts."
         )
 
-    def _render_chat(self, problem: Problem) -> str:
+    def _render_chat(self, problem: Problem, tools: list[dict[str, Any]] | None) -> str:
         given = problem.content if isinstance(problem.content, list) else [{"role": "user", "content": problem.content}]
         # Parquet gives every message the keys that any has, and a template may ask only whether a key is there.
         messages: Messages = [{key: value for key, value in m.items() if value is not None} for m in given]
+        messages = without_padding(messages) if problem.layout.is_arrow else messages
         for message in [m for m in messages if m["role"] == "user"][-1:]:
             message["content"] = _wrap(message["content"], problem)
+            if self._markers and self._markers.are_in(message["content"]):
+                raise InputError(
+                    f"{problem.origin}: the prompt has the chat template's {self._markers.end_of_turn} already, and "
+                    "would get the template twice. Set data.chat to false to use texts as they are, or remove it."
+                )
         if (system := problem.layout.source.system_prompt) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         first = int(messages[0]["role"] == "system")
@@ -85,6 +109,9 @@ class PromptEncoder:
             for role, text in zip(("user", "assistant"), example, strict=True)
         ]
         variables, prefilled = template_variables(problem), messages[-1]["role"] == "assistant"
+        if prefilled and messages[-1].get("tool_calls") and not messages[-1]["content"]:
+            raise InputError(f"{problem.origin}: the prompt ends with a tool call. Add its result, or remove it.")
+        variables = variables | {"tools": tools or variables.get("tools") or None}
         try:
             return self.tokenizer.apply_chat_template(
                 messages,

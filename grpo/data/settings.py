@@ -13,7 +13,14 @@ from grpo.section import Section
 ARITHMETIC = "arithmetic"
 GIVEN = "<python rows>"  # the path of a source that was passed to grpo.train
 GYM_PREFIX = "reasoning-gym:"
-FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+FILE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow", ".xlsx")
+_PACKED_SUFFIXES = tuple(text + packed for text in TEXT_SUFFIXES for packed in (".gz", ".zst", ".bz2", ".xz"))
+
+
+def file_suffix(name: str) -> str:
+    """Of a data file, with its compression: `.jsonl.gz`. It is empty for any other."""
+    return next((suffix for suffix in FILE_SUFFIXES + _PACKED_SUFFIXES if name.lower().endswith(suffix)), "")
 
 
 class ArithmeticSettings(Section):
@@ -60,7 +67,7 @@ Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
 TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(check_template_kwargs)]
 Conditions = Annotated[dict[str, JsonValue] | None, AfterValidator(check_conditions)]
 INHERITED = (
-    *("subset", "encoding", "prompt_field", "answer_field"),
+    *("subset", "encoding", "decimal_comma", "prompt_field", "answer_field"),
     *("prompt_template", "system_prompt", "examples", "keep"),
 )
 _OWN = "In place of `data`'s."
@@ -90,6 +97,7 @@ class Source(Section):
     subset: str | None = Field(None, description=_OWN)
     split: str | None = Field(None, description=_OWN)
     encoding: Encoding = Field(None, description=_OWN)
+    decimal_comma: bool | None = Field(None, description=_OWN)
     prompt_field: str | None = Field(None, description=_OWN)
     answer_field: str | None = Field(None, description=_OWN)
     prompt_template: str | None = Field(None, description=_OWN)
@@ -118,7 +126,7 @@ class Source(Section):
         if self.path == GIVEN:
             return self.label or "data"
         path = PurePath(self.path.removeprefix(GYM_PREFIX))
-        name = path.stem if path.suffix.lower() in FILE_SUFFIXES else path.name
+        name = path.name[: len(path.name) - len(file_suffix(path.name))]
         return self.label or name.strip("*?-_.") or path.parent.name
 
 
@@ -146,7 +154,10 @@ class DataSettings(Section):
     subset: str | None = Field(None, description="A hub data set's subset, such as `main`.")
     train_split: str = Field("train", description="The split of `data.train`, where it has several.")
     eval_split: str = Field("test", description="The split of `data.eval`, where it has several.")
-    encoding: Encoding = Field(None, description="Of a text file that is none of UTF-8, UTF-16 and Windows-1252.")
+    encoding: Encoding = Field(None, description="Of a text file. By default, [guessed](data.md#text-files).")
+    decimal_comma: bool | None = Field(
+        None, description="Whether an answer such as `0,125` has [a decimal comma](data.md#numbers-as-answers)."
+    )
     prompt_field: str | None = Field(
         None, description="The column with a text, or a list of chat messages. By default, [found](data.md#columns)."
     )

@@ -21,22 +21,23 @@ class Table:
     unit: str  # what a row's number counts: line or row
     rows: list[Row]
     columns: tuple[str, ...]  # a row may leave some out
+    delimiter: str  # of a CSV file
+    schema: Any  # of Arrow data
 
 
-def make_table(name: str, unit: str, rows: Iterable[Row]) -> Table:
+def make_table(name: str, unit: str, rows: Iterable[Row], delimiter: str = "", schema: Any = None) -> Table:
     """Stops at the first row that breaks a limit."""
     columns: dict[str, str] = {}
     kept = []
     for number, cells in rows:
-        where = f"{name}, {unit} {number}"
-        _check_size(cells, where)
+        _check_row(cells, where := f"{name}, {unit} {number}")
         # One text for each column's name, in place of one in each row.
         kept.append((number, {columns.setdefault(key, key): value for key, value in cells.items()}))
         if len(columns) > MAX_COLUMNS:
             raise InputError(f"{where}: over the limit of {MAX_COLUMNS:,} columns. Nest some under one key.")
     if not kept:
         raise InputError(f"{name} has no rows.")
-    return Table(name, unit, kept, tuple(columns))
+    return Table(name, unit, kept, tuple(columns), delimiter, schema)
 
 
 def bounded_lines(file: IO[str], name: str) -> Iterator[str]:
@@ -55,16 +56,17 @@ def too_deep(where: str) -> InputError:
     return InputError(f"{where}: the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
 
 
-def _check_size(cells: dict[str, Any], where: str) -> None:
-    size = 0
-    level: list[Any] = list(cells.values())
+def _check_row(cells: Any, where: str) -> None:
+    if not isinstance(cells, dict):
+        raise InputError(f'{where}: not an object. Write it as {{"prompt": ...}}.')
+    size, level = 0, [*cells, *cells.values()]
     for _ in range(MAX_DEPTH):
         inner: list[Any] = []
         for value in level:
-            size += len(value) if isinstance(value, str | bytes) else 1
-            if isinstance(value, dict | list):
-                inner += value.values() if isinstance(value, dict) else value
-        if size > MAX_ROW_SIZE:
+            size += len(value) if isinstance(value, (str, bytes)) else 1
+            if isinstance(value, (dict, list)):
+                inner += [*value, *value.values()] if isinstance(value, dict) else value
+        if size + len(inner) > MAX_ROW_SIZE:
             raise too_large(where)
         if not (level := inner):
             return

@@ -36,6 +36,25 @@ def test_an_exponent_is_a_number_in_a_file_and_in_an_override(load):
     assert load(MINIMAL, "train.learning_rate=3e-6").train.learning_rate == 3e-6
 
 
+def test_a_quoted_number_is_a_number_only_where_no_text_will_do(load):
+    quoted = "train: {steps: '010', learning_rate: '3e-6'}\neval: {samples: '4', pass_at: ['2']}"
+    config = load(MINIMAL.replace("math", "math, weight: '2', require_finished: 'true', label: '7'") + quoted)
+    assert (config.train.steps, config.train.learning_rate, config.eval.pass_at) == (10, 3e-6, [2])
+    assert (config.rewards[0].weight, config.rewards[0].require_finished, config.rewards[0].label) == (2, True, "7")
+
+
+@pytest.mark.parametrize("text", ["'1,000'", "'2.5'", "'-1'", "'true'", "'many'"])
+def test_a_quoted_text_that_is_no_fitting_number_is_refused(load, text):
+    with pytest.raises(InputError, match=r"train\.steps: should be"):
+        load(MINIMAL + f"train: {{steps: {text}}}")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.CSV.zst", "a.arrow", "a.xlsx"])
+def test_a_data_file_is_never_taken_for_a_hub_id(load, tmp_path, name):
+    source = load(MINIMAL.replace("train.jsonl", name)).data.train[0]
+    assert (source.path, source.title) == (str(tmp_path / name), "a")
+
+
 def test_overrides_reach_lists_and_leave_text_as_typed(load):
     overrides = ["rewards.0.weight=2", "rewards.1.name=exact_match", "data.prompt_template={prompt}: a=b # c"]
     config = load(MINIMAL, *overrides, "data.answer_field=007", "data.eval=null")

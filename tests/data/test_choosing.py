@@ -1,6 +1,7 @@
 """Which rows are used, in which order and with what around them, and rows that come from Python."""
 
 import json
+import re
 from decimal import Decimal
 
 import datasets
@@ -186,8 +187,8 @@ def test_the_word_problems_recipe_holds_out_other_problems_than_it_trains_on(tin
         plan = make_plan(config, scorer, print, training=True)
 
     def numbers(shares):
-        digits = ("".join(c if c.isdigit() else " " for c in p.problem.content).split() for p in shares[0].prompts)
-        return [json.dumps(sorted(map(int, found))) for found in digits]
+        digits = (re.findall(r"\d+(?:\.\d+)?", p.problem.content) for p in shares[0].prompts)
+        return [json.dumps(sorted(map(float, found))) for found in digits]
 
     assert not set(numbers(plan.train)) & set(numbers(plan.held_out))
     assert all(len(pair) == 2 and pair[1] <= 100 for pair in map(json.loads, numbers(plan.train)))

@@ -1,9 +1,18 @@
 """Files as people save them."""
 
+import gzip
 import json
+import re
+import subprocess
+import sys
+import zipfile
 
 import datasets
+import openpyxl
+import pyarrow
+import pyarrow.parquet
 import pytest
+from backports import zstd
 
 from grpo import InputError
 from grpo.data.settings import DataSettings
@@ -123,6 +132,12 @@ def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path):
         ("a.csv", b"PK\x03\x04", "a spreadsheet"),
         ("a.parquet", "text", "Parquet"),
         ("a.xlsx", "text", "Save it as"),
+        ("a.xls", "text", "Save it as one of"),
+        ("a.arrow", "text", "Cannot read"),
+        ("a.jsonl.gz", JSONL, "Cannot read .* gzipped"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "Cannot read .* in full"),
+        ("a.jsonl.zst", zstd.compress(JSONL.encode())[:-12], "Cannot read .* in full"),
+        ("a.jsonl", gzip.compress(JSONL.encode(), mtime=0), "compressed, whatever its name says"),
         ("a.jsonl", None, "does not exist"),
         ("*.jsonl", None, "no file matches"),
     ],
@@ -182,3 +197,112 @@ def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
     assert cells(tmp_path, held_out=True, subset="main") == ROWS[:1]
     with pytest.raises(InputError, match=r"data\.eval_split"):
         cells(tmp_path, held_out=True, subset="main", eval_split="dev")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "cp1252") for text in ("naïve", "½ + ¼", "What is £5 + £3?", "Perché è così", "São João", "5 m²")),
+        *((text, "cp1250") for text in ("Ile jabłek ma Paweł?", "Zażółć gęślą jaźń", "Kolik je čtyři? Těžší déšť")),
+    ],
+)
+@pytest.mark.parametrize("rows_before", [0, 1200])
+def test_a_western_or_central_european_file_is_read_with_a_note(tmp_path, text, encoding, rows_before):
+    before, notes = ("How many apples are left? " * 40 + "\n") * rows_before, []
+    path = saved(tmp_path, "a.csv", f"prompt\n{before}{text}\n".encode(encoding))
+    assert cells(path, notify=notes.append)[-1] == {"prompt": text}
+    assert [f"Windows-{encoding[2:]}" in note and "data.encoding" in note for note in notes] == [True]
+
+
+@pytest.mark.parametrize("name", ["notes, remarks, hints", "a|b|c|d", "it's"])
+def test_a_header_may_hold_other_delimiters(tmp_path, name):
+    rows = cells(saved(tmp_path, "a.csv", f"{name};prompt;answer\nx;q;1,5"))
+    assert rows == [{name: "x", "prompt": "q", "answer": "1,5"}]
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", zstd.compress)])
+@pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL), ("a.json", json.dumps(ROWS))])
+def test_a_compressed_file_is_read_like_the_plain_one(tmp_path, name, text, suffix, compress):
+    data = text.encode("utf-16")
+    assert cells(saved(tmp_path, f"{name}.{suffix}", compress(data[:20]) + compress(data[20:]))) == ROWS
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_file, pyarrow.ipc.new_stream])
+def test_an_arrow_file_of_either_kind(tmp_path, writer):
+    table = pyarrow.Table.from_pylist(ROWS)
+    with writer(tmp_path / "a.arrow", table.schema) as file:
+        file.write_table(table, max_chunksize=2)
+    assert cells(tmp_path / "a.arrow") == ROWS
+
+
+def test_a_workbook_is_read_like_its_csv_file(tmp_path):
+    book, notes = openpyxl.Workbook(), []
+    rows = [["Term 1"], [], ["prompt", "answer"], *map(dict.values, ROWS), ["a", 12], ["b", 0.1 + 0.2], ["c"]]
+    for row in rows:
+        book.active.append(list(row))
+    book.create_sheet("test").append(["prompt"])
+    book["test"].append(["other"])
+    book.save(tmp_path / "a.xlsx")
+    numbers = [{"prompt": "a", "answer": "12"}, {"prompt": "b", "answer": "0.3"}, {"prompt": "c", "answer": None}]
+    assert cells(tmp_path / "a.xlsx", notify=notes.append) == ROWS + numbers
+    assert ["only the sheet Sheet" in notes[0], "on line 3" in notes[1]] == [True, True]
+    assert cells(tmp_path / "a.xlsx", held_out=True) == [{"prompt": "other"}]
+
+
+@pytest.mark.parametrize(
+    ("read", "left_out"),
+    [
+        (["algebra", "geometry"], []),
+        (["train_extra"], ["algebra", "geometry"]),
+        (["problems"], ["heldout"]),
+        (["data/train-00000-of-00002", "data/train-00001-of-00002"], ["data/test-00000-of-00001"]),
+    ],
+)
+def test_a_folder_reads_every_file_or_names_those_that_it_leaves_out(tmp_path, read, left_out):
+    (tmp_path / "data").mkdir()
+    for name in read + left_out:
+        pyarrow.parquet.write_table(pyarrow.table({"prompt": [name]}), tmp_path / f"{name}.parquet")
+    notes = []
+    assert [row["prompt"] for row in cells(tmp_path, notify=notes.append)] == read
+    assert len(notes) == bool(left_out)
+    assert all(f"{name}.parquet" in notes[0] for name in left_out)
+    assert len(cells(tmp_path / "**" / "*.parquet")) == len(read + left_out)
+    assert len(cells(tmp_path, train_split="train[:1]")) == 1
+
+
+def test_a_json_file_of_many_values_loads_if_no_row_has_too_many(tmp_path):
+    rows = [{"prompt": "," * 10**6}] * 5
+    assert cells(saved(tmp_path, "a.json", json.dumps({"data": rows}))) == rows
+
+
+def write_bomb(path):
+    if path.suffix == ".json":
+        path.write_text('[{"prompt": "q", "a": [' + "[]," * 20_000_000 + "0]}]")
+    elif path.suffix == ".csv":
+        path.write_text("prompt\n" + '"a\n",' * 10_000_000)
+    elif path.suffix == ".gz":
+        path.write_bytes(gzip.compress(b'{"prompt": "q"}\n' * 10**6) * 300)
+    elif path.suffix == ".zst":
+        path.write_bytes(zstd.compress(b"x" * 10**7) * 1000)
+    elif path.suffix == ".parquet":
+        column = pyarrow.DictionaryArray.from_arrays([0] * 10**5, ["x" * 10**5])
+        pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), path, store_schema=False)
+    else:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("xl/worksheets/sheet1.xml", b"<c/>" * 10**7)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.jsonl.gz", "a.csv.zst", "a.parquet", "a.xlsx"])
+def test_an_oversized_file_is_refused_in_little_memory_and_time(tmp_path, name):
+    write_bomb(tmp_path / name)
+    script = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
+from grpo.data.settings import DataSettings
+from grpo.data.sources import read_source
+data = DataSettings(train=sys.argv[1])
+read_source(data.sources(False)[0], data, False, print)
+"""
+    result = subprocess.run([sys.executable, "-c", script, tmp_path / name], capture_output=True, text=True)
+    assert re.search(r"InputError: .* over (its|the) limit", result.stderr), result.stderr
