@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,16 +42,40 @@ def model_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
+class _WithDecimals(str):
+    """A fingerprint that also equals the one without the decimals' values, which an older run folder holds."""
+
+    without: str
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other) or (type(other) is str and other == self.without)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 def _data(shares: Sequence["Share"]) -> str:
     """Of the prompts as tokens, so that another tokenizer or chat template shows too."""
-    digest = hashlib.sha256()
+    digest, decimals = hashlib.sha256(), list[str]()
+
+    def by_type(value: object) -> str:
+        if isinstance(value, Decimal):
+            decimals.append(str(value))
+        return type(value).__name__
+
     for share in shares:
-        describe = _content if share.source.path == GIVEN else lambda value: type(value).__name__
+        describe = _content if share.source.path == GIVEN else by_type
         for prompt in share.prompts:
             row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
             digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
         digest.update(b"\n")
-    return digest.hexdigest()
+    if not decimals:
+        return digest.hexdigest()
+    whole = _WithDecimals(hashlib.sha256(" ".join([digest.hexdigest(), *decimals]).encode()).hexdigest())
+    whole.without = digest.hexdigest()
+    return whole
 
 
 def _content(value: object) -> object:

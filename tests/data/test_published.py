@@ -1,0 +1,192 @@
+"""Messages, tools and golds in the forms that data sets publish."""
+
+import hashlib
+import json
+from decimal import Decimal
+
+import datasets
+import numpy
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from grpo import InputError
+from grpo.data.loading import prepare, read_shares
+from grpo.data.prompts import PromptEncoder
+from grpo.data.settings import GIVEN, DataSettings
+from grpo.runs.changes import changed_facts
+from grpo.runs.fingerprints import _data
+from tests.support.runs import write_jsonl
+from tests.support.scoring import attempt, make_scorer, totals
+from tests.support.tiny import make_tokenizer
+
+ASKED = {"role": "user", "content": "q"}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
+TOOLS = [{"name": "f", "properties": {"x": 1}}, {"name": "g", "properties": {"y": 2}}]
+WITH_TOOLS = (
+    "{% if tools is not none %}({% for t in tools %}{{ t.name }}{{ t.properties | join }}{% endfor %}){% endif %}"
+    "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}:{% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    with make_scorer(["math", "exact_match"]) as scorer:
+        yield scorer
+
+
+@pytest.fixture
+def load(scorer, tmp_path):
+    """From rows, the text of a CSV file or an Arrow table."""
+
+    def load(rows, notify=pytest.fail, reward="math", **settings):
+        if isinstance(rows, str):
+            (path := tmp_path / "a.csv").write_text(rows)
+        elif isinstance(rows, pyarrow.Table):
+            pyarrow.parquet.write_table(rows, path := tmp_path / "a.parquet")
+        else:
+            path = write_jsonl(tmp_path / "a.jsonl", [{"answer": 1} | row for row in rows])
+        data = DataSettings(train={"path": str(path), "rewards": [reward]}, **settings)
+        (share,), _ = read_shares(data, scorer, notify, training=True)
+        prepare(share, PromptEncoder(data, make_tokenizer()), scorer, None, notify)
+        return share
+
+    return load
+
+
+def shown(share):
+    return [make_tokenizer().decode(list(prompt.token_ids)) for prompt in share.prompts]
+
+
+def answers(share):
+    return [prompt.problem.answer for prompt in share.prompts]
+
+
+def test_text_parts_give_the_same_prompt_as_a_text(load):
+    parts = [{"type": "text", "text": "a b", "image": None}, {"type": "text", "text": " c"}]
+    plain, split = ([{"role": "user", "content": content}] for content in ("a b c", parts))
+    share = load([{"prompt": plain}, {"prompt": split}, {"prompt": json.dumps(split)}])
+    assert [problem.content for problem in share.problems] == [plain] * 3
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([{"role": "user", "content": [{"type": "image", "text": "a"}]}], "part of type 'image'"),
+        ([{"role": "user", "content": None}], "It must be a text"),
+        ([ASKED, CALL], "ends with a tool call"),
+        ("<s>user:q<end>assistant:", "data.chat to false"),
+        ("user:q<end>assistant:\n", "data.chat to false"),
+        ([{"role": "user", "content": "<s>user:q<end>"}], "data.chat to false"),
+    ],
+)
+def test_a_prompt_that_would_be_misread_is_refused(load, prompt, message):
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        load([{"prompt": prompt}])
+
+
+def test_a_templated_prompt_is_used_as_it_is_without_chat_and_a_marker_may_be_mentioned(load):
+    assert shown(load([{"prompt": "<s>user:q<end>assistant:"}], chat=False)) == ["<s>user:q<end>assistant:"]
+    assert shown(load([{"prompt": "what is <end>?"}])) == ["<s>user:what is <end>?<end>assistant:"]
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"role": "admin", "id": 3}] as YAML?', '[{"role": "admin"}]', f"{json.dumps([ASKED])} Is it valid?"]
+)
+def test_a_text_that_only_starts_like_messages_is_a_text(load, text):
+    assert load([{"prompt": text}]).problems[0].content == text
+
+
+def test_a_tool_call_needs_no_content(load):
+    rows = [{"prompt": [ASKED, CALL, {"role": "tool", "content": "2"}]}]
+    assert shown(load(rows, chat_template=WITH_TOOLS)) == ["q:f:2:"]
+
+
+def test_tools_reach_the_template_and_none_are_none(load):
+    cells = [TOOLS, json.dumps(TOOLS), list(map(json.dumps, TOOLS)), [], None, "[]"]
+    share = load([{"prompt": "q", "tools": cell} for cell in cells], chat_template=WITH_TOOLS)
+    assert shown(share) == ["(fxgy)q:"] * 3 + ["q:"] * 3
+    padded = pyarrow.Table.from_pylist([{"prompt": "q", "answer": 1, "tools": TOOLS}])
+    assert shown(load(padded, chat_template=WITH_TOOLS)) == ["(fxgy)q:"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings", "cause"),
+    [(TOOLS, {}, "ignores them"), (TOOLS, {"chat": False}, "no chat template"), ("saw", {}, "not a list")],
+)
+def test_tools_that_are_not_shown_get_one_note(load, cell, settings, cause):
+    notes = []
+    load([{"prompt": "q", "tools": cell}] * 2, notes.append, **settings)
+    assert [cause in note for note in notes] == [True]
+
+
+def test_candidate_columns_that_agree_in_every_row_are_not_ambiguous(load):
+    rows = "question,problem,messages,solution,target\n" + f'q,q ,"{[ASKED]}",5,5\n'
+    (problem,) = load(rows).problems
+    assert (problem.content, problem.answer) == ("q", "5")
+    with pytest.raises(InputError, match="one of: question, problem"):
+        load([{"question": "q", "problem": "q"}, {"question": "q", "problem": "r"}])
+
+
+def test_narrow_floats_decimals_and_lists_are_paid(load):
+    columns = [
+        pyarrow.array([0.1, 2.7], pyarrow.float32()),
+        pyarrow.array(numpy.array([0.1, 2.7], numpy.float16)),
+        pyarrow.array([[0.1], [2.7]], pyarrow.list_(pyarrow.float32())),
+        pyarrow.array([Decimal("0.1"), Decimal("2.7")], pyarrow.decimal128(9, 4)),
+    ]
+    golds = [
+        gold for column in columns for gold in answers(load(pyarrow.table({"prompt": ["a", "b"], "answer": column})))
+    ]
+    assert golds == [0.1, 2.7, 0.1, 2.7, [0.1], [2.7], Decimal("0.1"), Decimal("2.7")]
+    samples = [attempt(text, answer=gold) for text, gold in zip(["0.1", "2.7"] * 4, golds, strict=True)]
+    assert totals("math", samples) == [1] * 8
+
+
+def test_only_the_narrow_floats_of_the_answers_column_are_rounded(load):
+    kind = pyarrow.struct({"ground_truth": pyarrow.float32(), "wide": pyarrow.float64()})
+    column = pyarrow.array([{"ground_truth": 0.1, "wide": 2.0**-20}], kind)
+    other = pyarrow.array([0.1], pyarrow.float32())
+    (problem,) = load(pyarrow.table({"prompt": ["a"], "reward_model": column, "other": other})).problems
+    assert (problem.answer, problem.cells["reward_model"]["wide"]) == (0.1, 2.0**-20)
+    assert problem.cells["other"] == float(numpy.float32(0.1))
+
+
+def test_narrow_floats_from_python(scorer):
+    rows = [{"prompt": "q", "answer": numpy.float32(0.1)}]
+    for given in (rows, datasets.Dataset.from_list(rows)):
+        data = DataSettings(train=GIVEN)
+        data.train[0].give(given)
+        assert read_shares(data, scorer, print, training=True)[0][0].problems[0].answer == 0.1
+
+
+def test_decimal_commas_are_never_guessed(load):
+    written = ["7", "0,125", "-12,5 kg", "1 234", "1.234,5", "(1,2)", "1,2,3"]
+    rows = "prompt;answer\n" + "".join(f"q;{answer}\n" for answer in written)
+    with pytest.raises(InputError, match=r"line 3: .*'0,125'.*data\.decimal_comma to true if it is 0\.125"):
+        load(rows)
+    meant = ["7", "0.125", "-12.5 kg", "1234", "1234.5", "(1,2)", "1,2,3"]
+    assert [problem.answer for problem in load(rows, print, decimal_comma=True).problems] == meant
+    assert [problem.answer for problem in load(rows, print, decimal_comma=False).problems] == written
+    assert answers(load(rows, reward="exact_match")) == written
+    assert answers(load('prompt,answer\nq,"1,250"')) == ["1,250"]
+
+
+def test_the_rewards_advice_comes_with_its_unreadable_golds(load, scorer, monkeypatch):
+    monkeypatch.setattr(scorer, "gold_advice", lambda labels: f"Ask {labels[0]}.")
+    with pytest.raises(InputError, match=r"unreadable answer\. Ask math\. Check data\.answer_field"):
+        load([{"prompt": "q", "answer": "N/A"}])
+
+
+def test_decimals_count_in_the_fingerprint_and_an_older_run_still_resumes(load):
+    def changes(saved, share):
+        now = {"fingerprints": {"data.train": _data([share])}}
+        return [change.key for change in changed_facts({"fingerprints": {"data.train": saved}}, now)]
+
+    one, two = (load(pyarrow.table({"prompt": ["q"], "answer": [Decimal(text)]})) for text in ("1.5", "2.5"))
+    saved = json.loads(json.dumps(_data([one])))
+    assert (changes(saved, one), changes(saved, two)) == ([], ["data.train"])
+    row = [list(one.prompts[0].token_ids), "Decimal", {"prompt": "q", "answer": "Decimal"}]
+    older = hashlib.sha256(json.dumps(row).encode() + b"\n").hexdigest()
+    assert changes(older, one) == []
+    assert changes(older, load(pyarrow.table({"prompt": ["r"], "answer": [Decimal("1.5")]}))) == ["data.train"]
