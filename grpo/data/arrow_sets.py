@@ -42,8 +42,11 @@ def read_data_set(name: str, saved: bool, subset: str | None, split: str, split_
 
 def _bounded(path: Path, batches: Iterable[Any], size: int = 0) -> Iterator[Any]:
     for batch in batches:
-        check_unpacked(path, size := size + batch.nbytes + VALUE_BYTES * batch.num_rows * batch.num_columns)
-        yield batch
+        size += VALUE_BYTES * batch.num_rows * batch.num_columns
+        for part in (batch.slice(start, BATCH_ROWS) for start in range(0, batch.num_rows, BATCH_ROWS)):
+            columns = (one.dictionary_decode() if hasattr(one, "dictionary") else one for one in part.columns)
+            check_unpacked(path, size := size + sum(column.nbytes for column in columns))
+            yield part
 
 
 def _table(name: str, batches: Iterable[Any], schema: Any) -> Table:

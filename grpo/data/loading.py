@@ -1,6 +1,8 @@
 """A config's usable prompts: read, checked against the rewards, encoded, and within the length limit."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice, zip_longest
 
@@ -28,6 +30,19 @@ class Share:
     dropped: dict[Problem, str] = field(default_factory=dict)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, and the garbage collector would go through all of them again and again as they grow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_shares(data: DataSettings, scorer: Scorer, notify: Notify, training: bool) -> tuple[list[Share], list[Share]]:
     """For training and for evaluation, as yet without prompts."""
 

@@ -69,8 +69,8 @@ def _in_folder(key: str, folder: Path, source: Source, notify: Notify) -> list[P
     chosen = [file for file in found if file not in apart] or found
     if chosen and (left := [str(file.relative_to(folder)) for file in files if file not in chosen]):
         notify(
-            f"{key} leaves out {len(left)} files of {folder}, as their names or its README do not put them in the "
-            f"split {source.split}: {', '.join(left[:20])}. To choose the files, give a pattern such as *.parquet."
+            f"{key} leaves out the files of {folder} that their names or its README do not put in the "
+            f"split {source.split}: {', '.join(left)}. To choose the files, give a pattern such as *.parquet."
         )
     return chosen
 

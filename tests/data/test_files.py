@@ -275,6 +275,12 @@ def test_a_json_file_of_many_values_loads_if_no_row_has_too_many(tmp_path):
     assert cells(saved(tmp_path, "a.json", json.dumps({"data": rows}))) == rows
 
 
+def test_a_large_dictionary_of_categories_is_no_bomb(tmp_path):
+    column = pyarrow.array([f"{n:01000}" for n in range(4000)]).dictionary_encode()
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), tmp_path / "a.parquet")
+    assert len(cells(tmp_path / "a.parquet")) == 4000
+
+
 def write_bomb(path):
     if path.suffix == ".json":
         path.write_text('[{"prompt": "q", "a": [' + "[]," * 20_000_000 + "0]}]")
@@ -287,12 +293,16 @@ def write_bomb(path):
     elif path.suffix == ".parquet":
         column = pyarrow.DictionaryArray.from_arrays([0] * 10**5, ["x" * 10**5])
         pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), path, store_schema=False)
+    elif path.suffix == ".arrow":
+        table = pyarrow.table({"prompt": pyarrow.DictionaryArray.from_arrays([0] * 10**5, ["x" * 10**5])})
+        with pyarrow.ipc.new_file(path, table.schema) as file:
+            file.write_table(table)
     else:
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("xl/worksheets/sheet1.xml", b"<c/>" * 10**7)
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.jsonl.gz", "a.csv.zst", "a.parquet", "a.xlsx"])
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.jsonl.gz", "a.csv.zst", "a.parquet", "a.arrow", "a.xlsx"])
 def test_an_oversized_file_is_refused_in_little_memory_and_time(tmp_path, name):
     write_bomb(tmp_path / name)
     script = """
