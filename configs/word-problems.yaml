@@ -19,15 +19,15 @@ data:
 rewards:
   - {name: math, require_finished: true}
 rollout:
-  group_size: 8
+  group_size: 4
   max_new_tokens: 14
 algorithm:
-  kl: {term: none}
+  kl: {beta: 0.1}  # without it the model soon stops trying some of the four operations
 learner:
   micro_batch_tokens: 1536  # a step in one pass, so the examples are read once
 train:
   steps: 40
-  prompts_per_step: 8
+  prompts_per_step: 16
   learning_rate: 2e-5
   schedule: linear
 eval:

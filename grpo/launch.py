@@ -20,7 +20,7 @@ from grpo.terminal import say, warn
 from grpo.tracking.trackers import Trackers
 from rewards.controls import of_unknown_form
 from rewards.scorer import Scorer
-from rollout_workers.imports import quick_imports
+from rollout_workers.collector import collector_paused
 from rollout_workers.joining import joined
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def launch(
         joined(config.cluster),
     ):
         display.phase("reading the data", announce=True)
-        with quick_imports():  # the rewards load meanwhile
+        with collector_paused():  # the rewards load meanwhile
             from grpo.nodes import check_shared
             from grpo.plan import make_plan
             from grpo.processes import training_processes
@@ -112,7 +112,7 @@ def _after_step(metrics: dict[str, Any], trackers: Trackers, callbacks: Sequence
 def launch_evaluation(config: Config, out: Path | None) -> dict[str, Any]:
     with Display() as display, Scorer(config.rewards, warn) as scorer, contextlib.ExitStack() as stack:
         display.phase("reading the data", announce=True)
-        with quick_imports():
+        with collector_paused():
             from grpo.adapters import merge_adapter
             from grpo.evaluation import run_evaluation
             from grpo.nodes import check_shared

@@ -51,8 +51,10 @@ class Plan:
         counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
         prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         how = f"{self.engine}, {self.spec.dtype}, {self.spec.device}"
+        left_out = sum(share.left_out for share in self.train + self.held_out)
+        kept = f", after data.keep left out {left_out:,} rows" * bool(left_out)
         adapter = f" and the adapter {self.model.adapter}" * bool(self.model.adapter)
-        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts"
+        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts{kept}"
 
 
 def count_prompts(shares: list[Share]) -> int:

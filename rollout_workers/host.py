@@ -59,7 +59,7 @@ class Host:
         _choose_interfaces()
         self.log_to(log, profile, f"has started on {own_address()}")
         self.target: Any = None
-        gc.disable()  # until the first call, whose arguments bring the large imports: see `quick_imports`
+        gc.disable()  # until the first call, whose arguments bring the large imports: see `collector_paused`
 
     def log_to(self, log: Path, profile: bool, news: str) -> None:
         self.profiled = log if profile else None

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from rollout_workers.imports import quick_imports
+from rollout_workers.collector import collector_paused
 from rollout_workers.records import EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.settings import MAX_TOP_K
 from rollout_workers.transport import Parcel
@@ -85,7 +85,7 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         os.environ.update(ENVIRONMENT)
         os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # it would override the size that the config asks for
-        with quick_imports():
+        with collector_paused():
             from vllm import LLM  # slow, so only a worker imports it
 
             gc.freeze()  # as vLLM will, but only after five collections that each walk all that was imported
@@ -95,7 +95,7 @@ class VllmEngine:
             torch.compiler.set_stance("force_eager")
         # For CUDA's sake vLLM inspects a model that is new to it in a new process, which imports it all again.
         in_place = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
-        with in_place if spec.device == "cpu" else contextlib.nullcontext(), quick_imports():
+        with in_place if spec.device == "cpu" else contextlib.nullcontext(), collector_paused():
             self.llm = LLM(**engine_arguments(spec))
         self.llm.collective_rpc("ignore_absent_head")
         if spec.device == "cpu":

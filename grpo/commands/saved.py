@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo.attempts import attempts_at
 from grpo.config.schema import Config
-from grpo.data.columns import expected_columns
+from grpo.data.columns import expected_columns, value_at
 from grpo.data.loading import read_shares
 from grpo.data.problems import Problem, find_layout, read_problem
 from grpo.data.prompts import Prompt, PromptEncoder
@@ -69,7 +69,13 @@ def _in_file(table: Table, source: Source, scorer: Scorer) -> Finder:
     needed = any("prompt" in signature.needs for signature in signatures)
     layout = find_layout(table, source, scorer, needs_prompt=needed)
     used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
-    return lambda row: read_problem(layout if used or needed else replace(layout, prompt_field=None), row)
+    without = replace(layout, prompt_field=None)
+
+    def find(row: Row) -> Problem:
+        has_prompt = str(value_at(row[1], layout.prompt_field) or "").strip()
+        return read_problem(layout if needed or (used and has_prompt) else without, row)
+
+    return find
 
 
 def _in_mix(table: Table, sources: list[Source], scorer: Scorer) -> Finder:
@@ -93,7 +99,9 @@ def _in_run(config: Config, table: Table, scorer: Scorer, notify: Notify) -> Fin
     """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
     mixed = any(source.rewards for held_out in (False, True) for source in config.data.sources(held_out))
     signatures = scorer.signatures().values()
-    if not mixed and not any(s.wants_all or set(s.wants) - set(FIELDS) for s in signatures):
+    if not mixed and not any(
+        s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures
+    ):
         return _in_file(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), scorer)
     train, held_out = read_shares(config.data, scorer, notify, training=True)
     known = {(s.source.title, p.number, repr(p.content)): p for s in train + held_out for p in s.problems}

@@ -18,6 +18,7 @@ from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.data.given import check_given
 from grpo.data.settings import GIVEN, spell_out_sources
 from grpo.errors import InputError
+from grpo.terminal import warn
 from rewards.builtin_settings import spell_out_reward
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -55,6 +56,11 @@ def load_config(
     if "eval" in given:
         sources["data.eval_fraction"] = None
     changes = dict(dotted(overrides)) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    if "model.name" in changes and isinstance(model := settings.get("model"), dict):
+        for key in ("adapter", "revision"):
+            if model.get(key) and f"model.{key}" not in changes and changes["model.name"] != model.get("name"):
+                warn(f"the config's model.{key} is left out, as model.name is overridden. To keep it, override it too.")
+                del model[key]
     config = validate(overridden(overridden(settings, sources, Path.cwd()), changes, Path.cwd()))
     for key, sets in given.items():
         waiting = [entry for entry in getattr(config.data, key) or [] if entry.path == GIVEN]

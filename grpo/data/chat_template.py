@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import re
 import reprlib
 from pathlib import Path
@@ -82,7 +81,7 @@ def template_variables(problem: Problem) -> dict[str, Any]:
     if cell is None or cell != cell:  # pandas writes NaN for an empty cell
         return shared
     try:
-        own = json.loads(cell) if isinstance(cell, str) else cell  # a text, in a CSV file
+        own = parse_cell(cell) if isinstance(cell, str) else cell  # a text, in a CSV file
         if not isinstance(own, dict):
             raise ValueError('write a mapping, such as {"enable_thinking": false}')
         # Parquet gives every row the keys that any has.

@@ -17,7 +17,7 @@ def check_given(rows: Any, argument: str) -> None:
         fix = f"Choose one of its splits ({', '.join(map(str, rows))}), or for columns use Dataset.from_dict."
     elif hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
         return
-    elif hasattr(rows, "to_dict"):
+    elif hasattr(rows, "iloc"):
         fix = 'For a DataFrame, pass frame.to_dict("records").'
     elif hasattr(rows, "__iter__") and not isinstance(rows, str | bytes):
         fix = "A stream has no length and cannot be resumed, so make a list of its rows."

@@ -1,9 +1,7 @@
 """A config's usable prompts: read, checked against the rewards, encoded, and within the length limit."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice, zip_longest
 
 from grpo.data.columns import keep_rows
@@ -14,6 +12,7 @@ from grpo.data.settings import DataSettings, Source
 from grpo.data.sources import read_source
 from grpo.errors import InputError
 from rewards.scorer import Scorer
+from rollout_workers.collector import collector_paused
 
 Notify = Callable[[str], None]
 
@@ -28,33 +27,24 @@ class Share:
     problems: list[Problem]  # all that were read, and that `keep` has left
     prompts: list[Prompt] = field(default_factory=list)  # those that are used
     dropped: dict[Problem, str] = field(default_factory=dict)
+    left_out: int = 0  # by `keep`
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Rows hold no cycles, and the garbage collector would go through all of them again and again as they grow."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def read_shares(data: DataSettings, scorer: Scorer, notify: Notify, training: bool) -> tuple[list[Share], list[Share]]:
     """For training and for evaluation, as yet without prompts."""
 
     def read(source: Source, held_out: bool) -> Share:
         tables = read_source(source, data, held_out, notify)
+        rows = sum(len(table.rows) for table in tables)
         if source.keep:
             kept = (keep_rows(table, source.keep) for table in tables)
             if not (tables := [table for table in kept if table.rows]):
                 raise InputError(
                     f"data.keep: no row of {source.path} meets {source.keep}. Change it, or set it to null."
                 )
-        return Share(source, [problem for table in tables for problem in read_problems(table, source, scorer, notify)])
+        problems = [problem for table in tables for problem in read_problems(table, source, scorer, notify)]
+        return Share(source, problems, left_out=rows - len(problems))
 
     train = [read(source, False) for source in data.sources(False)] if training or data.eval_fraction else []
     held_out = [read(source, True) for source in data.sources(True)]
@@ -78,7 +68,7 @@ def keep_first(shares: list[Share], count: int | None) -> list[Share]:
     """`count` problems in all, taken from the sources in turn."""
     in_turn = filter(None, chain.from_iterable(zip_longest(*(share.problems for share in shares))))
     kept = set(islice(in_turn, count))
-    cut = (Share(share.source, [problem for problem in share.problems if problem in kept]) for share in shares)
+    cut = (replace(share, problems=[problem for problem in share.problems if problem in kept]) for share in shares)
     return [share for share in cut if share.problems]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpo.data.settings import GIVEN
+from grpo.runs.checkpoints import ADAPTER_FILE
 
 if TYPE_CHECKING:
     from grpo.data.loading import Share
@@ -31,7 +32,9 @@ def fingerprints(plan: "Plan") -> dict[str, str]:
 
 def model_fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
+    for path in filter(
+        Path.exists, (folder / name for name in ("config.json", "generation_config.json", ADAPTER_FILE))
+    ):
         digest.update(json.dumps(json.loads(path.read_bytes()), sort_keys=True).encode())
     for path in sorted(folder.glob("*.safetensors")):
         size = path.stat().st_size

@@ -56,6 +56,7 @@ def answers(shares):
 )
 def test_only_rows_that_meet_every_condition_are_kept_whatever_the_format(planned, tmp_path, keep, expected):
     assert answers(planned(overrides={"data.keep": keep}).train) == expected
+    assert planned(overrides={"data.keep": keep}).summary().endswith(f"left out {6 - len(expected)} rows")
     table = tmp_path / "rows.csv"
     table.write_text("prompt,answer,level,kind\n" + "".join(",".join(map(str, r.values())) + "\n" for r in ROWS))
     assert answers(planned(None, {"data.train": table, "data.keep": keep}).train) == list(map(str, expected))
@@ -85,7 +86,7 @@ def test_worked_examples_are_turns_in_a_chat_and_paragraphs_in_a_text(planned):
 
 def test_template_variables_come_from_the_config_then_the_source_then_the_row(planned, tmp_path):
     (tmp_path / "own.jinja").write_text(THINKING)
-    cells = [None, {"enable_thinking": True, "suffix": None}, '{"suffix": "!"}']
+    cells = [None, {"enable_thinking": True, "suffix": None}, "{'suffix': '!', 'other': None}"]
     rows = [{"prompt": "q", "chat_template_kwargs": cell} for cell in cells]
     overrides = {
         "data.chat_template": tmp_path / "own.jinja",
@@ -118,6 +119,7 @@ def test_a_variable_that_the_template_never_reads_gets_one_note(planned):
         (ROWS, {"model.revision": "v2"}, "model.revision is for a hub model"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), {}, r"one of its splits \(train\)"),
         (iter(ROWS), {}, "make a list"),
+        (datasets.Dataset.from_list(ROWS).to_iterable_dataset(), {}, "make a list"),
         ("train.jsonl", {}, "goes into the config"),
         (["q"], {}, "data, row 1 is 'q'"),
         ([], {}, "data has no rows"),

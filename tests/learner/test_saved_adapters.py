@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import grpo
 from grpo.adapters import settings_of
+from grpo.config.loading import load_config
 from grpo.config.schema import ModelSettings
 from grpo.learner.settings import LoraSettings
 from grpo.model_files import ModelFiles
@@ -116,6 +117,18 @@ def test_an_adapter_that_the_learner_would_get_wrong_is_refused_and_can_be_merge
         settings_of(ModelFiles(ModelSettings(name=str(base), adapter=str(adapter))), LoraSettings(**given))
     merged = load(grpo.export(adapter, tmp_path / "merged"))
     torch.testing.assert_close(merged(TOKENS).logits, load(base, adapter)(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_config_that_is_used_again_has_the_adapter_that_was_asked_for_last(tiny, tmp_path):
+    base = tiny("llama")
+    first, second = (made_by_peft(base, tmp_path / name) for name in ("first", "second"))
+    config = {"data": {"train": "arithmetic"}, "rewards": ["math"]}
+    for model, overrides, expected in (
+        ({"name": first}, {"model.adapter": second}, second),
+        ({"name": base, "adapter": first}, {"model.name": second}, second),
+        ({"name": base, "adapter": first}, {"model.name": tiny("qwen3")}, None),  # as after an export
+    ):
+        assert ModelFiles(load_config(config | {"model": model}, overrides).model).adapter == expected
 
 
 def test_an_adapter_of_another_model_and_a_folder_without_one_are_refused(tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""Importing large libraries sooner."""
+"""Pausing the garbage collector."""
 
 import contextlib
 import gc
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def quick_imports() -> Iterator[None]:
-    """The garbage collector would walk their objects again and again, for a third of the time, and free none."""
+def collector_paused() -> Iterator[None]:
+    """For large imports and for reading rows. It would walk their objects again and again, and free none."""
     was_on = gc.isenabled()
     gc.disable()
     try:
