@@ -36,8 +36,8 @@ def check_out(path: Path, config: Config) -> None:
 
 def write_pass_rates(path: Path, config: Config, groups: Sequence[Group]) -> None:
     mixed = len({group.source for group in groups}) > 1
-    layouts = {group.prompt.problem.layout for group in groups}
-    alike = len({(layout.prompt_field, layout.answer_field) for layout in layouts}) == 1
+    layouts = (group.prompt.problem.layout for group in groups)
+    alike = not mixed or len({(layout.prompt_field, layout.answer_field) for layout in layouts}) == 1
     secrets = find_secrets(config)
     rows = (
         ({"source": group.source} if mixed else {})

@@ -33,7 +33,7 @@ def test_links_and_config_keys_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     sections = "|".join(key for key in all_keys() if "." not in key)
     keys = re.findall(rf"[` ]((?:{sections})(?:\.\w+)+)[`=]", text)
-    files = (".jsonl", ".json", ".csv", ".parquet", ".py", ".log", ".png")
+    files = (".jsonl", ".json", ".csv", ".parquet", ".arrow", ".xlsx", ".gz", ".py", ".log", ".png")
     keys = [without_positions(key.replace(".N.", ".")) for key in keys if not key.endswith(files)]
     mappings = ("rollout.engine_args.", "data.keep.", "data.train.keep.", "data.chat_template_kwargs.")
     assert [key for key in keys if key not in all_keys() and not key.startswith(mappings)] == []
