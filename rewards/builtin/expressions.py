@@ -1,6 +1,7 @@
 """Where the mathematical expressions of a text begin and end. Each is taken whole."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
@@ -10,7 +11,7 @@ _SIGNS = str.maketrans(
     | dict.fromkeys("€£¥₹`\r", "")
     | {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "\u2044": "/", "±": r"\pm ", "≈": r"\approx "}
     | {"π": r"\pi ", "∞": r"\infty ", "≠": r"\ne ", "≤": r"\le ", "≥": r"\ge ", "\u222a": r"\cup ", "’": "'"}
-    | {"½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4"}
+    | {sign: " " + unicodedata.normalize("NFKD", sign).replace("\u2044", "/") for sign in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"}
 )
 _OPERATOR_WORDS = {
     "plus": "+",
@@ -24,7 +25,7 @@ _OPERATOR_WORDS = {
     "more than": "+",
     "less than": "<",
 }
-_FONTS = "text(?:bf|it|rm)?|math(?:bf|rm|it)|mbox|boldsymbol|bf|underline"
+_FONTS = "text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|rm|it|sf|tt)|mbox|boldsymbol|bf|bm|underline"
 
 
 def _unwrapped(styled: re.Match[str]) -> str:
@@ -40,15 +41,18 @@ _REWRITES = [
         ("<", r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
         ("<", r"</?[a-z]{1,10}>|<\|\w{1,30}\|>", " "),
         ("\\", rf"\\(?:{_FONTS}) ?\{{([^{{}}]*)\}}", _unwrapped),
-        ("\\", rf"\\(?:{_FONTS}|left|right|displaystyle)(?![a-zA-Z])", ""),
+        ("\\", rf"\\(?:{_FONTS}|left|right|displaystyle|[lL]arge|LARGE|[hH]uge)(?![a-zA-Z])", ""),
+        ("^", r"(?<=\d)\^(?:\{ ?(st|nd|rd|th) ?\}| (st|nd|rd|th)\b)", r"\1\2"),
         ("\\{", r",\\! ?|\{,\}", ","),
         ("\\", r"\\[$!]|\\(?=%)|\\boxed(?= +\d)|\\(?:text)?color\{\w+\}|\\(?:begin|end)\{align\w*\*?\}", ""),
         ("\\~", r"(?<!\\)\\[,;: ]|\\q?quad\b|~", " "),
         ("\\°", r"(?:°|\^ ?\\circ|\^\{\\circ\}|\\degree)(?: {0,3}[CF]\b)?", ""),
         (">\\", r"[-=]>|\\(?:[Rr]ightarrow|implies|therefore)\b", "→"),
-        ("*", r"(?<=[\d)])(?:\*\*| \*\* )(?=\d)", "^"),
+        ("*", r"(?<=[\d)])(?:\*\*| \*\* )(?=\d)|(?<=\b10)\*\*(?=\(?-\d)", "^"),
         ("*_", r"\*\*+|__+", ""),
         ("*_", r"(?<![\w)}])([*_])(\S[^*_\n]{0,40}?)\1(?![\w(])", r"\2"),
+        ("[(", r"(?:(?<=[(\[]-)|(?<=,)|(?<=, ))inf(?:inity)?(?=,|\))", r"\\infty"),
+        ("U", r"(?<=[)\]]) ?U ?(?=[(\[])", r" \\cup "),
         ("√", r"√ ?(\d+(?:\.\d+)?|\([^()]{1,40}\)|[a-z])", r"\\sqrt{\1}"),
     )
 ]
@@ -62,7 +66,8 @@ _TOKEN = re.compile(
     r"|\\begin\{[\s\S]{1,1000}?\\end\{\w+\*?\})"
     r"|(?P<number>(?:\d+|(?<![\w.])\.\d+)(?:[.,:]\d+)*(?:[eE][-+]?\d+)?)"
     r"|(?P<operator>[-+*/^_=<>&]|!=|\\(?:times|cdot|div|pm|mp|approx|[lgn]eq?|[lg]t|cup|cap|in|bmod|\\)(?![a-zA-Z]))"
-    r"|(?P<command>\\[a-zA-Z]+|(?:sqrt|sin|cos|tan|cot|log|ln|exp|gcd|lcm|pi)(?![a-zA-Z])|√)"
+    r"|(?P<command>\\[a-zA-Z]+|(?:sqrt|cbrt|(?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp|gcd|lcm|pi)(?![a-zA-Z])"
+    r"|[√∛∜])"
     # A unit keeps its exponent, as in cm^2. Other letters that touch a number are its factors, as in 2ab.
     rf"|(?P<word>(?:(?<=\d)(?:{_UNITS}|[A-Z][a-z]+|[kMG][BW]|[A-Za-z]{{4,}})\b"
     r"|(?:(?<=\d)[mgshL]|(?<=\d )[mgshlLNJWVKCF])\b(?! ?[-+*=(])"
@@ -93,6 +98,8 @@ def plain(text: str) -> str:
         text = re.sub("  +", " ", text)
     if "egative " in text or "is minus " in text:
         text = re.sub(r"\b(?:[Nn]egative|(?<=is )minus) (?=\d)", "-", text)
+    if " over " in text:  # "3 over 4" is a fraction, and "$30 over 4 days" is not
+        text = re.sub(r"(?<=\d) over (?=\d+(?:[.,]?$|[.,]\s|\n))", "/", text)
     return _SPOKEN.sub(lambda spoken: f" {_OPERATOR_WORDS[spoken[1]]}" if spoken[1] else "%", text)
 
 
@@ -125,7 +132,9 @@ def _apart(left: re.Match[str], right: re.Match[str]) -> bool:
         return False
     if left[0] == "!" or right[0] in "([":
         return True
-    return right.lastgroup != "command" and any(t.lastgroup == "letter" and t[0] not in "xyz" for t in (left, right))
+    if left.lastgroup == "number" and right.string.startswith("e^", right.start()):
+        return False
+    return right.lastgroup != "command" and any(t.lastgroup == "letter" and t[0] not in "xXyz" for t in (left, right))
 
 
 def _trimmed(text: str, run: list[re.Match[str]]) -> Span | None:

@@ -14,7 +14,9 @@ _WINDOW = 2 * MAX_ANSWER_LENGTH  # how much text is read around an answer, which
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"####|\banswer(?:\s+is\b[\s*]*:?|[\s*]*[:=])", re.IGNORECASE)
-_OPENING = re.compile(r"(?:[^\w]|about|approximately|exactly|equal to|therefore|[A-E](?=\)))*", re.IGNORECASE)
+_OPENING = re.compile(
+    r"(?:[^\w]|about|approximately|exactly|equal to|therefore|thus|indeed|simply|[A-E](?=\)))*", re.IGNORECASE
+)
 _SENTENCE_END = re.compile(r"\n|[.!?](?=\s|$)")
 _STEP = re.compile(r"\d{1,2}[.):] +[A-Za-z].*\n\D*\d")  # a numbered step or heading: "2. Add them up"
 _WORD = re.compile(r"(?<![\\{A-Za-z])(?!sqrt|pi\b)[A-Za-z]{2,}(?![A-Za-z]*\})")
@@ -26,26 +28,39 @@ _FORMULA_GOES_ON = re.compile(r"!|-$| [b-zA-Z]\b(?<![mgshlLNJWVKCFA])(?!\.)")
 _PAGES = re.compile(r"(?<=pages )\d+-(?=\d)")  # this hyphen is neither a sign nor a subtraction
 
 _COUNTS = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif)ty"
-_PARTS = "half|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s?(?![ -]grade)"
+_PARTS = (
+    "half|halves|(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+(?:teen|tie)"
+    rf"|{'|'.join(MAGNITUDES)})th)s?(?![ -]grade)"
+)
+_MULTIPLES = "|".join(["dozen", *MAGNITUDES])
+_DENIAL = r"(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor)(?: (?:be|equals?|to|exactly|just|even|really|think|it|is))*"
+_REJECTION = r"is(?: not|n't) (?:the answer|correct|right|it)|is (?:wrong|incorrect)"
+_DENIED_BEFORE = re.compile(rf"{_DENIAL}[ $*\\(]*$", re.IGNORECASE)
+_DENIED_AFTER = re.compile(rf"[ $*\\)]*(?:{_REJECTION})\b", re.IGNORECASE)
 _MAGNITUDE = re.compile(rf" (?:{'|'.join(MAGNITUDES)})\b")
 # Words that deny the value beside them, or make another value of it. Any other word is a unit or prose.
 _CHANGED_BEFORE = re.compile(
-    r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor)(?: (?:be|equals?|to|exactly|just|even|really|think|it|is))*"
-    r"|\b(?:more|less|fewer|greater|larger|smaller|other|rather) than|\b(?:anything but|instead of|twice|minus|plus)"
-    rf"|(?:%|\b(?:root|square|cube|factorial|reciprocal|{_PARTS})) of|\b(?:divided|multiplied) by"
-    r"|(?:^ ?|answer is )at (?:least|most))[ :$]*$",
+    rf"(?:{_DENIAL}|\b(?:more|less|fewer|greater|larger|smaller|other|rather) than"
+    r"|\b(?:anything (?:but|except)|instead of|twice|minus|plus|(?:divided|multiplied) by)"
+    rf"|(?:%|\b(?:root|square|cube|factorial|reciprocal|log(?:arithm)?(?: base \d+)?|{_PARTS})) of"
+    # These are also ordinary prose, so they count only where they open the answer.
+    r"|(?:^ ?|answer is )(?:at (?:least|most)|(?:over|under|above|below|double|triple|half|(?:\w+ )?root)(?! ?:)))"
+    r"[ :$]*$",
     re.IGNORECASE,
 )
 _CHANGED_AFTER = re.compile(
-    rf"[ $]*(?:(?:{_PARTS}|squared|cubed|factorial|doubled|halved|dozen|{'|'.join(MAGNITUDES)}|millions|billions"
+    rf"[ $]*(?:(?:{_PARTS}|squared|cubed|factorial|doubled|halved|(?:{_MULTIPLES})s?|{_REJECTION}"
     rf"|plus|minus|to the \w+ power|to the power|(?:times|over|(?:divided|multiplied) by) (?:{_COUNTS}|itself)"
-    rf"|is(?: not|n't) (?:the answer|correct|right|it)|is (?:wrong|incorrect))\b"
+    rf"|raised to|to the (?:{_PARTS})(?! \w)|point (?:{_COUNTS})|root \d+)\b"
     rf"|(?:[a-z]+ )?[ ,(]*(?:and (?:a|{_COUNTS})[ -](?:{_PARTS}|quarters?)|or (?:more|less|fewer|not|{_COUNTS}))\b)",
     re.IGNORECASE,
 )
 # What stands between the candidates of a hedge, and between the items of a list.
-_HEDGE = re.compile(r"[ $]*(?:[a-z]+)?[\s,.(]*(?:\b(?:or|maybe|perhaps|possibly)\b[\s,$]*)+", re.IGNORECASE)
+HEDGE_WORDS = r"or(?: else| even)?|maybe|perhaps|possibly|alternatively|(?:but )?it (?:could|might|may) (?:also )?be"
+_HEDGE = re.compile(rf"[ $]*(?:[a-z]+)?[\s,.(]*(?:\b(?:{HEDGE_WORDS})\b[\s,$]*)+", re.IGNORECASE)
+_CONTRAST = re.compile(r"(?: [a-z]+)?(?:(?:, | \(|,? and )not|,? (?:rather than|instead of)) \$?")
 _LIST = re.compile(r"[ $]*(?:[,;|]|,? *and)[ $]*", re.IGNORECASE)
+_COUNTED_IN = re.compile(rf"(?:many|in) (dozen|(?:{'|'.join(MAGNITUDES)})s)")
 _CLAUSE = re.compile(r" +(?:[a-z]+ +)?(?:remains?|are|is|were|was|left)\b")
 
 
@@ -74,7 +89,11 @@ def boxes(text: str) -> list[Span]:
 def boxed_answer(text: str, found: list[Span] | None = None) -> str | None:
     """What the last box holds, with any boxes that are listed directly before it. None if it is denied."""
     found = boxes(text) if found is None else found
-    if not found or re.search(r"(?:\bnot|n't(?: be)?)[ $*\\(]*$", text[max(found[-1].start - 20, 0) : found[-1].start]):
+    if not found:
+        return None
+    if _DENIED_BEFORE.search(text, max(found[-1].start - 40, 0), found[-1].start):
+        return None
+    if _DENIED_AFTER.match(text, found[-1].end):
         return None
     while len(found) > 1 and found[-1].text == text[found[-2].start : found[-2].end] and found[-2].end < found[-1].end:
         found = found[:-1]  # a box around a box
@@ -95,8 +114,8 @@ def final_answer(text: str, numeric: bool, question: str = "", require_box: bool
 
     `numeric` says that the gold is a number, so that a word or a formula without digits is passed over.
     """
-    if "dozen" in text and re.search("(?:many|in) dozen", question):  # then it is the unit, not a factor
-        text = re.sub(" ?dozens?", "", text)
+    if asked := _COUNTED_IN.search(question):  # then it is the unit, not a factor
+        text = re.sub(rf" ?{asked[1]}s?\b", "", text)
     found = boxes(text)
     given = boxed_answer(text, found) if found or require_box else _unboxed(plain(text), numeric, question)
     return given if given and len(given) <= MAX_ANSWER_LENGTH else None
@@ -162,7 +181,7 @@ def _last(text: str, numeric: bool, question: str) -> str | None:
     if "pages" in text:
         text = _PAGES.sub("", text)
     found = [span for span in expressions(text) if not numeric or _DIGIT.search(span.text)]
-    if len(found) > 1 and re.fullmatch(r"(?: [a-z]+)?(?:, | \(|,? and )not \$?", text[found[-2].end : found[-1].start]):
+    if len(found) > 1 and _CONTRAST.fullmatch(text, found[-2].end, found[-1].start):
         found.pop()  # "18, not 20"
     if not found:
         return None

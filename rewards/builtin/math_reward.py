@@ -23,6 +23,10 @@ _COMMA = re.compile(r"(?<!\\), (?![a-z]{2})")
 _EQUALS = re.compile(r"(=|\\approx)")
 _NO_EQUATION = re.compile(r"[<>]|!=|\\(?:[lgn]eq?|pm)\b|\b(?:or|not)\b|=.*(?:;|,\D|\band\b).*=")
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^_\\])\d+ \d+(?![\d/])")
+# Symbols are units where LaTeX sets them upright. In italics they may be variables.
+_UPRIGHT = re.compile(r"\\(?:text|mathrm|rm|mbox|Omega|mu)")
+_SYMBOL = r"(?:\\mu ?|[pnmckMG] ?)?(?:mol|rad|min|Hz|Pa|Wb|eV|\\Omega|[mgshAKNJWCVFSTHL])(?: ?\^ ?\{?-?\d\}?)?"
+_UNIT = re.compile(rf"(?<=[\d}}])[ {{]*(?:{_SYMBOL}(?:[ /(){{}}]|\\cdot){{0,6}}){{1,5}}$")
 
 # math-verify's own time-outs are off, which it warns of. They are signals, which reach no big-number arithmetic,
 # and they would score a sample 0 without a word. The deadline of the reward's process holds instead.
@@ -92,6 +96,8 @@ def _gold_number(gold: str) -> Number | None:
 
 def _is_number(wanted: Number, given: str, question: str) -> bool:
     """A gold that is a number asks for a number: "5 + 7" is not 12, and 2^10 is not 1024."""
+    if _UPRIGHT.search(given):
+        given = _UNIT.sub("", undelimited(plain(given)), count=1)
     for value in _results(given):
         if number := read_number(value):
             copied = number.operands and number.operands != wanted.operands and poses_number(question, number)
@@ -150,7 +156,8 @@ def _parse(text: str) -> list[Any]:
     """[expression, its text], [text] where it is no expression, or nothing."""
     if (number := read_number(undelimited(plain(text)))) and not number.percent:
         return [_expression(number)]
-    latex = re.sub(r"√(\d+)", r"\\sqrt{\1}", " ".join(text.strip("$").split())).replace("π", r"\pi")
+    latex = re.sub(r"√(\d+)|(?<![\\a-z])sqrt ?\(([^()]+)\)", r"\\sqrt{\1\2}", " ".join(text.strip("$").split()))
+    latex = re.sub(r"π|(?<![\\a-zA-Z])pi\b", r"\\pi ", latex)
     return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
 
 

@@ -4,13 +4,18 @@ import re
 from typing import Any
 
 from rewards.builtin.expressions import plain
-from rewards.builtin.final_answer import MAX_ANSWER_LENGTH, boxed_answer, boxes, conclusion
+from rewards.builtin.final_answer import HEDGE_WORDS, MAX_ANSWER_LENGTH, boxed_answer, boxes, conclusion
 
 _MARKERS = [  # in order of weight
-    re.compile(rf"{words}(?:\s+is\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
+    re.compile(rf"{words}(?:\s+(?:is|(?:would|should|must|will) be)\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
     for words, more in ((r"\banswer", "|####"), (r"\b(?:correct|right|best) (?:option|choice)", ""))
 ]
-_DRESS = re.compile(r"\\[()\[\]]|[*${}]")
+_DISOWNED = re.compile(r"(?:\b(?:wrong|incorrect)|(?:\bnot|n't) (?:think|believe)(?: that)? the(?: \w+)?) $", re.I)
+_DRESS = re.compile(r"""\\[()\[\]]|[*${}"“”]|(?<!\w)['\u2018](?=[A-Z]')|(?<=['\u2018][A-Z])'""")
+_FORMULA = re.compile(r"[A-Z] ?(?:/ ?\w|- ?[a-zA-Z]\b(?! [a-z]))")
+_SMALL_LABEL = re.compile(r"\([a-z]\)")
+_MORE_LETTERS = re.compile(r"(?:(?:,|,? and|,? or) \(?[A-Z]\b\)?)*")
+_RULED_OUT = re.compile(r"(?:\bnot|n't|\bcannot)(?: be)? (?:\(?[A-Z]\)?,? )+or $")
 _VERB = r"(?:is|are|was|has|does|did|can|could|would|will|may|might|must|should|seems|looks|fails)\b"
 # A letter that a sentence is about is chosen only if the sentence says so.
 _DISCUSSED = re.compile(
@@ -18,7 +23,7 @@ _DISCUSSED = re.compile(
 )
 _DENIED = re.compile(r"[ .:,(-]*(?:wrong|incorrect)\b(?! [a-z])", re.IGNORECASE)
 _JOINED = re.compile(r"(?:[\W_]|\band\b)*")
-_HEDGED = re.compile(r"(?:[^\n]{0,80}|\s*)\b(?:or|maybe|possibly|perhaps|also) +", re.IGNORECASE)
+_HEDGED = re.compile(rf"(?:[^\n]{{0,80}}|\s*)\b(?:{HEDGE_WORDS}|also),? +", re.IGNORECASE)
 _CONTRASTED = re.compile(r"\b(?:not|than|but|unlike|while|whereas|because|since|as|options?|choices?) +$", re.I)
 
 
@@ -36,7 +41,7 @@ class MultipleChoice:
             rf"(?i:option |choice )?(?P<open>[(\[] ?)?(?<![\w'])(?P<letter>[{letters}])"
             r"(?![\w'^]|\(\w| ?(?:[=+<>]|\\(?:cdot|times|approx|propto)))"  # a word, or a formula's variable
             # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a rival.
-            r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
+            r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is|which)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
         )
         self.option_line = re.compile(rf"^ *\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
 
@@ -67,17 +72,22 @@ class MultipleChoice:
         A box that holds a value or a formula belongs to the working, and is passed over.
         """
         text = conclusion(completion, prompt, rendered_prompt)
-        if lettered := [box for box in boxes(text) if self._opening(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
+        if lettered := [box for box in boxes(text) if self._holds_letter(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
             rival = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
             return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {rival[0] if rival else ''}"))
         text = _bare(text)
         for marker in (found for kind in _MARKERS for found in list(kind.finditer(text))[:-20:-1]):
-            if self._opening(rest := text[marker.end() :].strip()):
+            if _DISOWNED.search(text, max(marker.start() - 40, 0), marker.start()):
+                continue
+            if self._opening(rest := _with_capital_labels(text[marker.end() :].strip())):
                 return self._sole(rest)
         if len(set(self.option_line.findall(text))) > 1:  # it lists the options
             return None
         last = text.rpartition("\n")[2].strip()
         return self._sole(last if _is_one_letter(last) else text)
+
+    def _holds_letter(self, box: str) -> bool:
+        return bool(self._opening(box)) and not _FORMULA.match(box)
 
     def _opening(self, text: str) -> re.Match[str] | None:
         """The choice that the text opens with."""
@@ -104,6 +114,11 @@ def _bare(text: str) -> str:
     return _DRESS.sub("", plain(text)).strip()
 
 
+def _with_capital_labels(text: str) -> str:
+    """Small letters in brackets are labels only where the answer opens with one, as "(i)" may be an option's text."""
+    return _SMALL_LABEL.sub(lambda label: label[0].upper(), text) if _SMALL_LABEL.match(text) else text
+
+
 def _is_one_letter(text: str) -> bool:
     return len(text.strip(" \n.()")) == 1
 
@@ -111,10 +126,13 @@ def _is_one_letter(text: str) -> bool:
 def _is_offered(text: str, choice: re.Match[str], other: re.Match[str]) -> bool:
     """Whether `other` is a second candidate: "B | C" and "B or C", but not "B. C is too large"."""
     gap, after = text[choice.end() : other.start()], text[other.end() :].partition("\n")[0]
+    opens_sentence = re.fullmatch(r"[.\n]\s*", (choice["close"] or "").strip(" )]") + gap)
+    if opens_sentence and _DISCUSSED.match(_MORE_LETTERS.sub("", after, count=1)):  # "C. A, B and D are wrong"
+        return False
     if _DISCUSSED.match(after) or _DENIED.match(after) or re.match(r",? (?:and |or )?I[IV]\b", after):
         return False
     if _HEDGED.fullmatch(gap):
-        return True
+        return not _RULED_OUT.search(gap)
     if not _JOINED.fullmatch(gap):
         return False
     if "\n" in gap:
