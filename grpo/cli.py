@@ -23,6 +23,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# An unknown flag goes on to the config's loader, which knows what to write for one of TRL's.
+FLAGS_AS_OVERRIDES = {"ignore_unknown_options": True}
+
 ConfigArgument = Annotated[
     str,
     typer.Argument(metavar="CONFIG", help=f"A YAML file, or a shipped recipe: {', '.join(recipe_names())}."),
@@ -65,7 +68,7 @@ def _json_lines(rows: Iterable[Any]) -> Iterable[str]:
         yield json.dumps(json.loads(line, parse_constant=lambda _: None)) if has_constant else line
 
 
-@app.command()
+@app.command(context_settings=FLAGS_AS_OVERRIDES)
 def train(
     config: ConfigArgument,
     overrides: Overrides = None,
@@ -88,7 +91,7 @@ def train(
     _print_result(work)
 
 
-@app.command("eval")
+@app.command("eval", context_settings=FLAGS_AS_OVERRIDES)
 def evaluate(
     config: ConfigArgument,
     overrides: Overrides = None,
@@ -100,7 +103,7 @@ def evaluate(
     _print_result(lambda: grpo.evaluate(config, overrides or [], out=out))
 
 
-@app.command()
+@app.command(context_settings=FLAGS_AS_OVERRIDES)
 def check(
     config: ConfigArgument,
     overrides: Overrides = None,

@@ -10,6 +10,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from grpo.metric_names import split_key
 from grpo.terminal import console, say, speaker
 
 Metrics = Mapping[str, float | None]
@@ -112,8 +113,9 @@ def _sources(metrics: Metrics) -> dict[str, dict[str, float | None]]:
     """Each source's figures, under the names of the pooled ones."""
     sources: dict[str, dict[str, float | None]] = {}
     for key, value in metrics.items():
-        if found := re.fullmatch(r"source/([^/]+)/(.+)", key):
-            sources.setdefault(found[1], {})["reward/mean" if found[2] == "reward" else found[2]] = value
+        source, pooled_key = split_key(key)
+        if source is not None:
+            sources.setdefault(source, {})[pooled_key] = value
     return sources
 
 

@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 
 from grpo.attempts import attempts_at
 from grpo.data.prompts import Prompt
+from grpo.metric_names import key_in
 from grpo.plan import Plan
 from grpo.seeds import derive_seed
 from rewards.controls import Control, under_control
@@ -67,9 +68,9 @@ def score(
 
 
 def each_source(groups: Sequence[Group], measure: Callable[[list[Group]], Metrics]) -> Metrics:
-    """The figures of each source's groups, as `source/SOURCE/KEY`. Its `reward/mean` is `source/SOURCE/reward`."""
+    """The figures of each source's groups."""
     return {
-        f"source/{source}/{'reward' if key == 'reward/mean' else key}": value
+        key_in(source, key): value
         for source in dict.fromkeys(group.source for group in groups)
         for key, value in measure([group for group in groups if group.source == source]).items()
     }

@@ -1,10 +1,6 @@
 # Is it the answers that the word-problems recipe learns from? Give the problems as data.train=FILE.
 base: word-problems
-overrides:
-  # These only leave out measurements of the KL, which would double the time.
-  eval.drift: false
-  algorithm.kl.measure: auto
-  eval.every: 0
+overrides: {eval.every: 0}  # only before and after
 arms:
   true-reward: {}
 controls: [random, format]

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from grpo.config.keys import all_keys, holds_text, section_type
 from grpo.config.paths import anchor_paths
-from grpo.config.problems import explain, nearest
+from grpo.config.problems import explain, explain_flag, nearest
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.data.given import check_given
@@ -141,6 +141,8 @@ def _unquoted(settings: Mapping[str, Any], error: ValidationError) -> dict[str, 
 def _find(name: str) -> Path:
     if os.path.isfile(name):
         return Path(name)
+    if name.startswith("-"):
+        raise InputError(explain_flag(name.partition("=")[0]))
     recipes = recipe_names()
     if name in recipes:
         return RECIPES / f"{name}.yaml"
@@ -172,6 +174,8 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
+        if key.startswith("-"):
+            raise InputError(explain_flag(key))
         if not equals or not all(key.split(".")):
             raise InputError(f"{override!r} is not an override. Write key=value, as in train.steps=50.")
         if key in parsed:

@@ -16,6 +16,14 @@ def explain(error: ValidationError) -> str:
     return "\n".join(_explain(problem) for problem in problems)
 
 
+def explain_flag(flag: str) -> str:
+    """For a flag that the command lacks. TRL's scripts take their settings in that form."""
+    key = flag.lstrip("-").replace("-", "_")
+    answer = None if key in all_keys() else about_key(key)
+    refusal = f"{flag} is no flag of this command: see --help. Write a setting as key=value, such as train.steps=50."
+    return f"{refusal}\n{key}: {answer}" if answer else refusal
+
+
 def nearest(word: str, options: Iterable[str]) -> str:
     return max(options, key=lambda option: difflib.SequenceMatcher(None, word.lower(), option).ratio())
 

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from typing import Any, Literal
 
 from grpo.config.schema import Config
+from grpo.runs.fingerprints import same_content
 from grpo.runs.saved_config import comparable, flat
 
 # These change no weight and no measurement.
@@ -55,6 +56,8 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
     for key, text in _differences(before, after):
         if key.startswith("fingerprints."):
             key = key.removeprefix("fingerprints.")
+            if same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
+                continue
             effect: Effect = "unknown" if key.startswith("rewards.") else "experiment"
             changes.append(Change(key, f"{key}: its content has changed", effect))
         elif key == "dtype" or _matches(key, ROUNDING_FACTS):

@@ -45,18 +45,9 @@ def model_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-class _WithDecimals(str):
-    """A fingerprint that also equals the one without the decimals' values, which an older run folder holds."""
-
-    without: str
-
-    def __eq__(self, other: object) -> bool:
-        return str(self) == str(other) or (type(other) is str and other == self.without)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
+def same_content(saved: str | None, now: str | None) -> bool:
+    """An older run folder lacks the part after the `+`, which stands for the values of the data's decimals."""
+    return saved == now or (now is not None and saved == now.partition("+")[0])
 
 
 def _data(shares: Sequence["Share"]) -> str:
@@ -74,11 +65,8 @@ def _data(shares: Sequence["Share"]) -> str:
             row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
             digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
         digest.update(b"\n")
-    if not decimals:
-        return digest.hexdigest()
-    whole = _WithDecimals(hashlib.sha256(" ".join([digest.hexdigest(), *decimals]).encode()).hexdigest())
-    whole.without = digest.hexdigest()
-    return whole
+    values = "+" + hashlib.sha256(" ".join(decimals).encode()).hexdigest() if decimals else ""
+    return digest.hexdigest() + values
 
 
 def _content(value: object) -> object:

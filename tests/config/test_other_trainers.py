@@ -13,6 +13,7 @@ from grpo.config import trl_keys, verl_keys
 from grpo.config.keys import all_keys, without_positions
 from grpo.config.loading import load_config
 from grpo.config.other_trainers import TRL, VERL, Answer
+from tests.support.runs import command
 
 MINIMAL: dict[str, Any] = {"model": {"name": "org/model"}, "data": {"train": "a.jsonl"}, "rewards": [{"name": "math"}]}
 PAGE = (Path(__file__).parents[2] / "docs" / "from-trl.md").read_text()
@@ -206,3 +207,19 @@ def test_the_pages_script_has_a_valid_config() -> None:
     script = re.search(r"^config = (\{.*?^\})", PAGE, re.MULTILINE | re.DOTALL)
     assert script
     assert load_config(MINIMAL | ast.literal_eval(script[1])).train.passes == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("train quickstart --num_train_epochs 3", "counterpart is train.passes."),
+        ("check --max-completion-length=64", "counterpart is rollout.max_new_tokens."),
+        ("eval quickstart --train.steps 3", "--train.steps is no flag of this command"),
+        ("train quickstart --resum", "--resum is no flag of this command"),
+    ],
+)
+def test_a_setting_given_as_a_flag_is_refused_with_what_to_write(arguments, expected, tmp_path):
+    done = command(*arguments.split(), cwd=tmp_path)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert expected in done.stderr
+    assert "key=value" in done.stderr

@@ -17,7 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from grpo.experiments.report.measures import PHASES, Curve, curve, seconds
 from grpo.experiments.report.statistics import Estimate
 from grpo.experiments.report.study import LONGEST_NAME, Arm, Study
-from grpo.experiments.report.titles import Titles, held_out_titles, split_key, training_titles
+from grpo.experiments.report.titles import Titles, held_out_titles, training_titles
+from grpo.metric_names import split_key
 from grpo.terminal import printable
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +12,13 @@ from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
 from grpo.experiments.ablation.folder import MANIFEST
 from grpo.experiments.report.differences import differences, experiment
+from grpo.metric_names import split_key
 from grpo.runs.folder import read_facts
 from grpo.runs.logs import NAMES, Rows, read_rows
 from grpo.runs.saved_config import as_config
 
 LONGEST_NAME = 60
 BLIND_REWARD = "reward/control"
-_TOTAL_REWARD = re.compile(r"reward/mean|source/[^/]+/reward")
 
 
 @dataclass(eq=False)
@@ -112,7 +111,7 @@ def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
         raise InputError(f"{folder}: {error}") from None
     metrics, evaluations = (read_rows(folder / name, math.inf, notify) for name in NAMES)
     if config.control:  # its total is the blind reward, which must not be drawn or compared as the real one
-        metrics = [{key: value for key, value in row.items() if not _TOTAL_REWARD.fullmatch(key)} for row in metrics]
+        metrics = [{key: value for key, value in row.items() if split_key(key)[1] != "reward/mean"} for row in metrics]
     status = facts["status"].replace("running", "unfinished")
     cause = facts.get("error")
     measured = evaluations if config.data.eval or config.data.eval_fraction else metrics

@@ -10,7 +10,8 @@ from grpo.experiments.report.measures import BySeed, by_seed, figures_at, last_s
 from grpo.experiments.report.notes import run_notes, seed_notes
 from grpo.experiments.report.statistics import CONFIDENCE, Difference, Estimate, estimate, paired
 from grpo.experiments.report.study import Arm, Run, Study
-from grpo.experiments.report.titles import key_in, summary_titles
+from grpo.experiments.report.titles import summary_titles
+from grpo.metric_names import key_in
 
 SUMMARY_VERSION = 1
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from grpo.experiments.report.controls import BeyondControl
 from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.summary import ArmSummary, Summary
-from grpo.experiments.report.titles import key_in, split_key
+from grpo.metric_names import key_in, split_key
 from grpo.terminal import columns, printable
 
 TERMINAL_COLUMNS = 4

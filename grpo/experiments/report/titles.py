@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from grpo.experiments.report.study import BLIND_REWARD, Run
+from grpo.metric_names import key_in, split_key
 
 HELD_OUT = {
     "reward/mean": "reward",
@@ -26,18 +27,6 @@ TRAINING = {
 # What stands in for the evaluation of a run that has no held-out prompts, besides the rewards.
 STAND_INS = ("kl/mean", "entropy", "length/mean", "truncated/fraction")
 Titles = dict[str, str]  # by the key in the logs
-
-
-def key_in(source: str | None, key: str) -> str:
-    """What the logs call a figure of one source. None stands for all sources together."""
-    return key if source is None else f"source/{source}/{'reward' if key == 'reward/mean' else key}"
-
-
-def split_key(key: str) -> tuple[str | None, str]:
-    """The reverse of `key_in`."""
-    if not (found := re.fullmatch(r"source/([^/]*)/(.+)", key)):
-        return None, key
-    return found[1], "reward/mean" if found[2] == "reward" else found[2]
 
 
 def held_out_titles(runs: Sequence[Run]) -> dict[str | None, Titles]:
