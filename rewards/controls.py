@@ -49,5 +49,6 @@ def _for_form(reward: RewardSettings, attempt: Attempt, value: float | None) -> 
     if name == "multiple_choice":
         return float(MultipleChoice(**settings).chosen(*sample) is not None)
     if name == "regex":
-        return float(Regex(**settings | {"compare": False})(attempt.completion))
+        matches = Regex(settings["pattern"], settings["full_match"], compare=False, ignore_case=settings["ignore_case"])
+        return float(matches(attempt.completion))
     return float(bool(attempt.completion.strip()))
