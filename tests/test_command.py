@@ -58,7 +58,17 @@ def test_the_result_is_on_stdout_and_plain_progress_on_stderr(run):
         "note: ",
         "a reward may print",
     )
-    assert [line for line in run.err.splitlines() if not line.startswith(known)] == []
+    others = [line for line in run.err.splitlines() if not line.startswith(known)]
+    phases = [line.removesuffix("...") for line in others if line.endswith("...")]
+    assert phases[:4] == [
+        "reading the data",
+        "starting Ray and loading the model",
+        "testing the weight sync",
+        "evaluating",
+    ]
+    assert set(phases[4:]) == {"evaluating", "saving"}
+    progress = r"[\w ]+(\.\.\.|: \d+ s so far(, \d+ samples to go)?)"
+    assert [line for line in others if not re.fullmatch(progress, line)] == []
     assert sorted(log.name for log in (run.path / "logs").iterdir()) == [
         "learner.log",
         "rollout-0.log",

@@ -34,7 +34,7 @@ def config(tiny, tmp_path_factory):
         "lora": {"rank": 4},
         "rollout": {"group_size": 7, "max_new_tokens": 6, "stop": ["e", "77"], "top_p": 0.8, "top_k": 20},
         "train": {"passes": 3, "prompts_per_step": 3, "learning_rate": 3e-3},
-        "eval": {"samples": 4, "pass_threshold": 0.3, "drift": True},
+        "eval": {"samples": 4, "pass_threshold": 0.9, "drift": True},
         "output_dir": str(tmp_path_factory.mktemp("script") / "run"),
     }
 
@@ -77,7 +77,7 @@ def test_each_evaluation_set_has_every_figure(ended):
         assert own.keys() == pooled
         assert (own["prompts"], own["reward/tagged"]) == (len(rows), pytest.approx(rows[len(rows) // 2]["tag"] / 100))
         assert own["pass@1"] == pytest.approx(
-            statistics.fmean(row["rewards"]["digits"] >= 0.3 for row in samples if row["source"] == name)
+            statistics.fmean(row["rewards"]["digits"] >= 0.9 for row in samples if row["source"] == name)
         )
     tokens = {name: sum(row["length"] for row in samples if row["source"] == name) for name in HELD_OUT}
     total = sum(last[f"source/{name}/kl/per_token"] * count for name, count in tokens.items())
@@ -92,10 +92,11 @@ def test_its_adapter_is_evaluated_into_a_file_that_can_be_trained_on(config, end
     rows = read_jsonl(out)
     assert [{key: row[key] for key in ("prompt", "tag")} for row in rows] == ROWS[10:]
     for row in rows:
-        assert row["pass_rate"] == sum(sample["rewards"]["digits"] >= 0.3 for sample in row["samples"]) / 4
-    overrides = {"data.train": out, "data.train.0.keep": {"pass_rate": {"max": 0.5}}, "data.eval": "arithmetic"}
+        assert row["pass_rate"] == sum(sample["rewards"]["digits"] >= 0.9 for sample in row["samples"]) / 4
+    rates = [row["pass_rate"] for row in rows]
+    overrides = {"data.train": out, "data.train.0.keep": {"pass_rate": {"max": min(rates)}}, "data.eval": "arithmetic"}
     overrides["rewards"] = [digits]
-    assert 0 < len(plan_for(config, overrides).train[0].prompts) == sum(row["pass_rate"] <= 0.5 for row in rows) < 8
+    assert len(plan_for(config, overrides).train[0].prompts) == rates.count(min(rates)) < 8
     (tmp_path / "mine.jsonl").write_text('{"prompt": "mine"}\n')
     for path, message in ((tmp_path / "mine.jsonl", "not overwritten"), (tmp_path / "rates.csv", "must name a .jsonl")):
         with pytest.raises(grpo.InputError, match=message):

@@ -27,7 +27,8 @@ def scored(*completions):
     layout = Layout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
     with Scorer([parse_reward({"name": "exact_match"})], print) as scorer:
         model, config = SimpleNamespace(tokenizer=make_tokenizer()), SimpleNamespace(train=TrainSettings())
-        plan = SimpleNamespace(scorer=scorer, model=model, config=config)
+        sampling = SimpleNamespace(stop_token_ids=(EOS, END))
+        plan = SimpleNamespace(scorer=scorer, model=model, config=config, sampling=sampling)
         return score(plan, [Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))], [samples], 0)[0]
 
 
