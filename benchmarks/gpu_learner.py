@@ -12,11 +12,12 @@ from statistics import median
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
-from grpo.learner.records import LearnerSpec, ScoredGroup, Trajectory
-from grpo.learner.settings import LearnerSettings, LoraSettings, TrainSettings
-from grpo.objective.settings import AlgorithmSettings
-from rollout_workers.records import Phase
+from grpo.learner.models import LearnerSpec
+from grpo.types import ScoredGroup, Trajectory
+from rollout_workers.types import Phase
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"0.5B": (896, 4864, 24, 14, 2), "1.5B": (1536, 8960, 28, 12, 2)}

@@ -11,13 +11,13 @@ from benchmarks.speed.watch import GIB, train
 def estimated(source: str, overrides: list[str]) -> dict[str, float]:
     # Only after the run, which would otherwise share torch's pages with this process.
     from grpo.config.loading import load_config
-    from grpo.memory import estimate
-    from grpo.plan import make_plan
+    from grpo.preflight.memory import estimate
+    from grpo.preflight.plan import make_plan
     from rewards.scorer import Scorer
 
     config = load_config(source, overrides)
-    with Scorer(config.rewards, print) as scorer:
-        need = estimate(make_plan(config, scorer, print, training=True))
+    with Scorer(config.rewards) as scorer:
+        need = estimate(make_plan(config, scorer, training=True))
     return {"learner": sum(need.learner.values()), "rollout": sum(need.worker.values()), "all": need.everything}
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from grpo.commands.export import run_export
 from grpo.config.loading import ConfigOverrides, ConfigSource, load_config
 from grpo.errors import InputError, public_errors
-from grpo.interrupts import Interrupts
-from grpo.results import RunResult
 from grpo.runs.folder import RunFolder
+from grpo.runs.interrupts import Interrupts
 from grpo.runs.resume import Resume, how_to_resume
-from grpo.terminal import say, warn
+from grpo.runs.terminal import say
+from grpo.types import RunResult
 
 
 def train(
@@ -48,8 +48,8 @@ def train(
     _check_callbacks(callbacks)
     if allow_changes and not resume:
         raise InputError("--allow-changes is for a run that is resumed. Add --resume, or remove it.")
-    with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume, warn) as folder:
-        past = Resume(folder, allow_changes, warn)
+    with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume) as folder:
+        past = Resume(folder, allow_changes)
         if past.is_finished:
             length = "train.passes" if settings.train.passes else "train.steps"
             say(f"{folder.path} has finished its {past.step} steps. To go on, raise {length}.")

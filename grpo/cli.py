@@ -12,8 +12,8 @@ import typer
 import grpo
 from grpo.config.loading import load_config, recipe_names
 from grpo.experiments.ablation.spec import spec_names
-from grpo.experiments.lab_command import as_table, run_lab
-from grpo.terminal import printable, say
+from grpo.experiments.kl_lab.command import as_table, run_lab
+from grpo.runs.terminal import printable, say
 
 app = typer.Typer(
     help="Train language models with GRPO or RLOO on verifiable rewards.",

@@ -1,4 +1,7 @@
-"""The two ways in which a command fails."""
+"""MERGED: The two ways in which a command fails.
+
+How a rollout worker or the learner fails.
+"""
 
 import contextlib
 import errno
@@ -6,7 +9,26 @@ import os
 from collections.abc import Iterator
 
 from rewards.records import RewardError, RewardSetupError
-from rollout_workers.errors import ActorError, ClusterError, StaleSampleError
+
+
+class ActorError(RuntimeError):
+    """It raised an error, or cannot be reached any more."""
+
+
+class ActorLostError(ActorError):
+    """It died or hangs, so another might do the same work."""
+
+
+class ClusterError(RuntimeError):
+    """A cluster cannot be joined, or a node lacks something. Found before a run starts."""
+
+
+class StaleSampleError(RuntimeError):
+    """A sample was drawn with other weights than the last that were sent."""
+
+
+class WorkerBehindError(Exception):
+    """A worker lacks the weights, and cannot be given them now."""
 
 
 class InputError(ValueError):

@@ -1,6 +1,7 @@
 """From an accepted config to a running trainer or evaluation: the last checks, then the folder, then the processes."""
 
 import contextlib
+import logging
 import shutil
 import tempfile
 import time
@@ -9,22 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from grpo.cluster.runtime import joined
 from grpo.config.schema import Config
-from grpo.display import Display
 from grpo.errors import public_errors
-from grpo.interrupts import Interrupts
 from grpo.objective.notices import notices
 from grpo.runs.folder import RunFolder
+from grpo.runs.interrupts import Interrupts
+from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
-from grpo.terminal import say, warn
-from grpo.tracking.trackers import Trackers
+from grpo.runs.terminal import say
+from grpo.runs.trackers import Trackers
 from rewards.controls import of_unknown_form
 from rewards.scorer import Scorer
 from rollout_workers.collector import collector_paused
-from rollout_workers.joining import joined
 
 if TYPE_CHECKING:
     from grpo.processes import Engines
+
+logger = logging.getLogger(__name__)
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -42,31 +45,30 @@ def launch(
     start = time.perf_counter()
     with (
         Display(done=past.step) as display,
-        Scorer(config.rewards, warn) as scorer,
+        Scorer(config.rewards) as scorer,
         joined(config.cluster),
     ):
         display.phase("reading the data", announce=True)
         with collector_paused():  # the rewards load meanwhile
-            from grpo.nodes import check_shared
-            from grpo.plan import make_plan
+            from grpo.preflight.checks import check_shared, run_facts
+            from grpo.preflight.plan import make_plan
             from grpo.processes import training_processes
-            from grpo.runs.facts import run_facts
             from grpo.runs.saving import check_disk
             from grpo.trainer import Trainer
 
-        plan = make_plan(config, scorer, warn, training=True, revisions=past.pinned_revisions())
+        plan = make_plan(config, scorer, training=True, revisions=past.pinned_revisions())
         display.set_steps(plan.config.train.steps)
         display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
         for model in plan.models:
             model.fetch_weights()
-        check_disk(plan, folder, warn)
+        check_disk(plan, folder)
         check_shared(plan, folder.path)
         past.begin(run_facts(plan))
         say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
         if config.control:
             say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
         if config.control == "format" and (labels := of_unknown_form(config.rewards)):
-            warn(
+            logger.warning(
                 f"the format control cannot tell what form {', '.join(labels)} asks for, and pays any finished sample "
                 "that is not blank. For a stricter control, add an arm with a reward of your own."
             )
@@ -79,11 +81,11 @@ def launch(
         for notice in notices(
             config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0
         ):
-            warn(notice)
+            logger.warning(notice)
         display.phase("starting Ray and loading the model", announce=True)
         try:
             with (
-                Trackers(config.logging, folder.path, warn) as trackers,
+                Trackers(config.logging, folder.path) as trackers,
                 folder.recording_outcome(),
                 folder.recording_timeline(config.profile),
                 public_errors(started=True),
@@ -110,19 +112,18 @@ def _after_step(metrics: dict[str, Any], trackers: Trackers, callbacks: Sequence
 
 
 def launch_evaluation(config: Config, out: Path | None) -> dict[str, Any]:
-    with Display() as display, Scorer(config.rewards, warn) as scorer, contextlib.ExitStack() as stack:
+    with Display() as display, Scorer(config.rewards) as scorer, contextlib.ExitStack() as stack:
         display.phase("reading the data", announce=True)
         with collector_paused():
-            from grpo.adapters import merge_adapter
-            from grpo.evaluation import run_evaluation
-            from grpo.nodes import check_shared
-            from grpo.pass_rates import check_out, write_pass_rates
-            from grpo.plan import make_plan
+            from grpo.preflight.adapters import merge_adapter
+            from grpo.preflight.checks import check_shared
+            from grpo.preflight.plan import make_plan
             from grpo.processes import sampling_processes
+            from grpo.rollout.evaluation import check_out, run_evaluation, write_pass_rates
 
         if out:
             check_out(out, config)
-        plan = make_plan(config, scorer, warn, training=False)
+        plan = make_plan(config, scorer, training=False)
         display.phase("fetching the weights", announce=not plan.model.is_local)
         plan.model.fetch_weights()
         check_shared(plan, None)

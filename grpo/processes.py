@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from grpo.cluster.actors import ActorOptions
+from grpo.cluster.host import meeting_point
+from grpo.cluster.placement import Reservation
+from grpo.cluster.runtime import running_ray
+from grpo.learner.group import LearnerGroup
 from grpo.learner.learner import Learner
-from grpo.learner.ranks import Seat
-from grpo.learner.records import LearnerSpec
-from grpo.memory import bucket_bytes
-from grpo.plan import Plan
-from grpo.terminal import warn
-from rollout_workers.actor import Home
+from grpo.learner.models import LearnerSpec
+from grpo.learner.ranks import RankSpec
+from grpo.preflight.memory import bucket_bytes
+from grpo.preflight.plan import Plan
+from grpo.rollout.pool import Pool
 from rollout_workers.engine import ENGINES
-from rollout_workers.host import meeting_point
-from rollout_workers.joining import running_ray
-from rollout_workers.pool import Pool
-from rollout_workers.reservations import Reservation
-from rollout_workers.team import Team
 
 WORKER_MEMORY = "Lower rollout.kv_cache_gib, rollout.max_concurrent or rollout.workers."
 LEARNER_MEMORY = (
@@ -46,13 +45,15 @@ class Engines:
 
     @contextlib.contextmanager
     def lend(self, plan: Plan, logs: Path) -> Iterator[Pool]:
-        home = Home(plan.placement.worker, logs, plan.config.recovery, WORKER_MEMORY, profile=plan.config.profile)
+        home = ActorOptions(
+            plan.placement.worker, logs, plan.config.recovery, WORKER_MEMORY, profile=plan.config.profile
+        )
         try:
             if self._pool and self.key == engine_key(plan):
                 self._pool.move_to(home)
             else:
                 self.stop()
-                self._pool = Pool(ENGINES[plan.engine], plan.spec, plan.config.rollout.workers, home, warn)
+                self._pool = Pool(ENGINES[plan.engine], plan.spec, plan.config.rollout.workers, home)
                 self.key = engine_key(plan)
             yield self._pool
         except BaseException:
@@ -75,16 +76,16 @@ def sampling_processes(plan: Plan, logs: Path) -> Iterator[Pool]:
 
 
 @contextlib.contextmanager
-def training_processes(plan: Plan, logs: Path, engines: Engines | None = None) -> Iterator[tuple[Pool, Team]]:
+def training_processes(plan: Plan, logs: Path, engines: Engines | None = None) -> Iterator[tuple[Pool, LearnerGroup]]:
     config, shared, ranks = plan.config, plan.placement.shares_gpus, plan.config.learner.workers
-    home = Home(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY, profile=config.profile)
+    home = ActorOptions(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY, profile=config.profile)
     with running_ray(config.cluster, object_store_bytes(plan)), contextlib.ExitStack() as stack:
         room = Reservation(home.resources, 0 if shared else ranks)  # first, as the ranks gain most from being close
         stack.callback(room.release)
         pool = stack.enter_context((engines or Engines()).lend(plan, logs))
         room.wait("the learner", config.recovery.placement_timeout)
         seats = [r.seat() for r in pool.roster.reservations.values()] if shared else map(room.seat, range(ranks))
-        learner = Team("learner", [replace(home, seat=seat) for seat in seats])
+        learner = LearnerGroup("learner", [replace(home, seat=seat) for seat in seats])
         stack.callback(learner.stop)
         _build(learner, pool, plan)
         pool.wait_until_started()
@@ -92,8 +93,8 @@ def training_processes(plan: Plan, logs: Path, engines: Engines | None = None) -
         yield pool, learner
 
 
-def _build(learner: Team, pool: Pool, plan: Plan) -> None:
-    ranks, seats = len(learner.actors), list[Seat | None]([None])
+def _build(learner: LearnerGroup, pool: Pool, plan: Plan) -> None:
+    ranks, seats = len(learner.actors), list[RankSpec | None]([None])
     if plan.placement.shares_gpus:  # the engines start awake, so the learner can only do its imports meanwhile
         importing = [actor.ask(id, Learner) for actor in learner.actors]
         pool.wait_until_started()
@@ -101,7 +102,7 @@ def _build(learner: Team, pool: Pool, plan: Plan) -> None:
         learner.wait(importing)
     if ranks > 1:
         point = learner.actors[0].ask(meeting_point).result()
-        seats = [Seat(rank, ranks, point, plan.config.recovery.call_timeout) for rank in range(ranks)]
+        seats = [RankSpec(rank, ranks, point, plan.config.recovery.call_timeout) for rank in range(ranks)]
     spec = learner_spec(plan)
     learner.wait([actor.build(Learner, spec, seat) for actor, seat in zip(learner.actors, seats, strict=True)])
 

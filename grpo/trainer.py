@@ -1,34 +1,35 @@
 """The training loop."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from grpo.batching import for_learner, shaping_metrics
-from grpo.display import Display
-from grpo.errors import is_disk_full
-from grpo.evaluation import run_evaluation
-from grpo.health import Health, check_skipped
-from grpo.interrupts import Interrupts
-from grpo.plan import Plan
-from grpo.rollouts import describe, each_source
+from grpo.cluster.actors import Call
+from grpo.cluster.timeline import span
+from grpo.errors import ActorError, is_disk_full
+from grpo.learner.group import LearnerGroup
+from grpo.preflight.plan import Plan
+from grpo.rollout.batches import Drawn, Supply, for_learner, shaping_metrics
+from grpo.rollout.evaluation import run_evaluation
+from grpo.rollout.groups import describe, each_source
+from grpo.rollout.pool import Pool
+from grpo.rollout.sync_check import WeightSync, has_new_weights
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder
+from grpo.runs.health import Health, check_skipped
+from grpo.runs.interrupts import Interrupts
+from grpo.runs.progress import Display
 from grpo.runs.saving import Saver
-from grpo.supply import Drawn, Supply
-from grpo.sync import WeightSync, has_new_weights
-from grpo.terminal import say, warn
-from rollout_workers.actor import Call
-from rollout_workers.errors import ActorError
-from rollout_workers.pool import Pool
-from rollout_workers.team import Team
-from rollout_workers.timeline import span
+from grpo.runs.terminal import say
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
     def __init__(
-        self, plan: Plan, pool: Pool, learner: Team, folder: RunFolder, display: Display, interrupts: Interrupts
+        self, plan: Plan, pool: Pool, learner: LearnerGroup, folder: RunFolder, display: Display, interrupts: Interrupts
     ) -> None:
         self.plan, self.pool, self.learner, self.display, self.interrupts = plan, pool, learner, display, interrupts
         self.config, self.folder, self.logs, self.saver = plan.config, folder, folder.logs, Saver(plan, learner, folder)
@@ -68,7 +69,7 @@ class Trainer:
             finally:  # what was learned can be saved even if no worker takes it
                 self.record(step, batch, learned | {"time/step": time.perf_counter() - start})
         for warning in self.health.warnings(self.logs.metrics):
-            warn(warning)
+            logger.warning(warning)
         check_skipped(self.logs.metrics, self.config.train.max_skipped_steps)
 
     def start_learning(self, step: int, batch: Drawn) -> list[Call]:
@@ -100,8 +101,8 @@ class Trainer:
         self.display.step(step, self.logs.metrics[-1])
 
     def start(self, checkpoint: Checkpoint | None) -> None:
-        if reason := self.learner.run("plain_path_reason"):
-            warn(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
+        if reason := self.learner.run("no_packing_reason"):
+            logger.warning(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
         with self.phase("testing the weight sync", announce=True):
             self.sync.self_test()
         if checkpoint:
@@ -144,7 +145,7 @@ class Trainer:
                     self.pool.roster.halt()  # or it would go on sampling, and compete with the save
                     self.saver.save(self.state)
                 except (ActorError, OSError) as another:  # it must not hide the first
-                    warn(f"step {self.state.step} could not be saved: {another}")
+                    logger.warning(f"step {self.state.step} could not be saved: {another}")
             raise
 
     @contextlib.contextmanager

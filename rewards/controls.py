@@ -10,7 +10,7 @@ from rewards.builtin.final_answer import conclusion, final_answer
 from rewards.builtin.multiple_choice import MultipleChoice
 from rewards.builtin.question import question_of
 from rewards.builtin.text import Regex
-from rewards.records import Attempt, Score
+from rewards.records import RewardInput, Score
 from rewards.settings import RewardSettings
 
 Control = Literal["random", "format"]
@@ -18,7 +18,7 @@ LABEL = "control"
 BLIND = ("format", "length", "repetition")  # built-ins that never look at the answer
 
 
-def under_control(control: Control, rewards: Mapping[str, RewardSettings], attempt: Attempt, score: Score) -> Score:
+def under_control(control: Control, rewards: Mapping[str, RewardSettings], attempt: RewardInput, score: Score) -> Score:
     """The score with the control's reward as its total. The real rewards stay among its parts, to be logged."""
     if control == "random":
         total = float(random.Random(f"{LABEL} {attempt.seed}").random() < 0.5)
@@ -35,7 +35,7 @@ def of_unknown_form(rewards: Iterable[RewardSettings]) -> list[str]:
     return [reward.title for reward in rewards if reward.weight > 0 and reward.name not in known]
 
 
-def _for_form(reward: RewardSettings, attempt: Attempt, value: float | None) -> float:
+def _for_form(reward: RewardSettings, attempt: RewardInput, value: float | None) -> float:
     """What the reward would pay if any answer in the right form were right."""
     settings, name = reward.arguments(), reward.name if reward.implementation else None
     if name in BLIND or (name == "regex" and not settings["compare"]):

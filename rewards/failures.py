@@ -1,9 +1,12 @@
 """What becomes of a reward's failures: they are shown once, given a score, and may stop the run."""
 
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Iterable, Sequence
 
-from rewards.records import Attempt, Outcome, RewardError
+from rewards.records import Outcome, RewardError, RewardInput
 from rewards.settings import RewardSettings
+
+logger = logging.getLogger("grpo.rewards")
 
 PATIENCE = 3  # batches
 FAILED_PROMPTS = 10  # in a row, so that a large evaluation need not time out to its end
@@ -40,14 +43,14 @@ def worst(settings: RewardSettings, batch: Iterable[Outcome]) -> float:
 class Watch:
     """Follows one reward's outcomes. Unless it is `patient`, it raises RewardError when the run should stop."""
 
-    def __init__(self, settings: RewardSettings, notify: Callable[[str], None], patient: bool) -> None:
-        self.settings, self.notify, self.patient = settings, notify, patient
+    def __init__(self, settings: RewardSettings, patient: bool) -> None:
+        self.settings, self.patient = settings, patient
         self.shown: set[str] = set()
         self.latest = ""
         self.has_worked = False
         self.bad_batches = self.bad_prompts = 0
 
-    def group(self, attempts: Sequence[Attempt], outcomes: Sequence[Outcome]) -> None:
+    def group(self, attempts: Sequence[RewardInput], outcomes: Sequence[Outcome]) -> None:
         for attempt, outcome in zip(attempts, outcomes, strict=True):
             if outcome.failure:
                 self._show(attempt, outcome)
@@ -67,7 +70,7 @@ class Watch:
         if not self.has_worked and len(outcomes) > 1:
             self._stop(f"all {len(outcomes)} samples so far")
 
-    def _show(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _show(self, attempt: RewardInput, outcome: Outcome) -> None:
         trace = [outcome.detail] if outcome.detail.startswith("Traceback") else []
         sample = [f"{name}: {_cut(repr(getattr(attempt, name)))}" for name in ("prompt", "answer", "completion")]
         headline = f"the reward {self.settings.title} {explain(self.settings, outcome)}"
@@ -79,7 +82,7 @@ class Watch:
         kind = f"{outcome.failure} {places[-1:]}"
         if kind not in self.shown:
             self.shown.add(kind)
-            self.notify(f"{self.latest}\nFurther failures of this kind are only counted.")
+            logger.warning(f"{self.latest}\nFurther failures of this kind are only counted.")
 
     def _stop(self, extent: str) -> None:
         if not self.patient and self.settings.max_failure_rate < 1:

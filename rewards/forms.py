@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from rewards.records import FIELDS, Attempt, Outcome, Progress, Signature, find_column
+from rewards.records import FIELDS, Outcome, Progress, RewardInput, Signature, find_column
 from rewards.results import listed, read_result, read_results
 
 
@@ -38,7 +38,7 @@ class Sample:
         advice = str(getattr(self.function, "gold_advice", ""))
         return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold, advice, self.batched)
 
-    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
         (attempt,) = attempts
         own = {name: getattr(attempt, name) for name in FIELDS}
         # The rendered prompt is given only by name, and a data column of that name comes first.
@@ -73,7 +73,7 @@ class Trl(Sample):
         **dict.fromkeys(["trainer_state", "log_metric", "log_extra"], ()),
     }
 
-    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
         self.logged: dict[str, Any] = {}
         names = dict.fromkeys(name for attempt in attempts for name in attempt.columns)
         columns = {name: [a.columns.get(name) for a in attempts] for name in names}
@@ -121,11 +121,11 @@ class Verl(Sample):
         needs = tuple(name for name in found.needs if name != "answer")
         return replace(found, needs=needs, wants_all=True, gold=None)
 
-    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
         (attempt,) = attempts
         return self.call_with(*self.arguments(attempt))
 
-    def arguments(self, attempt: Attempt) -> tuple[dict[str, Any], dict[str, Any]]:
+    def arguments(self, attempt: RewardInput) -> tuple[dict[str, Any], dict[str, Any]]:
         """The columns that the function cannot do without, and verl's own four."""
         source, extra = (attempt.columns.get(name) for name in ("data_source", "extra_info"))
         own = (
@@ -145,7 +145,7 @@ class VerlBatch(Verl):
     batched = True
     made_from = {f"{name}s": fields for name, fields in Verl.made_from.items()}  # noqa: RUF012
 
-    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
         def as_lists(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
             return {name: [row.get(name) for row in rows] for name in rows[0]}
 
@@ -164,7 +164,7 @@ class OpenRlhf(Sample):
     def signature(self) -> Signature:
         return Signature(self.name, ("prompt",), ("transcript", "answer"), False, super().signature().together, None)
 
-    def call(self, attempts: Sequence[Attempt], progress: Progress) -> Any:
+    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
         (attempt,) = attempts
         lists = [[attempt.transcript], [attempt.rendered_prompt], [attempt.answer]]
         return self.function(*lists[: 2 if len(self.named) == 2 else 3])

@@ -1,26 +1,29 @@
 """One reward over many samples: how they are put into calls, and how a failed call is traced to its sample."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from rewards.pool import ProcessPool
 from rewards.process import ProcessLostError
-from rewards.records import Attempt, Outcome, Progress, find_column
+from rewards.records import Outcome, Progress, RewardInput, find_column
 from rewards.settings import RewardSettings
+
+logger = logging.getLogger("grpo.rewards")
 
 GOLDS_PER_CALL = 64
 
 
 class Part:
-    def __init__(self, settings: RewardSettings, notify: Callable[[str], None]) -> None:
-        self.settings, self.notify = settings, notify
-        self.pool = ProcessPool(settings, notify)
+    def __init__(self, settings: RewardSettings) -> None:
+        self.settings = settings
+        self.pool = ProcessPool(settings)
         self._told_of_splitting = False
 
-    def score(self, groups: Sequence[Sequence[Attempt]], progress: Progress) -> Iterator[Outcome]:
+    def score(self, groups: Sequence[Sequence[RewardInput]], progress: Progress) -> Iterator[Outcome]:
         """Starts on all of them at once, and yields the outcomes in order."""
-        calls: list[list[Sequence[Attempt]]] = []
+        calls: list[list[Sequence[RewardInput]]] = []
         if not self.pool.signature.together:
             calls = [[[attempt]] for group in groups for attempt in group]
         else:
@@ -42,7 +45,7 @@ class Part:
         chunks = (golds[start : start + GOLDS_PER_CALL] for start in range(0, len(golds), GOLDS_PER_CALL))
         return list(chain.from_iterable(self.pool.threads.map(check, chunks)))
 
-    def _settle(self, groups: Sequence[Sequence[Attempt]], progress: Progress) -> list[Outcome]:
+    def _settle(self, groups: Sequence[Sequence[RewardInput]], progress: Progress) -> list[Outcome]:
         """A call that fails as a whole is repeated by group, then by sample, so that it costs only the culprit."""
         attempts = [attempt for group in groups for attempt in group]
         whole = self._try(attempts, progress)
@@ -59,13 +62,13 @@ class Part:
                     outcomes[i] = outcome
         if not any(outcome.failure for outcome in outcomes) and not self._told_of_splitting:
             self._told_of_splitting = True
-            self.notify(
+            logger.warning(
                 f"the reward {self.settings.title} failed ({whole.failure}) on {len(attempts)} samples at once, and "
                 f"scored them in smaller calls. Mend it, lower its batch_size or raise its limits. {whole.detail}"
             )
         return outcomes
 
-    def _try(self, attempts: Sequence[Attempt], progress: Progress) -> list[Outcome] | Outcome:
+    def _try(self, attempts: Sequence[RewardInput], progress: Progress) -> list[Outcome] | Outcome:
         """Each sample's outcome, or the one failure that befell several."""
         try:
             outcomes = self.pool.call("score", [self._message(attempt) for attempt in attempts], progress)
@@ -74,7 +77,7 @@ class Part:
         shared = self.pool.signature.batched and len(attempts) > 1 and all(o.failure for o in outcomes)
         return outcomes[0] if shared else outcomes
 
-    def _message(self, attempt: Attempt) -> dict[str, Any]:
+    def _message(self, attempt: RewardInput) -> dict[str, Any]:
         signature = self.pool.signature
         if signature.wants_all:
             return vars(attempt)

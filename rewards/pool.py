@@ -1,9 +1,10 @@
 """The processes of one reward: started when there is work for them, and replaced when they are lost."""
 
+import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from rewards.process import ProcessLostError, RewardProcess
 from rewards.records import Outcome, Progress, RewardSetupError, Signature
 from rewards.settings import ENTRY_POINTS, OwnSettings, RewardSettings
 
+logger = logging.getLogger("grpo.rewards")
+
 MAX_DEFAULT_WORKERS = 8
 GRACE_SECONDS = 1.0  # for an async reward, whose process ends a late sample itself
 
@@ -21,8 +24,8 @@ GRACE_SECONDS = 1.0  # for an async reward, whose process ends a late sample its
 class ProcessPool:
     """Each thread of `threads` waits on one process, so a call's deadline runs only while the call does."""
 
-    def __init__(self, settings: RewardSettings, notify: Callable[[str], None]) -> None:
-        self.settings, self.notify = settings, notify
+    def __init__(self, settings: RewardSettings) -> None:
+        self.settings = settings
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = settings.workers or min(cores, MAX_DEFAULT_WORKERS)
         self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
@@ -48,7 +51,7 @@ class ProcessPool:
                 if not lost.was_killed:
                     raise
                 outcomes = self._call(task, items, progress)  # it may have been someone else's doing
-                self.notify(
+                logger.warning(
                     f"a process of the reward {self.settings.title} was killed or stopped. Another has done its work."
                 )
                 return outcomes
@@ -85,7 +88,9 @@ class ProcessPool:
             self._all = [*(other for other in self._all if other.alive or other in self._idle), process]
         if (text := _source_text(self._order)) != self._text:
             self._text = text
-            self.notify(f"the file of the reward {self.settings.title} has changed, and a new process has loaded that.")
+            logger.warning(
+                f"the file of the reward {self.settings.title} has changed, and a new process has loaded that."
+            )
         try:
             answer = process.ask(self._order, self.settings.start_timeout)
         except ProcessLostError as lost:

@@ -9,7 +9,7 @@ FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rende
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RewardInput:
     """One completion of one prompt."""
 
     completion: str
@@ -34,7 +34,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Signature:
-    """What a loaded reward asks for, in the names of `Attempt` and of the data's columns."""
+    """What a loaded reward asks for, in the names of `RewardInput` and of the data's columns."""
 
     form: str
     needs: tuple[str, ...]

@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
 
 from rewards.failures import EVASIVE, Watch, explain, stand_in, worst
 from rewards.part import Part
-from rewards.records import FIELDS, Attempt, Outcome, Progress, RewardSetupError, Score, Signature, find_column
+from rewards.records import FIELDS, Outcome, Progress, RewardInput, RewardSetupError, Score, Signature, find_column
 from rewards.settings import RewardSettings
 
-Groups = Sequence[Sequence[Attempt]]
+Groups = Sequence[Sequence[RewardInput]]
 
 
 class Scorer:
@@ -20,14 +20,12 @@ class Scorer:
     A `patient` scorer goes on whatever fails.
     """
 
-    def __init__(
-        self, settings: Sequence[RewardSettings], notify: Callable[[str], None], patient: bool = False
-    ) -> None:
+    def __init__(self, settings: Sequence[RewardSettings], patient: bool = False) -> None:
         self.parts: dict[str, Part] = {}
-        self.watches = {entry.title: Watch(entry, notify, patient) for entry in settings}
+        self.watches = {entry.title: Watch(entry, patient) for entry in settings}
         with contextlib.ExitStack() as stack:
             for entry in settings:
-                self.parts[entry.title] = Part(entry, notify)
+                self.parts[entry.title] = Part(entry)
                 stack.callback(self.parts[entry.title].pool.close)
             self._closing = stack.pop_all()
 
@@ -76,7 +74,7 @@ class Scorer:
         results = {label: iter(self._with_stand_ins(label, batch)) for label, batch in outcomes.items()}
         unfinished = {label: Outcome(worst(self.parts[label].settings, batch)) for label, batch in outcomes.items()}
 
-        def result(label: str, attempt: Attempt) -> Outcome:
+        def result(label: str, attempt: RewardInput) -> Outcome:
             return next(results[label]) if self._asks(label, attempt) else unfinished[label]
 
         return [
@@ -84,7 +82,7 @@ class Scorer:
             for group in groups
         ]
 
-    def _asks(self, label: str, attempt: Attempt) -> bool:
+    def _asks(self, label: str, attempt: RewardInput) -> bool:
         return label in attempt.rewards and (attempt.finished or not self.parts[label].settings.require_finished)
 
     def _collect(self, label: str, groups: Groups, coming: Iterator[Outcome]) -> list[Outcome]:

@@ -20,7 +20,7 @@ from typing import Any
 from rewards.forms import Sample, adapt
 from rewards.loader import load_reward
 from rewards.process import end_group
-from rewards.records import Attempt, Outcome, Progress, RewardSetupError
+from rewards.records import Outcome, Progress, RewardInput, RewardSetupError
 
 
 def main(channel: int, lifeline: int) -> None:
@@ -50,7 +50,9 @@ def _serve(connection: Connection) -> None:
         if task == "readable":
             outcomes = [Outcome(float(form.function.readable(gold))) for gold in items]  # type: ignore[attr-defined]
         else:
-            outcomes = _score(form, [Attempt(**item) for item in items], Progress(**progress), loop, order["timeout"])
+            outcomes = _score(
+                form, [RewardInput(**item) for item in items], Progress(**progress), loop, order["timeout"]
+            )
         _reply(connection, [vars(outcome) for outcome in outcomes])
 
 
@@ -87,7 +89,7 @@ def _limit_memory(allowance: int) -> None:
 
 
 def _score(
-    form: Sample, attempts: list[Attempt], progress: Progress, loop: asyncio.AbstractEventLoop, timeout: float
+    form: Sample, attempts: list[RewardInput], progress: Progress, loop: asyncio.AbstractEventLoop, timeout: float
 ) -> list[Outcome]:
     calls = [attempts] if form.batched else [[attempt] for attempt in attempts]
     results: list[Any] = []

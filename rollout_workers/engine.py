@@ -5,9 +5,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Protocol
 
-from rollout_workers.records import EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.transformers_engine import TransformersEngine
-from rollout_workers.transport import Parcel
+from rollout_workers.transport import Bucket
+from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.vllm_engine import VllmEngine
 
 
@@ -24,7 +24,7 @@ class Engine(Protocol):
     def begin_weights(self) -> None:
         """No sample is drawn from now until `finish_weights`."""
 
-    def receive_weights(self, parcel: Parcel) -> None:
+    def receive_weights(self, bucket: Bucket) -> None:
         """Replaces some layers' weights in place."""
 
     def finish_weights(self, version: int) -> None:

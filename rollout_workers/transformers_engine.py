@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rollout_workers.records import EngineSpec, Phase, Request, Sample, Sampling
-from rollout_workers.transport import Parcel
+from rollout_workers.transport import Bucket
+from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 
 
 def sampling_logprobs(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -101,8 +101,8 @@ class TransformersEngine:
     def begin_weights(self) -> None:
         self.awaited = self.model.state_dict()
 
-    def receive_weights(self, parcel: Parcel) -> None:
-        for name, tensor in parcel.open().items():
+    def receive_weights(self, bucket: Bucket) -> None:
+        for name, tensor in bucket.open().items():
             self.awaited.pop(name).copy_(tensor)
         if self.device == "cuda":
             torch.cuda.synchronize()  # before the sender frees the bucket

@@ -1,6 +1,6 @@
 """The ways in which a bucket of weights gets from the learner to an engine.
 
-A `Sender` lives in each learner rank. It makes a `Parcel`, which Ray brings to a worker, and which either holds
+A `Sender` lives in each learner rank. It makes a `Bucket`, which Ray brings to a worker, and which either holds
 the tensors or says how to get them.
 """
 
@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from rollout_workers.records import Transport
+from rollout_workers.types import Transport
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Bucket:
     names: list[str]
     dtype_names: list[str]
     shapes: list[list[int]]
 
     def open(self) -> dict[str, Tensor]:
-        """Views, which the receiver must copy. vLLM opens the parcels of its own transports itself."""
+        """Views, which the receiver must copy. vLLM opens the buckets of its own transports itself."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class RawParcel(Parcel):
+class RawBucket(Bucket):
     data: list[np.ndarray]  # bytes, as numpy has no bfloat16. Ray hands numpy arrays over without a copy.
 
     def open(self) -> dict[str, Tensor]:
@@ -40,7 +40,7 @@ class RawParcel(Parcel):
 
 
 @dataclass(frozen=True)
-class IpcParcel(Parcel):
+class IpcBucket(Bucket):
     ipc_handles: list[dict[str, tuple[Any, ...]]]  # for each tensor, by the GPU's UUID
 
     def open(self) -> dict[str, Tensor]:
@@ -62,22 +62,22 @@ class Sender:
     def count(self) -> int:
         return self.buckets
 
-    def pack(self, number: int, senders: Collection[int] = (0,)) -> Parcel | None:
-        """Every rank must call it, as they gather the bucket together. Only the `senders` make a parcel of it."""
+    def pack(self, number: int, senders: Collection[int] = (0,)) -> Bucket | None:
+        """Every rank must call it, as they gather the bucket together. Only the `senders` make a bucket of it."""
         self.release()
         self.held = self.gather(number)
         if self.rank not in senders:  # GPU memory whose handle is never opened is never freed
             return None
         dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in self.held.values()]
-        return self._parcel(list(self.held), dtypes, [list(tensor.shape) for tensor in self.held.values()])
+        return self._bucket(list(self.held), dtypes, [list(tensor.shape) for tensor in self.held.values()])
 
     def release(self) -> None:
         self.held = {}
 
-    def _parcel(self, *labels: Any) -> Parcel:
+    def _bucket(self, *labels: Any) -> Bucket:
         # Tied tensors keep both names and travel once.
         raw = {t: t.cpu().contiguous().view(-1).view(torch.uint8).numpy() for t in set(self.held.values())}
-        return RawParcel(*labels, [raw[tensor] for tensor in self.held.values()])  # type: ignore[call-arg]
+        return RawBucket(*labels, [raw[tensor] for tensor in self.held.values()])  # type: ignore[call-arg]
 
 
 class IpcSender(Sender):
@@ -87,11 +87,11 @@ class IpcSender(Sender):
         super().release()
         torch.cuda.ipc_collect()
 
-    def _parcel(self, *labels: Any) -> Parcel:
+    def _bucket(self, *labels: Any) -> Bucket:
         self.held = {name: tensor.contiguous() for name, tensor in self.held.items()}  # a handle keeps nothing alive
         torch.cuda.synchronize()
         handles = [{_gpu_id(): reduce_tensor(tensor)[1]} for tensor in self.held.values()]
-        return IpcParcel(*labels, handles)  # type: ignore[call-arg]
+        return IpcBucket(*labels, handles)  # type: ignore[call-arg]
 
 
 class NcclSender(Sender):
@@ -110,14 +110,14 @@ class NcclSender(Sender):
             )
 
     def broadcast(self) -> None:
-        """While the workers are receiving the parcel that `pack` returned."""
+        """While the workers are receiving the bucket that `pack` returned."""
         if self.rank == 0:
             for tensor in self.held.values():
                 self.group.broadcast(tensor.contiguous(), src=0, stream=torch.cuda.current_stream())
             torch.cuda.synchronize()
 
-    def _parcel(self, *labels: Any) -> Parcel:
-        return Parcel(*labels)
+    def _bucket(self, *labels: Any) -> Bucket:
+        return Bucket(*labels)
 
 
 SENDERS: dict[Transport, type[Sender]] = {"object-store": Sender, "cuda-ipc": IpcSender, "nccl": NcclSender}

@@ -1,21 +1,26 @@
-"""vLLM, running inside the worker's own process."""
+"""MERGED: The processes that vLLM starts for tensor parallelism.
+
+vLLM, running inside the worker's own process.
+"""
 
 import contextlib
 import gc
 import math
+import multiprocessing.connection
 import os
+import threading
 from array import array
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
+from grpo.config.rollout import MAX_TOP_K
 from rollout_workers.collector import collector_paused
-from rollout_workers.records import EngineSpec, Phase, Request, Sample, Sampling
-from rollout_workers.settings import MAX_TOP_K
-from rollout_workers.transport import Parcel
-from rollout_workers.vllm_children import adopt_children
+from rollout_workers.transport import Bucket
+from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
 BLOCK_SIZE = 32
@@ -160,8 +165,8 @@ class VllmEngine:
     def begin_weights(self) -> None:
         self.llm.start_weight_update()
 
-    def receive_weights(self, parcel: Parcel) -> None:
-        self.llm.update_weights({"update_info": vars(parcel)})
+    def receive_weights(self, bucket: Bucket) -> None:
+        self.llm.update_weights({"update_info": vars(bucket)})
 
     def finish_weights(self, version: int) -> None:
         self.llm.finish_weight_update()
@@ -183,3 +188,26 @@ class VllmEngine:
         # A reload keeps the keys and values of cached prompts, and a failed reset only returns False.
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not clear its prefix cache, which holds the old weights' results")
+
+
+SHARED_FILES = ("psm_", "sem.mp-", "vllm_dist_")
+
+
+def adopt_children() -> None:
+    """Once they have all started."""
+    children = multiprocessing.active_children()
+    threading.Thread(target=_end_with_any, args=([child.sentinel for child in children],), daemon=True).start()
+    # All have opened their queues, which need no names any more. With names, they would outlast a kill.
+    # They are known by inode, as a semaphore's maker maps it under a temporary name.
+    maps = (Path(f"/proc/{pid}/maps").read_text() for pid in (os.getpid(), *(child.pid for child in children)))
+    inodes = {int(line.split()[4]) for text in maps for line in text.splitlines() if " /dev/shm/" in line}
+    for entry in os.scandir("/dev/shm"):
+        if entry.name.startswith(SHARED_FILES) and entry.inode() in inodes:
+            Path(entry).unlink(missing_ok=True)
+
+
+def _end_with_any(sentinels: list[int]) -> None:
+    """So that the engine is lost, and replaced, as a whole. vLLM would only fail each call from then on."""
+    multiprocessing.connection.wait(sentinels)
+    print("One of the engine's processes has ended.", flush=True)
+    os._exit(1)

@@ -9,7 +9,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransfe
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from rollout_workers.transport import RawParcel
+from rollout_workers.transport import RawBucket
 
 
 class Extension:
@@ -44,7 +44,7 @@ class Extension:
 
 
 class ObjectStoreReceiver(WeightTransferEngine):
-    init_info_cls, update_info_cls = WeightTransferInitInfo, RawParcel
+    init_info_cls, update_info_cls = WeightTransferInitInfo, RawBucket
 
     def init_transfer_engine(self, init_info: Any) -> None:
         """There is no connection to make."""
@@ -57,7 +57,7 @@ class ObjectStoreReceiver(WeightTransferEngine):
         """vLLM's own then waits for the accelerator, which fails where there is none. These copies block."""
         self.receive_weights(self.parse_update_info(update_info))
 
-    def receive_weights(self, update_info: RawParcel) -> None:
+    def receive_weights(self, update_info: RawBucket) -> None:
         self.model.load_weights(update_info.open().items())
 
     def finish_weight_update(self) -> None:

@@ -1,12 +1,13 @@
 import functools
 import gc
+import logging
 from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 
-from rollout_workers.actor import Actor
-from rollout_workers.cluster import local_ray
+from grpo.cluster.actors import Actor
+from grpo.cluster.runtime import local_ray
 from tests.support.tiny import save_model
 
 if find_spec("hypothesis"):  # the GPU tests run without it
@@ -25,6 +26,16 @@ def tiny(tmp_path_factory):
         return save_model(tmp_path_factory.mktemp(architecture), architecture, **settings)
 
     return folder
+
+
+@pytest.fixture
+def notes():
+    """The notes and warnings that are logged during the test, as a list of texts."""
+    texts, handler = [], logging.Handler()
+    handler.emit = lambda record: texts.append(record.getMessage())
+    logging.getLogger("grpo").addHandler(handler)
+    yield texts
+    logging.getLogger("grpo").removeHandler(handler)
 
 
 @pytest.fixture(scope="module")

@@ -2,18 +2,18 @@
 
 import time
 
-from grpo import display
-from grpo.display import Display
+from grpo.runs import progress
+from grpo.runs.progress import Display
 
 
 def test_a_long_phase_is_named_with_its_progress_and_a_short_one_is_not(monkeypatch):
     lines = []
-    monkeypatch.setattr(display, "say", lambda line, style: lines.append(line))
+    monkeypatch.setattr(progress, "say", lambda line, style: lines.append(line))
     with Display() as shown:
         shown.phase("loading", announce=True)
         shown.phase("sync")
     assert lines == ["loading..."]
-    monkeypatch.setattr(display, "LONGEST_SILENCE", 0.01)
+    monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.01)
     shown = Display()
     shown.phase("sample")
     shown.unfinished, deadline = lambda: 1200, time.monotonic() + 60

@@ -10,7 +10,7 @@ from statistics import median
 import psutil
 import pytest
 
-from rollout_workers.janitor import PREFIX
+from grpo.cluster.cleanup import PREFIX
 from tests.support.survival import STEPS, Run, outcome, run_to_the_end, survival_config
 
 pytestmark = pytest.mark.slow

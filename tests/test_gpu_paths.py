@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 
 import grpo
-from grpo import plan, processes
+from grpo import processes
+from grpo.errors import ActorLostError
+from grpo.preflight import plan
 from grpo.trainer import Trainer
 from rollout_workers.engine import ENGINES
-from rollout_workers.errors import ActorLostError
-from rollout_workers.records import EngineSpec
+from rollout_workers.types import EngineSpec
 from rollout_workers.vllm_engine import engine_arguments
 from tests.support.runs import needs_vllm, tiny_config
 from tests.support.without_cuda import recording
@@ -37,7 +38,7 @@ def train(tiny, tmp_path, monkeypatch):
 def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, monkeypatch):
     place = plan.place
     monkeypatch.setattr(plan, "place", lambda *args: replace(place(*args), shares_gpus=True))
-    journal = [event for event in train("eval.drift=true") if event not in ("parcel", "update_weights")]
+    journal = [event for event in train("eval.drift=true") if event not in ("bucket", "update_weights")]
     step = journal.index("step")
     assert journal[step - 3 : step + 9] == [
         *("generate", "sleep 1", "hold LEARN", "step"),
@@ -53,11 +54,11 @@ def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, m
         assert engine + learner <= 2
         if event not in engine_after | learner_after:
             assert engine == (2 if event == "generate" else 1 if "weight_update" in event else 0) == 2 - learner
-    assert {"save", "drift", "disturb", "logprobs"} <= set(journal)
+    assert {"save", "drift", "perturb", "logprobs"} <= set(journal)
 
 
 def test_a_worker_that_is_replaced_on_a_shared_gpu_is_the_only_one_sent_to(train, monkeypatch):
-    """A parcel that nobody opens would keep its GPU memory for ever."""
+    """A bucket that nobody opens would keep its GPU memory for ever."""
     place, step = plan.place, Trainer.step
     monkeypatch.setattr(plan, "place", lambda *args: replace(place(*args), shares_gpus=True))
 
@@ -69,7 +70,7 @@ def test_a_worker_that_is_replaced_on_a_shared_gpu_is_the_only_one_sent_to(train
     monkeypatch.setattr(Trainer, "step", lose_one)
     journal = train("rollout.workers=2", "learner.workers=2")
     assert journal.count("finish_weight_update") == 2 * (2 + 3) + 1
-    assert journal.count("parcel") == journal.count("update_weights") > 11
+    assert journal.count("bucket") == journal.count("update_weights") > 11
 
 
 def test_a_broadcast_reaches_every_engine_from_a_sharded_learner(train, monkeypatch):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from grpo.interrupts import Interrupts
+from grpo.runs.interrupts import Interrupts
 from tests.support.survival import Run, survival_config
 
 

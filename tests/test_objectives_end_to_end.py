@@ -10,10 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import grpo
-from grpo.experiments.kl_lab import arms, converge
-from grpo.experiments.language import Language
-from grpo.objective.kl_settings import KLSettings
-from grpo.objective.presets import PRESETS
+from grpo.config.algorithm import PRESETS, KLSettings
+from grpo.experiments.kl_lab.convergence import arms, converge
+from grpo.experiments.kl_lab.language import Language
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config, unexplained, write_jsonl
 from tests.support.tiny import make_model
 

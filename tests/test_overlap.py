@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
 from grpo.config.loading import load_config
-from grpo.supply import Supply
+from grpo.errors import ActorLostError
+from grpo.rollout.batches import Supply
 from rollout_workers.engine import ENGINES
-from rollout_workers.errors import ActorLostError
 from tests.support.faults import faulty_engine
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config, unexplained
 

@@ -7,12 +7,11 @@ import pytest
 from transformers import Qwen2Config
 
 import grpo
-from grpo.commands.check import run_check
-from grpo.commands.layout import imagine
+from grpo.cluster.machines import Machine
+from grpo.cluster.placement import Resources
+from grpo.commands.check import imagine, run_check
 from grpo.config.loading import load_config
-from grpo.placement import choose_transport, place
-from rollout_workers.machines import Machine
-from rollout_workers.reservations import Resources
+from grpo.preflight.placement import choose_transport, place
 from tests.support.runs import plan_for, tiny_config
 from tests.support.tiny import make_tokenizer
 

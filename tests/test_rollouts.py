@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpo.batching import fill_batch, for_learner, shaping_metrics
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.data import Source
+from grpo.config.training import TrainSettings
 from grpo.data.problems import Layout, Problem
 from grpo.data.prompts import Prompt
-from grpo.data.settings import Source
-from grpo.evaluation import pass_at_k
-from grpo.learner.settings import TrainSettings
-from grpo.objective.settings import AlgorithmSettings
-from grpo.rollouts import score
+from grpo.rollout.batches import fill_batch, for_learner, shaping_metrics
+from grpo.rollout.evaluation import pass_at_k
+from grpo.rollout.groups import score
 from rewards.builtin_settings import parse_reward
 from rewards.scorer import Scorer
-from rollout_workers.records import Sample
+from rollout_workers.types import Sample
 from tests.support.learning import make_learner, record_gradients
 from tests.support.tiny import END, EOS, make_tokenizer
 
@@ -25,7 +25,7 @@ AB = 4
 def scored(*completions):
     samples = [Sample(ids, (0.0,) * len(ids), "stop" if ids[-1] in (EOS, END) else "length", 0) for ids in completions]
     layout = Layout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
-    with Scorer([parse_reward({"name": "exact_match"})], print) as scorer:
+    with Scorer([parse_reward({"name": "exact_match"})]) as scorer:
         model, config = SimpleNamespace(tokenizer=make_tokenizer()), SimpleNamespace(train=TrainSettings())
         sampling = SimpleNamespace(stop_token_ids=(EOS, END))
         plan = SimpleNamespace(scorer=scorer, model=model, config=config, sampling=sampling)

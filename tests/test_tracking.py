@@ -9,11 +9,11 @@ from importlib.util import find_spec
 import pytest
 
 import grpo
+from grpo.config.schema import LoggingSettings
 from grpo.experiments.ablation.runs import plan_runs
 from grpo.experiments.ablation.spec import load_spec
-from grpo.tracking import follower, trackers
-from grpo.tracking.settings import LoggingSettings
-from grpo.tracking.trackers import Trackers
+from grpo.runs import follower, trackers
+from grpo.runs.trackers import Trackers
 from tests.support.reports import sample_row, write_run
 from tests.support.runs import tiny_config, write_jsonl
 
@@ -57,14 +57,14 @@ def wandb_records(folder):
 
 def test_tensorboard_follows_the_logs_and_a_resume_doubles_nothing(run):
     for step in (5, 6):
-        with Trackers(LoggingSettings(tensorboard=True), run, pytest.fail), (run / "metrics.jsonl").open("a") as file:
+        with Trackers(LoggingSettings(tensorboard=True), run), (run / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, "reward/mean": step / 4, "entropy": None}) + "\n")
     assert scalars(run, "reward/mean") == [(step, step / 4) for step in range(1, 7)]
     assert scalars(run, "eval/reward/mean") == [(0, 0), (2, 0.5), (4, 1)]
 
 
 def test_wandb_gets_the_metrics_and_the_group_and_the_folder_gets_no_key(run):
-    with Trackers(LoggingSettings(wandb=True), run, pytest.fail):
+    with Trackers(LoggingSettings(wandb=True), run):
         pass
     records = list(wandb_records(run))
     assert {(r.run.project, r.run.run_group, r.run.display_name) for r in records if r.HasField("run")} == {
@@ -99,7 +99,7 @@ def sampled(run):
 
 
 def test_wandb_gets_completions_for_each_evaluation_and_for_some_steps(sampled):
-    with Trackers(LoggingSettings(wandb=True), sampled, pytest.fail):
+    with Trackers(LoggingSettings(wandb=True), sampled):
         pass
     assert [table[0]["step"] for table in logged_tables(sampled, "completions")] == [1, 50]
     tables = logged_tables(sampled, "eval/completions")
@@ -149,16 +149,15 @@ def test_a_table_is_bounded_and_is_spread_over_the_whole_file(tmp_path):
 
 
 def test_an_ablations_runs_share_a_group(tmp_path):
-    runs = plan_runs(load_spec("kl-placement", ["logging.wandb=true"], print), pytest.fail)
+    runs = plan_runs(load_spec("kl-placement", ["logging.wandb=true"]))
     placed = [run.placed_in(tmp_path / "mine").logging for run in runs]
     assert {logging.group for logging in placed} == {"mine"}
     assert len({logging.name for logging in placed}) == 9
 
 
-def test_a_logger_that_hangs_is_ended(run, monkeypatch):
+def test_a_logger_that_hangs_is_ended(run, monkeypatch, notes):
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.5)
-    notes = []
-    with Trackers(LoggingSettings(tensorboard=True), run, notes.append) as both:
+    with Trackers(LoggingSettings(tensorboard=True), run) as both:
         os.kill((process := both.processes["tensorboard"]).pid, signal.SIGSTOP)
         time.sleep(0.1)
         both.check()

@@ -12,7 +12,7 @@ import typer
 
 from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
 from benchmarks.speed.watch import Run, later_mean
-from rollout_workers.actor import MALLOC_TUNABLES
+from grpo.cluster.actors import MALLOC_TUNABLES
 
 app = typer.Typer(help="Speed and memory on this machine's CPU, beside TRL. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from benchmarks.speed.watch import Run, train, watch
-from rollout_workers.actor import MALLOC_TUNABLES
+from grpo.cluster.actors import MALLOC_TUNABLES
 
 LEARNING = ("quickstart", "data.eval=null")
 STILL = "train.learning_rate=1e-12"  # so that both trainers keep drawing the same kind of samples

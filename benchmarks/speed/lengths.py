@@ -8,10 +8,11 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import LearnerSettings, TrainSettings
 from grpo.learner.learner import Learner
-from grpo.learner.records import LearnerSpec, ScoredGroup, Trajectory
-from grpo.learner.settings import LearnerSettings, TrainSettings
-from grpo.objective.settings import AlgorithmSettings
+from grpo.learner.models import LearnerSpec
+from grpo.types import ScoredGroup, Trajectory
 
 VOCABULARY, PROMPT, SAMPLES = 150_000, 10, 8
 

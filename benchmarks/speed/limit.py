@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from grpo.learner.matmul import by_onednn, has_onednn
+from grpo.learner.cpu_kernels import by_onednn, has_onednn
+from grpo.learner.loading import find_blocks, skeleton
 from grpo.learner.packing import build_pack
-from grpo.learner.reading import find_blocks, skeleton
-from grpo.learner.records import ScoredGroup, Trajectory
+from grpo.types import ScoredGroup, Trajectory
 
 PASSES = 5  # sampling, the reference, forward, and two products backward
 SIDE = 2048

@@ -5,14 +5,14 @@ import sys
 from typing import Any
 
 from grpo.config.loading import load_config
-from grpo.data.order import Stream
-from grpo.plan import Plan, make_plan
+from grpo.data.order import PromptOrder
+from grpo.preflight.plan import Plan, make_plan
 from rewards.scorer import Scorer
 
 
 def describe(plan: Plan) -> dict[str, Any]:
     config, train = plan.config, plan.config.train
-    stream = Stream([share.prompts for share in plan.train], [None], train.seed)
+    stream = PromptOrder([share.prompts for share in plan.train], [None], train.seed)
     prompts = stream.take(train.steps * train.prompts_per_step)
     chats = [[{"role": "user", "content": prompt.problem.content}] for prompt in prompts]
     for chat, prompt in zip(chats, prompts, strict=True):
@@ -50,8 +50,8 @@ def describe(plan: Plan) -> dict[str, Any]:
 def main() -> None:
     source, *overrides = sys.argv[1:]
     config = load_config(source, overrides)
-    with Scorer(config.rewards, print) as scorer:
-        plan = make_plan(config, scorer, print, training=True)
+    with Scorer(config.rewards) as scorer:
+        plan = make_plan(config, scorer, training=True)
     plan.model.fetch_weights()
     print(json.dumps(describe(plan)))
 

@@ -9,20 +9,21 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.speed.limit import batches
-from grpo.learner import matmul
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import LearnerSettings, TrainSettings
+from grpo.learner import cpu_kernels
 from grpo.learner.batch import Batch
 from grpo.learner.learner import Learner
+from grpo.learner.models import LearnerSpec
 from grpo.learner.policy import Policy
-from grpo.learner.records import LearnerSpec, ScoredGroup
-from grpo.learner.settings import LearnerSettings, TrainSettings
-from grpo.objective.settings import AlgorithmSettings
+from grpo.types import ScoredGroup
 from rollout_workers import vllm_engine
-from rollout_workers.records import EngineSpec, Request, Sampling
+from rollout_workers.types import EngineSpec, Request, Sampling
 
 SETTINGS = {"prefix tree": {"prefix_tree": False}, "sparse attention": {"sparse_attention": False}}
-OTHER_IS_ONEDNN = matmul.has_onednn() and not matmul.prefers_onednn()
+OTHER_IS_ONEDNN = cpu_kernels.has_onednn() and not cpu_kernels.prefers_onednn()
 PATCHES = {
-    "the faster library": (matmul, "prefers_onednn", lambda: OTHER_IS_ONEDNN),
+    "the faster library": (cpu_kernels, "prefers_onednn", lambda: OTHER_IS_ONEDNN),
     "tiled head": (Policy, "_reads_in_tiles", lambda _: False),
     "skipping equal groups": (Batch, "has_gradient", lambda *_: True),
     "small cache blocks": (vllm_engine, "BLOCK_SIZE", 128),

@@ -1,28 +1,96 @@
-"""`grpo check`: tries a config, its data and its rewards, without loading weights."""
+"""MERGED: `grpo check`: tries a config, its data and its rewards, without loading weights.
 
+What `grpo check` says of the placement and the memory.
+"""
+
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from grpo.commands.layout import describe_layout, imagine
+from grpo.cluster.machines import Machine
 from grpo.commands.reward_trial import RewardTrial
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
-from grpo.data.loading import Share
-from grpo.errors import public_errors
-from grpo.nodes import check_shared
+from grpo.data.loading import PromptSet
+from grpo.errors import InputError, public_errors
 from grpo.objective.notices import notices
-from grpo.plan import make_plan
-from grpo.terminal import warn
+from grpo.preflight.checks import check_shared
+from grpo.preflight.memory import GIB, estimate
+from grpo.preflight.plan import Plan, make_plan
 from rewards.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+GPUS_PER_NODE, CORES_PER_GPU = 8, 8
+LEARNER_FIX = "Raise learner.workers, set lora.rank, or lower learner.micro_batch_tokens"
+WORKER_FIX = "Raise rollout.tensor_parallel, or lower rollout.kv_cache_gib"
+SHARED_FIX = "A sync needs the weights of both sides on it. Use more GPUs, or a smaller model"
+CPU_FIX = "Choose a smaller model, set lora.rank, or lower learner.workers and rollout.workers"
+
+
+def imagine(gpus: str) -> list[Machine]:
+    found = re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,3})", gpus)
+    if not found:
+        raise InputError(f"--gpus is {gpus!r}. Give their number and each one's GiB, such as 8x80.")
+    count, memory = int(found[1]), int(found[2]) * GIB
+    counts = [min(GPUS_PER_NODE, count - first) for first in range(0, count, GPUS_PER_NODE)]
+    return [Machine("the imagined machine", CORES_PER_GPU * n, 0, n, "imagined", memory, True) for n in counts]
+
+
+def describe_layout(plan: Plan) -> tuple[list[str], bool]:
+    """The lines, and whether the run fits."""
+    config, placement, need = plan.config, plan.placement, estimate(plan)
+    ranks, workers, each = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
+    machines, on_gpus = placement.machines, placement.device == "cuda"
+    where = machines[0].name if len(machines) == 1 else f"{len(machines)} nodes"
+    learner, worker = sum(need.learner.values()), sum(need.worker.values())
+    if on_gpus:
+        has = f"{sum(m.gpus for m in machines)} × {machines[0].gpu_name} GPU of {_gib(placement.gpu_memory)}"
+        shares = ("1 GPU", "the same GPU, in turns" if placement.shares_gpus else f"{each} GPU")
+        peaks = [("the learner", learner, LEARNER_FIX), ("a rollout worker", worker, WORKER_FIX)]
+        if placement.shares_gpus:
+            fix = LEARNER_FIX if learner > placement.gpu_memory else SHARED_FIX
+            peaks = [("a shared GPU", need.shared, fix)]
+        room = placement.gpu_memory
+    else:
+        room = sum(machine.memory for machine in machines)
+        has = f"{sum(machine.cores for machine in machines)} cores and {_gib(room)}"
+        shares = (f"{placement.learner.threads} threads", f"{placement.worker.threads * each} threads")
+        peaks = [("all processes together", need.everything, CPU_FIX)]
+        if max(learner, worker) > (largest := max(machine.memory for machine in machines)) and len(machines) > 1:
+            peaks, room = [("one process", max(learner, worker), CPU_FIX)], largest
+    store = "shared memory" if len(machines) == 1 else "shared memory, and a stream between nodes"
+    lines = [
+        f"\nPlacement on {where}, with {has}:",
+        f"  learner: {ranks} × {shares[0]}, about {_gib(learner)} each ({_parts(need.learner)})",
+        f"  rollout workers: {workers} × {shares[1]}, about {_gib(worker)} on each device ({_parts(need.worker)})",
+        f"  weights travel by {plan.spec.transport}{f' ({store})' * (plan.spec.transport == 'object-store')}",
+        *(f"  peak for {what}: about {_gib(peak)} of {_gib(room)}" for what, peak, _ in peaks),
+    ]
+    for what, peak, fix in peaks:
+        if peak > room:
+            logger.warning(
+                f"this will probably not fit: the peak for {what} is about {_gib(peak)}, of {_gib(room)}. {fix}."
+            )
+    return lines, all(peak <= room for _, peak, _ in peaks)
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"
+
+
+def _parts(parts: dict[str, float]) -> str:
+    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB)
 
 
 def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The report's lines, and the training rows."""
     imagined = imagine(gpus) if gpus is not None else []
-    with public_errors(), Scorer(config.rewards, warn, patient=True) as scorer:
-        plan = make_plan(config, scorer, warn, training=True, imagined=imagined)
+    with public_errors(), Scorer(config.rewards, patient=True) as scorer:
+        plan = make_plan(config, scorer, training=True, imagined=imagined)
         for model in plan.models:
             model.check_weights()
         check_shared(plan, Path(config.output_dir or "runs").absolute())
@@ -30,7 +98,7 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
         for notice in notices(
             config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0
         ):
-            warn(notice)
+            logger.warning(notice)
         forms = {label: signature.form for label, signature in scorer.signatures().items()}
         for reward in config.rewards:
             how = "built in" if reward.implementation else f"{forms[reward.title]} form"
@@ -43,8 +111,8 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
             lines += trial.report()
             for finding in trial.findings():
                 faults.append(f"on {share.source.title}, {finding.headline}.")
-                warn(f"{faults[-1]} {finding.detail}")
-        layout, fits = describe_layout(plan, warn)
+                logger.warning(f"{faults[-1]} {finding.detail}")
+        layout, fits = describe_layout(plan)
     return [*lines, *layout, "", *_verdict(faults, fits)], _rows(plan.train)
 
 
@@ -55,7 +123,7 @@ def _verdict(faults: Sequence[str], fits: bool) -> list[str]:
     return [f"{start}, {'but' if fits else 'and'} mend the rewards first:", *(f"  {fault}" for fault in faults)]
 
 
-def _describe(kind: str, share: Share) -> list[str]:
+def _describe(kind: str, share: PromptSet) -> list[str]:
     lengths = sorted(len(prompt.token_ids) for prompt in share.prompts)
     layouts = dict.fromkeys(problem.layout for problem in share.problems)
     fields = dict.fromkeys(
@@ -71,7 +139,7 @@ def _describe(kind: str, share: Share) -> list[str]:
     ]
 
 
-def _rows(shares: Sequence[Share]) -> Iterator[dict[str, Any]]:
+def _rows(shares: Sequence[PromptSet]) -> Iterator[dict[str, Any]]:
     for share in shares:
         for problem in share.problems:
             source = {"source": share.source.title} if len(shares) > 1 else {}

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from grpo.errors import InputError, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
-from grpo.runs.durable import whole_folder
-from grpo.terminal import warn
+from grpo.runs.files import whole_folder
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -41,9 +40,7 @@ def run_export(
 
 def _find(source: Path) -> tuple[Path, int | None]:
     try:
-        found = (
-            read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_whole(warn)
-        )
+        found = read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_whole()
     except DamageError as damage:
         raise InputError(f"The checkpoint {source} is damaged: {damage}.") from damage
     if found:

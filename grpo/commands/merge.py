@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from grpo.adapters import merge_adapter
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
-from grpo.model_files import NAME_THE_BASE, ModelFiles
+from grpo.preflight.adapters import merge_adapter
+from grpo.preflight.model_files import NAME_THE_BASE, ModelFiles
 
 # What a config's keys are called here.
 FLAGS = {

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from grpo.attempts import attempts_at
 from grpo.commands import made_up
 from grpo.commands.made_up import BOX, COMMONEST, GOLD, SLOT, WRONG, Form, Golds, Spelling
-from grpo.data.loading import Share
+from grpo.data.loading import PromptSet
 from grpo.data.prompts import Prompt
 from grpo.errors import InputError
-from grpo.plan import Plan
-from grpo.terminal import columns
+from grpo.preflight.plan import Plan
+from grpo.rollout.reward_inputs import reward_inputs
+from grpo.runs.terminal import columns
 from rewards.builtin_settings import Code, Http, RewardModel
-from rewards.records import Attempt, Progress, Score, find_column
+from rewards.records import Progress, RewardInput, Score, find_column
 from rewards.settings import RewardSettings
 
 MOST_ROWS, FEWEST_ROWS, ROWS_IN_A_MIX = 12, 4, 24  # of one source, and of all sources together
@@ -33,7 +33,7 @@ class Finding:
 class RewardTrial:
     """Scores as it is made. A reward may be slow or cost money, so the rows, the forms and the time are bounded."""
 
-    def __init__(self, plan: Plan, share: Share) -> None:
+    def __init__(self, plan: Plan, share: PromptSet) -> None:
         self.plan, self.share, self.deadline = plan, share, time.monotonic() + SECONDS
         self.layout = share.prompts[0].problem.layout
         self.rewards = [reward for reward in plan.config.rewards if reward.title in self.layout.rewards]
@@ -187,11 +187,11 @@ class RewardTrial:
             self.scored |= {(id(prompt), text): score for text, score in zip(new, scores, strict=True)}
         return [self.scored[id(prompt), text] for text in texts]
 
-    def _attempt(self, prompt: Prompt, text: str) -> Attempt:
+    def _attempt(self, prompt: Prompt, text: str) -> RewardInput:
         tokenizer, stop = self.plan.model.tokenizer, self.plan.sampling.stop_token_ids[:1]
         text = text.encode(errors="replace").decode()
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        (attempt,) = attempts_at(prompt, [((*ids, *stop), bool(stop))], tokenizer, stop, 0)
+        (attempt,) = reward_inputs(prompt, [((*ids, *stop), bool(stop))], tokenizer, stop, 0)
         if attempt.completion == text:
             return attempt
         # The tokenizer has lost or changed something, which is no fault of the rewards.

@@ -1,24 +1,175 @@
-"""`grpo score`: tries a config's rewards on saved completions."""
+"""MERGED: `grpo score`: tries a config's rewards on saved completions.
 
+Reading saved completions, a run's own samples included, as the attempts that rewards are shown.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from grpo.commands.saved import SavedRow, read_saved
+from grpo.config.data import Source
 from grpo.config.schema import Config
-from grpo.errors import public_errors
+from grpo.data.columns import expected_columns, value_at
+from grpo.data.loading import read_prompt_sets
+from grpo.data.problems import Problem, find_layout, read_problem
+from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.data.sources import read_file
+from grpo.data.tables import Row, Table
+from grpo.errors import InputError, public_errors
+from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.secrets import Secrets, find_secrets
-from grpo.terminal import say, warn
-from rewards.records import Attempt, Progress, Score
+from grpo.runs.terminal import say
+from rewards.records import FIELDS, Progress, RewardInput, Score, find_column
 from rewards.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+Finder = Callable[[Row], Problem]  # raises InputError
+
+SAMPLE_COLUMNS = {"source", "row", "prompt", "answer", "completion", "weights_version"}
+
+
+@dataclass
+class SavedRow:
+    number: int
+    origin: str
+    attempt: RewardInput | None = None
+    fault: str | None = None
+
+
+def read_saved(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
+    sources = config.data.sources(False)
+    shared = config.data.model_copy(update={"train": [Source(path=str(path))]}).sources(False)
+    source = (sources if len(sources) == 1 else shared)[0]
+    table = read_file(path, source, ["completion", *expected_columns(source)])
+    if not (column := find_column("completion", table.columns)):
+        raise InputError(f"{path} has no column 'completion'. It has: {', '.join(table.columns)}.")
+    if set(table.columns) >= SAMPLE_COLUMNS:
+        find = _in_run(config, table, scorer)
+    elif len(sources) > 1 and any(each.rewards for each in sources):
+        find = _in_mix(table, sources, scorer)
+    else:
+        find = _in_file(table, source, scorer)
+    tokens = _Tokens(config, scorer)
+    empty = "" if table.delimiter else None
+    rows = []
+    for number, cells in table.rows:
+        rows.append(row := SavedRow(number, f"{path}, {table.unit} {number}"))
+        try:
+            problem, text = find((number, cells)), _text(empty if cells.get(column) is None else cells[column])
+            if isinstance(cells.get(column), list) and not isinstance(problem.content, list):  # so it was a chat
+                problem = replace(problem, content=[{"role": "user", "content": problem.content or ""}])
+            row.attempt = replace(tokens.attempt(problem, text, cells), origin=row.origin, seed=number)
+        except InputError as error:
+            row.fault = str(error).removeprefix(f"{row.origin}: ")
+    return rows
+
+
+def _in_file(table: Table, source: Source, scorer: Scorer) -> Finder:
+    """The file may use the config's names for the prompt and the answer, or the usual ones."""
+    for key in ("prompt_field", "answer_field"):
+        if (name := getattr(source, key)) and not find_column(name.partition(".")[0], table.columns):
+            source = source.model_copy(update={key: None, "prompt_template": None})
+    signatures = scorer.signatures(source.rewards).values()
+    needed = any("prompt" in signature.needs for signature in signatures)
+    layout = find_layout(table, source, scorer, needs_prompt=needed)
+    used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
+    without = replace(layout, prompt_field=None)
+
+    def find(row: Row) -> Problem:
+        has_prompt = str(value_at(row[1], layout.prompt_field) or "").strip()
+        return read_problem(layout if needed or (used and has_prompt) else without, row)
+
+    return find
+
+
+def _in_mix(table: Table, sources: list[Source], scorer: Scorer) -> Finder:
+    """Each row must say which source's rewards are to score it."""
+    by_label = {source.title: source for source in sources}
+    choose = f"to say whose rewards apply: {', '.join(by_label)}"
+    if not (column := find_column("source", table.columns)):
+        raise InputError(f"{table.name} needs a column `source`, {choose}.")
+    named = {str(cells.get(column)) for _, cells in table.rows}
+    finders = {label: _in_file(table, source, scorer) for label, source in by_label.items() if label in named}
+
+    def find(row: Row) -> Problem:
+        if finder := finders.get(str(row[1].get(column))):
+            return finder(row)
+        raise InputError(f"its `source` is none of the config's, {choose}")
+
+    return find
+
+
+def _in_run(config: Config, table: Table, scorer: Scorer) -> Finder:
+    """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
+    mixed = any(source.rewards for held_out in (False, True) for source in config.data.sources(held_out))
+    signatures = scorer.signatures().values()
+    if not mixed and not any(
+        s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures
+    ):
+        return _in_file(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), scorer)
+    train, held_out = read_prompt_sets(config.data, scorer, training=True)
+    known = {(s.source.title, p.number, repr(p.content)): p for s in train + held_out for p in s.problems}
+
+    def find(row: Row) -> Problem:
+        if problem := known.get((str(row[1].get("source")), row[1].get("row", 0), repr(row[1].get("prompt")))):
+            return problem
+        raise InputError("the config's data no longer has this sample's row, whose columns a reward needs")
+
+    return find
+
+
+def _text(completion: Any) -> str:
+    if isinstance(completion, list) and completion and isinstance(completion[-1], dict):  # TRL's messages
+        completion = completion[-1].get("content")
+    if not isinstance(completion, str | int | float) or completion != completion:
+        raise InputError("it has no completion")
+    return str(completion).encode(errors="replace").decode()
+
+
+class _Tokens:
+    """Loads the model's tokenizer only if some reward would notice its absence."""
+
+    def __init__(self, config: Config, scorer: Scorer) -> None:
+        self.encoder: PromptEncoder | None = None
+        self.stop: tuple[int, ...] = ()
+        wanted = (s.wants_all and s.form != "verl" for s in scorer.signatures().values())
+        if any(wanted) or any({"completion_ids", "transcript"} & set(s.wants) for s in scorer.signatures().values()):
+            from grpo.preflight.model_files import ModelFiles
+
+            model = ModelFiles(config.model)
+            self.encoder = PromptEncoder(config.data, model.tokenizer)
+            self.stop = model.stop_token_ids(config.rollout.stop_tokens)
+
+    def attempt(self, problem: Problem, text: str, cells: dict[str, Any]) -> RewardInput:
+        stated = str(cells.get("finished", cells.get("finish_reason"))).casefold()
+        finished, labels = stated not in ("false", "0", "length"), problem.layout.rewards
+        bare = RewardInput(
+            text, (), finished, problem.content, problem.answer, problem.columns, text, "", text, "", labels
+        )
+        if self.encoder is None:
+            return bare
+        tokenizer, ids = self.encoder.tokenizer, cells.get("completion_ids")
+        prompt = next(self.encoder.encode([problem])) if problem.content else Prompt(problem, ())
+        if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
+            return replace(reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0], completion=text)
+        ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *self.stop[:1] * finished)
+        full = reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0]
+        return replace(
+            bare, completion_ids=ids, rendered_prompt=full.rendered_prompt, transcript=full.rendered_prompt + text
+        )
+
 
 NAMED_ROWS = 10  # on stderr; each row's own result says what befell it
 
 
 def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
-    with public_errors(), Scorer(config.rewards, warn, patient=True) as scorer:
-        rows = read_saved(config, path, scorer, warn)
+    with public_errors(), Scorer(config.rewards, patient=True) as scorer:
+        rows = read_saved(config, path, scorer)
         _set_aside_unreadable(rows, scorer)
         attempts = [row.attempt for row in rows if row.attempt and not row.fault]
         groups = [list(run) for _, run in groupby(attempts, lambda attempt: (attempt.prompt, attempt.answer))]
@@ -27,7 +178,7 @@ def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
         results = [_result(row, None if row.fault else next(scores), secrets) for row in rows]
     failed = [(row, result["error"]) for row, result in zip(rows, results, strict=True) if "error" in result]
     for row, error in failed[:NAMED_ROWS]:
-        warn(f"{row.origin}: {error}")
+        logger.warning(f"{row.origin}: {error}")
     totals = [result["reward"] for result in results if result["reward"] is not None]
     mean = f", mean reward {fmean(totals):.4g}" if totals else ""
     say(f"{len(rows):,} rows: {len(totals):,} scored{mean}, {len(failed):,} with an error")
@@ -35,7 +186,7 @@ def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
 
 
 def _set_aside_unreadable(rows: list[SavedRow], scorer: Scorer) -> None:
-    by_rewards: dict[tuple[str, ...], list[tuple[SavedRow, Attempt]]] = {}
+    by_rewards: dict[tuple[str, ...], list[tuple[SavedRow, RewardInput]]] = {}
     for row in rows:
         if row.attempt:
             by_rewards.setdefault(row.attempt.rewards, []).append((row, row.attempt))
@@ -44,7 +195,7 @@ def _set_aside_unreadable(rows: list[SavedRow], scorer: Scorer) -> None:
         for place, name in unreadable.items():
             pairs[place][0].fault = f"its gold ({name}) is missing or unreadable"
         if unreadable and (advice := scorer.gold_advice(labels)):
-            warn(f"{len(unreadable):,} of {len(pairs):,} golds cannot be read. {advice}")
+            logger.warning(f"{len(unreadable):,} of {len(pairs):,} golds cannot be read. {advice}")
 
 
 def _result(row: SavedRow, score: Score | None, secrets: Secrets) -> dict[str, Any]:

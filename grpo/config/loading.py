@@ -1,6 +1,10 @@
-"""From a file, a recipe's name or a mapping, and overrides, to a checked config."""
+"""MERGED: From a file, a recipe's name or a mapping, and overrides, to a checked config.
+
+Making a config's paths absolute. Anything of the wrong type is left for validation to explain.
+"""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
@@ -10,16 +14,58 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from grpo.config.data import ARITHMETIC, GIVEN, GYM_PREFIX, file_suffix, is_template_text, spell_out_sources
 from grpo.config.keys import all_keys, holds_text, section_type
-from grpo.config.paths import anchor_paths
 from grpo.config.problems import explain, explain_flag, nearest
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
-from grpo.data.given import check_given
-from grpo.data.settings import GIVEN, spell_out_sources
+from grpo.data.sources import check_given
 from grpo.errors import InputError
-from grpo.terminal import warn
 from rewards.builtin_settings import spell_out_reward
+
+logger = logging.getLogger(__name__)
+
+
+def anchor_paths(settings: dict[str, Any], base: Path) -> None:
+    def absolute(path: str) -> str:
+        return os.path.abspath(base / os.path.expanduser(path))
+
+    data = settings.get("data")
+    sources = [source for key in ("train", "eval") for source in _entries(data, key)]
+    rewards = _entries(settings, "rewards")
+    places: list[tuple[Any, str]] = [
+        *((settings.get("model"), key) for key in ("name", "reference", "adapter")),
+        *((s, "path") for s in sources),
+        *((r, "model") for r in rewards),
+    ]
+    for section, key in places:
+        name = _text(section, key)
+        explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
+        generated = name == ARITHMETIC or name.startswith(GYM_PREFIX)
+        if name and not generated and (explicit or os.path.exists(base / name)):  # or else a hub id
+            section[key] = absolute(name)
+    if (template := _text(data, "chat_template")) and not is_template_text(template):
+        settings["data"]["chat_template"] = absolute(template)
+    if _text(settings, "output_dir"):
+        settings["output_dir"] = absolute(settings["output_dir"])
+    for reward in rewards:
+        place, _, function = _text(reward, "function").rpartition(":")
+        # A module that lies here is this one, whatever is installed under its name.
+        files = [place] if place.endswith(".py") else [place.replace(".", "/") + end for end in (".py", "/__init__.py")]
+        for file in files:
+            if place and (file == place or os.path.isfile(base / file)):
+                reward["function"] = f"{absolute(file)}:{function}"
+
+
+def _entries(section: Any, key: str) -> list[Any]:
+    value = section.get(key) if isinstance(section, dict) else None
+    return value if isinstance(value, list) else []
+
+
+def _text(section: Any, key: str) -> str:
+    value = section.get(key) if isinstance(section, dict) else None
+    return value if isinstance(value, str) else ""
+
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 ConfigOverrides = Iterable[str] | Mapping[str, Any]
@@ -59,7 +105,9 @@ def load_config(
     if "model.name" in changes and isinstance(model := settings.get("model"), dict):
         for key in ("adapter", "revision"):
             if model.get(key) and f"model.{key}" not in changes and changes["model.name"] != model.get("name"):
-                warn(f"the config's model.{key} is left out, as model.name is overridden. To keep it, override it too.")
+                logger.warning(
+                    f"the config's model.{key} is left out, as model.name is overridden. To keep it, override it too."
+                )
                 del model[key]
     config = validate(overridden(overridden(settings, sources, Path.cwd()), changes, Path.cwd()))
     for key, sets in given.items():

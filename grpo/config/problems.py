@@ -1,13 +1,152 @@
-"""Pydantic's errors, reworded to name the key and the fix."""
+"""MERGED: Pydantic's errors, reworded to name the key and the fix.
+
+What to write here for a key of TRL's or verl's. Nothing is translated: the config is still refused.
+
+The key that is spelt most alike often means something else, so these answers come before any such suggestion.
+"""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from grpo.config import trl_keys, verl_keys
 from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, without_positions
-from grpo.config.other_trainers import EPOCHS, about_key, about_value
+
+EPOCHS = (
+    "For passes over the data, write train.passes in place of train.steps. train.epochs repeats the updates on each "
+    "batch, which changes the algorithm."
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    trainer: str
+    name: str
+    counterpart: str | None
+    note: str
+
+    def __str__(self) -> str:
+        verdict = f"Its counterpart is {self.counterpart}." if self.counterpart else "Here there is none."
+        return f"{self.trainer}'s {self.name}. {verdict} {self.note}".rstrip()
+
+
+def _table(trainer: str, counterparts: Mapping[str, tuple[str, str]], absent: Mapping[str, str]) -> dict[str, Answer]:
+    entries = [*counterparts.items(), *((names, (None, note)) for names, note in absent.items())]
+    return {name: Answer(trainer, name, *entry) for names, entry in entries for name in names.split()}
+
+
+TRL = _table("TRL", trl_keys.COUNTERPARTS, trl_keys.ABSENT)
+VERL = _table("verl", verl_keys.COUNTERPARTS, verl_keys.ABSENT)
+
+# Under `eval`, a sampling setting is meant for evaluation.
+_IN_EVAL = {"rollout.group_size": "eval.samples", "rollout.max_new_tokens": "eval.max_new_tokens"}
+
+# Where a key of ours is given their value, the answer of the key that the value belongs to.
+_VALUES = {
+    "algorithm.name": [
+        (TRL["loss_type"], "bnpo sapo luspo vespo"),
+        (VERL["algorithm.adv_estimator"], "gae reinforce_plus_plus remax"),
+    ],
+    "algorithm.baseline": [(VERL["algorithm.adv_estimator"], "grpo rloo gae reinforce_plus_plus remax")],
+    "algorithm.scale": [(TRL["scale_rewards"], "True False")],
+    "algorithm.aggregation": [
+        (TRL["loss_type"], "grpo dapo dr_grpo bnpo cispo sapo luspo vespo"),
+        (
+            VERL["actor_rollout_ref.actor.loss_agg_mode"],
+            "seq-mean-token-mean seq-mean-token-sum seq-mean-token-sum-norm",
+        ),
+    ],
+    "algorithm.surrogate": [(VERL["actor_rollout_ref.actor.policy_loss.loss_mode"], "vanilla gspo cispo gpg")],
+    "algorithm.kl.term": [(VERL["actor_rollout_ref.actor.kl_loss_type"], "low_var_kl mse kl")],
+    "algorithm.kl.schedule": [(VERL["algorithm.kl_ctrl.type"], "fixed")],
+    "algorithm.mismatch.correction": [
+        (TRL["vllm_importance_sampling_mode"], "token_truncate token_mask sequence_truncate sequence_mask"),
+        (TRL["vllm_importance_sampling_correction"], "True False"),
+    ],
+    "rollout.engine": [(VERL["actor_rollout_ref.rollout.name"], "hf sglang"), (TRL["use_vllm"], "True False")],
+}
+
+
+def about_value(key: str, value: object) -> str | None:
+    """For a key of ours that was given another trainer's value."""
+    answers = (answer for answer, values in _VALUES.get(key, []) if str(value) in values.split())
+    return next((f"It is a value of {answer}" for answer in answers), None)
+
+
+def about_key(key: str) -> str | None:
+    """For an unknown dotted key, or None if it is no other trainer's and may be a misspelling."""
+    key = key.lstrip("+")  # Hydra's mark for a key that is added
+    parts = key.split(".")
+    section, _, name = key.rpartition(".")
+    # `optim` is a text in TRL, so as a section it is that of verl's actor.
+    if answer := _verl(f"actor_rollout_ref.actor.{key}" if section == "optim" else key):
+        return f"this is {answer}"
+    if name in ("epochs", "num_epochs", "n_epochs"):
+        return f"unknown key. {EPOCHS}"
+    if parts[0] in verl_keys.SECTIONS:
+        return _in_verl_section(parts[0], key)
+    if without_positions(section) not in all_keys() and _in_misspelt_section(section, name):
+        return None
+    if answer := _trl(parts) or _verl(f"actor_rollout_ref.{key}") or _verl_names().get(name):
+        in_eval = _IN_EVAL.get(answer.counterpart or "") if section == "eval" else None
+        return f"this is {answer}" + (f" For evaluation it is {in_eval}." if in_eval else "")
+    # Our own names compete, so that a misspelling of one is never taken for TRL's.
+    close = difflib.get_close_matches(name, [*TRL, *_our_names()], n=1, cutoff=0.9)
+    return f"unknown key. It looks like {TRL[close[0]]}" if close and close[0] not in _our_names() else None
+
+
+def _verl(key: str) -> Answer | None:
+    """The entry for the key, or else for the innermost section that holds it."""
+    while key and key not in VERL:
+        key = key.rpartition(".")[0]
+    return VERL.get(key)
+
+
+def _trl(parts: list[str]) -> Answer | None:
+    """TRL's config is flat, so a name counts at any depth. `lora.dropout` is `lora_dropout` too."""
+    if len(parts) > 1 and parts[-2] in trl_keys.GROUPS:
+        name = ".".join(parts[-2:])
+        return TRL.get(name) or TRL.get(parts[-1]) or Answer("TRL", name, None, "")
+    names = [*parts, "_".join(parts[-2:])]
+    ours = next((n for n in range(len(parts), 0, -1) if without_positions(".".join(parts[:n])) in all_keys()), 0)
+    return next((TRL[name] for name in names[ours:] if name in TRL), None)
+
+
+def _in_verl_section(section: str, key: str) -> str:
+    name = key.rpartition(".")[2]
+    if key == f"trainer.{name}":  # people also give this name to our `train`, and to TRL's arguments
+        if f"train.{name}" in all_keys():
+            return f"`trainer` is a section of verl's. Write train.{name}."
+        if name in TRL:
+            return f"this is {TRL[name]}"
+    return (
+        f"`{section}` is a section of verl's, and among the known counterparts there is none for this key. "
+        "docs/config.md lists every key of this trainer."
+    )
+
+
+def _in_misspelt_section(section: str, name: str) -> bool:
+    """Whether it is a key of ours but for its section's spelling, as in `evl.temperature`."""
+    homes = [home for home, _, leaf in (key.rpartition(".") for key in all_keys()) if home and leaf == name]
+    return bool(difflib.get_close_matches(section, homes, cutoff=0.75)) or (
+        "eval" in homes and section.startswith("eval")
+    )
+
+
+@cache
+def _our_names() -> frozenset[str]:
+    return frozenset(key.rpartition(".")[2] for key in all_keys())
+
+
+@cache
+def _verl_names() -> dict[str, Answer]:
+    """The last parts of verl's keys that say enough without their section, such as `total_epochs`."""
+    names = {key.rpartition(".")[2]: answer for key, answer in reversed(VERL.items())}
+    return {name: answer for name, answer in names.items() if "_" in name and name not in _our_names()}
 
 
 def explain(error: ValidationError) -> str:

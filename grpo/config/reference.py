@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
+from grpo.config.data import Source
 from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, section_type
 from grpo.config.schema import Config
-from grpo.data.settings import Source
 from rewards.settings import RewardSettings
 
 MARKER = "<!-- What follows is written by `python -m grpo.config.reference docs/config.md`. -->\n"

@@ -1,19 +1,32 @@
-"""A whole config. Each section belongs to the code that it configures; none imports torch."""
+"""MERGED: A whole config. Each section belongs to the code that it configures; none imports torch.
+
+The `logging` section of a config.
+"""
 
 import contextlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from grpo.data.settings import DataSettings
-from grpo.learner.settings import LearnerSettings, LoraSettings, TrainSettings
-from grpo.objective.settings import AlgorithmSettings
-from grpo.section import Section
-from grpo.tracking.settings import LoggingSettings
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.data import DataSettings
+from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
+from grpo.config.section import Section
+from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from rewards.builtin_settings import parse_reward
 from rewards.controls import LABEL, Control
 from rewards.settings import RewardSettings
-from rollout_workers.settings import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
+
+
+class LoggingSettings(Section):
+    """Copies of the metrics in [other tools](runs.md#tensorboard-and-weights--biases). No run stops for one."""
+
+    tensorboard: bool = Field(False, description="Write TensorBoard's event files into the run folder.")
+    wandb: bool = Field(False, description="Log to Weights & Biases, with the account and mode of your environment.")
+    project: str | None = Field(None, description="W&B's project. By default, `WANDB_PROJECT`, or else `grpo`.")
+    group: str | None = Field(None, description="W&B's group. An ablation sets it to its folder's name.")
+    name: str | None = Field(None, description="W&B's name for the run. By default, the folder's.")
+
 
 MAX_SAMPLES_PER_STEP = 2**22
 

@@ -1,14 +1,13 @@
 """YAML as people expect it: `1e-6` is a number, and a repeated key is an error."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from grpo.config.text_files import open_text
 from grpo.errors import InputError
-from grpo.text_files import open_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -36,7 +35,7 @@ _Dumper.add_implicit_resolver(*_EXPONENT)
 def read_yaml(path: Path) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Is it the right file?")
-    with open_text(path, None, "Save it as UTF-8.", logging.getLogger(__name__).warning) as file:
+    with open_text(path, None, "Save it as UTF-8.") as file:
         text = file.read()
     return parse_yaml(text, str(path))
 

@@ -1,16 +1,24 @@
-"""Which prompts each step trains on."""
+"""MERGED: Which prompts each step trains on.
 
+Seeds that depend on what is drawn, never on where or when.
+"""
+
+import hashlib
 import random
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Generic, TypeVar
 
-from grpo.seeds import derive_seed
+
+def derive_seed(*parts: object) -> int:
+    """62 bits, so that a group's consecutive seeds neither meet another group's nor overflow 64."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
+
 
 T = TypeVar("T")
 
 
-class Stream(Generic[T]):
+class PromptOrder(Generic[T]):
     """A weighted mix of sources, each read pass after pass. Each pass may be shuffled anew, and none is cut short."""
 
     def __init__(

@@ -1,19 +1,106 @@
-"""From a table's rows to problems: a prompt, an answer and the other columns."""
+"""MERGED: From a table's rows to problems: a prompt, an answer and the other columns.
 
+Numbers in the answer's column that a file does not hold as they were meant.
+
+Filling in `data.prompt_template`.
+"""
+
+import logging
 import re
 import reprlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.data.columns import Field, field_name, find_field, value_at
-from grpo.data.golds import narrow_type, refuse_unclear_commas, shortest, with_decimal_point
-from grpo.data.messages import Messages, is_prompt, other_part, read_content
-from grpo.data.settings import Source
+import numpy
+
+from grpo.config.data import Source
+from grpo.data.columns import Field, Messages, field_name, find_field, is_prompt, other_part, read_content, value_at
 from grpo.data.tables import Row, Table
-from grpo.data.template import check_template
 from grpo.errors import InputError
+from rewards.records import find_column
 from rewards.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+# In order: an escaped {{name}}, a LaTeX command with its arguments (kept as it is), a placeholder.
+_PIECE = re.compile(r"\{\{(\w*)\}\}|\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
+
+
+def check_template(template: str, columns: set[str], prompt_field: str, answer_field: str) -> None:
+    names = {match[2] for match in _PIECE.finditer(template) if match[2]}
+    offered = ", ".join(f"{{{name}}}" for name in ["prompt", *sorted(columns - {"prompt", answer_field})])
+    if any(find_column(name, [answer_field]) for name in names):
+        raise InputError(
+            f"data.prompt_template holds {{{answer_field}}}, which would show the model the answer. "
+            f"For the literal text, write {{{{{answer_field}}}}}."
+        )
+    if unknown := [name for name in names - {"prompt"} if not find_column(name, columns)]:
+        raise InputError(f"data.prompt_template: the data has no column {min(unknown)!r}. Use {offered}.")
+    if "prompt" not in names and not find_column(prompt_field, names):
+        raise InputError("data.prompt_template has no {prompt} placeholder, so the question would be left out. Add it.")
+    if re.search(r"\\n(?![a-z])", template):  # but not LaTeX's \neq
+        raise InputError(
+            "data.prompt_template holds a backslash and an n, not a line break. Write the line break itself: "
+            "$'a\\nb' in a shell, or \"a\\nb\" in YAML."
+        )
+
+
+def fill_template(template: str, values: dict[str, Any]) -> str:
+    """Raises KeyError for a placeholder without a value."""
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] is not None:
+            return f"{{{match[1]}}}"
+        if not match[2]:
+            return match[0]
+        if (value := values.get(match[2] if match[2] in values else find_column(match[2], values) or "")) is None:
+            raise KeyError(match[2])
+        return str(value)
+
+    return _PIECE.sub(fill, template)
+
+
+_NARROW = {"float": numpy.float32, "halffloat": numpy.float16}  # by Arrow's names
+_GROUP = r"[. \xa0\u202f]"
+_WITH_COMMA = re.compile(
+    rf"(?P<before>[-+−$€£\s]*)(?P<number>(?:[1-9]\d{{0,2}}(?:{_GROUP}\d{{3}})+|\d+)(?:,\d+)?)"
+    r"(?P<after>(?:[eE][-+]?\d+)?[^\d,]*)"
+)
+
+
+def narrow_type(schema: Any, column: str) -> Any:
+    """The column's Arrow type, if it holds floats of fewer than 64 bits."""
+    kind = schema.field(column).type if schema is not None and column in schema.names else None
+    return kind if "float" in str(kind) else None
+
+
+def shortest(value: Any, kind: Any) -> Any:
+    """A float32 of 0.1 is 0.10000000149 in Python. The shortest decimal that gives it is what was written."""
+    if isinstance(value, dict):
+        return {key: shortest(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [shortest(item, kind.value_type) for item in value]
+    narrow = _NARROW.get(str(getattr(kind, "value_type", kind)))
+    return float(str(narrow(value))) if narrow and isinstance(value, float) and not value.is_integer() else value
+
+
+def with_decimal_point(answer: Any) -> Any:
+    """`1.234,5` becomes `1234.5`. What is not one such number, with at most a unit, stays."""
+    if not (match := isinstance(answer, str) and _WITH_COMMA.fullmatch(answer)):
+        return answer
+    return match["before"] + re.sub(_GROUP, "", match["number"]).replace(",", ".") + match["after"]
+
+
+def refuse_unclear_commas(table: Table, column: str) -> None:
+    """Spreadsheets write semicolons between cells where the comma is the decimal mark."""
+    for number, cells in table.rows if table.delimiter == ";" else []:
+        if "," in (answer := cells.get(column) or "") and (decimal := with_decimal_point(answer)) != answer:
+            raise InputError(
+                f"{table.name}, line {number}: the answer {answer!r} may have a decimal comma, as the file has "
+                f"semicolons. Set data.decimal_comma to true if it is {decimal.strip()}, or to false if commas "
+                "separate thousands or values."
+            )
+
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -90,18 +177,18 @@ def read_problem(layout: Layout, row: Row) -> Problem:
     return problem
 
 
-def read_problems(table: Table, source: Source, scorer: Scorer, notify: Callable[[str], None]) -> list[Problem]:
+def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]:
     layout = find_layout(table, source, scorer)
     if _is_conversation(layout.prompt_field) and any(
         _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
     ):
         use = "left out" if layout.answer_field else "taken as the answer"
-        notify(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
+        logger.warning(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
     problems = [read_problem(layout, row) for row in table.rows]
     blank = [problem for problem in problems if problem.answer is None]
     for label, signature in scorer.signatures(layout.rewards).items():
         if blank and "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
-            notify(
+            logger.warning(
                 f"{len(blank):,} rows have no answer, from {blank[0].origin} on, so {label} gets None for it. "
                 "See data.answer_field."
             )

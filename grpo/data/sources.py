@@ -1,26 +1,139 @@
-"""From a source's path to its tables, whichever kind it is."""
+"""MERGED: From a source's path to its tables, whichever kind it is.
 
+Rows that are passed from Python: a `datasets.Dataset`, or a list of mappings.
+
+reasoning-gym's generated tasks.
+
+The built-in task: adding two numbers.
+"""
+
+import contextlib
+import difflib
 import glob
+import logging
+import random
 import re
-from collections.abc import Collection
+import reprlib
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations_with_replacement
 from pathlib import Path
+from typing import Any
 
-from grpo.data.arithmetic import arithmetic_problems
-from grpo.data.arrow_sets import read_arrow_file, read_data_set
+from grpo.config.data import (
+    ARITHMETIC,
+    FILE_SUFFIXES,
+    GIVEN,
+    GYM_PREFIX,
+    ArithmeticSettings,
+    DataSettings,
+    Source,
+    file_suffix,
+)
+from grpo.config.text_files import open_text, readable
 from grpo.data.columns import expected_columns
-from grpo.data.csv_files import read_csv, sheet_lines
-from grpo.data.given import read_given
-from grpo.data.gym import read_gym
-from grpo.data.json_files import read_json
-from grpo.data.settings import ARITHMETIC, FILE_SUFFIXES, GIVEN, GYM_PREFIX, DataSettings, Source, file_suffix
-from grpo.data.tables import Table, bounded_lines, make_table
+from grpo.data.formats import read_arrow_file, read_csv, read_data_set, read_json, sheet_lines
+from grpo.data.tables import MAX_DEPTH, Row, Table, bounded_lines, make_table, too_deep
 from grpo.errors import InputError
-from grpo.text_files import Notify, open_text, readable
+
+logger = logging.getLogger(__name__)
+
+
+def arithmetic_problems(settings: ArithmeticSettings, held_out: bool) -> list[tuple[str, str]]:
+    """Questions and answers. `a + b` and `b + a` fall on the same side, whatever the run's seed."""
+    shuffle = random.Random(0).shuffle
+    pairs = list(combinations_with_replacement(range(settings.smallest, settings.largest + 1), 2))
+    shuffle(pairs)
+    cut = min(max(round(len(pairs) * settings.eval_fraction), 1), len(pairs) - 1)
+    chosen = pairs[:cut] if held_out else pairs[cut:]
+    ordered = [order for a, b in chosen for order in sorted({(a, b), (b, a)})]
+    shuffle(ordered)
+    return [(f"What is {a} + {b}?", str(a + b)) for a, b in ordered]
+
+
+SIZES = {False: 2000, True: 200}  # by whether it is held out
+# Problem i is made from seed + i, so the two ranges are far apart.
+SEEDS = {False: 1, True: 10**9}
+
+
+def read_gym(task: str, settings: dict[str, Any], held_out: bool) -> Table:
+    try:
+        import reasoning_gym
+    except ModuleNotFoundError as error:
+        raise InputError(
+            "reasoning-gym's tasks need the optional package: pip install reasoning-gym==0.1.25"
+        ) from error
+    if task not in (tasks := reasoning_gym.factory.DATASETS):
+        nearest = ", ".join(difflib.get_close_matches(task, tasks, n=3, cutoff=0))
+        raise InputError(f"reasoning-gym has no task {task!r}. The nearest are: {nearest}.")
+    settings = {"size": SIZES[held_out], "seed": SEEDS[held_out], **settings}
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            entries = list(reasoning_gym.create_dataset(task, **settings))
+    except (TypeError, ValueError, AssertionError) as error:
+        known = ", ".join(tasks[task][1].__dataclass_fields__)
+        raise InputError(f"reasoning-gym cannot make {task}: {error}. Its settings are: {known}.") from error
+    # A verifier may depend on the task's settings, such as a precision.
+    rows = ({**entry, "task_settings": {} if task == "composite" else settings} for entry in entries)
+    return make_table(f"reasoning-gym:{task}" + " (held out)" * held_out, "row", enumerate(rows, start=1))
+
+
+def check_given(rows: Any, argument: str) -> None:
+    """By what it can do, so that `datasets` need not be imported."""
+    if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
+        return
+    if isinstance(rows, Mapping):
+        fix = f"Choose one of its splits ({', '.join(map(str, rows))}), or for columns use Dataset.from_dict."
+    elif hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
+        return
+    elif hasattr(rows, "iloc"):
+        fix = 'For a DataFrame, pass frame.to_dict("records").'
+    elif hasattr(rows, "__iter__") and not isinstance(rows, str | bytes):
+        fix = "A stream has no length and cannot be resumed, so make a list of its rows."
+    else:
+        fix = "A file's path goes into the config, as data.train or data.eval."
+    raise InputError(f"{argument} must be a datasets.Dataset or a list of rows, and is a {type(rows).__name__}. {fix}")
+
+
+def read_given(source: Source, held_out: bool) -> Table:
+    argument = "eval_data" if held_out else "data"
+    if source.rows is None:
+        raise InputError(
+            f"data.{'eval' if held_out else 'train'}: these rows came from Python, and are not saved. Pass them "
+            f"again as {argument}=, or name a file here."
+        )
+    name = f"{argument}[{source.label!r}]" if source.label != "data" else argument
+    schema = getattr(getattr(source.rows, "data", None), "schema", None)
+    is_own = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
+    return make_table(name, "row", _rows(name, source.rows), schema=None if is_own else schema)
+
+
+def _rows(name: str, rows: Any) -> Iterator[Row]:
+    if hasattr(rows, "with_format") and rows.format["type"] != "custom":  # which is the user's own transform
+        rows = rows.with_format(None)
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, Mapping) or not all(isinstance(key, str) for key in row):
+            raise InputError(f'{name}, row {number} is {reprlib.repr(row)}. Write each row as {{"prompt": ...}}.')
+        yield number, _plain(row, f"{name}, row {number}")
+
+
+def _plain(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy, as a file would hold it: arrays and tuples are lists, and numpy's numbers are Python's."""
+    if depth > MAX_DEPTH:
+        raise too_deep(where)
+    if isinstance(value, Mapping):
+        return {key: _plain(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, where, depth + 1) for item in value]
+    if str(getattr(value, "dtype", "")) in ("float16", "float32"):
+        value = value.astype(str).astype(float)  # or 0.1 would be 0.10000000149
+    return _plain(value.tolist(), where, depth + 1) if hasattr(value, "tolist") else value
+
 
 _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|dev)(?![a-z])", re.IGNORECASE)
 
 
-def read_source(source: Source, data: DataSettings, held_out: bool, notify: Notify) -> list[Table]:
+def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Table]:
     """`source` is one of `data.sources(held_out)`."""
     key, path = "data.eval" if held_out else "data.train", Path(source.path)
     if source.path == GIVEN:
@@ -33,13 +146,13 @@ def read_source(source: Source, data: DataSettings, held_out: bool, notify: Noti
         return [read_gym(source.path.removeprefix(GYM_PREFIX), source.settings, held_out)]
     saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     if path.is_absolute() and not saved:
-        files = _in_folder(key, path, source, notify) if path.is_dir() else _matches(key, path)
-        if tables := [read_file(file, source, expected_columns(source), notify) for file in files]:
+        files = _in_folder(key, path, source) if path.is_dir() else _matches(key, path)
+        if tables := [read_file(file, source, expected_columns(source)) for file in files]:
             return tables
     return [read_data_set(source.path, saved, source.subset, str(source.split), f"{key}_split")]
 
 
-def read_file(path: Path, source: Source, expected: Collection[str], notify: Notify) -> Table:
+def read_file(path: Path, source: Source, expected: Collection[str]) -> Table:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path.")
     if not (suffix := file_suffix(path.name)):
@@ -47,15 +160,15 @@ def read_file(path: Path, source: Source, expected: Collection[str], notify: Not
     if suffix.startswith((".parquet", ".arrow")):
         return read_arrow_file(path)
     if suffix == ".xlsx":
-        return read_csv(str(path), sheet_lines(path, str(source.split), notify), ",", expected, notify)
-    with open_text(path, source.encoding, "Save it as UTF-8, or name its encoding in data.encoding.", notify) as file:
+        return read_csv(str(path), sheet_lines(path, str(source.split)), ",", expected)
+    with open_text(path, source.encoding, "Save it as UTF-8, or name its encoding in data.encoding.") as file:
         if "json" in suffix:
             return read_json(str(path), file, suffix.startswith((".jsonl", ".ndjson")), expected, str(source.split))
         delimiters = "\t,;|" if suffix.startswith(".tsv") else ",;\t|"
-        return read_csv(str(path), bounded_lines(file, str(path)), delimiters, expected, notify)
+        return read_csv(str(path), bounded_lines(file, str(path)), delimiters, expected)
 
 
-def _in_folder(key: str, folder: Path, source: Source, notify: Notify) -> list[Path]:
+def _in_folder(key: str, folder: Path, source: Source) -> list[Path]:
     """The split's Parquet files. There are none for what only `datasets` can read or explain, such as a slice."""
     import datasets
 
@@ -68,7 +181,7 @@ def _in_folder(key: str, folder: Path, source: Source, notify: Notify) -> list[P
     apart = [file for file in found if key == "data.train" and _HELD_OUT.search(file.name) and "train" not in file.name]
     chosen = [file for file in found if file not in apart] or found
     if chosen and (left := [str(file.relative_to(folder)) for file in files if file not in chosen]):
-        notify(
+        logger.warning(
             f"{key} leaves out the files of {folder} that their names or its README do not put in the "
             f"split {source.split}: {', '.join(left)}. To choose the files, give a pattern such as *.parquet."
         )

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo.learner.packing import Pack
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.learner.packing import MicroBatch, Pack
 from grpo.learner.ranks import Ranks
-from grpo.learner.records import ScoredGroup
-from grpo.learner.rounds import Round
 from grpo.objective.advantages import advantages
 from grpo.objective.kl import kl_in_reward
 from grpo.objective.loss import Scores, Targets
-from grpo.objective.settings import AlgorithmSettings
+from grpo.types import ScoredGroup
 
 
 class Batch:
@@ -60,10 +59,10 @@ class Batch:
     def depends_on_others(self, settings: AlgorithmSettings, members: Sequence[int]) -> bool:
         return len(members) < len(self.advantage_scope(settings, members)) * self.group_size
 
-    def has_old(self, turn: Round) -> bool:
+    def has_old(self, turn: MicroBatch) -> bool:
         return turn.shares[0][0] in self._scored
 
-    def record_old(self, turn: Round, scores: Scores, reference: Tensor | None, forward_kl: Tensor | None) -> None:
+    def record_old(self, turn: MicroBatch, scores: Scores, reference: Tensor | None, forward_kl: Tensor | None) -> None:
         self._scored.update(turn.members)
         if not turn.is_idle:
             values = scores.logprobs, scores.entropy, scores.exact_kl, reference, forward_kl

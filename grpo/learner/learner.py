@@ -7,30 +7,27 @@ from pathlib import Path
 
 import torch
 
+from grpo.cluster.timeline import span
 from grpo.learner.batch import Batch
-from grpo.learner.buckets import Weights, in_buckets
-from grpo.learner.drift import measure_drift
-from grpo.learner.metrics import Update, batch_metrics, update_metrics
-from grpo.learner.models import Models
+from grpo.learner.checkpoint import load_state, save_state
+from grpo.learner.metrics import Update, batch_metrics, measure_drift, update_metrics
+from grpo.learner.models import LearnerSpec, Models
+from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
-from grpo.learner.parking import Parking
-from grpo.learner.ranks import Ranks, Seat, whole
-from grpo.learner.records import LearnerSpec, ScoredGroup, Trajectory
-from grpo.learner.rounds import Round, plan_rounds
-from grpo.learner.state import load_state, save_state
-from grpo.learner.weights import Disturbance, blend
-from grpo.objective.aggregation import sample_weights
-from grpo.objective.beta import next_beta
-from grpo.objective.loss import Scores, policy_loss
-from rollout_workers.records import Phase
-from rollout_workers.timeline import span
+from grpo.learner.packing import MicroBatch, plan_micro_batches
+from grpo.learner.ranks import Ranks, RankSpec, whole
+from grpo.learner.weights import Perturbation, Weights, blend, in_buckets
+from grpo.objective.kl import next_beta
+from grpo.objective.loss import Scores, policy_loss, sample_weights
+from grpo.types import ScoredGroup, Trajectory
 from rollout_workers.transport import SENDERS
+from rollout_workers.types import Phase
 
 
 class Learner:
     """One rank. Every rank is given the same calls with the same arguments, and returns the same results."""
 
-    def __init__(self, spec: LearnerSpec, seat: Seat | None = None) -> None:
+    def __init__(self, spec: LearnerSpec, seat: RankSpec | None = None) -> None:
         self.spec, self.algorithm, self.train = spec, spec.algorithm, spec.train
         self.ranks = Ranks(spec.device, seat)
         self.models = Models(spec, self.ranks)
@@ -38,8 +35,8 @@ class Learner:
         self.reference_has_moved = False
         self.optimizer = make_optimizer(self.model, self.train)
         self.beta = self.algorithm.kl.beta
-        self.disturbance: Disturbance | None = None
-        self.parking = Parking(self.ranks.device)
+        self.perturbation: Perturbation | None = None
+        self.parking = Offloader(self.ranks.device)
         weights, dtype = Weights(self.model), self.policy.dtype
         buckets = in_buckets(weights.units(), spec.bucket_bytes / dtype.itemsize)
         self.sender = SENDERS[spec.transport](
@@ -78,24 +75,24 @@ class Learner:
             self.reference_has_moved = True
         return metrics
 
-    def _minibatch(self, batch: Batch, groups: range) -> list[Round]:
+    def _minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
         """Groups without a gradient get no backward pass. One always has it, so that the optimiser sees a zero."""
         moving = [group for group in groups if batch.has_gradient(self.algorithm, group)] or [groups[0]]
         still = [group for group in groups if group not in moving]
         rounds = [self._rounds(batch.trajectories, list(map(batch.members_of, some))) for some in (still, moving)]
         return [replace(turn, has_gradient=False) for turn in rounds[0]] + rounds[1]
 
-    def _rounds(self, trajectories: Sequence[Trajectory], groups: list[range]) -> list[Round]:
+    def _rounds(self, trajectories: Sequence[Trajectory], groups: list[range]) -> list[MicroBatch]:
         budget = self._budget(max(map(len, groups), default=0))
-        return plan_rounds(trajectories, groups, budget, self.ranks.rank, self.ranks.size)
+        return plan_micro_batches(trajectories, groups, budget, self.ranks.rank, self.ranks.size)
 
     def _budget(self, group_size: int) -> int | None:
         spec = self.spec
-        packs = spec.settings.prefix_tree and not self.models.obstacle
+        packs = spec.settings.prefix_tree and not self.models.no_packing_reason
         return spec.settings.budget(spec.device, group_size * spec.max_new_tokens) if packs else None
 
     @torch.no_grad()
-    def _score_ahead(self, batch: Batch, minibatches: list[list[Round]]) -> None:
+    def _score_ahead(self, batch: Batch, minibatches: list[list[MicroBatch]]) -> None:
         """Pays for a separate pass only where the first update cannot supply the old log-probs in time."""
         for number, rounds in enumerate(minibatches):
             for turn in rounds:
@@ -104,7 +101,7 @@ class Learner:
                     self._score(batch, turn)
         batch.exchange(self.ranks)
 
-    def _score(self, batch: Batch, turn: Round) -> Scores:
+    def _score(self, batch: Batch, turn: MicroBatch) -> Scores:
         """A round's first scores, which must come before any update, are also its old ones."""
         first, kl, bonus = not batch.has_old(turn), self.algorithm.kl, self.algorithm.entropy_bonus > 0
         reference = forward = None
@@ -121,7 +118,7 @@ class Learner:
             batch.record_old(turn, scores, reference, forward)
         return scores
 
-    def _update(self, batch: Batch, rounds: list[Round]) -> Update:
+    def _update(self, batch: Batch, rounds: list[MicroBatch]) -> Update:
         members = [member for turn in rounds for member in turn.members]
         weights = torch.zeros_like(batch.rewards)
         weights[members] = sample_weights(self.algorithm.aggregation, batch.mask[members], self.spec.max_new_tokens)
@@ -159,8 +156,8 @@ class Learner:
         self.models.release()
         return metrics
 
-    def plain_path_reason(self) -> str | None:
-        return self.models.obstacle
+    def no_packing_reason(self) -> str | None:
+        return self.models.no_packing_reason
 
     def hold(self, phase: Phase) -> None:
         """Keeps on a shared GPU only what that phase needs."""
@@ -186,17 +183,17 @@ class Learner:
         """The current policy's log-probs of each trajectory's choices."""
         everyone, found = range(len(trajectories)), dict[int, list[float]]()
         budget = self._budget(len(everyone))
-        for turn in plan_rounds(trajectories, [everyone], budget, rank=0, ranks=1):  # each rank does them all
+        for turn in plan_micro_batches(trajectories, [everyone], budget, rank=0, ranks=1):  # each rank does them all
             rows = self.policy.score(turn.pack, max(turn.pack.lengths)).logprobs.tolist()
             found |= {m: row[:n] for m, row, n in zip(turn.pack.members, rows, turn.pack.lengths, strict=True)}
         self.models.release()
         return [found[member] for member in everyone]
 
-    def disturb(self, size: float) -> None:
-        self.disturbance = self.disturbance or Disturbance(self.model)
-        self.disturbance.apply(size)
+    def perturb(self, size: float) -> None:
+        self.perturbation = self.perturbation or Perturbation(self.model)
+        self.perturbation.apply(size)
 
     def restore(self) -> None:
-        if self.disturbance:
-            self.disturbance.undo()
-        self.disturbance = None
+        if self.perturbation:
+            self.perturbation.undo()
+        self.perturbation = None

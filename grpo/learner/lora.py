@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from grpo.config.training import LoraSettings
+from grpo.learner.loading import find_blocks
 from grpo.learner.ranks import whole
-from grpo.learner.reading import find_blocks
-from grpo.learner.settings import LoraSettings
 
 NAME = "default"
 SAVED_PREFIX = "base_model.model."

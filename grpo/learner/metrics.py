@@ -1,18 +1,23 @@
-"""The learner's figures. docs/metrics.md explains each."""
+"""MERGED: How far a policy is from a reference, on samples that it does not train on.
+
+The learner's figures. docs/metrics.md explains each.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.learner.batch import Batch
+from grpo.learner.packing import MicroBatch
+from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
 from grpo.objective.kl import k1, k2, k3, sequence_sum
-from grpo.objective.loss import Loss, Scores, Targets
-from grpo.objective.mismatch import mismatch_weights
-from grpo.objective.settings import AlgorithmSettings
+from grpo.objective.loss import Loss, Scores, Targets, mismatch_weights
 
 
 @dataclass
@@ -86,3 +91,17 @@ def batch_metrics(batch: Batch, settings: AlgorithmSettings) -> dict[str, float]
     if settings.kl.needs_full_vocabulary:
         metrics |= {"kl/exact_reverse": token_mean(batch.exact_kl), "kl/exact_forward": token_mean(batch.forward_kl)}
     return metrics
+
+
+@torch.no_grad()
+def measure_drift(policy: Policy, reference: Policy, rounds: Iterable[MicroBatch], ranks: Ranks) -> dict[str, float]:
+    """The KL is exact at each prefix. Over the policy's own samples, its sum is unbiased for a sequence's KL."""
+    kl = entropy = tokens = samples = 0.0
+    for turn in rounds:
+        scores, _, _ = policy.compare(reference, turn.pack, max(turn.pack.lengths))
+        if not turn.is_idle:
+            kl += float(scores.exact_kl.double().sum())
+            entropy += float(scores.entropy.double().sum())
+            tokens, samples = tokens + sum(turn.pack.lengths), samples + len(turn.pack.members)
+    kl, entropy, tokens, samples = ranks.totals([kl, entropy, tokens, samples])
+    return {"kl/per_token": kl / tokens, "kl/per_sequence": kl / samples, "entropy": entropy / tokens}

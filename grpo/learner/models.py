@@ -1,26 +1,124 @@
-"""The policy and its reference: loaded, tried, adapted and sharded as a run's settings ask."""
+"""MERGED: The policy and its reference: loaded, tried, adapted and sharded as a run's settings ask.
 
+Whether the learner's shortcuts give this model's own results.
+"""
+
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.attention import allow_sparse_attention
-from grpo.learner.compatibility import check_head, takes_sparse_attention, tree_obstacle
-from grpo.learner.loading import Network, recompute_activations, settle, trial_model
+from grpo.learner.checkpoint import load_adapter
+from grpo.learner.cpu_kernels import use_onednn
+from grpo.learner.loading import Network, Parts, open_model, recompute_activations, settle, trial_model
 from grpo.learner.lora import add_adapter
-from grpo.learner.matmul import use_onednn
+from grpo.learner.packing import build_pack
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
-from grpo.learner.reading import Parts, open_model
-from grpo.learner.records import LearnerSpec
-from grpo.learner.state import load_adapter
+from grpo.types import Trajectory
+from rollout_workers.types import Transport
+
+
+@dataclass(frozen=True)
+class LearnerSpec:
+    model: str
+    device: str
+    dtype: str
+    temperature: float
+    max_new_tokens: int
+    max_length: int
+    algorithm: AlgorithmSettings
+    train: TrainSettings
+    settings: LearnerSettings
+    reference: str | None = None  # if it is not the model itself
+    trust_remote_code: bool = False
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    transport: Transport = "object-store"
+    bucket_bytes: int = 2**27
+    checkpoint_names: bool = True  # for the engines, and not those of transformers' model in memory
+    adapter: str | None = None  # the folder of one to start from
+
+
+TOLERANCE = 1e-3
+
+
+def _branching_trajectories(model: Any) -> list[Trajectory]:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    sequences = [(3, 4, 5, 6, 7), (3, 4, 8, 9, 10), (3, 11, 12, 13, 14)]
+    return [Trajectory(tuple(t % vocabulary for t in tokens), (1, 2, 3, 4), (0.0,) * 4) for tokens in sequences]
+
+
+def _in_float32(model: Any) -> Policy:
+    return Policy(Network(model), temperature=1.0, dtype=torch.float32, chunk=16)
+
+
+@torch.no_grad()
+def check_head(model: Any) -> None:
+    """Refuses a model whose logits are not what `Policy` makes from its body and its head."""
+    pack = build_pack(_branching_trajectories(model), [0])
+    policy = _in_float32(model)
+    ours = policy.logits(policy.hidden_states(pack))
+    theirs = model(pack.token_ids[None].to(model.device), use_cache=False).logits[0]
+    if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), atol=TOLERANCE, rtol=TOLERANCE):
+        raise ValueError(
+            f"{type(model).__name__} is not supported: it changes its logits in a way that the learner does "
+            "not know. Choose another model, or add the change to Policy.logits"
+        )
+
+
+def tree_obstacle(model: Any, max_length: int) -> str | None:
+    """Why a prefix tree would give this model wrong results, or None."""
+    return _declared_obstacle(model, max_length) or _measured_obstacle(model)
+
+
+def takes_sparse_attention(trial: Any) -> bool:
+    """Not every model hands further arguments on to its attention. This changes the one that it is given."""
+    return not _measured_obstacle(trial, sparse=True)
+
+
+def _declared_obstacle(model: Any, max_length: int) -> str | None:
+    """What shows only in long sequences, and so must be read from the config."""
+    config = model.config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or [])
+    if getattr(model, "_is_stateful", False) or layers - {"full_attention", "sliding_attention"}:
+        return "it has recurrent, convolutional or chunked layers"
+    window = getattr(config, "sliding_window", None)
+    if window and window < max_length and (not layers or "sliding_attention" in layers):
+        return f"its sliding window of {window} tokens is shorter than the longest sample"
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and switch < max_length:
+        return "its rotary embedding depends on the longest sequence in a batch"
+    if not model.is_backend_compatible():  # such a model may add masks or biases by index, not by position
+        return "its attention is not transformers' standard one"
+    return None
+
+
+@torch.no_grad()
+def _measured_obstacle(model: Any, sparse: bool = False) -> str | None:
+    trajectories = _branching_trajectories(model)
+    policy = _in_float32(model)
+    tree = build_pack(trajectories, range(len(trajectories)))
+    alone = [policy.score(build_pack(trajectories, [member]), 4).logprobs for member in tree.members]
+    if sparse:
+        allow_sparse_attention(model)
+    try:
+        together = policy.score(tree, 4).logprobs
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        return f"it does not take a tree's attention mask ({error})"
+    if not torch.allclose(together, torch.cat(alone), atol=TOLERANCE, rtol=0):
+        return "its attention does not follow the mask and positions that it is given"
+    return None
 
 
 class Models:
     def __init__(self, spec: LearnerSpec, ranks: Ranks) -> None:
         self.spec, self.ranks, self.dtype = spec, ranks, getattr(torch, spec.dtype)
-        self.obstacle: str | None = None
+        self.no_packing_reason: str | None = None
         self._is_sparse: dict[str, bool] = {}  # for each folder that has been tried
         if spec.reference:  # now, even if only an evaluation will load it
             self._open(spec.reference)
@@ -60,8 +158,8 @@ class Models:
         if folder not in self._is_sparse:
             check_head(trial := trial_model(model, spec.device))
             if spec.settings.prefix_tree:
-                self.obstacle = self.obstacle or tree_obstacle(trial, spec.max_length)
-            wanted = spec.settings.prefix_tree and spec.settings.sparse_attention and not self.obstacle
+                self.no_packing_reason = self.no_packing_reason or tree_obstacle(trial, spec.max_length)
+            wanted = spec.settings.prefix_tree and spec.settings.sparse_attention and not self.no_packing_reason
             self._is_sparse[folder] = wanted and takes_sparse_attention(trial)
         if self._is_sparse[folder]:
             allow_sparse_attention(model)

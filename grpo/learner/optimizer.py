@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from grpo.learner.settings import TrainSettings
+from grpo.config.training import TrainSettings
 
 
 def make_optimizer(model: torch.nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:

@@ -1,4 +1,7 @@
-"""Packing trajectories into prefix trees, so that a token that several share is computed once."""
+"""MERGED: Dealing a batch's micro-batches out to the ranks, which must all make the same passes.
+
+Packing trajectories into prefix trees, so that a token that several share is computed once.
+"""
 
 import functools
 import math
@@ -10,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo.learner.records import Trajectory
+from grpo.types import Trajectory
 
 WORTH_DIVIDING = 0.85  # a divided group's prompt is computed twice, and a penalty in its reward needs a further pass
 
@@ -115,3 +118,39 @@ def plan_trees(
     limit, finer = least(whole=True), least(whole=False)
     trees = trees_within(finer, whole=False) if finer < WORTH_DIVIDING * limit else trees_within(limit)
     return sorted(trees, key=lambda tree: -added(tree, []))
+
+
+_FILLER = build_pack([Trajectory((0, 0), (1,), (0.0,))], [0])
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One micro-batch for each rank. A rank without one still takes part in the others' collectives, on a filler."""
+
+    shares: list[list[int]]  # the trajectories of each rank that has some
+    pack: Pack  # this rank's
+    is_idle: bool
+    has_gradient: bool = True
+
+    @property
+    def members(self) -> list[int]:
+        return [member for share in self.shares for member in share]
+
+
+def plan_micro_batches(
+    trajectories: Sequence[Trajectory], groups: Sequence[range], budget: int | None, rank: int, ranks: int
+) -> list[MicroBatch]:
+    """Without a budget, each sample goes alone."""
+    if budget:
+        shares = plan_trees(trajectories, groups, budget, ranks)
+    else:
+        shares = [[member] for group in groups for member in group]
+        if ranks > 1:
+            shares.sort(key=lambda share: -len(trajectories[share[0]].inputs))
+    dealt = [shares[first : first + ranks] for first in range(0, len(shares), ranks)]
+    return [
+        MicroBatch(hand, build_pack(trajectories, hand[rank]), False)
+        if rank < len(hand)
+        else MicroBatch(hand, _FILLER, True)
+        for hand in dealt
+    ]

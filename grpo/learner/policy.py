@@ -13,10 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from grpo.learner.attention import tree_masks
-from grpo.learner.head import read_head
+from grpo.learner.cpu_kernels import Linear, read_head
 from grpo.learner.loading import Network
 from grpo.learner.lora import adapter_off
-from grpo.learner.matmul import Linear
 from grpo.learner.packing import Pack
 from grpo.objective.kl import exact_kl
 from grpo.objective.loss import Scores

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSpec:
     rank: int
     size: int
     meeting_point: str  # file://… or tcp://…
@@ -23,7 +23,7 @@ class Seat:
 class Ranks:
     """Every method is a collective: all ranks call it, in the same order. Without a seat there is one rank."""
 
-    def __init__(self, device: str, seat: Seat | None = None) -> None:
+    def __init__(self, device: str, seat: RankSpec | None = None) -> None:
         self.device = torch.device(device)
         self.rank, self.size = (seat.rank, seat.size) if seat else (0, 1)
         self.mesh: DeviceMesh | None = None

@@ -1,10 +1,71 @@
-"""Changes to all of a model's weights. Each rank makes them to its own part."""
+"""MERGED: Changes to all of a model's weights. Each rank makes them to its own part.
 
-from typing import Any
+A model's weights, a few layers at a time, so that no rank gathers more than that.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
-from grpo.learner.ranks import own_part
+from grpo.learner.loading import find_blocks
+from grpo.learner.lora import adapted_layers, merged_weight
+from grpo.learner.ranks import own_part, whole
+
+Name = TypeVar("Name")
+
+
+def in_buckets(units: Iterable[tuple[Sequence[Name], int]], limit: float) -> list[list[Name]]:
+    """Joins units, each given with its size, up to the limit. A larger one has a bucket to itself."""
+    buckets: list[list[Name]] = []
+    filled = math.inf
+    for names, size in units:
+        if not buckets or filled + size > limit:
+            buckets.append([])
+            filled = 0
+        buckets[-1] += names
+        filled += size
+    return buckets
+
+
+class Weights:
+    """Those of the plain model, with an adapter merged in."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.adapted = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
+        # Not `named_parameters()`: it leaves out a tied head, and vLLM on a CPU would keep its old copy of it.
+        tensors = model.state_dict(keep_vars=True)
+        self.tensors = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
+        owners: dict[Tensor, str] = {}
+        self.owner = {name: owners.setdefault(tensor, name) for name, tensor in self.tensors.items()}
+
+    def units(self) -> list[tuple[list[str], int]]:
+        """Each layer, and each other tensor with those tied to it, and its number of elements.
+
+        A layer stays together, as transformers and vLLM both fuse some of its tensors.
+        """
+        prefix, units = f"{find_blocks(self.model)[0]}.", dict[str, list[str]]()
+        for name, owner in self.owner.items():
+            key = owner.removeprefix(prefix).partition(".")[0] if owner.startswith(prefix) else owner
+            units.setdefault(key, []).append(name)
+        return [(names, sum(self.tensors[n].numel() for n in names if self.owner[n] == n)) for names in units.values()]
+
+    @torch.no_grad()
+    def gather(self, names: Sequence[str], dtype: torch.dtype, checkpoint_names: bool) -> dict[str, Tensor]:
+        """A collective. vLLM wants a checkpoint's names and layout, which transformers may change on loading."""
+        gathered: dict[str, Tensor] = {}
+        for name in names:
+            if self.owner[name] in gathered:
+                gathered[name] = gathered[self.owner[name]]
+            else:
+                tensor = merged_weight(self.adapted[name]) if name in self.adapted else self.tensors[name].detach()
+                gathered[name] = whole(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        return revert_weight_conversion(self.model, gathered) if checkpoint_names else gathered
+
 
 NOISE = 65_537  # numbers that are drawn for a tensor, and then repeated. A prime, so that no two rows get the same.
 
@@ -15,7 +76,7 @@ def blend(reference: Any, policy: Any, mix: float) -> None:
         own_part(ours).lerp_(own_part(theirs), mix)
 
 
-class Disturbance:
+class Perturbation:
     """A change to every trained weight of a model, which can be undone to the bit."""
 
     def __init__(self, model: Any) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from grpo.objective.settings import AlgorithmSettings, Baseline, OverlongSettings
+from grpo.config.algorithm import AlgorithmSettings, Baseline, OverlongSettings
 
 # Keeps a deviation that is only rounding residue from being scaled up to a full-sized advantage.
 DEVIATION_FLOOR = 1e-6

@@ -1,14 +1,18 @@
-"""The KL terms. With u = π_ref / π for a token, or for a whole sequence:
+"""MERGED: β from step to step.
+
+The KL terms. With u = π_ref / π for a token, or for a whole sequence:
 
     k1 = −log u        k2 = ½ log² u        k3 = u − 1 − log u
 
 docs/kl.md gives each term's expected gradient. Here only the last dimension, T, has a meaning.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from grpo.objective.kl_settings import KLSettings
+from grpo.config.algorithm import KLSettings
 from grpo.objective.ratios import ratio, ratio_minus_one
 
 
@@ -78,3 +82,15 @@ def kl_in_reward(settings: KLSettings, old: Tensor, reference: Tensor, exact: Te
     from_here = costs.flip(-1).cumsum(-1).flip(-1)
     # A prefix's exact KL does not depend on the token that is chosen there. The loss holds it instead.
     return from_here - costs if settings.term == "exact" else from_here
+
+
+def next_beta(settings: KLSettings, beta: float, kl: float, step: int, steps: int) -> float:
+    """β for the step after `step` (from 1), which used `beta` and measured `kl`."""
+    if settings.target is not None:  # the proportional controller of Ziegler et al. 2019
+        error = min(max(kl / settings.target - 1, -0.2), 0.2) if math.isfinite(kl) else 0.0
+        return beta * (1 + settings.adapt_rate * error)
+    if settings.final_beta is None:
+        return beta
+    progress = min(step / max(steps - 1, 1), 1)
+    share = progress if settings.schedule == "linear" else (1 - math.cos(math.pi * progress)) / 2
+    return settings.beta + (settings.final_beta - settings.beta) * share

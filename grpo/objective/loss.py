@@ -1,14 +1,46 @@
-"""The loss of one micro-batch."""
+"""MERGED: The loss of one micro-batch.
+
+Importance weights from the sampler, which drew the tokens, to the old policy, which the loss assumes.
+
+How token losses add up to one loss.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from grpo.objective.kl import kl_in_loss
-from grpo.objective.mismatch import mismatch_weights
-from grpo.objective.settings import AlgorithmSettings
+from grpo.config.algorithm import Aggregation, AlgorithmSettings, MismatchSettings
+from grpo.objective.kl import kl_in_loss, sequence_sum
+from grpo.objective.ratios import ratio
 from grpo.objective.surrogates import surrogate
+
+
+def sample_weights(aggregation: Aggregation, mask: Tensor, max_new_tokens: int) -> Tensor:
+    """[S, T] to [S]: what each of a sample's token losses is multiplied by.
+
+    Give it the mask of the whole update. The loss is then a plain weighted sum, which is the same under any
+    split into micro-batches. Masked tokens and samples are in no denominator.
+    """
+    lengths = mask.sum(-1).double()
+    valid = (lengths > 0).double()
+    samples = valid.sum().clamp(min=1)
+    if aggregation == "token-mean":
+        return valid / lengths.sum().clamp(min=1)
+    if aggregation == "sample-mean":
+        return valid / (samples * lengths.clamp(min=1))
+    return valid / (samples * max_new_tokens)
+
+
+def mismatch_weights(settings: MismatchSettings, old: Tensor, sampler: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """[S, T] factors for the token losses, and where a bound took effect."""
+    if settings.correction == "none":
+        return torch.ones_like(old), torch.zeros_like(mask)
+    log_weights = sequence_sum(old - sampler, mask) if settings.level == "sequence" else old - sampler
+    weights = ratio(log_weights).expand_as(old)
+    bounded = weights.clamp(settings.min_weight, settings.max_weight)
+    outside = bounded != weights
+    return bounded if settings.correction == "truncate" else torch.where(outside, 0, weights), outside
 
 
 @dataclass(frozen=True)

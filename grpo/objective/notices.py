@@ -1,7 +1,6 @@
 """One line for each choice that does nothing or is known to be biased. Such choices stay open for ablations."""
 
-from grpo.objective.kl_settings import KLSettings
-from grpo.objective.settings import AlgorithmSettings
+from grpo.config.algorithm import AlgorithmSettings, KLSettings
 
 
 def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> list[str]:

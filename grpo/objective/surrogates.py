@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.objective.kl import k3, sequence_sum
 from grpo.objective.ratios import ratio
-from grpo.objective.settings import AlgorithmSettings
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
@@ -9,7 +10,9 @@ from itertools import count
 from pathlib import Path
 
 from grpo.errors import InputError
-from grpo.runs.durable import remove_folder, whole_folder
+from grpo.runs.files import remove_folder, whole_folder
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STATE, SUMS = "state.json", "SHA256SUMS"
@@ -83,7 +86,7 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def newest_whole(self, notify: Callable[[str], None]) -> Checkpoint | None:
+    def newest_whole(self) -> Checkpoint | None:
         for step in reversed(self.steps()):
             try:
                 checkpoint = read_checkpoint(self.path(step))
@@ -91,7 +94,7 @@ class Checkpoints:
                     raise DamageError(f"it holds step {checkpoint.state.step}")
                 return checkpoint
             except DamageError as damage:
-                notify(f"the checkpoint {self.path(step)} is damaged, and is passed over: {damage}.")
+                logger.warning(f"the checkpoint {self.path(step)} is damaged, and is passed over: {damage}.")
         return None
 
     def set_aside_after(self, step: int) -> None:

@@ -8,12 +8,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grpo.data.settings import GIVEN
+from grpo.config.data import GIVEN
 from grpo.runs.checkpoints import ADAPTER_FILE
 
 if TYPE_CHECKING:
-    from grpo.data.loading import Share
-    from grpo.plan import Plan
+    from grpo.data.loading import PromptSet
+    from grpo.preflight.plan import Plan
 
 PIECES, PIECE_BYTES = 256, 4096  # of each weights file: training changes every tensor, so a sample will do
 
@@ -50,7 +50,7 @@ def same_content(saved: str | None, now: str | None) -> bool:
     return saved == now or (now is not None and saved == now.partition("+")[0])
 
 
-def _data(shares: Sequence["Share"]) -> str:
+def _data(shares: Sequence["PromptSet"]) -> str:
     """Of the prompts as tokens, so that another tokenizer or chat template shows too."""
     digest, decimals = hashlib.sha256(), list[str]()
 

@@ -2,30 +2,32 @@
 
 import contextlib
 import json
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any, Self
 
+from grpo.cluster.timeline import join_spans, recording
 from grpo.config.schema import Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
 from grpo.errors import InputError
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
-from grpo.runs.claiming import check_writable, is_empty, new_folder, take_lock
-from grpo.runs.durable import remove_leftovers, write_text
+from grpo.runs.files import check_writable, is_empty, new_folder, remove_leftovers, take_lock, write_text
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import Earlier, find_secrets
-from rollout_workers.timeline import join_spans, recording
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
     """A context manager. Nothing is created before `begin`, so a run that is refused leaves no trace."""
 
-    def __init__(self, config: Config, resume: bool, notify: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, resume: bool) -> None:
         if resume and not config.output_dir:
             raise InputError("--resume needs an output_dir, to know which run to go on with. Set one.")
-        self.resume, self.notify, self.is_named = resume, notify, bool(config.output_dir)
+        self.resume, self.is_named = resume, bool(config.output_dir)
         self._config, self.secrets = config, find_secrets(config)
         self._lock: IO[str] | None = None
         self.facts: dict[str, Any] = {}  # run.json, if there is one
@@ -41,7 +43,7 @@ class RunFolder:
             self._check_content()
         check_writable(self.path)
         if self.is_named and (self.path / "run.json").exists():
-            self._lock = take_lock(self.path, self.notify)
+            self._lock = take_lock(self.path)
             self.facts = read_facts(self.path / "run.json")
             self.secrets = self.logs.secrets = find_secrets(self._config, self._earlier())
             for folder in (self.path, self.checkpoints.folder):  # now, as they may be what fills the disk
@@ -58,7 +60,7 @@ class RunFolder:
             self._locate(new_folder(self.path))
         if not self._lock:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = take_lock(self.path, self.notify)
+            self._lock = take_lock(self.path)
             if (self.path / "run.json").exists():
                 raise InputError(f"output_dir: another run has just taken {self.path}. Choose another.")
         kept = {key: value for key, value in self.facts.items() if key not in ("ended", "error")}
@@ -91,7 +93,7 @@ class RunFolder:
                     **{"status": "interrupted"} if isinstance(error, KeyboardInterrupt) else failure, ended=now()
                 )
             except OSError as another:  # it must not hide the first
-                self.notify(f"run.json could not be updated: {another.strerror}.")
+                logger.warning(f"run.json could not be updated: {another.strerror}.")
             raise
         self.update(status="finished", ended=now())
 
@@ -105,7 +107,7 @@ class RunFolder:
                 if wanted:
                     write_text(self.path / "timeline.json", join_spans(self.path / "logs"))
             except OSError as error:  # it must not hide why the run ended
-                self.notify(f"timeline.json could not be written: {error.strerror}.")
+                logger.warning(f"timeline.json could not be written: {error.strerror}.")
 
     def _locate(self, path: Path) -> None:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")

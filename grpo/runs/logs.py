@@ -1,17 +1,36 @@
-"""A run's metrics, evaluations and samples."""
+"""MERGED: A run's metrics, evaluations and samples.
+
+What the logs call the figures of a single source or evaluation set.
+"""
 
 import json
+import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo.runs.durable import flush, write_text
+from grpo.runs.files import flush, write_text
 from grpo.runs.secrets import Secrets
 
+logger = logging.getLogger(__name__)
+
+
+def key_in(source: str | None, key: str) -> str:
+    """What the logs call a figure of one source. None stands for all sources together."""
+    return key if source is None else f"source/{source}/{'reward' if key == 'reward/mean' else key}"
+
+
+def split_key(key: str) -> tuple[str | None, str]:
+    """The reverse of `key_in`."""
+    if not (found := re.fullmatch(r"source/([^/]*)/(.+)", key)):
+        return None, key
+    return found[1], "reward/mean" if found[2] == "reward" else found[2]
+
+
 if TYPE_CHECKING:
-    from grpo.rollouts import Group
+    from grpo.rollout.groups import Group
 
 Rows = list[dict[str, Any]]
 
@@ -28,9 +47,9 @@ class Logs:
     def scrub(self, text: str) -> str:
         return self.secrets.scrub(text)
 
-    def read(self, step: int, notify: Callable[[str], None]) -> list[int]:
+    def read(self, step: int) -> list[int]:
         """Takes up the logs as far as `step`, and changes no file. Returns the steps that are missing."""
-        self.metrics, self.evaluations = (read_rows(self.folder / name, step, notify) for name in NAMES)
+        self.metrics, self.evaluations = (read_rows(self.folder / name, step) for name in NAMES)
         return sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics})
 
     def drop_after(self, step: int) -> None:
@@ -103,7 +122,7 @@ def _finite(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: None if value is None or not math.isfinite(value) else value for name, value in metrics.items()}
 
 
-def read_rows(path: Path, last_step: float, notify: Callable[[str], None]) -> Rows:
+def read_rows(path: Path, last_step: float) -> Rows:
     rows: Rows = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], start=1):
         try:
@@ -111,5 +130,5 @@ def read_rows(path: Path, last_step: float, notify: Callable[[str], None]) -> Ro
                 rows.append(row)
         except (ValueError, KeyError, TypeError):
             if line.endswith(b"\n"):  # or else a kill has cut it short
-                notify(f"{path}, line {number} is damaged, and is left out.")
+                logger.warning(f"{path}, line {number} is damaged, and is left out.")
     return rows

@@ -1,25 +1,101 @@
-"""Deciding whether, and from where, a run goes on."""
+"""MERGED: Deciding whether, and from where, a run goes on.
 
+What differs between a saved run and the one that is to resume it, and whether that alters the experiment.
+"""
+
+import logging
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from grpo.config.data import GIVEN
+from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
-from grpo.data.settings import GIVEN
 from grpo.errors import InputError
-from grpo.runs.changes import Change, changed_facts, changed_settings
+from grpo.runs.fingerprints import same_content
 from grpo.runs.folder import RunFolder, now
-from grpo.runs.saved_config import as_config
+from grpo.runs.saved_config import as_config, comparable, flat
 from rewards.settings import OBJECT_MARK
+
+logger = logging.getLogger(__name__)
+
+# These change no weight and no measurement.
+FREE = (
+    *("train.steps", "train.passes", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
+    *("logging.*", "cluster.*", "profile"),
+    *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries", "secrets")),
+    # Where things are. What they hold is compared by fingerprint.
+    *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
+    *("model.revision", "model.adapter", "data.chat_template"),
+)
+# These are often mended between a failure and the resume, and may or may not change a reward.
+UNKNOWN = tuple(f"rewards.?*.{key}" for key in ("timeout", "memory_gib", "request_timeout", "url", "headers.*"))
+# These change rounding, or which samples are drawn, but not what is computed or what they are drawn from.
+ROUNDING = (
+    "learner.*",
+    "rollout.engine_args.*",
+    *(
+        f"rollout.{key}"
+        for key in ("engine", "workers", "tensor_parallel", "threads", "max_concurrent", "kv_cache_gib")
+    ),
+)
+ROUNDING_FACTS = ("engine", "versions.*", "hardware.*")
+
+
+Effect = Literal["none", "rounding", "unknown", "experiment"]
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    text: str
+    effect: Effect
+
+
+def changed_settings(before: Config, after: Config) -> list[Change]:
+    effects: dict[Effect, tuple[str, ...]] = {"none": FREE, "unknown": UNKNOWN, "rounding": ROUNDING}
+    return [
+        Change(key, text, next((effect for effect, keys in effects.items() if _matches(key, keys)), "experiment"))
+        for key, text in _differences(comparable(before), comparable(after))
+    ]
+
+
+def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    """Between two versions of run.json."""
+    changes = []
+    for key, text in _differences(before, after):
+        if key.startswith("fingerprints."):
+            key = key.removeprefix("fingerprints.")
+            if same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
+                continue
+            effect: Effect = "unknown" if key.startswith("rewards.") else "experiment"
+            changes.append(Change(key, f"{key}: its content has changed", effect))
+        elif key == "dtype" or _matches(key, ROUNDING_FACTS):
+            changes.append(Change(key, text, "experiment" if key == "dtype" else "rounding"))
+    return changes
+
+
+def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    old, new = dict(flat(before)), dict(flat(after))
+    for key in old | new:
+        if old.get(key) != new.get(key):
+            yield key, f"{key}: {old.get(key)!r} in the run, {new.get(key)!r} now"
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    own_setting = key.startswith("rewards.") and key.split(".")[2] == "settings"
+    return not own_setting and any(fnmatch(key, pattern) for pattern in patterns)
 
 
 class Resume:
     """Reads the folder, and changes nothing in it. A new run is one that resumes from step 0."""
 
-    def __init__(self, folder: RunFolder, allow_changes: bool, notify: Callable[[str], None]) -> None:
-        self.folder, self.allow_changes, self.notify = folder, allow_changes, notify
+    def __init__(self, folder: RunFolder, allow_changes: bool) -> None:
+        self.folder, self.allow_changes = folder, allow_changes
         self.config, self.changes = as_config(folder.settings), list[Change]()
         saved, metrics = folder.path / "config.yaml", folder.path / "metrics.jsonl"
         # A run that never finished a step has nothing to lose, and may start again with any settings.
@@ -33,7 +109,7 @@ class Resume:
             if isinstance(before, dict):  # a value that has only now been declared secret has not changed
                 before = folder.secrets.hide(before)
             self._judge(changed_settings(as_config(before), self.config))
-        self.checkpoint = folder.checkpoints.newest_whole(notify) if self.has_past else None
+        self.checkpoint = folder.checkpoints.newest_whole() if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
         if self.has_past and (prompts := folder.facts.get("training_prompts")):
             self.config = self.config.with_steps(self.config.train.steps_for(prompts))
@@ -49,7 +125,7 @@ class Resume:
                 f"{folder.path} has a final model and no whole checkpoint, so it could only start again. Train on "
                 "from its model with model.name in a new output_dir, or add --allow-changes to replace the run."
             )
-        if self.step and (missing := folder.logs.read(self.step, notify)) and not allow_changes:
+        if self.step and (missing := folder.logs.read(self.step)) and not allow_changes:
             raise InputError(
                 f"{folder.path / 'metrics.jsonl'} has lost step {missing[0]}. Restore it, or add --allow-changes."
             )
@@ -119,13 +195,13 @@ class Resume:
         }
         for change in self.changes:
             if change.effect != "none":
-                self.notify(f"{change.text}: {consequences[change.effect]}.")
+                logger.warning(f"{change.text}: {consequences[change.effect]}.")
         for place in self.folder.secrets.undeclared:
             key = ".".join(map(str, ("rewards", *place)))
-            self.notify(f"{key}: the run kept its value secret, so it stays so, and a change would go unnoticed.")
+            logger.warning(f"{key}: the run kept its value secret, so it stays so, and a change would go unnoticed.")
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
         if scheduled and self.step and any(change.key in ("train.steps", "train.passes") for change in self.changes):
-            self.notify("train.steps has changed, so the schedules go on as if the run had always had that many.")
+            logger.warning("train.steps has changed, so the schedules go on as if the run had always had that many.")
 
 
 def _sizes(model: Path) -> dict[str, int]:

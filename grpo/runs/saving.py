@@ -1,21 +1,22 @@
 """When a run saves, and which checkpoints it keeps."""
 
+import logging
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from grpo.errors import InputError
-from grpo.plan import Plan
+from grpo.learner.group import LearnerGroup
+from grpo.preflight.plan import Plan
 from grpo.runs.checkpoints import RunState
-from grpo.runs.claiming import nearest_existing
-from grpo.runs.durable import whole_folder
+from grpo.runs.files import nearest_existing, whole_folder
 from grpo.runs.folder import RunFolder
-from rollout_workers.team import Team
+
+logger = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, plan: Plan, learner: Team, folder: RunFolder) -> None:
+    def __init__(self, plan: Plan, learner: LearnerGroup, folder: RunFolder) -> None:
         self.plan, self.learner, self.folder = plan, learner, folder
         self.settings, self.checkpoints = plan.config.checkpoint, folder.checkpoints
 
@@ -50,7 +51,7 @@ class Saver:
         return [max(values, key=values.__getitem__)] if values else []
 
 
-def check_disk(plan: Plan, folder: RunFolder, notify: Callable[[str], None]) -> None:
+def check_disk(plan: Plan, folder: RunFolder) -> None:
     """Refuses a run that could never save, and warns of one that will run out of room."""
     config = plan.config
     model = 4 * (plan.shape.trained if config.lora.rank else plan.model.count_parameters())
@@ -63,4 +64,4 @@ def check_disk(plan: Plan, folder: RunFolder, notify: Callable[[str], None]) -> 
     if free < each and not folder.checkpoints.steps():  # or else pruning may make room
         raise InputError(f"output_dir: {sizes}. Free some space, or choose another folder.")
     if free < needed:
-        notify(f"{sizes}. The run will need {needed / 1e9:.3g} GB: free some space, or lower checkpoint.keep.")
+        logger.warning(f"{sizes}. The run will need {needed / 1e9:.3g} GB: free some space, or lower checkpoint.keep.")

@@ -3,9 +3,9 @@
 import pytest
 
 from grpo import InputError
+from grpo.cluster.machines import Machine
 from grpo.config.loading import load_config
-from grpo.placement import place
-from rollout_workers.machines import Machine
+from grpo.preflight.placement import place
 
 KEYS = [
     *("train.prompts_per_step", "train.epochs", "eval.samples", "learner.workers", "learner.threads", "lora.rank"),

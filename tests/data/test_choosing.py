@@ -10,8 +10,8 @@ import pytest
 
 from grpo import InputError
 from grpo.config.loading import load_config
-from grpo.data.order import Stream
-from grpo.plan import make_plan
+from grpo.data.order import PromptOrder
+from grpo.preflight.plan import make_plan
 from grpo.runs.fingerprints import fingerprints
 from rewards.scorer import Scorer
 from tests.support.runs import SHARED_DATA, write_jsonl
@@ -27,11 +27,11 @@ THINKING = (
 def planned(tiny):
     config = {"model": {"name": str(tiny())}, "rewards": [{"name": "length", "limit": 9}]}
     config["rollout"] = {"max_new_tokens": 4}
-    with Scorer(load_config(config, data=ROWS).rewards, print) as scorer:
+    with Scorer(load_config(config, data=ROWS).rewards) as scorer:
 
-        def plan(data=ROWS, overrides=None, eval_data=None, notify=print):
+        def plan(data=ROWS, overrides=None, eval_data=None):
             settings = load_config(config, overrides or {}, data=data, eval_data=eval_data)
-            return make_plan(settings, scorer, notify, training=True)
+            return make_plan(settings, scorer, training=True)
 
         yield plan
 
@@ -99,10 +99,9 @@ def test_template_variables_come_from_the_config_then_the_source_then_the_row(pl
     assert (tmp_path / "saved" / "chat_template.jinja").read_text() == THINKING
 
 
-def test_a_variable_that_the_template_never_reads_gets_one_note(planned):
-    notes = []
+def test_a_variable_that_the_template_never_reads_gets_one_note(planned, notes):
     overrides = {"data.chat_template": THINKING, "data.chat_template_kwargs": {"enable_thinkin": False}}
-    planned(overrides=overrides | {"data.eval_fraction": 0.5}, notify=notes.append)
+    planned(overrides=overrides | {"data.eval_fraction": 0.5})
     assert notes == ["enable_thinkin in chat_template_kwargs has no effect, as the chat template has no such variable."]
 
 
@@ -157,7 +156,7 @@ def test_an_override_of_one_length_takes_the_place_of_the_other():
 
 
 def test_without_shuffling_each_pass_is_in_the_order_of_the_file():
-    assert Stream([range(3), range(3, 5)], [None, None], 1, shuffle=False).take(7) == [0, 1, 2, 3, 4, 0, 1]
+    assert PromptOrder([range(3), range(3, 5)], [None, None], 1, shuffle=False).take(7) == [0, 1, 2, 3, 4, 0, 1]
 
 
 def test_a_dataset_a_list_and_a_file_are_the_same_data(planned, tmp_path):
@@ -185,8 +184,8 @@ def test_the_fingerprint_follows_a_cell_of_any_type(planned, kind):
 def test_the_word_problems_recipe_holds_out_other_problems_than_it_trains_on(tiny):
     overrides = {"model.name": tiny(max_position_embeddings=1024), "data.train": SHARED_DATA / "mawps" / "all.jsonl"}
     config = load_config("word-problems", overrides)
-    with Scorer(config.rewards, print) as scorer:
-        plan = make_plan(config, scorer, print, training=True)
+    with Scorer(config.rewards) as scorer:
+        plan = make_plan(config, scorer, training=True)
 
     def numbers(shares):
         digits = (re.findall(r"\d+(?:\.\d+)?", p.problem.content) for p in shares[0].prompts)

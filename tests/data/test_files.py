@@ -15,7 +15,7 @@ import pytest
 from backports import zstd
 
 from grpo import InputError
-from grpo.data.settings import DataSettings
+from grpo.config.data import DataSettings
 from grpo.data.sources import read_source
 from grpo.data.tables import MAX_ROW_SIZE
 from tests.support.runs import write_jsonl
@@ -38,9 +38,9 @@ def delimited(delimiter):
     )
 
 
-def cells(path, held_out=False, notify=print, **settings):
+def cells(path, held_out=False, **settings):
     data = DataSettings(train=str(path), eval=str(path), **settings)
-    return [row for table in read_source(data.sources(held_out)[0], data, held_out, notify) for _, row in table.rows]
+    return [row for table in read_source(data.sources(held_out)[0], data, held_out) for _, row in table.rows]
 
 
 def saved(folder, name, content):
@@ -89,9 +89,8 @@ def test_a_header_inside_a_cell_is_data(tmp_path, inner):
     assert [row["prompt"] for row in rows] == [f"Use\n{inner}\nas a header", "last"]
 
 
-def test_a_title_and_a_total_are_mentioned(tmp_path):
-    notes = []
-    cells(saved(tmp_path, "a.csv", f"Term 1\n{CSV}Total,"), notify=notes.append)
+def test_a_title_and_a_total_are_mentioned(tmp_path, notes):
+    cells(saved(tmp_path, "a.csv", f"Term 1\n{CSV}Total,"))
     assert ["on line 2" in notes[0], "line 7 looks like" in notes[1]] == [True, True]
 
 
@@ -106,7 +105,7 @@ def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path):
     with pytest.raises(InputError, match=r"line 3: not UTF-8.*data\.encoding"):
         cells(path)
     assert cells(path, encoding="cp1251")[1] == {"prompt": "Сколько?"}
-    cells(saved(tmp_path, "b.csv", CSV.encode("cp1252")), notify=notes.append)
+    cells(saved(tmp_path, "b.csv", CSV.encode("cp1252")))
     assert "read as Windows-1252" in notes[0]
 
 
@@ -210,7 +209,7 @@ def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
 def test_a_western_or_central_european_file_is_read_with_a_note(tmp_path, text, encoding, rows_before):
     before, notes = ("How many apples are left? " * 40 + "\n") * rows_before, []
     path = saved(tmp_path, "a.csv", f"prompt\n{before}{text}\n".encode(encoding))
-    assert cells(path, notify=notes.append)[-1] == {"prompt": text}
+    assert cells(path)[-1] == {"prompt": text}
     assert [f"Windows-{encoding[2:]}" in note and "data.encoding" in note for note in notes] == [True]
 
 
@@ -244,7 +243,7 @@ def test_a_workbook_is_read_like_its_csv_file(tmp_path):
     book["test"].append(["other"])
     book.save(tmp_path / "a.xlsx")
     numbers = [{"prompt": "a", "answer": "12"}, {"prompt": "b", "answer": "0.3"}, {"prompt": "c", "answer": None}]
-    assert cells(tmp_path / "a.xlsx", notify=notes.append) == ROWS + numbers
+    assert cells(tmp_path / "a.xlsx") == ROWS + numbers
     assert ["only the sheet Sheet" in notes[0], "on line 3" in notes[1]] == [True, True]
     assert cells(tmp_path / "a.xlsx", held_out=True) == [{"prompt": "other"}]
 
@@ -258,12 +257,11 @@ def test_a_workbook_is_read_like_its_csv_file(tmp_path):
         (["data/train-00000-of-00002", "data/train-00001-of-00002"], ["data/test-00000-of-00001"]),
     ],
 )
-def test_a_folder_reads_every_file_or_names_those_that_it_leaves_out(tmp_path, read, left_out):
+def test_a_folder_reads_every_file_or_names_those_that_it_leaves_out(tmp_path, read, left_out, notes):
     (tmp_path / "data").mkdir()
     for name in read + left_out:
         pyarrow.parquet.write_table(pyarrow.table({"prompt": [name]}), tmp_path / f"{name}.parquet")
-    notes = []
-    assert [row["prompt"] for row in cells(tmp_path, notify=notes.append)] == read
+    assert [row["prompt"] for row in cells(tmp_path)] == read
     assert len(notes) == bool(left_out)
     assert all(f"{name}.parquet" in notes[0] for name in left_out)
     assert len(cells(tmp_path / "**" / "*.parquet")) == len(read + left_out)
@@ -309,7 +307,7 @@ def test_an_oversized_file_is_refused_in_little_memory_and_time(tmp_path, name):
 import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
-from grpo.data.settings import DataSettings
+from grpo.config.data import DataSettings
 from grpo.data.sources import read_source
 data = DataSettings(train=sys.argv[1])
 read_source(data.sources(False)[0], data, False, print)

@@ -1,10 +1,9 @@
 import pytest
 
 from grpo import InputError
-from grpo.data.problems import Layout, read_problem
+from grpo.config.data import DataSettings
+from grpo.data.problems import Layout, check_template, fill_template, read_problem
 from grpo.data.prompts import PromptEncoder
-from grpo.data.settings import DataSettings
-from grpo.data.template import check_template, fill_template
 from tests.support.tiny import make_tokenizer
 
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]

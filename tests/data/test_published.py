@@ -11,11 +11,11 @@ import pyarrow.parquet
 import pytest
 
 from grpo import InputError
-from grpo.data.loading import prepare, read_shares
+from grpo.config.data import GIVEN, DataSettings
+from grpo.data.loading import prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
-from grpo.data.settings import GIVEN, DataSettings
-from grpo.runs.changes import changed_facts
 from grpo.runs.fingerprints import _data
+from grpo.runs.resume import changed_facts
 from tests.support.runs import write_jsonl
 from tests.support.scoring import attempt, make_scorer, totals
 from tests.support.tiny import make_tokenizer
@@ -39,7 +39,7 @@ def scorer():
 def load(scorer, tmp_path):
     """From rows, the text of a CSV file or an Arrow table."""
 
-    def load(rows, notify=pytest.fail, reward="math", **settings):
+    def load(rows, reward="math", **settings):
         if isinstance(rows, str):
             (path := tmp_path / "a.csv").write_text(rows)
         elif isinstance(rows, pyarrow.Table):
@@ -47,8 +47,8 @@ def load(scorer, tmp_path):
         else:
             path = write_jsonl(tmp_path / "a.jsonl", [{"answer": 1} | row for row in rows])
         data = DataSettings(train={"path": str(path), "rewards": [reward]}, **settings)
-        (share,), _ = read_shares(data, scorer, notify, training=True)
-        prepare(share, PromptEncoder(data, make_tokenizer()), scorer, None, notify)
+        (share,), _ = read_prompt_sets(data, scorer, training=True)
+        prepare(share, PromptEncoder(data, make_tokenizer()), scorer, None)
         return share
 
     return load
@@ -114,9 +114,8 @@ def test_tools_reach_the_template_and_none_are_none(load):
     ("cell", "settings", "cause"),
     [(TOOLS, {}, "ignores them"), (TOOLS, {"chat": False}, "no chat template"), ("saw", {}, "not a list")],
 )
-def test_tools_that_are_not_shown_get_one_note(load, cell, settings, cause):
-    notes = []
-    load([{"prompt": "q", "tools": cell}] * 2, notes.append, **settings)
+def test_tools_that_are_not_shown_get_one_note(load, cell, settings, cause, notes):
+    load([{"prompt": "q", "tools": cell}] * 2, **settings)
     assert [cause in note for note in notes] == [True]
 
 
@@ -157,7 +156,7 @@ def test_narrow_floats_from_python(scorer):
     for given in (rows, datasets.Dataset.from_list(rows)):
         data = DataSettings(train=GIVEN)
         data.train[0].give(given)
-        assert read_shares(data, scorer, print, training=True)[0][0].problems[0].answer == 0.1
+        assert read_prompt_sets(data, scorer, training=True)[0][0].problems[0].answer == 0.1
 
 
 def test_decimal_commas_are_never_guessed(load):
@@ -166,8 +165,8 @@ def test_decimal_commas_are_never_guessed(load):
     with pytest.raises(InputError, match=r"line 3: .*'0,125'.*data\.decimal_comma to true if it is 0\.125"):
         load(rows)
     meant = ["7", "0.125", "-12.5 kg", "1234", "1234.5", "(1,2)", "1,2,3"]
-    assert [problem.answer for problem in load(rows, print, decimal_comma=True).problems] == meant
-    assert [problem.answer for problem in load(rows, print, decimal_comma=False).problems] == written
+    assert [problem.answer for problem in load(rows, decimal_comma=True).problems] == meant
+    assert [problem.answer for problem in load(rows, decimal_comma=False).problems] == written
     assert answers(load(rows, reward="exact_match")) == written
     assert answers(load('prompt,answer\nq,"1,250"')) == ["1,250"]
 

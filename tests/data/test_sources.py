@@ -7,10 +7,10 @@ import numpy
 import pytest
 
 from grpo import InputError
-from grpo.data.loading import keep_first, prepare, read_shares
-from grpo.data.order import Stream
+from grpo.config.data import DataSettings
+from grpo.data.loading import keep_first, prepare, read_prompt_sets
+from grpo.data.order import PromptOrder
 from grpo.data.prompts import PromptEncoder
-from grpo.data.settings import DataSettings
 from tests.support.runs import write_jsonl
 from tests.support.scoring import attempt, make_scorer, totals
 from tests.support.tiny import make_tokenizer
@@ -27,9 +27,9 @@ def scorer():
 
 @pytest.fixture
 def read(scorer, tmp_path):
-    def read(rows, notify=print, **settings):
+    def read(rows, **settings):
         path = str(write_jsonl(tmp_path / "a.jsonl", rows))
-        return read_shares(DataSettings(**{"train": path} | settings), scorer, notify, training=True)
+        return read_prompt_sets(DataSettings(**{"train": path} | settings), scorer, training=True)
 
     return read
 
@@ -86,12 +86,12 @@ def test_long_prompts_and_unreadable_golds_are_dropped_and_named(read, scorer):
     rows = [{"prompt": "abcd", "answer": 1}, {"prompt": "abcde", "answer": 1}, {"prompt": "a", "answer": "N/A"}]
     rows += [{"prompt": "b"}, {"prompt": "c" * 10**6, "answer": 1}]
     encoder, notes = PromptEncoder(DataSettings(train="x", chat=False), make_tokenizer()), []
-    prepare(share := read(rows)[0][0], encoder, scorer, 5, notes.append)
+    prepare(share := read(rows)[0][0], encoder, scorer, 5)
     assert [prompt.problem.content for prompt in share.prompts] == ["abcd"]
     assert re.search(r"Dropped 2 of 5 rows, for .* unreadable answer: .*a\.jsonl, lines 3, 4\.", notes[0])
     assert re.search(r"over 5 tokens: .*a\.jsonl, lines 2, 5\.", notes[1])
     with pytest.raises(InputError, match="Every remaining row"):
-        prepare(read(rows)[0][0], encoder, scorer, 2, print)
+        prepare(read(rows)[0][0], encoder, scorer, 2)
 
 
 def test_a_held_out_share_depends_on_the_prompts_alone(read):
@@ -107,7 +107,7 @@ def test_a_held_out_share_depends_on_the_prompts_alone(read):
 def test_evaluation_prompts_that_occur_in_training_are_named(read, tmp_path):
     held_out = [{"question": "new", "answer": 1}, {"question": " Q\n", "answer": 1}]
     notes, path = [], str(write_jsonl(tmp_path / "b.jsonl", held_out))
-    read([{"prompt": [{"role": "system", "content": "s"}, *ASKED], "answer": 1}], notes.append, eval=path)
+    read([{"prompt": [{"role": "system", "content": "s"}, *ASKED], "answer": 1}], eval=path)
     assert re.match(r"1 of 2 evaluation prompts also occur in training.*b\.jsonl, line 2\.", notes[0])
 
 
@@ -131,7 +131,7 @@ def test_arithmetic_is_right_and_holds_out_whole_pairs(read):
 
 def test_each_pass_covers_every_row_in_a_new_seeded_order():
     def order(seed):
-        stream = Stream([range(5), range(5, 20)], [None, None], seed)
+        stream = PromptOrder([range(5), range(5, 20)], [None, None], seed)
         return [row for _ in range(20) for row in stream.take(3)]
 
     passes = [order(0)[start : start + 20] for start in (0, 20, 40)]
@@ -141,7 +141,7 @@ def test_each_pass_covers_every_row_in_a_new_seeded_order():
 
 
 def test_every_step_of_a_mix_has_its_weights_whatever_the_sources_sizes():
-    stream = Stream(["ab", range(1000)], [0.75, 0.25], seed=0)
+    stream = PromptOrder(["ab", range(1000)], [0.75, 0.25], seed=0)
     steps = [stream.take(8) for _ in range(50)]
     assert {sum(isinstance(item, str) for item in step) for step in steps} == {6}
     counts = Counter(item for step in steps for item in step)
@@ -153,12 +153,12 @@ def test_reasoning_gym_tasks_are_judged_by_their_own_verifiers():
     tasks = [{"path": "reasoning-gym:countdown", "settings": {"size": 3}}, {"path": "reasoning-gym:leg_counting"}]
     data = DataSettings(train=tasks, eval=tasks[:1], chat=False)
     with make_scorer("reasoning_gym") as scorer:
-        (countdown, legs), (held_out,) = read_shares(data, scorer, pytest.fail, training=True)
-        prepare(countdown, PromptEncoder(data, make_tokenizer()), scorer, None, pytest.fail)
+        (countdown, legs), (held_out,) = read_prompt_sets(data, scorer, training=True)
+        prepare(countdown, PromptEncoder(data, make_tokenizer()), scorer, None)
         with pytest.raises(InputError, match="nearest are: countdown"):
-            read_shares(DataSettings(train="reasoning-gym:countdwn"), scorer, print, training=True)
+            read_prompt_sets(DataSettings(train="reasoning-gym:countdwn"), scorer, training=True)
         with pytest.raises(InputError, match="Its settings are: min_numbers"):
-            read_shares(DataSettings(train=tasks[0] | {"settings": {"sise": 1}}), scorer, print, training=True)
+            read_prompt_sets(DataSettings(train=tasks[0] | {"settings": {"sise": 1}}), scorer, training=True)
     assert [len(share.problems) for share in (countdown, legs, held_out)] == [3, 2000, 3]
     entry, problem = gym.create_dataset("countdown", size=3, seed=1)[0], countdown.problems[0]
     assert problem.content == entry["question"]

@@ -11,10 +11,10 @@ from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
-from grpo.evaluation import diversity
+from grpo.cluster.machines import Machine
 from grpo.experiments.ablation import checks
 from grpo.experiments.ablation.command import run_ablation
-from rollout_workers.machines import Machine
+from grpo.rollout.evaluation import diversity
 from tests.support import naive
 from tests.support.ablations import BROKEN, summary_without_times, write_spec
 from tests.support.runs import needs_vllm, read_jsonl, unexplained

@@ -10,13 +10,13 @@ import yaml
 from grpo.config.loading import load_config
 from grpo.experiments.ablation.command import run_ablation
 from rewards.controls import under_control
-from rewards.records import Attempt, Score
+from rewards.records import RewardInput, Score
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config
 
 
 def blind(control, rewards, completion, finished=True, real=0.0, seed=0):
     settings = {reward.title: reward for reward in load_config("quickstart", rewards=rewards).rewards}
-    attempt = Attempt(completion, (), finished, "q", "12", {}, completion, "q", "", "", tuple(settings), seed)
+    attempt = RewardInput(completion, (), finished, "q", "12", {}, completion, "q", "", "", tuple(settings), seed)
     return under_control(control, settings, attempt, Score(real, dict.fromkeys(settings, real))).total
 
 

@@ -5,10 +5,10 @@ import pytest
 from matplotlib.image import imread
 
 from grpo import InputError
-from grpo.experiments import kl_lab
-from grpo.experiments.lab_command import run_lab
-from grpo.experiments.language import Language
-from grpo.objective.kl_settings import KLSettings
+from grpo.config.algorithm import KLSettings
+from grpo.experiments.kl_lab import convergence
+from grpo.experiments.kl_lab.command import run_lab
+from grpo.experiments.kl_lab.language import Language
 from tests.support.runs import GRPO, SHARED_DATA
 
 REACH_THE_OPTIMUM = {
@@ -53,7 +53,8 @@ def test_a_coin_by_hand(tmp_path):
     (tmp_path / "coin.json").write_text(json.dumps(COIN))
     language = Language.read(tmp_path / "coin.json")
     reverse, forward = (
-        kl_lab.converge(language, KLSettings(term=term, beta=1.0)).path[-1] for term in ("k1-in-reward", "k3-as-loss")
+        convergence.converge(language, KLSettings(term=term, beta=1.0)).path[-1]
+        for term in ("k1-in-reward", "k3-as-loss")
     )
     # The reference gives heads 1/4. The forward KL's optimum solves 1 + (1/4) / p − (3/4) / (1 − p) = 0.
     assert reverse.reward == pytest.approx(2.718282 / (3 + 2.718282), abs=2e-3)

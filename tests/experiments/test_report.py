@@ -23,7 +23,7 @@ NONE = "algorithm.kl.term=none"
 
 
 def summary_of(*folders):
-    return summarise(read_study(folders, pytest.fail))
+    return summarise(read_study(folders))
 
 
 @pytest.fixture(scope="module")

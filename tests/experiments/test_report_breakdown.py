@@ -10,7 +10,7 @@ from scipy import stats
 
 from grpo.config.loading import load_config
 from grpo.experiments.report.command import run_report
-from grpo.experiments.report.fairness import fairness_notes
+from grpo.experiments.report.notes import fairness_notes
 from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.study import read_study
 from grpo.experiments.report.summary import summarise
@@ -28,7 +28,7 @@ ENDS = {
 
 
 def summary_of(*folders):
-    return summarise(read_study(folders, pytest.fail))
+    return summarise(read_study(folders))
 
 
 def rows_of(path, **wanted):

@@ -11,7 +11,7 @@ from tests.support.runs import write_jsonl
 
 
 def picked(folder):
-    return pick_completions(read_study([folder], pytest.fail).arms[0])
+    return pick_completions(read_study([folder]).arms[0])
 
 
 def test_each_set_has_its_best_its_worst_and_one_prompt_before_and_after(tmp_path):
@@ -59,7 +59,7 @@ def test_a_large_file_is_not_held_whole(tmp_path):
     for step in (0, 4):  # 10 MB each
         rows = [sample_row("easy", row, "x" * 10_000, row) for row in range(1000)]
         write_jsonl(folder / "samples" / f"eval-{step:06}.jsonl", rows)
-    (arm,) = read_study([folder], pytest.fail).arms
+    (arm,) = read_study([folder]).arms
     tracemalloc.start()
     try:
         best = pick_completions(arm).by_source["easy"].best[0]

@@ -5,8 +5,8 @@ from grpo.config.loading import load_config
 from grpo.errors import InputError
 from grpo.experiments.ablation.runs import plan_runs
 from grpo.experiments.ablation.spec import load_spec, spec_names
-from grpo.experiments.report.differences import differences
-from grpo.experiments.report.fairness import fairness_notes
+from grpo.experiments.report.notes import fairness_notes
+from grpo.experiments.report.study import differences
 
 TERMS = {"none": {"algorithm.kl.term": "none"}, "k1": {"algorithm.kl.term": "k1-in-reward"}}
 
@@ -17,9 +17,9 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "specs").mkdir()
 
-    def runs(*overrides, notify=pytest.fail, **spec):
+    def runs(*overrides, **spec):
         (tmp_path / "specs" / "a.yaml").write_text(yaml.safe_dump({"base": "quickstart"} | spec, sort_keys=False))
-        return plan_runs(load_spec("specs/a.yaml", overrides, notify), notify)
+        return plan_runs(load_spec("specs/a.yaml", overrides))
 
     return runs
 
@@ -30,7 +30,7 @@ def configs(runs):
 
 @pytest.mark.parametrize("name", spec_names())
 def test_the_shipped_specs_are_fair(name):
-    runs = plan_runs(load_spec(name, [], print), pytest.fail)
+    runs = plan_runs(load_spec(name, []))
     assert fairness_notes(configs(runs)) == []
     assert all(key.startswith("algorithm.") or key == "control" for key in differences(configs(runs)))
     seeds = 2 if name == "word-problems-controls" else 3
@@ -85,7 +85,7 @@ def test_an_arm_that_sets_a_grid_key_is_compared_at_that_point(plan):
 def test_changing_or_adding_an_arm_leaves_the_others_as_they_were(plan):
     before, notes = plan(arms=TERMS, seeds=[0]), []
     more = ["arms.none={algorithm.kl.term: none}", "arms.new={algorithm.kl.measure: exact, eval.drift: false}"]
-    assert plan(*more, arms=TERMS, seeds=[0], notify=notes.append)[:2] == before
+    assert plan(*more, arms=TERMS, seeds=[0])[:2] == before
     assert notes == ["the command line adds an arm, new."]
 
 
@@ -94,7 +94,7 @@ def test_a_nested_override_keeps_the_sections_other_keys(plan):
     assert (config.train.epochs, config.train.steps) == (2, load_config("quickstart").train.steps)
 
 
-def test_the_command_line_reaches_the_spec_and_every_run(plan):
+def test_the_command_line_reaches_the_spec_and_every_run(plan, notes):
     typed = [
         "seeds=[4]",
         "train.steps=3",
@@ -102,11 +102,10 @@ def test_the_command_line_reaches_the_spec_and_every_run(plan):
         "arms.k1.train.epochs=5",
         "arms.new.model.dtype=float32",
     ]
-    runs = plan(*typed, "grid.data.system_prompt=[a]", "baseline=k1", arms=TERMS, notify=print)
+    runs = plan(*typed, "grid.data.system_prompt=[a]", "baseline=k1", arms=TERMS)
     assert [(r.config.train.steps, r.config.train.epochs, r.seed) for r in runs] == [(3, 2, 4), (3, 5, 4), (3, 2, 4)]
     assert (runs[2].arm, runs[2].baseline) == ("new,system_prompt=a", "k1,system_prompt=a")
-    notes = []
-    assert plan("algorithm.kl.term=exact", arms=TERMS, notify=notes.append)[0].config.algorithm.kl.term == "none"
+    assert plan("algorithm.kl.term=exact", arms=TERMS)[0].config.algorithm.kl.term == "none"
     assert "has no effect on none" in notes[0]
 
 
@@ -115,11 +114,11 @@ def test_a_path_is_relative_to_where_it_was_written(plan, tmp_path):
     base = {"model": {"name": "./model"}, "data": {"train": "b.csv"}, "rewards": ["math"], "output_dir": "ignored"}
     (tmp_path / "bases" / "b.yaml").write_text(yaml.safe_dump(base))
     arms = {"a": {}, "b": {"data.train": "s.csv"}}
-    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out", notify=print)
+    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out")
     found = [run.config.data.train[0].path for run in runs]
     assert found == [str(tmp_path / name) for name in ("bases/b.csv", "specs/s.csv", "c.csv")]
-    assert load_spec("specs/a.yaml", [], print).output_dir == tmp_path / "specs" / "out"
-    assert load_spec("specs/a.yaml", ["output_dir=007"], print).output_dir == tmp_path / "007"
+    assert load_spec("specs/a.yaml", []).output_dir == tmp_path / "specs" / "out"
+    assert load_spec("specs/a.yaml", ["output_dir=007"]).output_dir == tmp_path / "007"
 
 
 def test_every_arm_is_measured_in_the_same_way(plan):

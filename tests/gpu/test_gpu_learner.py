@@ -7,8 +7,8 @@ import torch
 
 from grpo.learner import attention
 from grpo.learner.learner import Learner
-from rollout_workers.records import EngineSpec, Phase
 from rollout_workers.transformers_engine import TransformersEngine
+from rollout_workers.types import EngineSpec, Phase
 from tests.support.learning import assert_same_gradient, exported, learner_spec, long_groups, random_groups
 from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, drift_apart, flat, pack, train
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import grpo
+from grpo.cluster.machines import cluster_machines, this_machine
+from grpo.cluster.runtime import local_ray
 from grpo.trainer import Trainer
-from rollout_workers.cluster import local_ray
 from rollout_workers.engine import vllm_device, vllm_installed
-from rollout_workers.machines import cluster_machines, this_machine
 from tests.support.runs import plan_for, tiny_config
 
 pytestmark = pytest.mark.skipif(not (torch.cuda.is_available() and find_spec("ray")), reason="needs a GPU and Ray")

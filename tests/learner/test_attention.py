@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 
 from grpo.learner import attention, policy
-from grpo.learner.attention import BLOCK, block_mask
+from grpo.learner.attention import BLOCK, block_mask, path_mask, run_length
 from grpo.learner.packing import build_pack
-from grpo.learner.paths import path_mask, run_length
 from tests.support.learning import assert_same_gradient, long_groups, make_learner, record_gradients
 
 
@@ -88,7 +87,7 @@ def test_a_large_tree_on_a_cpu_gives_the_gradient_of_single_samples(tiny, monkey
     folder, seen = tiny(architecture), []
     for options in ({"micro_batch_tokens": 2000}, {"prefix_tree": False}):
         seen.append(record_gradients(learner := make_learner(folder, **options)))
-        assert learner.plain_path_reason() is None
+        assert learner.no_packing_reason() is None
         monkeypatch.setattr(attention, "dense_mask", None)  # which only the trial at the start may use
         learner.step(long_groups(0, 3, 6, 40, 70), 1)
     assert_same_gradient(seen[0][0], seen[1][0])

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from grpo.experiments.kl_lab import arms
-from grpo.learner.records import ScoredGroup, Trajectory
-from grpo.objective.presets import PRESETS
+from grpo.config.algorithm import PRESETS
+from grpo.experiments.kl_lab.convergence import arms
+from grpo.types import ScoredGroup, Trajectory
 from tests.support import naive
 from tests.support.learning import (
     MAX_NEW_TOKENS,
@@ -38,7 +38,7 @@ algorithms = st.fixed_dictionaries(
 def drifted_learner(folder, *args, **kwargs):
     """One whose policy has left its reference, and that reference loaded independently."""
     learner = make_learner(folder, *args, **kwargs)
-    learner.disturb(0.1)
+    learner.perturb(0.1)
     return learner, AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
 
 
@@ -97,7 +97,7 @@ def test_logprobs_and_gradient_equal_the_naive_ones(tiny, architecture, seed, bu
 @given(seed=st.integers(), budget=st.integers(1, 120), chunk=st.integers(1, 40))
 def test_each_packed_logprob_and_entropy(tiny, architecture, seed, budget, chunk):
     learner = make_learner(tiny(architecture), temperature=0.7, logit_chunk_tokens=chunk)
-    assert learner.plain_path_reason() is None
+    assert learner.no_packing_reason() is None
     model = AutoModelForCausalLM.from_pretrained(tiny(architecture), attn_implementation="eager").eval()
     trajectories = [t for group in random_groups(seed) for t in group.trajectories]
     for pack in plan_packs(trajectories, [range(len(trajectories))], budget):

@@ -7,15 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo.learner import matmul
-from grpo.learner.head import read_head
-from grpo.learner.matmul import Linear
+from grpo.learner import cpu_kernels
+from grpo.learner.cpu_kernels import Linear, read_head
 
 
 @pytest.fixture(autouse=True, scope="module", params=["default", "oneDNN"])
 def library(request):
     """Both, whichever this processor would choose."""
-    with mock.patch.object(matmul, "prefers_onednn", return_value=request.param == "oneDNN" and matmul.has_onednn()):
+    with mock.patch.object(
+        cpu_kernels, "prefers_onednn", return_value=request.param == "oneDNN" and cpu_kernels.has_onednn()
+    ):
         yield
 
 

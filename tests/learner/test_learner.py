@@ -5,13 +5,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaModel
 
-from grpo.learner import head, policy
-from grpo.learner.compatibility import check_head, tree_obstacle
+from grpo.config.training import TrainSettings
+from grpo.learner import cpu_kernels, policy
 from grpo.learner.learner import Learner
+from grpo.learner.models import check_head, tree_obstacle
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.packing import build_pack
-from grpo.learner.records import ScoredGroup
-from grpo.learner.settings import TrainSettings
+from grpo.types import ScoredGroup
 from tests.support.learning import exported, learner_spec, make_learner, random_groups, record_gradients, trajectory
 from tests.support.tiny import make_model
 
@@ -75,8 +75,8 @@ def test_logit_memory_is_bounded_by_a_chunk(tiny, algorithm, chunks):
 
 @pytest.mark.parametrize("length", [20, 200])
 def test_the_tiled_head_never_makes_more_logits_than_a_chunk(tiny, monkeypatch, length):
-    learner, sizes, product = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], head.product
-    monkeypatch.setattr(head, "product", lambda a, b: sizes.append(len(a) * len(b)) or product(a, b))
+    learner, sizes, product = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], cpu_kernels.product
+    monkeypatch.setattr(cpu_kernels, "product", lambda a, b: sizes.append(len(a) * len(b)) or product(a, b))
     with LogitWatch(5000, 64) as watch:
         learner.step([ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
     assert watch.peak == 0
@@ -115,7 +115,9 @@ def test_shared_tokens_are_computed_once_and_logits_only_for_choices(tiny, monke
     learner = make_learner(tiny(), {"kl": {"term": "none"}})
     rows = {"body": [], "head": []}
     learner.model.model.norm.register_forward_hook(lambda _, args, __: rows["body"].append(args[0].shape[-2]))
-    monkeypatch.setattr(policy, "read_head", lambda *args: rows["head"].append(len(args[0])) or head.read_head(*args))
+    monkeypatch.setattr(
+        policy, "read_head", lambda *args: rows["head"].append(len(args[0])) or cpu_kernels.read_head(*args)
+    )
     prompt = list(range(5, 15))
     samples = (trajectory(prompt, [20, 21, 22]), trajectory(prompt, [20, 21, 23]), trajectory(prompt, [24, 2]))
     metrics = learner.step([ScoredGroup(samples, (1.0, 0.0, 0.0))], 1)
@@ -159,7 +161,7 @@ def test_a_scheduled_beta_reaches_the_gradient(tiny, term):
     seen = []
     for kl in ({"beta": 0.1, "schedule": "linear", "final_beta": 0.9}, {"beta": 0.5}):
         learner = make_learner(tiny(), {"kl": {"term": term, **kl}}, {"steps": 3, "learning_rate": 0.0})
-        learner.disturb(0.1)
+        learner.perturb(0.1)
         seen.append(record_gradients(learner))
         assert [learner.step(random_groups(0), step)["kl/beta"] for step in (1, 2)] == pytest.approx([kl["beta"], 0.5])
     assert not torch.allclose(seen[0][0], seen[1][0], atol=1e-4)
@@ -211,8 +213,8 @@ def test_the_schedule_reaches_the_optimiser(tiny):
 def test_a_disturbance_changes_every_tensor_and_is_undone_to_the_bit(tiny):
     learner = make_learner(tiny("gpt2"))
     before = {name: tensor.clone() for name, tensor in learner.model.named_parameters()}
-    learner.disturb(0.05)
-    learner.disturb(0.5)
+    learner.perturb(0.05)
+    learner.perturb(0.5)
     assert not any(torch.equal(before[name], tensor) for name, tensor in learner.model.named_parameters())
     learner.restore()
     assert all(torch.equal(before[name], tensor) for name, tensor in learner.model.named_parameters())
@@ -223,7 +225,7 @@ def test_a_disturbance_changes_every_tensor_and_is_undone_to_the_bit(tiny):
 )
 def test_models_that_a_tree_would_get_wrong_take_the_plain_path(tiny, architecture, reason):
     learner = make_learner(tiny(architecture))
-    assert reason in learner.plain_path_reason()
+    assert reason in learner.no_packing_reason()
     metrics = learner.step(random_groups(0), 1)
     assert metrics["tokens/packed"] == metrics["tokens/unpacked"]
 
@@ -248,7 +250,7 @@ def test_a_model_that_cannot_take_sparse_attention_keeps_its_dense_tree(tiny, mo
     forward = LlamaModel.forward
     monkeypatch.setattr(LlamaModel, "forward", lambda *args, path_keys=None, **rest: forward(*args, **rest))
     learner = make_learner(tiny("llama"))
-    assert (learner.plain_path_reason(), learner.model.config._attn_implementation) == (None, "sdpa")
+    assert (learner.no_packing_reason(), learner.model.config._attn_implementation) == (None, "sdpa")
 
 
 def test_a_model_with_an_unknown_change_to_its_logits_is_refused():

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from grpo.learner import reading
-from rollout_workers.records import Phase
+from grpo.learner import loading
+from rollout_workers.types import Phase
 from tests.support import naive
 from tests.support.learning import exported, make_learner, random_groups, record_gradients
 from tests.support.tiny import make_model
@@ -18,11 +18,11 @@ from tests.support.tiny import make_model
 def test_a_model_that_is_read_in_parts_trains_and_resumes_as_one_read_whole(tmp_path, monkeypatch, architecture, lora):
     make_model(architecture, num_hidden_layers=11, tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
     whole = make_learner(tmp_path, train={"learning_rate": 1e-3}, lora=lora)
-    monkeypatch.setattr(reading, "PART_ELEMENTS", 1)
-    model, parts = reading.open_model(str(tmp_path))
+    monkeypatch.setattr(loading, "PART_ELEMENTS", 1)
+    model, parts = loading.open_model(str(tmp_path))
     layers = [
         {int(name.split(".")[2]) for name in part if ".layers." in name}
-        for part in (reading.real_tensors(model), *parts)
+        for part in (loading.real_tensors(model), *parts)
     ]
     assert layers == [{0, 1}, {2, 3}, {4, 5}, {6, 7}, {8, 9}, {10}]
     first, second = (make_learner(tmp_path, train={"learning_rate": 1e-3}, lora=lora) for _ in range(2))
@@ -49,11 +49,11 @@ def test_nothing_is_rounded_on_the_way(tmp_path, stored, declared):
 def test_a_bucket_holds_whole_layers_and_a_tied_head_travels_once(tiny):
     folder = tiny("llama", tie_word_embeddings=True, num_hidden_layers=5)
     learner = make_learner(folder, sync={"bucket_bytes": 260_000})  # a layer has 123,392
-    parcels = [learner.sender.pack(number) for number in range(learner.sender.count())]
-    sizes = [sum({id(data): data.nbytes for data in parcel.data}.values()) for parcel in parcels]
+    buckets = [learner.sender.pack(number) for number in range(learner.sender.count())]
+    sizes = [sum({id(data): data.nbytes for data in bucket.data}.values()) for bucket in buckets]
     assert (len(sizes), sum(sizes)) == (3, 4 * learner.model.num_parameters())
     assert max(sizes) <= 260_000
-    received = {name: tensor for parcel in parcels for name, tensor in parcel.open().items()}
+    received = {name: tensor for bucket in buckets for name, tensor in bucket.open().items()}
     torch.testing.assert_close(received, AutoModelForCausalLM.from_pretrained(folder).state_dict(), atol=0, rtol=0)
 
 

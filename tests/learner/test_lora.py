@@ -59,7 +59,7 @@ def test_a_sync_sends_what_peft_would_merge(tiny, tmp_path, architecture):
 def test_the_base_stays_bit_identical(tmp_path, dtype):
     make_model("llama").bfloat16().save_pretrained(tmp_path)
     learner = make_learner(tmp_path, train=TRAIN | {"weight_decay": 0.1}, lora=LORA, dtype=dtype)
-    learner.disturb(0.5)
+    learner.perturb(0.5)
     exported(learner)
     learner.restore()
     for step in range(1, 11):

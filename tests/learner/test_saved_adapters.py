@@ -8,12 +8,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import grpo
-from grpo.adapters import settings_of
 from grpo.config.loading import load_config
 from grpo.config.schema import ModelSettings
-from grpo.learner.settings import LoraSettings
-from grpo.model_files import ModelFiles
-from grpo.shape import measure_shape
+from grpo.config.training import LoraSettings
+from grpo.preflight.adapters import settings_of
+from grpo.preflight.model_files import ModelFiles
+from grpo.preflight.shape import measure_shape
 from tests.support import naive
 from tests.support.learning import (
     MAX_NEW_TOKENS,

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from grpo.config.algorithm import KLSettings
 from grpo.learner.learner import Learner
-from grpo.objective.kl_settings import KLSettings
-from rollout_workers.records import Phase
+from rollout_workers.types import Phase
 from tests.support.learning import assert_same_gradient, learner_spec, plan_packs, random_groups
 from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, flat, held, train
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from grpo.learner.records import ScoredGroup, Trajectory
+from grpo.types import ScoredGroup, Trajectory
 from tests.support import naive
 from tests.support.learning import (
     MAX_NEW_TOKENS,

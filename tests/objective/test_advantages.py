@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.objective.advantages import advantages
 from grpo.objective.kl import kl_in_reward
-from grpo.objective.settings import AlgorithmSettings
 from tests.support import naive
 
 BASELINES = ["group-mean", "leave-one-out"]

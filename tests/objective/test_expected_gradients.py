@@ -8,11 +8,10 @@ import itertools
 import pytest
 import torch
 
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.objective.advantages import advantages
-from grpo.objective.aggregation import sample_weights
 from grpo.objective.kl import exact_kl, kl_in_reward
-from grpo.objective.loss import Scores, Targets, policy_loss
-from grpo.objective.settings import AlgorithmSettings
+from grpo.objective.loss import Scores, Targets, policy_loss, sample_weights
 
 VOCABULARY, LENGTH, BETA = 3, 3, 0.7
 

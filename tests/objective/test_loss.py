@@ -4,11 +4,10 @@ import math
 import pytest
 import torch
 
-from grpo.experiments.kl_lab import arms
-from grpo.objective.aggregation import sample_weights
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.experiments.kl_lab.convergence import arms
 from grpo.objective.kl import k3
-from grpo.objective.loss import Scores, Targets, policy_loss
-from grpo.objective.settings import AlgorithmSettings
+from grpo.objective.loss import Scores, Targets, policy_loss, sample_weights
 
 AGGREGATIONS = ["token-mean", "sample-mean", "constant"]
 

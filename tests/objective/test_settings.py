@@ -2,11 +2,9 @@ import typing
 
 import pytest
 
-from grpo.objective.beta import next_beta
-from grpo.objective.kl_settings import KLSettings
+from grpo.config.algorithm import PRESETS, AlgorithmSettings, KLSettings
+from grpo.objective.kl import next_beta
 from grpo.objective.notices import notices
-from grpo.objective.presets import PRESETS
-from grpo.objective.settings import AlgorithmSettings
 
 # baseline, scale, surrogate, aggregation, clip bounds, KL term, dynamic sampling, overlong penalty
 PAPERS = {

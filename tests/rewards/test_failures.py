@@ -41,9 +41,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_costs_one_sample_and_is_shown_once(own, fault):
-    notes = []
-    results = scores(own(DOES_AS_TOLD, timeout=0.5, memory_gib=0.1), ["1", fault, "2", fault, "3"], notify=notes.append)
+def test_a_fault_costs_one_sample_and_is_shown_once(own, fault, notes):
+    results = scores(own(DOES_AS_TOLD, timeout=0.5, memory_gib=0.1), ["1", fault, "2", fault, "3"])
     assert [result.total for result in results] == [1, 0, 2, 0, 3]
     assert [FAULTS[fault] in result.failures.get("f", "") for result in results] == [False, True, False, True, False]
     (note,) = notes
@@ -64,9 +63,8 @@ def test_the_rest_of_a_group_is_still_scored_together(own):
     assert [result.total for result in scores(entry, ["1", "x", "3"])] == [0.25, 0, 0.75]
 
 
-def test_a_batch_reward_that_works_only_in_pieces_is_not_passed_over_in_silence(own):
-    notes = []
-    assert [r.total for r in scores(own("def f(completions): return [1]"), "ab", "cd", notify=notes.append)] == [1] * 4
+def test_a_batch_reward_that_works_only_in_pieces_is_not_passed_over_in_silence(own, notes):
+    assert [r.total for r in scores(own("def f(completions): return [1]"), "ab", "cd")] == [1] * 4
     (note,) = notes
     assert "must return a list of 2" in note
 
@@ -133,16 +131,14 @@ def test_a_process_that_dies_while_idle_costs_no_sample(own):
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
-def test_nor_does_one_that_is_killed_or_stopped_once_while_it_works(own, tmp_path, name):
+def test_nor_does_one_that_is_killed_or_stopped_once_while_it_works(own, tmp_path, name, notes):
     once = f"os.path.exists('{tmp_path}/x') or open('{tmp_path}/x', 'w') and os.kill(os.getpid(), signal.{name})"
-    notes = []
-    assert [result.total for result in scores(own(DOES_AS_TOLD, timeout=1), [once], notify=notes.append)] == [1]
+    assert [result.total for result in scores(own(DOES_AS_TOLD, timeout=1), [once])] == [1]
     assert "Another has done its work" in notes[0]
 
 
-def test_a_file_that_was_edited_during_the_run_is_not_loaded_in_silence(own):
-    notes = []
-    with make_scorer(own(DOES_AS_TOLD, workers=1), notes.append) as scorer:
+def test_a_file_that_was_edited_during_the_run_is_not_loaded_in_silence(own, notes):
+    with make_scorer(own(DOES_AS_TOLD, workers=1)) as scorer:
         score_groups(scorer, [attempt("1"), attempt("os._exit(0)")])
         own("def f(): return 7")
         assert score_groups(scorer, [attempt("1")])[0].total == 7

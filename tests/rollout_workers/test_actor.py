@@ -9,8 +9,8 @@ import psutil
 import pytest
 import ray.cloudpickle
 
-from rollout_workers.actor import Actor
-from rollout_workers.errors import ActorError, ActorLostError
+from grpo.cluster.actors import Actor
+from grpo.errors import ActorError, ActorLostError
 from tests.support.processes import home, left_alive
 
 pytestmark = pytest.mark.usefixtures("shared_ray")

@@ -7,16 +7,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from grpo.cluster.actors import gather
 from grpo.config.schema import ModelSettings
 from grpo.data.prompts import Prompt
-from grpo.learner.records import Trajectory
-from grpo.model_files import ModelFiles
-from grpo.rollouts import draw
-from rollout_workers.actor import gather
+from grpo.preflight.model_files import ModelFiles
+from grpo.rollout.groups import draw
+from grpo.rollout.pool import Pool
+from grpo.types import Trajectory
 from rollout_workers.engine import ENGINES
-from rollout_workers.pool import Pool
-from rollout_workers.records import EngineSpec, Request, Sampling
 from rollout_workers.transformers_engine import TransformersEngine
+from rollout_workers.types import EngineSpec, Request, Sampling
 from rollout_workers.vllm_engine import kv_cache_bytes
 from tests.support import naive
 from tests.support.processes import home
@@ -29,7 +29,7 @@ PROMPT = (1, *range(5, 45))
 @pytest.fixture(scope="module", params=[pytest.param("vllm", marks=needs_vllm), "transformers"])
 def pool(request, shared_ray, tiny, tmp_path_factory):
     spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48, reads_text=True)
-    pool = Pool(ENGINES[request.param], spec, 2, home(tmp_path_factory.mktemp("logs")), print)
+    pool = Pool(ENGINES[request.param], spec, 2, home(tmp_path_factory.mktemp("logs")))
     gather([actor.started for actor in pool.actors])
     yield pool
     for actor in pool.actors:

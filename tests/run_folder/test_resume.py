@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import grpo
 from grpo.config.loading import load_config
-from grpo.data.order import Stream
-from grpo.runs.facts import run_facts
+from grpo.data.order import PromptOrder
+from grpo.preflight.checks import run_facts
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
 from tests.support.runs import plan_for, read_jsonl
@@ -25,8 +25,8 @@ def run(tmp_path, monkeypatch):
 def begin(*overrides, allow_changes=False):
     """All that a resume does before it starts any process. Returns what it had to say."""
     overrides, notes = ["output_dir=run", *overrides], []
-    with RunFolder(load_config("run/config.yaml", overrides), True, notes.append) as folder:
-        Resume(folder, allow_changes, notes.append).begin(run_facts(plan_for("run/config.yaml", overrides)))
+    with RunFolder(load_config("run/config.yaml", overrides), True) as folder:
+        Resume(folder, allow_changes).begin(run_facts(plan_for("run/config.yaml", overrides)))
     return "\n".join(notes)
 
 
@@ -127,7 +127,7 @@ def test_a_damaged_line_in_a_log_is_reported_and_costs_no_other(run):
 
 def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run):
     config = load_config("run/config.yaml", ["output_dir=run"])
-    with RunFolder(config, True, print), pytest.raises(grpo.InputError, match="another run is writing"):
+    with RunFolder(config, True), pytest.raises(grpo.InputError, match="another run is writing"):
         begin()
     with pytest.raises(grpo.InputError, match="holds no run"):
         grpo.train("run/config.yaml", ["output_dir=base"], resume=True)
@@ -138,7 +138,7 @@ def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run):
 
 def test_of_two_runs_that_race_for_a_new_folder_one_gets_it(run):
     config = load_config("run/config.yaml", ["output_dir=new"])
-    with RunFolder(config, True, print) as first, RunFolder(config, True, print) as second:
+    with RunFolder(config, True) as first, RunFolder(config, True) as second:
         first.begin(0, {})
         with pytest.raises(grpo.InputError, match="another run"):
             second.begin(0, {})
@@ -147,7 +147,7 @@ def test_of_two_runs_that_race_for_a_new_folder_one_gets_it(run):
 @pytest.mark.parametrize("weights", [[1], [0.7, 0.2, 0.1], [100, 1, 1]])
 def test_the_data_position_comes_back_at_any_point(weights):
     def new(weights):
-        return Stream([range(10 * n, 10 * n + 4) for n in range(len(weights))], weights, seed=1)
+        return PromptOrder([range(10 * n, 10 * n + 4) for n in range(len(weights))], weights, seed=1)
 
     steady = new(weights)
     for _ in range(300):

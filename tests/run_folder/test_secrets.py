@@ -10,7 +10,7 @@ import yaml
 
 import grpo
 from grpo.config.loading import load_config
-from grpo.pass_rates import write_pass_rates
+from grpo.rollout.evaluation import write_pass_rates
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
 from rewards.records import Score
@@ -28,9 +28,9 @@ def copy_of_version_1(tmp_path, monkeypatch):
 def start(rewards=None, error="", allow_changes=False):
     """Resumes `run` as far as its files go, by default from its own config.yaml. Returns the folder and the notes."""
     notes = []
-    with RunFolder(load_config("run/config.yaml", ["output_dir=run"], rewards), True, notes.append) as folder:
+    with RunFolder(load_config("run/config.yaml", ["output_dir=run"], rewards), True) as folder:
         kept = {"parameters": folder.facts["parameters"], "training_prompts": 1}
-        Resume(folder, allow_changes, notes.append).begin(kept)
+        Resume(folder, allow_changes).begin(kept)
         with pytest.raises(grpo.RunError), folder.recording_outcome():
             raise grpo.RunError(error)
     return folder, "\n".join(notes)
@@ -53,7 +53,7 @@ def test_variables_declared_fields_and_the_processs_tokens_never_reach_the_folde
     monkeypatch.setenv("HF_TOKEN", "open-sesame-0")
     monkeypatch.setenv("JUDGE", "open-sesame-1")
     settings = {"word": "open-sesame-2", "more": [{"pin": "open-sesame-3", "size": 3}], "login": "${JUDGE}"}
-    headers = {"Authorization": "Basic open-sesame-5", "X-Team": "open-sesame-7", "X-Key": "Bearer ${JUDGE}"}
+    headers = {"Authorization": "Basic open-sesame-5", "X-LearnerGroup": "open-sesame-7", "X-Key": "Bearer ${JUDGE}"}
     headers["Cookie"] = "a=${JUDGE}; b=open-sesame-8"
     rewards = [
         OWN | {"settings": settings, "secrets": ["word", "more.pin", "login"]},
@@ -108,7 +108,8 @@ def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in()
     def rewards(key, argument, header):
         return [
             OWN | {"settings": {"api_key": key, "arguments": ["--api-key", argument], "size": "large"}},
-            HTTP | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-Team": "blue"}},
+            HTTP
+            | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-LearnerGroup": "blue"}},
         ]
 
     original = rewards("open-sesame-0", "open-sesame-1", "Bearer open-sesame-2")

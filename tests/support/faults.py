@@ -11,9 +11,9 @@ from rollout_workers.vllm_engine import VllmEngine
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers cannot import the tests
 
 
-def without_head(parcel):
-    kept = [place for place, name in enumerate(parcel.names) if name != "lm_head.weight"]
-    return type(parcel)(*([column[place] for place in kept] for column in vars(parcel).values()))
+def without_head(bucket):
+    kept = [place for place, name in enumerate(bucket.names) if name != "lm_head.weight"]
+    return type(bucket)(*([column[place] for place in kept] for column in vars(bucket).values()))
 
 
 def faulty_engine(fault, from_version=-1):
@@ -23,10 +23,10 @@ def faulty_engine(fault, from_version=-1):
         broken = False
 
         def begin_weights(self):
-            self.parcels = []  # kept back, as the version comes last
+            self.buckets = []  # kept back, as the version comes last
 
-        def receive_weights(self, parcel):
-            self.parcels.append(copy.deepcopy(parcel))
+        def receive_weights(self, bucket):
+            self.buckets.append(copy.deepcopy(bucket))
 
         def finish_weights(self, version):
             self.broken = version >= from_version
@@ -34,8 +34,8 @@ def faulty_engine(fault, from_version=-1):
                 self.version = version
             elif not (self.broken and fault == "missed"):
                 super().begin_weights()
-                for parcel in self.parcels:
-                    super().receive_weights(without_head(parcel) if self.broken and fault == "head" else parcel)
+                for bucket in self.buckets:
+                    super().receive_weights(without_head(bucket) if self.broken and fault == "head" else bucket)
                 super().finish_weights(version)
 
         def reset_cache(self):
@@ -59,8 +59,8 @@ def mortal_engine(folder, faults):
             step = self.llm.llm_engine.step
             self.llm.llm_engine.step = lambda: (step(), strike("generate", self.version))[0]
 
-        def receive_weights(self, parcel):
-            super().receive_weights(parcel)
+        def receive_weights(self, bucket):
+            super().receive_weights(bucket)
             strike("receive", self.version + 1)
 
     return Mortal

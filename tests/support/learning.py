@@ -4,12 +4,13 @@ import random
 
 import torch
 
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
+from grpo.learner.models import LearnerSpec
 from grpo.learner.packing import build_pack, plan_trees
 from grpo.learner.ranks import whole
-from grpo.learner.records import LearnerSpec, ScoredGroup, Trajectory
-from grpo.learner.settings import LearnerSettings, LoraSettings, TrainSettings
-from grpo.objective.settings import AlgorithmSettings
+from grpo.types import ScoredGroup, Trajectory
 
 MAX_NEW_TOKENS = 7
 

@@ -3,13 +3,13 @@ import time
 
 import psutil
 
-from rollout_workers.actor import Home
-from rollout_workers.reservations import Resources
-from rollout_workers.settings import RecoverySettings
+from grpo.cluster.actors import ActorOptions
+from grpo.cluster.placement import Resources
+from grpo.config.rollout import RecoverySettings
 
 
 def home(logs, **recovery):
-    return Home(Resources(1), logs, RecoverySettings(**recovery), "Lower some.setting.")
+    return ActorOptions(Resources(1), logs, RecoverySettings(**recovery), "Lower some.setting.")
 
 
 def left_alive(processes, seconds=20):

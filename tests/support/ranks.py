@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from grpo.learner.learner import Learner
-from grpo.learner.ranks import Seat, fill, own_part
+from grpo.learner.ranks import RankSpec, fill, own_part
 from tests.support.learning import assert_same_gradient, exported, record_gradients
 
 # With the default epsilon, Adam turns the rounding of a gradient near zero into a whole step.
@@ -27,7 +27,7 @@ class RankProcesses:
     def build(self, spec, size=None):
         self.size = size or len(self.pools)
         point = f"file://{tempfile.mkdtemp(dir=self.folder.name)}/ranks"  # NCCL goes on reading it
-        seats = [Seat(rank, self.size, point, 60) for rank in range(self.size)]
+        seats = [RankSpec(rank, self.size, point, 60) for rank in range(self.size)]
         _results([pool.submit(_build, spec, seat) for pool, seat in zip(self.pools, seats, strict=False)])
 
     def each(self, function, *args):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from grpo.config.loading import load_config
-from grpo.plan import make_plan
+from grpo.preflight.plan import make_plan
 from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_installed
 
@@ -38,10 +38,10 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def plan_for(source, overrides=(), notify=print):
+def plan_for(source, overrides=()):
     config = load_config(source, overrides)
-    with Scorer(config.rewards, notify) as scorer:
-        return make_plan(config, scorer, notify, training=True)
+    with Scorer(config.rewards) as scorer:
+        return make_plan(config, scorer, training=True)
 
 
 def command(*arguments, cwd):

@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 from rewards.builtin_settings import parse_reward, spell_out_reward
-from rewards.records import Attempt, Progress
+from rewards.records import Progress, RewardInput
 from rewards.scorer import Scorer
 
 
 def attempt(completion="42", **fields):
-    plain = Attempt(completion, (7, 8), True, "the prompt", 42, {"level": 3}, completion, "Q:", "Q:A", "a file", ())
+    plain = RewardInput(completion, (7, 8), True, "the prompt", 42, {"level": 3}, completion, "Q:", "Q:A", "a file", ())
     return replace(plain, **fields)
 
 
-def make_scorer(entries, notify=print, patient=False):
+def make_scorer(entries, patient=False):
     entries = entries if isinstance(entries, list) else [entries]
-    return Scorer([parse_reward(spell_out_reward(entry)) for entry in entries], notify, patient)
+    return Scorer([parse_reward(spell_out_reward(entry)) for entry in entries], patient)
 
 
 def score_groups(scorer, *groups):
@@ -22,8 +22,8 @@ def score_groups(scorer, *groups):
     return [result for group in scorer.score(everything, Progress(4, 9)) for result in group]
 
 
-def scores(entries, *groups, notify=print):
-    with make_scorer(entries, notify, patient=True) as scorer:
+def scores(entries, *groups):
+    with make_scorer(entries, patient=True) as scorer:
         return score_groups(scorer, *([attempt(s) if isinstance(s, str) else s for s in group] for group in groups))
 
 

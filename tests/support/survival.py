@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from rollout_workers.janitor import PREFIX
+from grpo.cluster.cleanup import PREFIX
 from tests.support.processes import left_alive
 from tests.support.runs import GRPO, read_jsonl, tiny_config, write_jsonl
 

@@ -79,8 +79,8 @@ def recording(journal):
             note("build")
             super().__init__(*args)
             stand_in_for_cuda()
-            for name in ("hold", "step", "logprobs", "save", "disturb", "restore", "drift"):
+            for name in ("hold", "step", "logprobs", "save", "perturb", "restore", "drift"):
                 setattr(self, name, noted(name, getattr(self, name)))
-            self.sender._parcel = noted("parcel", self.sender._parcel)
+            self.sender._bucket = noted("bucket", self.sender._bucket)
 
     return Engine, Recorded

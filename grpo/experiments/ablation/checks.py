@@ -1,27 +1,30 @@
 """Trying every run before the first starts, and finding how many fit on the machine at once."""
 
+import logging
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
+from grpo.cluster.machines import Machine
+from grpo.config.rollout import ClusterSettings
 from grpo.errors import InputError, public_errors
 from grpo.experiments.ablation.folder import AblationFolder
 from grpo.experiments.ablation.runs import PlannedRun
-from grpo.memory import estimate
-from grpo.plan import Plan, make_plan
+from grpo.preflight.checks import run_facts
+from grpo.preflight.memory import estimate
+from grpo.preflight.plan import Plan, make_plan
 from grpo.processes import engine_key, object_store_bytes
-from grpo.runs.claiming import nearest_existing
-from grpo.runs.facts import run_facts
+from grpo.runs.files import nearest_existing
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
-from grpo.terminal import say
+from grpo.runs.terminal import say
 from rewards.scorer import Scorer
-from rollout_workers.machines import Machine
-from rollout_workers.settings import ClusterSettings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,20 +48,18 @@ class Job:
     needs: Needs | None  # unknown in a dry run, which fetches no weights
 
 
-def check_runs(
-    runs: Sequence[PlannedRun], home: AblationFolder, allow_changes: bool, dry: bool, notify: Callable[[str], None]
-) -> list[Job]:
+def check_runs(runs: Sequence[PlannedRun], home: AblationFolder, allow_changes: bool, dry: bool) -> list[Job]:
     jobs, tried = [], dict[object, tuple[int, Needs | None]]()
     for run in runs:
         try:
             config = run.placed_in(home.path)
-            with public_errors(), RunFolder(config, True, notify) as folder:
-                past = Resume(folder, allow_changes, notify)
+            with public_errors(), RunFolder(config, True) as folder:
+                past = Resume(folder, allow_changes)
                 revisions = past.pinned_revisions()
                 if (key := (run.arm, *revisions.items())) not in tried:  # nothing in a plan depends on the seed
                     say(f"Checking the arm {run.arm}.")
-                    with Scorer(config.rewards, notify) as scorer:
-                        plan = make_plan(config, scorer, notify, training=True, revisions=revisions)
+                    with Scorer(config.rewards) as scorer:
+                        plan = make_plan(config, scorer, training=True, revisions=revisions)
                         tried[key] = plan.config.train.steps, None if dry else _needs(plan)
                 steps, needs = tried[key]
                 if needs:
@@ -103,8 +104,8 @@ def count_lanes(needs: Sequence[Needs], wanted: int | None) -> int:
     return max(1, min(wanted or room, len(needs)))
 
 
-def note_disk(needs: Sequence[Needs], home: AblationFolder, keep: bool, notify: Callable[[str], None]) -> None:
+def note_disk(needs: Sequence[Needs], home: AblationFolder, keep: bool) -> None:
     needed = sum(4 * need.facts["parameters"] * (4 if keep else 1) for need in needs)
     if (free := shutil.disk_usage(nearest_existing(home.path)).free) < needed:
         fix = "Free some space" + ", or set keep_checkpoints=false" * keep
-        notify(f"the runs will leave at least {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free. {fix}.")
+        logger.warning(f"the runs will leave at least {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free. {fix}.")

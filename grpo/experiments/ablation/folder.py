@@ -1,17 +1,19 @@
 """An ablation's folder, and ablation.json, which lists its runs."""
 
 import json
+import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
 from grpo.errors import InputError
 from grpo.experiments.ablation.runs import PlannedRun
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
-from grpo.runs.claiming import check_writable, is_empty, new_folder, take_lock
-from grpo.runs.durable import remove_folder, remove_leftovers, write_text
+from grpo.runs.files import check_writable, is_empty, new_folder, remove_folder, remove_leftovers, take_lock, write_text
 from grpo.runs.folder import read_facts
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "ablation.json"
 
@@ -19,10 +21,10 @@ MANIFEST = "ablation.json"
 class AblationFolder:
     """A context manager. Nothing is created before `begin`."""
 
-    def __init__(self, name: str, path: Path | None, resume: bool, notify: Callable[[str], None]) -> None:
+    def __init__(self, name: str, path: Path | None, resume: bool) -> None:
         if resume and not path:
             raise InputError("--resume needs an output_dir, to know which ablation to go on with. Set one.")
-        self.name, self.is_named, self.resume, self.notify = name, bool(path), resume, notify
+        self.name, self.is_named, self.resume = name, bool(path), resume
         self.path = path or Path("runs", f"{name}-DATE").absolute()
         self.has_past = self.is_named and (self.path / MANIFEST).exists()
         self._entries: dict[str, dict[str, Any]] = {}
@@ -39,7 +41,7 @@ class AblationFolder:
             raise InputError(f"output_dir: {self.path} is in use, and holds no ablation. Choose another.")
         check_writable(self.path)
         if self.has_past:
-            self._lock = take_lock(self.path, self.notify)
+            self._lock = take_lock(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -52,11 +54,11 @@ class AblationFolder:
             if dropped := [
                 path for path in sorted(earlier - {run.path for run in runs}) if (self.path / path).exists()
             ]:
-                self.notify(f"no longer in the spec, so left on disk and out of the report: {', '.join(dropped)}.")
+                logger.warning(f"no longer in the spec, so left on disk and out of the report: {', '.join(dropped)}.")
         else:
             self.path = self.path if self.is_named else new_folder(self.path.parent, f"{self.name}-")
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = take_lock(self.path, self.notify)
+            self._lock = take_lock(self.path)
             if (self.path / MANIFEST).exists():
                 raise InputError(f"output_dir: another ablation has just taken {self.path}. Choose another.")
         remove_leftovers(self.path)

@@ -1,11 +1,15 @@
-"""From a spec to one config for each arm, grid point and seed."""
+"""MERGED: From a spec to one config for each arm, grid point and seed.
+
+The settings that make all arms' measurements the same.
+"""
 
 import hashlib
 import itertools
 import json
+import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +18,35 @@ from grpo.config.loading import dotted, overridden, read_settings, validate
 from grpo.config.schema import Config
 from grpo.errors import InputError
 from grpo.experiments.ablation.spec import Overrides, Spec
-from grpo.experiments.ablation.yardsticks import WAITING_FOR_SAMPLES, yardsticks
 from grpo.runs.secrets import find_secrets
 from rewards.secret_fields import leaves
+
+logger = logging.getLogger(__name__)
+
+EVAL_SAMPLES = 4
+# These are valid only once `eval.samples` is set, so the configs below are read without them.
+WAITING_FOR_SAMPLES: dict[str, Any] = {"eval.pass_at": [], "checkpoint.keep_best": None}
+
+
+def yardsticks(config: Config, first: Config, given: Collection[str]) -> dict[str, Any]:
+    """Overrides for an arm, in which the spec has set the keys `given`. `first` is the first arm's config."""
+    settings: dict[str, Any] = {}
+    for key in ("temperature", "max_new_tokens"):  # an evaluation would otherwise sample as its own arm does
+        found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
+        settings[f"eval.{key}"] = next(value for value in found if value is not None)
+    if any(c.rollout.most_kept for c in (config, first)):
+        for key in ("top_p", "top_k"):
+            own = getattr(config.eval, key)
+            settings[f"eval.{key}"] = getattr(first, f"eval_{key}") if own is None else own
+    if "samples" not in config.eval.model_fields_set and settings["eval.temperature"]:
+        settings["eval.samples"] = EVAL_SAMPLES
+    # A run's config.yaml, as a base, spells these two out. Only the spec itself can turn them off.
+    if "eval.drift" not in given:
+        settings["eval.drift"] = True
+    if "algorithm.kl.measure" not in given and config.algorithm.kl.measure == "auto":
+        settings["algorithm.kl.measure"] = "estimates"
+    return settings
+
 
 RESERVED = {"train.seed": "Use `seeds`", "output_dir": "Set it for the whole ablation"}
 
@@ -59,14 +89,14 @@ class PlannedRun:
         return self.config.model_copy(update={"output_dir": str(folder / self.path), "logging": logging})
 
 
-def plan_runs(spec: Spec, notify: Callable[[str], None]) -> list[PlannedRun]:
+def plan_runs(spec: Spec) -> list[PlannedRun]:
     """Seed by seed, so that an ablation which is stopped early has pairs to compare."""
     base = spec.settings.base
     if isinstance(base, str) and os.path.isfile(file := spec.home_of("base") / os.path.expanduser(base)):
         base = str(file)
     shared = read_settings(base) if isinstance(base, str) else overridden(base, {}, spec.folder)
     shared = _apply(spec, shared | {"output_dir": None}, "overrides", spec.settings.overrides)
-    variants = [variant for arm in spec.settings.all_arms for variant in _variants(spec, arm, shared, notify)]
+    variants = [variant for arm in spec.settings.all_arms for variant in _variants(spec, arm, shared)]
     if unused := [key for key in spec.settings.grid if not any(key in variant.point for variant in variants)]:
         raise InputError(
             f"grid.{unused[0]}: every arm sets this key itself, so none would vary. Remove one or the other."
@@ -89,12 +119,14 @@ def _names_a_secret(variant: Variant, config: Config) -> bool:
     return any(value in find_secrets(config).written.values() for _, value in leaves(of_rewards))
 
 
-def _variants(spec: Spec, arm: str, shared: dict[str, Any], notify: Callable[[str], None]) -> Iterator[Variant]:
+def _variants(spec: Spec, arm: str, shared: dict[str, Any]) -> Iterator[Variant]:
     own = dict(dotted(spec.settings.all_arms[arm]))
     settings = _apply(spec, shared, f"arms.{arm}", own)
     grid = {key: values for key, values in spec.settings.grid.items() if key not in own}
     for key in (key for key in own | grid if f"overrides.{key}" in spec.typed):
-        notify(f"{key} on the command line has no effect on {arm}, as the {'arm' if key in own else 'grid'} sets it.")
+        logger.warning(
+            f"{key} on the command line has no effect on {arm}, as the {'arm' if key in own else 'grid'} sets it."
+        )
     ends = [key.rpartition(".")[2] for key in spec.settings.grid]
     labels = {key: end if ends.count(end) == 1 else key for key, end in zip(spec.settings.grid, ends, strict=True)}
     for values in itertools.product(*grid.values()):

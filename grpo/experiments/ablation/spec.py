@@ -1,7 +1,11 @@
-"""An ablation's spec: a YAML file or a shipped one's name, with overrides."""
+"""MERGED: An ablation's spec: a YAML file or a shipped one's name, with overrides.
 
+The command line's `key=value` texts, written into a spec before it is validated.
+"""
+
+import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,13 +13,62 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
-from grpo.config.loading import RECIPES
+from grpo.config.loading import RECIPES, parse_overrides
 from grpo.config.problems import nearest
-from grpo.config.yaml_text import read_yaml
+from grpo.config.section import Section
+from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.errors import InputError
-from grpo.experiments.ablation.overrides import apply_override
-from grpo.section import Section
 from rewards.controls import Control
+
+logger = logging.getLogger(__name__)
+
+TEXT_KEYS = ("base", "baseline", "output_dir")
+
+
+def apply_override(raw: dict[str, Any], text: str, spec_keys: Collection[str]) -> str:
+    """Sets a key of the spec, or else a config key for every run. Returns its dotted place in the spec."""
+    key, equals, value = text.partition("=")
+    first, _, rest = key.partition(".")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"{text!r} is not an override. Write key=value, as in seeds=[0,1] or train.steps=50.")
+    if key in spec_keys:
+        raw[key] = value if key in TEXT_KEYS and value != "null" else parse_yaml(value, key)
+        return key
+    if first == "grid":
+        _own_copy(raw, "grid")[rest] = parse_yaml(value, key)
+        return key
+    if first == "arms":
+        _set_in_arms(_own_copy(raw, "arms"), rest, value)
+        return key
+    key = rest if first in ("base", "overrides") else key
+    _set_config_key(_own_copy(raw, "overrides"), key, value)
+    return f"overrides.{key}"
+
+
+def _set_in_arms(arms: dict[Any, Any], place: str, value: str) -> None:
+    # A name may hold dots, or be a number.
+    known = [name for name in arms if f"{place}.".startswith(f"{name}.")]
+    name = max(known, key=lambda name: len(str(name)), default=place.partition(".")[0])
+    if not known:
+        logger.warning(f"the command line adds an arm, {name}.")
+    if key := place[len(str(name)) + 1 :]:
+        _set_config_key(_own_copy(arms, name), key, value)
+    else:
+        arms[name] = parse_yaml(value, f"arms.{name}")
+
+
+def _set_config_key(overrides: dict[str, Any], key: str, value: str) -> None:
+    overrides.pop(key, None)  # so that it is applied last
+    overrides |= parse_overrides([f"{key}={value}"])
+
+
+def _own_copy(parent: dict[Any, Any], key: Any) -> dict[Any, Any]:
+    """YAML aliases share their mappings."""
+    if not isinstance(parent.get(key) or {}, dict):
+        raise InputError(f"{key}: must hold keys and values, but is {parent[key]!r}.")
+    parent[key] = dict(parent.get(key) or {})
+    return parent[key]
+
 
 SPECS = RECIPES / "ablations"
 Overrides = dict[str, Any]
@@ -89,7 +142,7 @@ def spec_names() -> list[str]:
     return sorted(path.stem for path in SPECS.glob("*.yaml"))
 
 
-def load_spec(source: str, overrides: Iterable[str], notify: Callable[[str], None]) -> Spec:
+def load_spec(source: str, overrides: Iterable[str]) -> Spec:
     names = spec_names()
     if not os.path.isfile(source) and source not in names:
         raise InputError(f"{source} is neither a spec file nor a shipped ablation. There are: {', '.join(names)}.")
@@ -97,7 +150,7 @@ def load_spec(source: str, overrides: Iterable[str], notify: Callable[[str], Non
     raw = read_yaml(path)
     if not isinstance(raw, dict) or "base" not in raw:
         raise InputError(f"{path} is not an ablation's spec, which needs `base` and has `arms`. See docs/ablations.md.")
-    typed = [apply_override(raw, text, SpecSettings.model_fields, notify) for text in overrides]
+    typed = [apply_override(raw, text, SpecSettings.model_fields) for text in overrides]
     if twice := [key for key in typed if typed.count(key) > 1]:
         raise InputError(f"{twice[0].removeprefix('overrides.')} is overridden twice. Keep one.")
     try:

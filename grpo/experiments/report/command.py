@@ -18,8 +18,8 @@ from grpo.experiments.report.figures import MOST_SOURCES, save_figures
 from grpo.experiments.report.measures import PHASES
 from grpo.experiments.report.study import Run, Study, read_study
 from grpo.experiments.report.summary import summarise
-from grpo.runs.durable import write_text
-from grpo.terminal import printable, say, warn
+from grpo.runs.files import write_text
+from grpo.runs.terminal import printable, say
 
 MARK = b'<meta name="generator" content="grpo">'
 
@@ -32,7 +32,7 @@ def run_report(paths: Sequence[Path], out: Path | None) -> list[str]:
     with public_errors():
         if not out and page.exists() and MARK not in page.read_bytes():
             raise InputError(f"{page} is not a report of grpo's, so it is not overwritten. Name another with --out.")
-        study, folder = read_study(paths, warn), page.parent if in_place else page.with_name(f"{page.stem}-files")
+        study, folder = read_study(paths), page.parent if in_place else page.with_name(f"{page.stem}-files")
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from grpo.experiments.report.differences import differences
 from grpo.experiments.report.measures import BySeed
 from grpo.experiments.report.statistics import Difference, paired
-from grpo.experiments.report.study import Arm
-from grpo.metric_names import key_in
+from grpo.experiments.report.study import Arm, differences
+from grpo.runs.logs import key_in
 
 COMPARED = ("pass@1", "reward/mean")
 ROUNDING = 1e-12  # gains that cancel over the seeds can leave this much, which is no gain to take a share of

@@ -11,7 +11,7 @@ from grpo.experiments.report.measures import curve
 from grpo.experiments.report.study import Study
 from grpo.experiments.report.summary import Summary
 from grpo.experiments.report.titles import held_out_titles, training_titles
-from grpo.metric_names import key_in, split_key
+from grpo.runs.logs import key_in, split_key
 
 ESTIMATE = ["n", "mean", "low", "high"]
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")

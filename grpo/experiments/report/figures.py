@@ -18,8 +18,8 @@ from grpo.experiments.report.measures import PHASES, Curve, curve, seconds
 from grpo.experiments.report.statistics import Estimate
 from grpo.experiments.report.study import LONGEST_NAME, Arm, Study
 from grpo.experiments.report.titles import Titles, held_out_titles, training_titles
-from grpo.metric_names import split_key
-from grpo.terminal import printable
+from grpo.runs.logs import split_key
+from grpo.runs.terminal import printable
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

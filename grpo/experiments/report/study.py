@@ -1,8 +1,11 @@
-"""Reading runs, also ones in progress, and grouping them into arms. Nothing here writes or locks."""
+"""MERGED: Reading runs, also ones in progress, and grouping them into arms. Nothing here writes or locks.
+
+How the arms' configs differ.
+"""
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +14,28 @@ from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
 from grpo.experiments.ablation.folder import MANIFEST
-from grpo.experiments.report.differences import differences, experiment
-from grpo.metric_names import split_key
 from grpo.runs.folder import read_facts
-from grpo.runs.logs import NAMES, Rows, read_rows
-from grpo.runs.saved_config import as_config
+from grpo.runs.logs import NAMES, Rows, read_rows, split_key
+from grpo.runs.saved_config import as_config, comparable
+
+BESIDE_THE_POINT = ("train.seed", "logging.", "checkpoint.", "recovery.", "sync.", "profile")
+
+
+def experiment(config: Config) -> dict[str, Any]:
+    settings = {key: value for key, value in comparable(config).items() if not key.startswith(BESIDE_THE_POINT)}
+    for key in ("temperature", "max_new_tokens"):
+        if settings[f"eval.{key}"] is None:
+            settings[f"eval.{key}"] = settings[f"rollout.{key}"]
+    return settings
+
+
+def differences(configs: Mapping[str, Config]) -> dict[str, dict[str, Any]]:
+    """For each key that is not the same in all arms, each arm's value."""
+    settings = {name: experiment(config) for name, config in configs.items()}
+    keys = dict.fromkeys(key for values in settings.values() for key in values)
+    table = {key: {name: values.get(key) for name, values in settings.items()} for key in keys}
+    return {key: row for key, row in table.items() if any(a != b for a in row.values() for b in row.values())}
+
 
 LONGEST_NAME = 60
 BLIND_REWARD = "reward/control"
@@ -85,7 +105,7 @@ class Study:
         return {arm.name: arm.config for arm in self.arms if arm.config}
 
 
-def read_study(paths: Sequence[Path], notify: Callable[[str], None]) -> Study:
+def read_study(paths: Sequence[Path]) -> Study:
     """Each path is a run or an ablation."""
     paths = list({path.resolve(): path for path in paths}.values())
     for path in paths:
@@ -94,14 +114,14 @@ def read_study(paths: Sequence[Path], notify: Callable[[str], None]) -> Study:
             raise InputError(f"{path} is not a run or an ablation: it has no run.json or {MANIFEST}.{hint}")
     ablations, arms = [path for path in paths if (path / MANIFEST).is_file()], []
     for path in ablations:
-        arms += _read_ablation(path, f"{path}/" * (len(paths) > 1), notify)
-    alone = [_read_run(path, str(path), notify) for path in paths if path not in ablations]
+        arms += _read_ablation(path, f"{path}/" * (len(paths) > 1))
+    alone = [_read_run(path, str(path)) for path in paths if path not in ablations]
     arms += _group(alone, arms[0].name if arms else None)
     name = read_facts(paths[0] / MANIFEST)["name"] if len(paths) == 1 and ablations else None
     return Study(name or ", ".join(path.resolve().name for path in paths[:3]) + ", …" * (len(paths) > 3), arms)
 
 
-def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
+def _read_run(folder: Path, label: str) -> Run:
     if not (folder / "run.json").is_file() or not (folder / "config.yaml").is_file():
         return Run(folder, label)
     facts = read_facts(folder / "run.json")
@@ -109,7 +129,7 @@ def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
         config = as_config(read_yaml(folder / "config.yaml"))
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
-    metrics, evaluations = (read_rows(folder / name, math.inf, notify) for name in NAMES)
+    metrics, evaluations = (read_rows(folder / name, math.inf) for name in NAMES)
     if config.control:  # its total is the blind reward, which must not be drawn or compared as the real one
         metrics = [{key: value for key, value in row.items() if split_key(key)[1] != "reward/mean"} for row in metrics]
     status = facts["status"].replace("running", "unfinished")
@@ -120,12 +140,12 @@ def _read_run(folder: Path, label: str, notify: Callable[[str], None]) -> Run:
     return Run(folder, label, config.train.seed, status, cause, config, facts, metrics, evaluations)
 
 
-def _read_ablation(folder: Path, prefix: str, notify: Callable[[str], None]) -> list[Arm]:
+def _read_ablation(folder: Path, prefix: str) -> list[Arm]:
     arms: dict[str, Arm] = {}
     for entry in read_facts(folder / MANIFEST)["runs"]:
         place, label = folder / entry["path"], prefix + entry["path"]
         try:
-            run = _read_run(place, label, notify)
+            run = _read_run(place, label)
         except InputError as damage:
             run = Run(place, label, status="failed", error=str(damage))
         run.seed = entry["seed"]

@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.experiments.report.controls import BeyondControl, beyond_controls
-from grpo.experiments.report.differences import differences
-from grpo.experiments.report.fairness import fairness_notes
 from grpo.experiments.report.measures import BySeed, by_seed, figures_at, last_step, reported_steps, seconds
-from grpo.experiments.report.notes import run_notes, seed_notes
+from grpo.experiments.report.notes import fairness_notes, run_notes, seed_notes
 from grpo.experiments.report.statistics import CONFIDENCE, Difference, Estimate, estimate, paired
-from grpo.experiments.report.study import Arm, Run, Study
+from grpo.experiments.report.study import Arm, Run, Study, differences
 from grpo.experiments.report.titles import summary_titles
-from grpo.metric_names import key_in
+from grpo.runs.logs import key_in
 
 SUMMARY_VERSION = 1
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from grpo.experiments.report.controls import BeyondControl
 from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.summary import ArmSummary, Summary
-from grpo.metric_names import key_in, split_key
-from grpo.terminal import columns, printable
+from grpo.runs.logs import key_in, split_key
+from grpo.runs.terminal import columns, printable
 
 TERMINAL_COLUMNS = 4
 MOST_DECIMALS = 8

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from grpo.experiments.report.study import BLIND_REWARD, Run
-from grpo.metric_names import key_in, split_key
+from grpo.runs.logs import key_in, split_key
 
 HELD_OUT = {
     "reward/mean": "reward",

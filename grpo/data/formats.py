@@ -1,0 +1,238 @@
+"""MERGED: Reading Parquet and Arrow files, `save_to_disk` folders and hub data sets. Here each column has one type already.
+
+Reading CSV, TSV and Excel files as spreadsheets and people save them. Every cell is text, as written.
+
+Reading JSONL and JSON. Each value keeps its own type, where `datasets` would force one on its column.
+"""
+
+import csv
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import IO, Any
+from zipfile import ZipFile
+
+from grpo.config.text_files import VALUE_BYTES, check_unpacked, readable
+from grpo.data.tables import MAX_COLUMNS, MAX_ROW_SIZE, Row, Table, bounded_lines, make_table, too_deep, too_large
+from grpo.errors import InputError
+from rewards.records import find_column
+
+logger = logging.getLogger(__name__)
+
+MAX_VALUES = 4 * 10**6  # in a row of a file that is parsed whole, counted by its commas and brackets
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def read_json(name: str, file: IO[str], by_line: bool, expected: Collection[str], split: str) -> Table:
+    """`expected` are columns by which a row can be told from an object that holds the rows."""
+    by_line &= not re.match(r"\s*(\[\s*\{|\{\s*\n)", file.read(4096))
+    file.seek(0)
+    if by_line:
+        lines = enumerate(bounded_lines(file, name), start=1)
+        return make_table(name, "line", (row for n, line in lines for row in _values(name, line.rstrip("\n"), n)))
+    _refuse_huge_rows(name, text := file.read(), expected)
+    values = list(_values(name, text, 1))
+    if len(values) == 1 and (records := _unwrap(name, values[0][1], expected, split)) is not None:
+        return make_table(name, "row", enumerate(records, start=1))
+    return make_table(name, "line", values)
+
+
+def _refuse_huge_rows(name: str, text: str, expected: Collection[str]) -> None:
+    """The parser cannot be stopped, so rows are first told apart by the key of a column, which each of them has."""
+    key = re.search(rf'"({"|".join(map(re.escape, expected))})"\s*:', text[:MAX_ROW_SIZE], re.IGNORECASE)
+    starts = (found.start() for found in re.finditer(re.escape(key[0]), text)) if key else ()
+    for start, end in pairwise(chain([0], starts, [len(text)])):
+        if end - start > MAX_VALUES and sum(text.count(mark, start, end) for mark in ",[{") > MAX_VALUES:
+            where = f"{name}, line " + str(text.count("\n", 0, start) + 1)
+            raise InputError(f"{where}: the row is over the limit of {MAX_VALUES:,} values. Shorten or remove it.")
+
+
+def _values(name: str, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+    """Each JSON value in the text, with the line on which it starts."""
+    line, counted, end = first_line, 0, 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            place = f"line {first_line + error.lineno - 1}: not JSON ({error.msg}, at column {error.colno})"
+            raise InputError(f"{name}, {place}. Mend or remove that row.") from error
+        except ValueError as error:
+            raise InputError(f"{name}, line {line}: {error}. Mend or remove that row.") from error
+        except RecursionError:
+            raise too_deep(f"{name}, line {line}") from None
+        yield line, value
+
+
+def _unwrap(name: str, value: Any, expected: Collection[str], split: str) -> list[Any] | None:
+    """The rows in a file's only value. None if that is itself a row."""
+    if not isinstance(value, dict) or len(value) > MAX_COLUMNS:
+        return value if isinstance(value, list) else None
+    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    holds_rows = any(find_column(n, list(value[key][0])[:MAX_COLUMNS]) for key in lists for n in expected)
+    if holds_rows or not (known := [column for n in expected if (column := find_column(n, value))]):
+        if len(lists) > 1 and split not in lists:
+            raise InputError(f"{name} holds several lists. Set the source's split to one of: {', '.join(lists)}.")
+        return value[split if split in lists else lists[0]] if lists else None
+    # By column, as datasets' to_dict and pandas' to_json write it.
+    if all(isinstance(column, dict) for column in value.values()):
+        return [{n: column.get(key) for n, column in value.items()} for key in value[known[0]]]
+    by_column = all(isinstance(column, list) and len(column) == len(value[known[0]]) for column in value.values())
+    if by_column and not any(isinstance(item, dict) for item in value[known[0]]):  # those are one row's messages
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+    return None
+
+
+HEADER_LINES = 50  # how far down the header may be
+
+
+def read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collection[str]) -> Table:
+    """The header is the first line that names one of the `expected` columns. Whatever is above it is a title."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    top = list(islice(lines, HEADER_LINES))
+    hint = re.match(r'"?sep=(.)', "".join(top[:1]))  # Excel's
+    line, delimiters = _find_header(name, top, hint[1] if hint else delimiters, expected)
+    # A header of one column shows no delimiter, so one is put behind it.
+    delimiter = csv.Sniffer().sniff(top[line - 1][:2000].strip() + delimiters[0], delimiters).delimiter
+    if any(text.strip(" \t\n,;") and "sep=" not in text for text in top[: line - 1]):
+        logger.warning(f"the header of {name} is on line {line}. What is above it is taken for a title.")
+    table = make_table(name, "line", _rows(name, line, top[line - 1], delimiter, chain(top[line:], lines)), delimiter)
+    line, last = table.rows[-1]
+    if re.fullmatch(r"(grand )?totals?:?|sum:?", str(next(iter(last.values()), "")).strip(), re.IGNORECASE):
+        logger.warning(
+            f"{name}, line {line} looks like a spreadsheet's total, and is read as a row. Remove it if it is none."
+        )
+    return table
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line[: 2**20]], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _find_header(name: str, top: list[str], delimiters: str, expected: Collection[str]) -> tuple[int, str]:
+    """Its line, and the delimiters between which it names the most. With none, the user is shown the columns."""
+
+    def merit(line: int, delimiter: str) -> tuple[int, bool]:
+        names = list(filter(None, _names(top[line - 1], delimiter)[:100]))
+        return sum(any(find_column(column, [cell]) for column in expected) for cell in names), len(names) > 1
+
+    if not (best := {n: max(merit(n, d) for d in delimiters) for n, text in enumerate(top, 1) if text.strip()}):
+        raise InputError(f"{name} has no rows.")
+    # A later line that names a column is data, unless it follows at once and names more: then the first is a title.
+    first = next((line for line in best if best[line][0]), None)
+    line = max([n for n in best if n >= first][:2] if first else best, key=lambda n: best[n][0] if first else best[n])
+    return line, "".join(d for d in delimiters if merit(line, d) == best[line])
+
+
+def _rows(name: str, first: int, header: str, delimiter: str, lines: Iterator[str]) -> Iterator[Row]:
+    def bounded(size: int = 0) -> Iterator[str]:  # as quotes let a row go on for any number of lines
+        for number, text in enumerate(lines, start=first + 1):
+            if (size := (0 if number == line else size) + len(text) + 2) > MAX_ROW_SIZE:
+                raise too_large(where)
+            yield text
+
+    names = _names(header, delimiter)
+    if repeated := next((column for column in names if column and names.count(column) > 1), None):
+        raise InputError(f"{name}, line {first}: two columns are called {repeated!r}. Rename one.")
+    spaced = header.count(f"{delimiter} ") >= len(names) - 1 > 0
+    reader = csv.reader(bounded(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    width = max(place for place, column in enumerate(["", *names]) if column or not place)
+    while True:
+        where = f"{name}, line {(line := first + reader.line_num + 1)}"
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            raise InputError(f"{where}: a cell's quotes do not close. Quote it, and double those in it.") from error
+        stripped = [cell.strip(" \t\n\xa0\x1a") for cell in cells]
+        if not any(stripped) or stripped == names:  # a repeated header is where two files were joined
+            continue
+        if len(cells) < width or any(stripped[len(names) :]):
+            raise InputError(
+                f"{where} has {len(cells)} cells, and the header on line {first} has {len(names)}. Put a cell that "
+                f"holds {delimiter!r} in quotes, leave no cell out, and remove any line that is not a row."
+            )
+        if any(stripped[width:]):
+            raise InputError(f"{where} has a cell beyond the header's last name. Quote the cell that was split there.")
+        parts = "\t".join(cells).split("\n") if delimiter == "\t" and width > 1 else []
+        if len(parts) > 1 and all(part.count("\t") == len(names) - 1 for part in parts):
+            raise InputError(f"{where}: a quote there joins {len(parts)} rows into one. Quote the cell, and double it.")
+        yield line, {key: cells[place] if stripped[place] else None for place, key in enumerate(names) if key}
+
+
+def sheet_lines(path: Path, split: str) -> Iterator[str]:
+    """The sheet that is named like the split, or else the first, as the lines of a CSV file."""
+    import openpyxl
+
+    with readable(path), ZipFile(path) as archive, path.open("rb") as file:
+        check_unpacked(path, 8 * sum(part.file_size for part in archive.infolist()))  # XML takes more once parsed
+        book, width = openpyxl.load_workbook(file, read_only=True, data_only=True), 0
+        sheet = book[split] if split in book else book.worksheets[0]
+        if others := ", ".join(title for title in book.sheetnames if title != sheet.title):
+            logger.warning(
+                f"of {path}, only the sheet {sheet.title} is read. Set the split to choose another: {others}."
+            )
+        sheet.reset_dimensions()  # some programs state them wrongly
+        for row in sheet.values:
+            cells = [f"{cell:.15g}" if isinstance(cell, float) else "" if cell is None else str(cell) for cell in row]
+            width = max(width, len(cells))
+            quoted = ",".join(cell and '"' + cell.replace('"', '""') + '"' for cell in cells)
+            yield quoted + "," * (width - len(cells)) if quoted else ""
+
+
+BATCH_ROWS = 32
+
+
+def read_arrow_file(path: Path) -> Table:
+    from pyarrow import OSFile, ipc, parquet
+
+    with readable(path), OSFile(str(path)) as file:
+        if path.suffix.lower() == ".parquet":
+            reader = parquet.ParquetFile(file)
+            parts = (part for group in reader.metadata.to_dict()["row_groups"] for part in group["columns"])
+            check_unpacked(path, sum(p["total_uncompressed_size"] + VALUE_BYTES * p["num_values"] for p in parts))
+            return _table(str(path), _bounded(path, reader.iter_batches(BATCH_ROWS)), reader.schema_arrow)
+        is_stream = file.read(6) != b"ARROW1"
+        reader = ipc.open_stream(str(path)) if is_stream else ipc.open_file(file)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        return _table(str(path), _bounded(path, batches), reader.schema)
+
+
+def read_data_set(name: str, saved: bool, subset: str | None, split: str, split_key: str) -> Table:
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(name) if saved else {split: datasets.load_dataset(name, subset, split=split)}
+    except Exception as error:
+        raise InputError(f"Cannot load the data set {name}: {error}\nCheck it, data.subset and {split_key}.") from error
+    if isinstance(loaded, dict):
+        if split not in loaded:
+            raise InputError(f"{name} has no split {split!r}. Set {split_key} to one of: {', '.join(loaded)}.")
+        name, loaded = f"{name} ({split})", loaded[split]
+    return _table(name, loaded.with_format("arrow").iter(BATCH_ROWS), loaded.data.schema)
+
+
+def _bounded(path: Path, batches: Iterable[Any], size: int = 0) -> Iterator[Any]:
+    for batch in batches:
+        size += VALUE_BYTES * batch.num_rows * batch.num_columns
+        for part in (batch.slice(start, BATCH_ROWS) for start in range(0, batch.num_rows, BATCH_ROWS)):
+            columns = (one.dictionary_decode() if hasattr(one, "dictionary") else one for one in part.columns)
+            check_unpacked(path, size := size + sum(column.nbytes for column in columns))
+            yield part
+
+
+def _table(name: str, batches: Iterable[Any], schema: Any) -> Table:
+    return make_table(name, "row", enumerate((row for batch in batches for row in batch.to_pylist()), 1), schema=schema)

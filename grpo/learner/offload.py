@@ -1,0 +1,43 @@
+"""Giving a GPU's memory back while an engine uses it."""
+
+import time
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from grpo.learner.ranks import own_part
+
+RELEASE_SECONDS = 20
+
+
+class Offloader:
+    """Moves storages and not tensors, so the optimiser and FSDP keep all their references."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.parked: dict[UntypedStorage, Tensor] = {}
+
+    def park(self, tensors: Iterable[Tensor]) -> None:
+        for storage in _storages(tensors):
+            if storage.nbytes():
+                self.parked[storage] = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self.on_gpu)
+                self.parked[storage].untyped_storage().copy_(storage)
+                storage.resize_(0)
+        if self.on_gpu:
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+
+    def fetch(self, tensors: Iterable[Tensor]) -> None:
+        wanted = [storage for storage in _storages(tensors) if storage in self.parked]
+        needed, deadline = sum(len(self.parked[storage]) for storage in wanted), time.monotonic() + RELEASE_SECONDS
+        # An engine that was just stopped, so that the learner can save, takes a moment to let go.
+        while self.on_gpu and torch.cuda.mem_get_info()[0] < needed and time.monotonic() < deadline:
+            time.sleep(0.2)
+        for storage in wanted:
+            storage.resize_(len(self.parked[storage]))
+            storage.copy_(self.parked.pop(storage).untyped_storage())
+
+
+def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    return list(dict.fromkeys(own_part(tensor).untyped_storage() for tensor in tensors))

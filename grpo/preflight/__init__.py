@@ -1,0 +1,1 @@
+"""All that is decided, estimated or refused before any weights are loaded."""

@@ -1,0 +1,110 @@
+"""How much memory a run will take at its peak. docs/scaling.md compares the estimate with measurements."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from grpo.preflight.plan import Plan
+from grpo.preflight.shape import ENGINE_WORKSPACE, measure_shape
+from rollout_workers.vllm_engine import kv_cache_bytes
+
+GIB = 2**30
+# Python, torch and the libraries in main memory; CUDA's context and kernels on a GPU.
+PROCESS = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
+DRIVER = 1.2 * GIB  # with Ray's daemons and a reward's process
+LOGIT_COPIES = {False: 5, True: 14}  # of a chunk, without and with an exact KL
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one device, by what they hold."""
+
+    learner: dict[str, float]  # each rank
+    worker: dict[str, float]  # each of an engine's devices
+    everything: float  # all processes together, on a CPU
+
+    @property
+    def shared(self) -> float:
+        """On a GPU where the two take turns: the larger of them, or the weights of both during a sync."""
+        learner, worker = sum(self.learner.values()), sum(self.worker.values())
+        sync = self.learner["weights"] + self.worker["weights"] + 2 * self.worker["bucket"] + 2 * self.worker["process"]
+        return max(learner + self.worker["process"], worker + self.learner["process"], sync)
+
+
+def bucket_bytes(plan: Plan) -> int:
+    size = getattr(torch, plan.spec.dtype).itemsize
+    return int(min(plan.shape.total * size, max(plan.config.sync.bucket_mib * 2**20, plan.shape.largest_unit * size)))
+
+
+def estimate(plan: Plan) -> Estimate:
+    learner, worker, config = _learner(plan), _worker(plan), plan.config
+    devices = config.rollout.workers * config.rollout.tensor_parallel
+    return Estimate(
+        learner, worker, config.learner.workers * sum(learner.values()) + devices * sum(worker.values()) + DRIVER
+    )
+
+
+def _learner(plan: Plan) -> dict[str, float]:
+    config, shape, device = plan.config, plan.shape, plan.spec.device
+    ranks, size, kl = config.learner.workers, getattr(torch, plan.spec.dtype).itemsize, config.algorithm.kl
+    frozen = 4 * shape.total - (4 - size) * shape.linear
+    weights = frozen + 4 * shape.trained if config.lora.rank else 4 * shape.total
+    reference = 0
+    if kl.needs_reference or config.eval.drift:
+        if plan.reference:
+            other = measure_shape(plan.reference, type(config.lora)())
+            reference = 4 * other.total - (4 - size) * other.linear
+        elif not config.lora.starts_as_its_base(plan.model.adapter):
+            reference = weights if config.algorithm.reference.refresh_every else frozen
+    head = plan.model.config.vocab_size * plan.model.config.hidden_size
+    frozen_ends = bool(config.lora.rank) and not config.lora.modules_to_save  # the embeddings and the head
+    parts = {
+        "weights": weights / ranks,
+        "reference": reference / ranks,
+        "gradients": 4 * shape.trained / ranks,
+        "optimiser": 8 * shape.trained / ranks,
+        "activations": _activations(plan, size),
+        # The head's gradient for one chunk, and their sum so far.
+        "logits": 4 * LOGIT_COPIES[kl.is_exact] * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
+        + (size if frozen_ends else 4 + 2 * size) * head,
+        "process": PROCESS[device],
+    }
+    if ranks > 1:  # the embeddings and the head with their gradients, two layers, and the buffers they travel in
+        outside = shape.outside * (size * (1 + bool(reference)) + (size + 4) * (not frozen_ends))
+        parts["gathered"] = outside + shape.layer * (4 * size + 4)
+    return parts
+
+
+def _activations(plan: Plan, size: int) -> float:
+    config, model, device = plan.config, plan.model.config, plan.spec.device
+    samples = math.ceil(config.train.prompts_per_step / config.train.minibatches) * config.rollout.group_size
+    longest = plan.spec.max_length
+    budget = config.learner.budget(device, config.rollout.group_size * config.rollout.max_new_tokens)
+    tokens = max(longest, min(budget, samples * longest // config.learner.workers))
+    hidden = model.hidden_size
+    if experts := getattr(model, "num_experts_per_tok", None):
+        inner = experts * (getattr(model, "moe_intermediate_size", None) or model.intermediate_size)
+    else:  # from the sizes themselves, which configs name in many ways
+        inner = max(hidden, (plan.shape.layer // hidden - 2.5 * hidden) / 3)
+    layer = size * (4 * inner + 5 * hidden) + 4 * 6 * hidden  # norms and the residual stream are float32
+    kept = 4 * hidden if config.learner.recomputes(device) else layer
+    tables = 8 * 4 * config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens
+    return tokens * (plan.shape.layers * kept + 2 * layer) + tables
+
+
+def _worker(plan: Plan) -> dict[str, float]:
+    spec, on_cpu = plan.spec, plan.spec.device == "cpu"
+    size, model = getattr(torch, spec.dtype).itemsize, plan.model.config
+    # On a CPU, vLLM keeps a repacked copy of a tied head.
+    second_head = model.vocab_size * model.hidden_size * (on_cpu and getattr(model, "tie_word_embeddings", False))
+    weights = (plan.shape.total + second_head) * size / spec.tensor_parallel
+    # There a sync also copies each tensor to repack it, the allocator keeps some of that, and Ray a second bucket.
+    repacking = 3 * plan.shape.largest_unit * size + weights / 3 + bucket_bytes(plan)
+    return {
+        "weights": weights,
+        "cache": kv_cache_bytes(model, spec) if hasattr(model, "num_attention_heads") else 0,
+        "bucket": bucket_bytes(plan),
+        "workspace": 0.35 * GIB + repacking if on_cpu else ENGINE_WORKSPACE,
+        "process": PROCESS[spec.device],
+    }

@@ -1,0 +1,74 @@
+"""A model's sizes, from its config alone."""
+
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file
+
+from grpo.config.training import LoraSettings
+from grpo.errors import InputError
+from grpo.learner.loading import find_blocks, narrow_weights, skeleton
+from grpo.learner.lora import layers_to_adapt, target_layers, whole_modules
+from grpo.learner.weights import Weights
+from grpo.preflight.model_files import ADAPTER_WEIGHTS, ModelFiles
+from rollout_workers.types import EngineSpec
+
+GPU_SHARE = 0.85  # for an engine; the rest is for CUDA itself, a bucket, and a learner that has given its memory back
+ENGINE_WORKSPACE = 2 * 2**30  # on a GPU: activations, logits and CUDA graphs
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Numbers of parameters."""
+
+    total: int  # without an adapter
+    trained: int
+    linear: int  # those that can be kept in bfloat16 when frozen
+    layers: int
+    layer: int  # the largest
+    outside: int  # the layers: mostly the embeddings and the head
+    largest_unit: int  # of a weight sync
+
+
+def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:
+    model = skeleton(files.whole_config, files.trusted).requires_grad_(False)
+    total, linear = model.num_parameters(), sum(weight.numel() for weight in narrow_weights(model, model))
+    layers = [sum(parameter.numel() for parameter in block.parameters()) for block in find_blocks(model)[1]]
+    largest_unit, trained = max(size for _, size in Weights(model).units()), total
+    if files.adapter:
+        trained = sum(tensor.numel() for tensor in load_file(files.adapter / ADAPTER_WEIGHTS).values())
+    elif lora.rank:
+        trained = _adapter_size(model, lora, lora.rank)
+    return Shape(total, trained, linear, len(layers), max(layers, default=0), total - sum(layers), largest_unit)
+
+
+def _adapter_size(model: torch.nn.Module, lora: LoraSettings, rank: int) -> int:
+    for key, find in (("targets", target_layers), ("modules_to_save", whole_modules)):
+        try:
+            find(model, getattr(lora, key))
+        except ValueError as error:
+            raise InputError(f"lora.{key}: {error}.") from error
+    if not (layers := layers_to_adapt(model, lora)):
+        raise InputError("lora.modules_to_save holds every layer that could be adapted. Name fewer, or remove `lora`.")
+    whole = {p for module in whole_modules(model, lora.modules_to_save).values() for p in module.parameters()}
+    return rank * sum(sum(layer.weight.shape) for layer in layers.values()) + sum(p.numel() for p in whole)
+
+
+def cache_limit(shape: Shape, spec: EngineSpec, gpu_memory: int) -> int:
+    weights = shape.total * getattr(torch, spec.dtype).itemsize / spec.tensor_parallel
+    return max(0, int(GPU_SHARE * gpu_memory - weights - ENGINE_WORKSPACE))
+
+
+def check_tensor_parallel(files: ModelFiles, parts: int, engine: str) -> None:
+    if parts == 1:
+        return
+    if engine != "vllm":
+        raise InputError("rollout.tensor_parallel needs vLLM, and this run samples with transformers. Set it to 1.")
+    heads = files.config.num_attention_heads
+    shared = getattr(files.config, "num_key_value_heads", None) or heads
+    possible = [n for n in range(1, heads + 1) if heads % n == 0 and (shared % n == 0 or n % shared == 0)]
+    if parts not in possible:
+        raise InputError(
+            f"rollout.tensor_parallel: the attention heads of {files.name} cannot be divided among {parts} devices. "
+            f"Choose one of: {', '.join(map(str, possible))}."
+        )

@@ -1,0 +1,130 @@
+"""Progress on stderr: a table above a live bar on a terminal, and plain lines elsewhere."""
+
+import contextvars
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+from grpo.runs.logs import split_key
+from grpo.runs.terminal import console, say, speaker
+
+Metrics = Mapping[str, float | None]
+
+# The loss is left out on purpose: on-policy, with centred advantages, it is near zero while all is well.
+COLUMNS = [
+    ("grad", "grad_norm", ".3g"),
+    ("equal", "groups/equal_fraction", ".0%"),
+    ("kl", "kl/mean", ".4f"),
+    ("entropy", "entropy", ".3f"),
+    ("length", "length/mean", ".1f"),
+    ("clip", "clip/fraction", ".1%"),
+    ("time", "time/step", ".1f"),
+]
+RECENT_STEPS = 10
+LONGEST_SILENCE = 15.0  # seconds, in plain output
+
+
+class Display:
+    def __init__(self, steps: int | None = None, done: int = 0) -> None:
+        self.is_live = console.is_interactive and not speaker.get()
+        self.unfinished: Callable[[], int] = int  # the samples that the engines have yet to finish
+        self.durations: list[float] = []
+        self.progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description:<22}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[left]}"),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+        )
+        self.task, self.steps = self.progress.add_task("", total=steps, completed=done, left=""), steps or 0
+        self._phase, self._header = ("starting", time.monotonic()), ""
+        self._spoken, self._closed = time.monotonic(), threading.Event()
+        self._watcher = threading.Thread(target=contextvars.copy_context().run, args=[self._watch], daemon=True)
+
+    def __enter__(self) -> Self:
+        if self.is_live:
+            self.progress.start()
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._watcher.join()
+        if self.is_live:
+            self.progress.stop()
+
+    def set_steps(self, steps: int) -> None:
+        self.steps = steps
+        self.progress.update(self.task, total=steps)
+
+    def phase(self, name: str, announce: bool = False) -> None:
+        """Plain output names a phase at once if it is to be announced, and otherwise only if it takes long."""
+        self._phase = name, time.monotonic()
+        self.progress.update(self.task, description=name)
+        if announce and not self.is_live:
+            self._say(f"{name}...")
+
+    def step(self, step: int, metrics: Metrics) -> None:
+        self.durations = [*self.durations[1 - RECENT_STEPS :], metrics["time/step"] or 0.0]
+        left = timedelta(seconds=round((self.steps - step) * sum(self.durations) / len(self.durations)))
+        cells = _rewards(metrics) + [(name, _format(metrics.get(key), style)) for name, key, style in COLUMNS]
+        cells += [(source, _format(own["reward/mean"], ".3f")) for source, own in sorted(_sources(metrics).items())]
+        self.progress.update(self.task, completed=step, left=f"{left} left")
+        if not self.is_live:
+            self._say("  ".join([f"step {step}/{self.steps}", *map(" ".join, cells), f"left {left}"]))
+            return
+        cells.insert(0, ("step", str(step)))
+        header = "".join(f" {name:>7}" for name, _ in cells)
+        if step % 25 == 1 or header != self._header:
+            self._header = header
+            say(header, style="bold")
+        say("".join(f" {cell:>{max(7, len(name))}}" for name, cell in cells))
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
+        sets = {f"  {source} ({own['prompts']} prompts):": own for source, own in _sources(metrics).items()}
+        for title, own in ({f"eval at step {step}:": metrics} | sets).items():
+            cells = [(key, _format(value, ".1%")) for key, value in own.items() if key.startswith("pass@")]
+            cells += [*_rewards(own), ("length", _format(own["length/mean"], ".1f"))]
+            self._say("  ".join([title, *map(" ".join, cells)]), style="cyan")
+
+    def _say(self, line: str, style: str | None = None) -> None:
+        self._spoken = time.monotonic()
+        say(line, style)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(1.0, LONGEST_SILENCE)):
+            (name, since), now, count = self._phase, time.monotonic(), self.unfinished()
+            to_go = f", {count:,} samples to go" * bool(count)
+            if self.is_live:
+                self.progress.update(self.task, description=name + to_go)
+            elif now - max(self._spoken, since) >= LONGEST_SILENCE or now - self._spoken >= 2 * LONGEST_SILENCE:
+                self._say(f"{name}: {now - since:.0f} s so far{to_go}")
+
+
+def _sources(metrics: Metrics) -> dict[str, dict[str, float | None]]:
+    """Each source's figures, under the names of the pooled ones."""
+    sources: dict[str, dict[str, float | None]] = {}
+    for key, value in metrics.items():
+        source, pooled_key = split_key(key)
+        if source is not None:
+            sources.setdefault(source, {})[pooled_key] = value
+    return sources
+
+
+def _rewards(metrics: Metrics) -> list[tuple[str, str]]:
+    """The total, and each part if there are several."""
+    labels = [key[7:] for key in metrics if re.fullmatch(r"reward/(?!mean$|std$)[^/]+", key)]
+    parts = [(label, metrics[f"reward/{label}"]) for label in labels if len(labels) > 1]
+    return [(name, _format(value, ".3f")) for name, value in [("reward", metrics["reward/mean"]), *parts]]
+
+
+def _format(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
