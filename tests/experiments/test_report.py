@@ -146,7 +146,7 @@ def test_a_long_curve_is_binned_within_each_run():
 
 
 def test_the_stored_version_1_run_gets_a_report(tmp_path):
-    lines = run_report([ROOT / "tests" / "run_folder" / "version_1" / "run"], tmp_path / "r.html")
+    lines = run_report([ROOT / "tests" / "runs" / "version_1" / "run"], tmp_path / "r.html")
     assert re.match(r"before training +1 +2 +0\.125 ", lines[1])
     assert re.match(r"run +1, at step 2 +2 +0\.125 ", lines[2])
 

@@ -53,7 +53,7 @@ def test_variables_declared_fields_and_the_processs_tokens_never_reach_the_folde
     monkeypatch.setenv("HF_TOKEN", "open-sesame-0")
     monkeypatch.setenv("JUDGE", "open-sesame-1")
     settings = {"word": "open-sesame-2", "more": [{"pin": "open-sesame-3", "size": 3}], "login": "${JUDGE}"}
-    headers = {"Authorization": "Basic open-sesame-5", "X-LearnerGroup": "open-sesame-7", "X-Key": "Bearer ${JUDGE}"}
+    headers = {"Authorization": "Basic open-sesame-5", "X-Team": "open-sesame-7", "X-Key": "Bearer ${JUDGE}"}
     headers["Cookie"] = "a=${JUDGE}; b=open-sesame-8"
     rewards = [
         OWN | {"settings": settings, "secrets": ["word", "more.pin", "login"]},
@@ -109,7 +109,7 @@ def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in()
         return [
             OWN | {"settings": {"api_key": key, "arguments": ["--api-key", argument], "size": "large"}},
             HTTP
-            | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-LearnerGroup": "blue"}},
+            | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-Team": "blue"}},
         ]
 
     original = rewards("open-sesame-0", "open-sesame-1", "Bearer open-sesame-2")
