@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 Transport = Literal["object-store", "cuda-ipc", "nccl"]
 
+# The tokens that top-p and top-k keep travel to the learner with each sampled token, so their number is bounded.
+MAX_TOP_K = 4096
+
 
 class Phase(IntEnum):
     """What a shared GPU is used for, in order of how much of it the learner holds."""

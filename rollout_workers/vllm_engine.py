@@ -17,10 +17,9 @@ from unittest import mock
 
 import torch
 
-from grpo.config.rollout import MAX_TOP_K
 from rollout_workers.collector import collector_paused
 from rollout_workers.transport import Bucket
-from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
 BLOCK_SIZE = 32

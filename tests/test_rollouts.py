@@ -8,7 +8,7 @@ import pytest
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import Source
 from grpo.config.training import TrainSettings
-from grpo.data.problems import Layout, Problem
+from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import fill_batch, for_learner, shaping_metrics
 from grpo.rollout.evaluation import pass_at_k
@@ -24,7 +24,7 @@ AB = 4
 
 def scored(*completions):
     samples = [Sample(ids, (0.0,) * len(ids), "stop" if ids[-1] in (EOS, END) else "length", 0) for ids in completions]
-    layout = Layout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
+    layout = TableLayout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
     with Scorer([parse_reward({"name": "exact_match"})]) as scorer:
         model, config = SimpleNamespace(tokenizer=make_tokenizer()), SimpleNamespace(train=TrainSettings())
         sampling = SimpleNamespace(stop_token_ids=(EOS, END))

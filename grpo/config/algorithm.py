@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grpo.config.section import Section
+from grpo.config import Section
 
 Level = Literal["token", "sequence"]
 Term = Literal[

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serializer, field_validator, model_validator
 
-from grpo.config.section import Section
+from grpo.config import Section
 
 FORMS = "a value, a list of values, or a mapping with any of min, max and matches"
 
@@ -76,7 +76,7 @@ def _text(cell: Any) -> str:
 
 
 ARITHMETIC = "arithmetic"
-GIVEN = "<python rows>"  # the path of a source that was passed to grpo.train
+PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
 GYM_PREFIX = "reasoning-gym:"
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FILE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow", ".xlsx")
@@ -188,7 +188,7 @@ class Source(Section):
 
     @property
     def title(self) -> str:
-        if self.path == GIVEN:
+        if self.path == PYTHON_ROWS:
             return self.label or "data"
         path = PurePath(self.path.removeprefix(GYM_PREFIX))
         name = path.name[: len(path.name) - len(file_suffix(path.name))]

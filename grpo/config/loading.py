@@ -6,7 +6,7 @@ Making a config's paths absolute. Anything of the wrong type is left for validat
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -14,12 +14,11 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from grpo.config.data import ARITHMETIC, GIVEN, GYM_PREFIX, file_suffix, is_template_text, spell_out_sources
+from grpo.config.data import ARITHMETIC, GYM_PREFIX, PYTHON_ROWS, file_suffix, is_template_text, spell_out_sources
+from grpo.config.error_messages import explain, explain_flag, nearest
 from grpo.config.keys import all_keys, holds_text, section_type
-from grpo.config.problems import explain, explain_flag, nearest
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
-from grpo.data.sources import check_given
 from grpo.errors import InputError
 from rewards.builtin_settings import spell_out_reward
 
@@ -97,7 +96,7 @@ def load_config(
         settings["rewards"] = _copy(rewards if isinstance(rewards, list | tuple) else [rewards])
     given = _given_rows(data, eval_data)
     sources: dict[str, Any] = {
-        f"data.{key}": [{"path": GIVEN, "label": label} for label in sets] for key, sets in given.items()
+        f"data.{key}": [{"path": PYTHON_ROWS, "label": label} for label in sets] for key, sets in given.items()
     }
     if "eval" in given:
         sources["data.eval_fraction"] = None
@@ -111,7 +110,7 @@ def load_config(
                 del model[key]
     config = validate(overridden(overridden(settings, sources, Path.cwd()), changes, Path.cwd()))
     for key, sets in given.items():
-        waiting = [entry for entry in getattr(config.data, key) or [] if entry.path == GIVEN]
+        waiting = [entry for entry in getattr(config.data, key) or [] if entry.path == PYTHON_ROWS]
         if len(waiting) != len(sets):
             raise InputError(f"data.{key} is given both as rows and as an override. Remove one.")
         for entry, rows in zip(waiting, sets.values(), strict=True):
@@ -130,6 +129,23 @@ def _given_rows(data: Any, eval_data: Any) -> dict[str, dict[str | None, Any]]:
         for rows in given["eval"].values():
             check_given(rows, "eval_data")
     return given
+
+
+def check_given(rows: Any, argument: str) -> None:
+    """By what it can do, so that `datasets` need not be imported."""
+    if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
+        return
+    if isinstance(rows, Mapping):
+        fix = f"Choose one of its splits ({', '.join(map(str, rows))}), or for columns use Dataset.from_dict."
+    elif hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
+        return
+    elif hasattr(rows, "iloc"):
+        fix = 'For a DataFrame, pass frame.to_dict("records").'
+    elif hasattr(rows, "__iter__") and not isinstance(rows, str | bytes):
+        fix = "A stream has no length and cannot be resumed, so make a list of its rows."
+    else:
+        fix = "A file's path goes into the config, as data.train or data.eval."
+    raise InputError(f"{argument} must be a datasets.Dataset or a list of rows, and is a {type(rows).__name__}. {fix}")
 
 
 def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,16 +10,10 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    JsonValue,
-    PydanticUserError,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-)
+from pydantic import ConfigDict, Field, JsonValue, PydanticUserError, TypeAdapter, ValidationError, field_validator
+
+from grpo.config import Section
+from rollout_workers.types import MAX_TOP_K
 
 # Each reason has the patterns of the names that it is given for.
 REFUSED = {
@@ -87,14 +81,12 @@ def refuse_unknown(arguments: Mapping[str, Any]) -> None:
 
 # vLLM silently raises any lower temperature, except 0, to this.
 MIN_TEMPERATURE = 0.01
-# The tokens that top-p and top-k keep travel to the learner with each sampled token, so their number is bounded.
-MAX_TOP_K, TOP_K_UNDER_TOP_P = 4096, 256
+# The top-k that applies when only top-p is set, as the tokens that are kept must be bounded in number.
+TOP_K_UNDER_TOP_P = 256
 
 
-class RolloutSettings(BaseModel):
+class RolloutSettings(Section):
     """How training samples are drawn."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
     engine: Literal["auto", "vllm", "transformers"] = Field(
         "auto", description="`auto` is vLLM wherever it is installed, and transformers elsewhere."
@@ -157,10 +149,8 @@ class RolloutSettings(BaseModel):
         return self.top_k or TOP_K_UNDER_TOP_P * (self.top_p < 1)
 
 
-class ClusterSettings(BaseModel):
+class ClusterSettings(Section):
     """Where the learner and the rollout workers run. [scaling.md](scaling.md) has more."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
     address: str | None = Field(
         None,
@@ -185,10 +175,8 @@ class ClusterSettings(BaseModel):
         return address
 
 
-class RecoverySettings(BaseModel):
+class RecoverySettings(Section):
     """When a rollout worker or the learner counts as lost."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
     heartbeat_timeout: float = Field(
         60.0, ge=1, description="Seconds without a sign of life. Five times as long while it starts."

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from grpo.config import Section
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import DataSettings
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
-from grpo.config.section import Section
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from rewards.builtin_settings import parse_reward
 from rewards.controls import LABEL, Control

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from grpo.config.section import Section
+from grpo.config import Section
 
 
 class TrainSettings(Section):

@@ -106,7 +106,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class TableLayout:
     """What the problems of one table have in common."""
 
     name: str
@@ -122,7 +122,7 @@ class Layout:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Problem:
-    layout: Layout
+    layout: TableLayout
     number: int
     content: str | Messages | None  # as in the data. None only for a saved completion.
     answer: Any
@@ -138,7 +138,7 @@ class Problem:
         return {name: self.cells.get(name) for name in self.layout.columns}
 
 
-def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> Layout:
+def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> TableLayout:
     labels = tuple(source.rewards or scorer.parts)
     signatures = scorer.signatures(labels).values()
     prompt = find_field(table, source, "prompt_field", needs_prompt, used=needs_prompt)
@@ -152,10 +152,10 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
         refuse_unclear_commas(table, answer[0])
     narrow = narrow_type(table.schema, answer[0]) if answer else None
     is_arrow = table.schema is not None
-    return Layout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow)
+    return TableLayout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow)
 
 
-def read_problem(layout: Layout, row: Row) -> Problem:
+def read_problem(layout: TableLayout, row: Row) -> Problem:
     number, cells = row[0], _with_gold_as_meant(layout, row[1])
     content, answer = read_content(value_at(cells, layout.prompt_field)), value_at(cells, layout.answer_field)
     if _is_conversation(layout.prompt_field) and _has_reply(content):
@@ -199,7 +199,7 @@ def texts(content: str | Messages | None) -> list[str]:
     return [message["content"] for message in content] if isinstance(content, list) else [content or ""]
 
 
-def _with_gold_as_meant(layout: Layout, cells: dict[str, Any]) -> dict[str, Any]:
+def _with_gold_as_meant(layout: TableLayout, cells: dict[str, Any]) -> dict[str, Any]:
     """In its column too, as a reward may ask for that by name."""
     if not layout.answer_field or (column := layout.answer_field[0]) not in cells:
         return cells

@@ -15,7 +15,7 @@ import random
 import re
 import reprlib
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ from typing import Any
 from grpo.config.data import (
     ARITHMETIC,
     FILE_SUFFIXES,
-    GIVEN,
     GYM_PREFIX,
+    PYTHON_ROWS,
     ArithmeticSettings,
     DataSettings,
     Source,
@@ -78,23 +78,6 @@ def read_gym(task: str, settings: dict[str, Any], held_out: bool) -> Table:
     return make_table(f"reasoning-gym:{task}" + " (held out)" * held_out, "row", enumerate(rows, start=1))
 
 
-def check_given(rows: Any, argument: str) -> None:
-    """By what it can do, so that `datasets` need not be imported."""
-    if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
-        return
-    if isinstance(rows, Mapping):
-        fix = f"Choose one of its splits ({', '.join(map(str, rows))}), or for columns use Dataset.from_dict."
-    elif hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
-        return
-    elif hasattr(rows, "iloc"):
-        fix = 'For a DataFrame, pass frame.to_dict("records").'
-    elif hasattr(rows, "__iter__") and not isinstance(rows, str | bytes):
-        fix = "A stream has no length and cannot be resumed, so make a list of its rows."
-    else:
-        fix = "A file's path goes into the config, as data.train or data.eval."
-    raise InputError(f"{argument} must be a datasets.Dataset or a list of rows, and is a {type(rows).__name__}. {fix}")
-
-
 def read_given(source: Source, held_out: bool) -> Table:
     argument = "eval_data" if held_out else "data"
     if source.rows is None:
@@ -136,7 +119,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|
 def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Table]:
     """`source` is one of `data.sources(held_out)`."""
     key, path = "data.eval" if held_out else "data.train", Path(source.path)
-    if source.path == GIVEN:
+    if source.path == PYTHON_ROWS:
         return [read_given(source, held_out)]
     if source.path == ARITHMETIC:
         names = (source.prompt_field or "prompt", source.answer_field or "answer")

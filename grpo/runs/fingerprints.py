@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grpo.config.data import GIVEN
+from grpo.config.data import PYTHON_ROWS
 from grpo.runs.checkpoints import ADAPTER_FILE
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _data(shares: Sequence["PromptSet"]) -> str:
         return type(value).__name__
 
     for share in shares:
-        describe = _content if share.source.path == GIVEN else by_type
+        describe = _content if share.source.path == PYTHON_ROWS else by_type
         for prompt in share.prompts:
             row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
             digest.update(json.dumps(row, skipkeys=True, default=describe).encode())

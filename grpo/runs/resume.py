@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
-from grpo.config.data import GIVEN
+from grpo.config.data import PYTHON_ROWS
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
@@ -218,7 +218,7 @@ def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> s
     start = [program(), "train"]
     end = [f"output_dir={folder.path}", "--resume"]
     has_objects = any(str(reward.get("function")).startswith(OBJECT_MARK) for reward in folder.settings["rewards"])
-    has_objects |= GIVEN in repr(folder.settings["data"])
+    has_objects |= PYTHON_ROWS in repr(folder.settings["data"])
     if has_objects or (folder.secrets.written and not isinstance(source, str | Path)):
         return f"the same call of grpo.train, with resume=True and the override {end[0]!r}"
     if folder.secrets.written:

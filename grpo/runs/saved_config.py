@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from grpo.config.problems import explain
+from grpo.config.error_messages import explain
 from grpo.config.schema import Config
 from grpo.errors import InputError
 from rewards.settings import OBJECT_MARK

@@ -10,9 +10,9 @@ import yaml
 
 from grpo import InputError
 from grpo.config import trl_keys, verl_keys
+from grpo.config.error_messages import TRL, VERL, Answer
 from grpo.config.keys import all_keys, without_positions
 from grpo.config.loading import load_config
-from grpo.config.problems import TRL, VERL, Answer
 from tests.support.runs import command
 
 MINIMAL: dict[str, Any] = {"model": {"name": "org/model"}, "data": {"train": "a.jsonl"}, "rewards": [{"name": "math"}]}

@@ -2,7 +2,7 @@ import pytest
 
 from grpo import InputError
 from grpo.config.data import DataSettings
-from grpo.data.problems import Layout, check_template, fill_template, read_problem
+from grpo.data.problems import TableLayout, check_template, fill_template, read_problem
 from grpo.data.prompts import PromptEncoder
 from tests.support.tiny import make_tokenizer
 
@@ -11,7 +11,7 @@ CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"},
 
 def rendered(prompt, tokenizer=None, **settings):
     tokenizer, data = tokenizer or make_tokenizer(), DataSettings(train="x", **settings)
-    layout = Layout("file", "row", (), data.sources(False)[0], (), ("prompt",), None)
+    layout = TableLayout("file", "row", (), data.sources(False)[0], (), ("prompt",), None)
     problem = read_problem(layout, (3, {"prompt": prompt, "Topic": "sums"}))
     return tokenizer.decode(list(next(PromptEncoder(data, tokenizer).encode([problem])).token_ids))
 

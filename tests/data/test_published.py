@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from grpo import InputError
-from grpo.config.data import GIVEN, DataSettings
+from grpo.config.data import PYTHON_ROWS, DataSettings
 from grpo.data.loading import prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
 from grpo.runs.fingerprints import _data
@@ -154,7 +154,7 @@ def test_only_the_narrow_floats_of_the_answers_column_are_rounded(load):
 def test_narrow_floats_from_python(scorer):
     rows = [{"prompt": "q", "answer": numpy.float32(0.1)}]
     for given in (rows, datasets.Dataset.from_list(rows)):
-        data = DataSettings(train=GIVEN)
+        data = DataSettings(train=PYTHON_ROWS)
         data.train[0].give(given)
         assert read_prompt_sets(data, scorer, training=True)[0][0].problems[0].answer == 0.1
 

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from grpo.config import Section
+from grpo.config.error_messages import nearest
 from grpo.config.loading import RECIPES, parse_overrides
-from grpo.config.problems import nearest
-from grpo.config.section import Section
 from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.errors import InputError
 from rewards.controls import Control
