@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 # With what they import, all that `grpo` uses.
-_DRIVER_MODULES = ("rewards.scorer", "rewards.builtin_settings", "rewards.controls")
+_DRIVER_MODULES = ("rewards.scorer", "rewards.controls")
 
 
 def _load_ours() -> None:

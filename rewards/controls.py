@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from rewards.builtin.final_answer import conclusion, final_answer
+from rewards.builtin.final_answer import conclusion, final_answer, question_of
 from rewards.builtin.multiple_choice import MultipleChoice
-from rewards.builtin.question import question_of
 from rewards.builtin.text import Regex
 from rewards.records import RewardInput, Score
 from rewards.settings import RewardSettings

@@ -1,11 +1,14 @@
 """What a reward sees, what it gives, and how it fails."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 # What a reward of our own form may ask for by name, besides the data's columns.
 FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt")
+# How a setting names an environment variable: ${NAME}.
+VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from transformers import Qwen2Config
 import grpo
 from grpo.cluster.machines import Machine
 from grpo.cluster.placement import Resources
-from grpo.commands.check import imagine, run_check
+from grpo.commands.check import parse_gpus, run_check
 from grpo.config.loading import load_config
 from grpo.preflight.placement import choose_transport, place
 from tests.support.runs import plan_for, tiny_config
@@ -21,7 +21,7 @@ HALF, WHOLE = Resources(8, 0.5), Resources(8, 1)
 
 def placed(machines, overrides):
     config = load_config("quickstart", overrides.split())
-    placement = place(config, imagine(machines) if isinstance(machines, str) else machines, True)
+    placement = place(config, parse_gpus(machines) if isinstance(machines, str) else machines, True)
     return placement.learner, placement.worker, choose_transport(config, placement, "vllm")
 
 

@@ -13,8 +13,8 @@ from grpo.data.prompts import Prompt
 from grpo.rollout.batches import fill_batch, for_learner, shaping_metrics
 from grpo.rollout.evaluation import pass_at_k
 from grpo.rollout.groups import score
-from rewards.builtin_settings import parse_reward
 from rewards.scorer import Scorer
+from rewards.settings import parse_reward
 from rollout_workers.types import Sample
 from tests.support.learning import make_learner, record_gradients
 from tests.support.tiny import END, EOS, make_tokenizer

@@ -11,7 +11,7 @@ from statistics import median_low
 from typing import Any
 
 from grpo.cluster.machines import Machine
-from grpo.commands.reward_trial import RewardTrial
+from grpo.commands.reward_check import RewardTrial
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
 from grpo.data.loading import PromptSet
@@ -31,7 +31,7 @@ SHARED_FIX = "A sync needs the weights of both sides on it. Use more GPUs, or a 
 CPU_FIX = "Choose a smaller model, set lora.rank, or lower learner.workers and rollout.workers"
 
 
-def imagine(gpus: str) -> list[Machine]:
+def parse_gpus(gpus: str) -> list[Machine]:
     found = re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,3})", gpus)
     if not found:
         raise InputError(f"--gpus is {gpus!r}. Give their number and each one's GiB, such as 8x80.")
@@ -88,8 +88,8 @@ def _parts(parts: dict[str, float]) -> str:
 
 def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The report's lines, and the training rows."""
-    imagined = imagine(gpus) if gpus is not None else []
-    with public_errors(), Scorer(config.rewards, patient=True) as scorer:
+    imagined = parse_gpus(gpus) if gpus is not None else []
+    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
         plan = make_plan(config, scorer, training=True, imagined=imagined)
         for model in plan.models:
             model.check_weights()

@@ -168,7 +168,7 @@ NAMED_ROWS = 10  # on stderr; each row's own result says what befell it
 
 
 def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
-    with public_errors(), Scorer(config.rewards, patient=True) as scorer:
+    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
         rows = read_saved(config, path, scorer)
         _set_aside_unreadable(rows, scorer)
         attempts = [row.attempt for row in rows if row.attempt and not row.fault]

@@ -9,8 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from grpo.config.schema import Config
-from rewards.builtin_settings import BUILT_INS
-from rewards.settings import OwnSettings, RewardSettings
+from rewards.settings import BUILT_INS, OwnSettings, RewardSettings
 
 SOURCE_KEYS = ("data.train", "data.eval")
 REWARD_KINDS: dict[str, type[RewardSettings]] = {"your own": OwnSettings, **BUILT_INS}

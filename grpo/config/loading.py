@@ -20,7 +20,7 @@ from grpo.config.keys import all_keys, holds_text, section_type
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.errors import InputError
-from rewards.builtin_settings import spell_out_reward
+from rewards.settings import spell_out_reward
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,8 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import DataSettings
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
-from rewards.builtin_settings import parse_reward
 from rewards.controls import LABEL, Control
-from rewards.settings import RewardSettings
+from rewards.settings import RewardSettings, parse_reward
 
 
 class LoggingSettings(Section):

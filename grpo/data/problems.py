@@ -139,7 +139,7 @@ class Problem:
 
 
 def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> TableLayout:
-    labels = tuple(source.rewards or scorer.parts)
+    labels = tuple(source.rewards or scorer.settings)
     signatures = scorer.signatures(labels).values()
     prompt = find_field(table, source, "prompt_field", needs_prompt, used=needs_prompt)
     needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
@@ -148,7 +148,7 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     scorer.check_columns(labels, table.columns, table.name)
     if source.prompt_template is not None and prompt:
         check_template(source.prompt_template, set(table.columns), prompt[0], answer[0] if answer else "answer")
-    if answer and source.decimal_comma is None and any(scorer.parts[name].settings.name == "math" for name in labels):
+    if answer and source.decimal_comma is None and any(scorer.settings[name].name == "math" for name in labels):
         refuse_unclear_commas(table, answer[0])
     narrow = narrow_type(table.schema, answer[0]) if answer else None
     is_arrow = table.schema is not None

@@ -14,8 +14,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from grpo.config.schema import Config
-from rewards.records import Score
-from rewards.secret_fields import VARIABLE, Place, dotted_keys, is_written_out, leaves, lies_in, url_credentials
+from rewards.records import VARIABLE, Score
+from rewards.settings import Place, dotted_keys, is_written_out, leaves, lies_in, url_credentials
 
 # The process's own tokens, such as HF_TOKEN. This only removes their values from messages, and decides no setting.
 _TOKEN_VARIABLE = re.compile(

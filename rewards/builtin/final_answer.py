@@ -1,13 +1,15 @@
-"""Which span of a completion is its final answer. It is taken whole, and where that is unclear there is none."""
+"""MERGED: Telling what a completion has only copied from its question.
+
+Which part of a completion is reasoning, in which nothing counts as an answer.
+
+Which span of a completion is its final answer. It is taken whole, and where that is unclear there is none.
+"""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from rewards.builtin.expressions import Span, expressions, plain, undelimited
-from rewards.builtin.numerals import MAGNITUDES, read_number
-from rewards.builtin.question import question_of, quotes, repeats
-from rewards.builtin.reasoning import answer_part
+from rewards.builtin.expressions import MAGNITUDES, Span, expressions, plain, read_number, undelimited
 
 MAX_ANSWER_LENGTH = 1000
 _WINDOW = 2 * MAX_ANSWER_LENGTH  # how much text is read around an answer, which bounds the work on a long completion
@@ -245,3 +247,46 @@ def _whole(text: str, span: Span) -> str | None:
         return None
     is_mark = value[0] == "-" and not before.endswith("is ") if before.strip() else "\n" in text
     return value[2:] if spaced and is_mark else value
+
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+def answer_part(completion: str, rendered_prompt: str = "") -> str | None:
+    """The text outside the reasoning, or None if the reasoning is never closed.
+
+    The reasoning ends at the last `</think>`, and the answer follows it. Text before `<think>` counts only if nothing
+    follows. A prompt that ends in `<think>` has opened the reasoning already.
+    """
+    # A data column of this name takes the place of the prompt, and its cells may hold anything.
+    opened = isinstance(rendered_prompt, str) and rendered_prompt.rstrip().endswith(OPEN)
+    reasoning, closed, after = completion.rpartition(CLOSE)
+    if OPEN in after or (opened and not closed):
+        return None
+    before, tag, _ = reasoning.partition(OPEN)
+    return before if tag and not opened and CLOSE not in before and not after.strip() else after
+
+
+_PIECE = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[-+*/^=]")
+
+
+def question_of(prompt: Any) -> str:
+    """A text prompt, or the last user message. Earlier messages are instructions and worked examples."""
+    if isinstance(prompt, list):
+        prompt = next((message.get("content") for message in reversed(prompt) if message.get("role") == "user"), None)
+    return prompt if isinstance(prompt, str) else ""
+
+
+def repeats(text: str, question: str) -> bool:
+    """Whether the text is the whole question, once or more, and nothing else."""
+    question = question.strip()
+    return " " in question and question in text and not text.replace(question, "").strip()
+
+
+def quotes(sentence: str, question: str) -> bool:
+    """Whether the words and numbers of a `plain` sentence stand in the question, in that order and unbroken."""
+    pieces = _PIECE.findall(sentence.casefold())
+    lowered = question.casefold()
+    if not all(piece in lowered for piece in pieces if piece.isalpha()):
+        return False
+    return f" {' '.join(pieces)} " in f" {' '.join(_PIECE.findall(plain(question).casefold()))} "

@@ -5,8 +5,7 @@ import re
 from functools import cache
 from typing import Any
 
-from rewards.builtin.final_answer import boxed_answer
-from rewards.builtin.reasoning import answer_part
+from rewards.builtin.final_answer import answer_part, boxed_answer
 from rewards.records import RewardSetupError
 
 try:

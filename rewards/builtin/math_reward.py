@@ -3,16 +3,24 @@
 import logging
 import re
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rewards.builtin.expressions import plain, undelimited
-from rewards.builtin.final_answer import MAX_ANSWER_LENGTH, boxed_answer, conclusion, final_answer, sole_value
-from rewards.builtin.numerals import Number, read_number, same_number
-from rewards.builtin.question import compact, poses_formula, poses_number, question_of, quotes_with_words
+from rewards.builtin.expressions import Number, expressions, plain, read_number, same_number, undelimited
+from rewards.builtin.final_answer import (
+    MAX_ANSWER_LENGTH,
+    boxed_answer,
+    conclusion,
+    final_answer,
+    question_of,
+    quotes,
+    sole_value,
+)
 
 _TEXT = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{[^{}]*\}")
 _DRESSED = re.compile(
@@ -22,6 +30,7 @@ _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
 _COMMA = re.compile(r"(?<!\\), (?![a-z]{2})")
 _EQUALS = re.compile(r"(=|\\approx)")
 _NO_EQUATION = re.compile(r"[<>]|!=|\\(?:[lgn]eq?|pm)\b|\b(?:or|not)\b|=.*(?:;|,\D|\band\b).*=")
+_NUMERAL = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^_\\])\d+ \d+(?![\d/])")
 # Symbols are units where LaTeX sets them upright. In italics they may be variables.
 _UPRIGHT = re.compile(r"\\(?:text|mathrm|rm|mbox|Omega|mu)")
@@ -54,7 +63,7 @@ def math_reward(
         return None
     wanted, question = _gold_number(gold), question_of(prompt)
     given = final_answer(conclusion(completion, prompt, rendered_prompt), wanted is not None, question, require_box)
-    if given is None or (quotes_with_words(given, question) and compact(given) != compact(gold)):
+    if given is None or (_quotes_with_words(given, question) and _compact(given) != _compact(gold)):
         return 0.0
     if wanted is None:
         return float(_is_formula(gold, given, question))
@@ -100,7 +109,7 @@ def _is_number(wanted: Number, given: str, question: str) -> bool:
         given = _UNIT.sub("", undelimited(plain(given)), count=1)
     for value in _results(given):
         if number := read_number(value):
-            copied = number.operands and number.operands != wanted.operands and poses_number(question, number)
+            copied = number.operands and number.operands != wanted.operands and _poses_number(question, number)
             if same_number(number, wanted) and not copied:
                 return True
         elif wanted.value.denominator > 1 and wanted.form != "fraction" and _rounds_to(wanted, value, question):
@@ -122,7 +131,7 @@ def _results(given: str) -> list[str]:
 
 def _rounds_to(wanted: Number, formula: str, question: str) -> bool:
     """A decimal gold may stand for an irrational number, which has no spelling but a formula."""
-    if not re.search(r"sqrt|pi|ln|log|sin|cos|tan|exp|\be\b", formula) or poses_formula(question, formula):
+    if not re.search(r"sqrt|pi|ln|log|sin|cos|tan|exp|\be\b", formula) or _poses_formula(question, formula):
         return False
     parsed = _parse(formula)
     exact = parsed and isinstance(parsed[0], sympy.Expr) and parsed[0].doit().is_Number
@@ -133,7 +142,7 @@ def _is_formula(gold: str, given: str, question: str) -> bool:
     words = undelimited(plain(gold))
     if _WORDS.fullmatch(words):  # or "listen" would be a product of letters, and equal "silent"
         return words.casefold() == undelimited(plain(given)).casefold()
-    if compact(given) != compact(gold) and poses_formula(question, given):
+    if _compact(given) != _compact(gold) and _poses_formula(question, given):
         return False
     given = given.removeprefix("=").partition(r"\approx")[0].strip() or given.removeprefix(r"\approx")
     if _SIDE_BY_SIDE.search(plain(given)) and not _SIDE_BY_SIDE.search(plain(gold)) and not read_number(plain(given)):
@@ -174,3 +183,33 @@ def _differ_in_ratio(left: Any, right: Any) -> bool:
         return False
     size = max(abs(a), abs(b))
     return bool(size < 1e-3 and abs(a - b) > 1e-3 * size)
+
+
+def _quotes_with_words(answer: str, question: str) -> bool:
+    """Whether an answer is a piece of the question that has words before its formula: "Simplify √242"."""
+    text = plain(answer)
+    first = next(iter(expressions(text)), None) if question and not text.isdecimal() else None
+    return bool(first and re.search(r"[^\W\d_]{2}", text[: first.start]) and quotes(text, question))
+
+
+def _poses_formula(question: str, formula: str) -> bool:
+    """Whether the formula is one of the question's own, or a side of one of its equations."""
+    sides = (side for span in expressions(plain(question)) for side in span.text.split("="))
+    return _compact(formula) in map(_compact, sides)
+
+
+def _poses_number(question: str, number: Number) -> bool:
+    """Whether a fraction or a power of ten is the very calculation that the question asks for."""
+    question = plain(question)
+    numerals = [Fraction(numeral.replace(",", "")) for numeral in _NUMERAL.findall(question) if len(numeral) < 100]
+    if number.form == "power":
+        return number.operands[-2:] in set(pairwise(numerals)) and set(number.operands) <= set(numerals)
+    if number.value.denominator == 1:  # "84/7" for "Share 84 sweets among 7", but "3/4" may well be a result
+        return set(number.operands) <= set(numerals)
+    written = (read_number(span.text.replace(r"\div", "/").strip("= ")) for span in expressions(question))
+    return any(other and (other.operands, other.value) == (number.operands, number.value) for other in written)
+
+
+def _compact(formula: str) -> str:
+    """A formula's characters, without the spaces and braces that may differ between two spellings of it."""
+    return re.sub(r"[\s{}]|(?<=\\)[dt](?=frac)", "", undelimited(plain(formula)))

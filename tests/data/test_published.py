@@ -17,7 +17,7 @@ from grpo.data.prompts import PromptEncoder
 from grpo.runs.fingerprints import _data
 from grpo.runs.resume import changed_facts
 from tests.support.runs import write_jsonl
-from tests.support.scoring import attempt, make_scorer, totals
+from tests.support.scoring import make_scorer, reward_input, totals
 from tests.support.tiny import make_tokenizer
 
 ASKED = {"role": "user", "content": "q"}
@@ -138,7 +138,7 @@ def test_narrow_floats_decimals_and_lists_are_paid(load):
         gold for column in columns for gold in answers(load(pyarrow.table({"prompt": ["a", "b"], "answer": column})))
     ]
     assert golds == [0.1, 2.7, 0.1, 2.7, [0.1], [2.7], Decimal("0.1"), Decimal("2.7")]
-    samples = [attempt(text, answer=gold) for text, gold in zip(["0.1", "2.7"] * 4, golds, strict=True)]
+    samples = [reward_input(text, answer=gold) for text, gold in zip(["0.1", "2.7"] * 4, golds, strict=True)]
     assert totals("math", samples) == [1] * 8
 
 

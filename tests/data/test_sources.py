@@ -12,7 +12,7 @@ from grpo.data.loading import keep_first, prepare, read_prompt_sets
 from grpo.data.order import PromptOrder
 from grpo.data.prompts import PromptEncoder
 from tests.support.runs import write_jsonl
-from tests.support.scoring import attempt, make_scorer, totals
+from tests.support.scoring import make_scorer, reward_input, totals
 from tests.support.tiny import make_tokenizer
 
 ASKED = [{"role": "user", "content": "q"}]
@@ -163,5 +163,5 @@ def test_reasoning_gym_tasks_are_judged_by_their_own_verifiers():
     entry, problem = gym.create_dataset("countdown", size=3, seed=1)[0], countdown.problems[0]
     assert problem.content == entry["question"]
     texts = [f"So: <answer>({entry['answer']})</answer>", "<answer>1 + 1</answer>"]  # the first is not the gold's text
-    samples = [attempt(text, answer=problem.answer, columns=problem.columns) for text in texts]
+    samples = [reward_input(text, answer=problem.answer, columns=problem.columns) for text in texts]
     assert totals("reasoning_gym", samples) == [1, gym.get_score_answer_fn("countdown")("1 + 1", entry)]

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rewards.builtin.multiple_choice import MultipleChoice
 from rewards.records import RewardSetupError
-from tests.support.scoring import attempt, make_scorer, scores, totals
+from tests.support.scoring import make_scorer, reward_input, scores, totals
 from tests.support.tiny import PAD, make_model, make_tokenizer
 
 
@@ -43,15 +43,15 @@ from tests.support.tiny import PAD, make_model, make_tokenizer
     ],
 )
 def test_the_text_rewards(entry, expected):
-    assert totals(entry, [attempt(text, answer="Paris") for text in expected]) == list(expected.values())
+    assert totals(entry, [reward_input(text, answer="Paris") for text in expected]) == list(expected.values())
 
 
 def test_a_gold_that_is_a_float_is_matched_by_value():
     samples = [
-        attempt("2.50", answer=2.5),
-        attempt("42", answer=42.0),
-        attempt("007", answer=7),
-        attempt("x", answer=1.0),
+        reward_input("2.50", answer=2.5),
+        reward_input("42", answer=42.0),
+        reward_input("007", answer=7),
+        reward_input("x", answer=1.0),
     ]
     assert totals("exact_match", samples) == [1, 1, 0, 0]
 
@@ -114,7 +114,7 @@ def test_a_reward_model_gives_what_transformers_gives_for_each_sample_alone(tmp_
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     entry = {"name": "reward_model", "model": str(tmp_path), "output": "LABEL_1"}
-    chat = attempt("a longer one", prompt=[{"role": "user", "content": "hi"}])
+    chat = reward_input("a longer one", prompt=[{"role": "user", "content": "hi"}])
     results = scores(entry, ["short", chat], ["x" * 99])
     for result, text in zip(results, ["the prompt<end>assistant:short", "hi<end>assistant:a longer one"], strict=False):
         logits = model(torch.tensor([tokenizer.encode(f"user:{text}<end>")])).logits[0]

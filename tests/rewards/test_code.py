@@ -10,7 +10,7 @@ import pytest
 from rewards.builtin.code_source import find_program
 from rewards.builtin.code_tests import read_tests
 from rewards.records import RewardSetupError
-from tests.support.scoring import attempt, make_scorer, score_groups, totals
+from tests.support.scoring import make_scorer, reward_input, score_groups, totals
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
@@ -25,7 +25,7 @@ def run():
     with make_scorer({"name": "code", "time_limit": 1.5, "output_limit_mib": 1}) as scorer:
 
         def run(program, tests=ASSERTS, **columns):
-            (result,) = score_groups(scorer, [attempt(program, columns={"tests": tests, **columns})])
+            (result,) = score_groups(scorer, [reward_input(program, columns={"tests": tests, **columns})])
             assert result.failures == {}
             return result.total
 
@@ -62,7 +62,7 @@ def test_input_and_output(run):
     program = "if __name__ == '__main__':\n    print(sum(map(int, input().split())))\n    exit()"
     assert run(program, tests) == run(program, {"inputs": ["1 2"], "outputs": ["3"]}) == 1
     assert run("print(3)", tests) == run(program.replace("exit()", "exit(1)"), tests) == 0
-    assert totals({"name": "code", "partial": True}, [attempt("print(3)", columns={"tests": tests})]) == [0.5]
+    assert totals({"name": "code", "partial": True}, [reward_input("print(3)", columns={"tests": tests})]) == [0.5]
 
 
 @needs_sandbox
@@ -148,7 +148,7 @@ def test_it_can_neither_read_nor_write_nor_connect(tmp_path, monkeypatch):
             "os.environ['MY_SECRET']",
         ]
         harmless = "open('scratch', 'w').write('its own folder')"
-        programs = [attempt(refused(s), columns={"tests": ASSERTS[0]}) for s in [*statements, harmless]]
+        programs = [reward_input(refused(s), columns={"tests": ASSERTS[0]}) for s in [*statements, harmless]]
         assert totals("code", programs) == [1] * len(statements) + [0]
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -174,7 +174,7 @@ def test_memory_processes_and_output_are_limited(run, statement):
 @pytest.mark.parametrize("program", ["while True: pass", "import os, time; os.fork(); time.sleep(99)"])
 def test_time_is_limited_and_nothing_is_left_running(run, program):
     assert run(f"{ADD}{program}") == 0
-    assert [p for p in psutil.Process().children(recursive=True) if "/judge/judge.py" in p.cmdline()] == []
+    assert [p for p in psutil.Process().children(recursive=True) if "/sandbox/sandbox_main.py" in p.cmdline()] == []
 
 
 def test_without_bubblewrap_it_refuses_and_says_how_to_get_it(monkeypatch, tmp_path):

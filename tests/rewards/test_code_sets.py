@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from rewards.builtin.code import Code
-from rewards.builtin.code_names import names_under_test
-from rewards.builtin.code_source import read_definitions, write_program
+from rewards.builtin.code_source import names_under_test, read_definitions, write_program
 from rewards.builtin.code_tests import Call, Exchange, read_tests
-from tests.support.scoring import attempt, totals
+from tests.support.scoring import reward_input, totals
 
 CASES = Path(__file__).parents[3] / "shared/cases/code.jsonl"
 
@@ -35,10 +34,12 @@ def test_the_prompt_reaches_the_reward_and_reasoning_earns_nothing(code):
     right = "```python\ndef neg(x): return -x\n```"
     row = {"columns": {"tests": "assert neg(2) == -2"}}
     samples = [
-        attempt(f"<think>{right}", **row),
-        attempt(right, rendered_prompt="Q:<think>\n", **row),
-        attempt(f"Hm.</think>{right}", rendered_prompt="Q:<think>\n", **row),
-        attempt("<think>Hm.</think>\n    return -x", prompt=[{"role": "user", "content": "Do:\ndef neg(x):"}], **row),
+        reward_input(f"<think>{right}", **row),
+        reward_input(right, rendered_prompt="Q:<think>\n", **row),
+        reward_input(f"Hm.</think>{right}", rendered_prompt="Q:<think>\n", **row),
+        reward_input(
+            "<think>Hm.</think>\n    return -x", prompt=[{"role": "user", "content": "Do:\ndef neg(x):"}], **row
+        ),
     ]
     assert totals("code", samples) == [0, 0, 1, 1]
 

@@ -10,7 +10,7 @@ import pytest
 from rewards.records import RewardError
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT
-from tests.support.scoring import attempt, make_scorer, score_groups, scores, totals
+from tests.support.scoring import make_scorer, reward_input, score_groups, scores, totals
 
 DOES_AS_TOLD = """
 import os, signal, subprocess, sys, time
@@ -112,22 +112,22 @@ def test_the_user_chooses_the_score_but_a_time_out_never_escapes(own, settings, 
 def test_a_reward_that_keeps_failing_stops_the_run(own, settings, batches, message):
     with make_scorer(own(DOES_AS_TOLD, **settings)) as scorer:
         for batch in batches[:-1]:
-            score_groups(scorer, *([attempt(text)] for text in batch))
+            score_groups(scorer, *([reward_input(text)] for text in batch))
         with pytest.raises(RewardError, match=f"(?s){message}.*NameError.*completion: 'x'"):
-            score_groups(scorer, *([attempt(text)] for text in batches[-1]))
+            score_groups(scorer, *([reward_input(text)] for text in batches[-1]))
 
 
 def test_unless_the_user_says_otherwise(own):
     with make_scorer(own(DOES_AS_TOLD, max_failure_rate=1)) as scorer:
-        assert [score_groups(scorer, *[[attempt("x")]] * 12)[0].total for _ in range(4)] == [0] * 4
+        assert [score_groups(scorer, *[[reward_input("x")]] * 12)[0].total for _ in range(4)] == [0] * 4
 
 
 def test_a_process_that_dies_while_idle_costs_no_sample(own):
     with make_scorer(own(DOES_AS_TOLD, workers=1)) as scorer:
-        worker = psutil.Process(int(score_groups(scorer, [attempt("os.getpid()")])[0].total))
+        worker = psutil.Process(int(score_groups(scorer, [reward_input("os.getpid()")])[0].total))
         worker.kill()
         assert left_alive([worker]) == []
-        assert score_groups(scorer, [attempt("1")])[0].total == 1
+        assert score_groups(scorer, [reward_input("1")])[0].total == 1
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
@@ -139,9 +139,9 @@ def test_nor_does_one_that_is_killed_or_stopped_once_while_it_works(own, tmp_pat
 
 def test_a_file_that_was_edited_during_the_run_is_not_loaded_in_silence(own, notes):
     with make_scorer(own(DOES_AS_TOLD, workers=1)) as scorer:
-        score_groups(scorer, [attempt("1"), attempt("os._exit(0)")])
+        score_groups(scorer, [reward_input("1"), reward_input("os._exit(0)")])
         own("def f(): return 7")
-        assert score_groups(scorer, [attempt("1")])[0].total == 7
+        assert score_groups(scorer, [reward_input("1")])[0].total == 7
     assert "has changed" in notes[-1]
 
 

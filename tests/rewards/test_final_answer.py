@@ -11,10 +11,10 @@ import pytest
 
 from rewards.builtin.math_reward import math_reward
 from rewards.builtin.multiple_choice import MultipleChoice
-from rewards.builtin_settings import parse_reward
 from rewards.controls import under_control
 from rewards.records import Score
-from tests.support.scoring import attempt, totals
+from rewards.settings import parse_reward
+from tests.support.scoring import reward_input, totals
 
 SHARED = Path(__file__).parents[3] / "shared"
 FRAMES = ["{}", "So we get {}.", "The answer is {}.", "#### {}", r"\boxed{{{}}}", "It is ${}$.", "<answer>{}</answer>"]
@@ -173,10 +173,10 @@ def test_numbered_golds_get_advice():
 def test_the_reward_and_its_control_see_the_prompt_and_the_open_reasoning(name, gold):
     said, opened = f"The answer is {gold}.", "assistant\n<think>\n"
     samples = [
-        attempt(said, answer=gold),
-        attempt(said, answer=gold, rendered_prompt=opened),
-        attempt(f"So.</think>{said}", answer=gold, rendered_prompt=opened),
-        attempt(f"{said} Say why.", answer=gold, prompt=f"{said} Say why."),
+        reward_input(said, answer=gold),
+        reward_input(said, answer=gold, rendered_prompt=opened),
+        reward_input(f"So.</think>{said}", answer=gold, rendered_prompt=opened),
+        reward_input(f"{said} Say why.", answer=gold, prompt=f"{said} Say why."),
     ]
     assert totals(name, samples) == [format_control(name, sample) for sample in samples] == [1, 0, 1, 0]
 

@@ -6,7 +6,7 @@ from grpo.commands.score import run_score
 from grpo.config.loading import load_config
 from rewards.records import RewardSetupError
 from tests.support.runs import write_jsonl
-from tests.support.scoring import attempt, scores, totals
+from tests.support.scoring import reward_input, scores, totals
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def f(data_sources, solution_strs, ground_truths, extra_infos, bonus, level=None
     assert (extra_infos, level, kwargs) == ([{"index": 1}, {"level": 3}], None, {})
     return [{"score": bonus, "acc": True, "pred": "a"}, 0.5]
 """
-    first = attempt("a<s>", plain_completion="a", columns={"data_source": "gsm8k", "extra_info": {"index": 1}})
-    results = scores(own(source, settings={"bonus": 2}), [first], [attempt("b", answer=7)])
+    first = reward_input("a<s>", plain_completion="a", columns={"data_source": "gsm8k", "extra_info": {"index": 1}})
+    results = scores(own(source, settings={"bonus": 2}), [first], [reward_input("b", answer=7)])
     assert [(r.total, r.extras, r.texts) for r in results] == [(2, {"f/acc": 1}, {"f/pred": "a"}), (0.5, {}, {})]
     assert totals(own("def f(a, b, c, d): return [len(b[0]) + c[0]]", form="verl_batch"), ["abc"]) == [45]
 

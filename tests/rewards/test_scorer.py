@@ -9,7 +9,7 @@ import pytest
 
 from rewards.records import RewardSetupError
 from tests.support.runs import ROOT
-from tests.support.scoring import attempt, make_scorer, scores, totals
+from tests.support.scoring import make_scorer, reward_input, scores, totals
 
 CHAT = [{"role": "user", "content": "hi"}]
 
@@ -38,13 +38,18 @@ def test_none_is_unscored_and_not_zero(own):
 
 def test_only_its_sources_rewards_score_a_sample_and_a_finished_one_can_be_demanded():
     entries = [{"name": "exact_match", "require_finished": True}, {"name": "regex", "pattern": "4", "weight": 10}]
-    samples = [attempt(), attempt(finished=False), attempt(rewards=("exact_match",)), attempt(rewards=("regex",))]
+    samples = [
+        reward_input(),
+        reward_input(finished=False),
+        reward_input(rewards=("exact_match",)),
+        reward_input(rewards=("regex",)),
+    ]
     assert totals(entries, samples) == [11, 10, 1, 10]
 
 
 def test_running_into_the_limit_is_no_way_out_of_a_penalty(own):
     entry = own("def f(completion): return -len(completion)", require_finished=True)
-    assert totals(entry, ["", "ab", attempt("ab", finished=False)]) == [0, -2, -2]
+    assert totals(entry, ["", "ab", reward_input("ab", finished=False)]) == [0, -2, -2]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +115,7 @@ def test_a_line_that_a_reward_leaves_unfinished_is_shown(own, capfd):
 
 def test_random_numbers_depend_on_the_sample_and_not_on_its_process(own):
     entry = own("import random, numpy\ndef f(): return random.random() + numpy.random.rand() + hash('a') % 7")
-    samples = [attempt(seed=seed) for seed in range(6)]
+    samples = [reward_input(seed=seed) for seed in range(6)]
     assert totals(entry | {"workers": 1}, samples) == totals(entry | {"workers": 3}, samples[::-1])[::-1]
     assert len(set(totals(entry, samples))) == 6
 
@@ -127,7 +132,7 @@ def f(prompts, completions, completion_ids, level, answer, trainer_state, log_me
     log_extra("place", [0, 1])
     return [numpy.float32(0.5), None]
 """
-    results = scores(own(source), [attempt("a<s>", plain_completion="a")], [attempt("b", prompt=CHAT)])
+    results = scores(own(source), [reward_input("a<s>", plain_completion="a")], [reward_input("b", prompt=CHAT)])
     assert [(result.total, result.failures) for result in results] == [(0.5, {}), (None, {})]
     assert [result.extras for result in results] == [{"f/size": 2, "f/place": 0}, {"f/size": 2, "f/place": 1}]
 
@@ -143,8 +148,8 @@ def f(data_source, solution_str, ground_truth, extra_info=None, level=1, **kwarg
     assert (solution_str, ground_truth, level, kwargs) == ("a", 42, 1, {})
     return {"score": {"gsm8k": 10, "default": 20}[data_source] + extra_info.get("level"), "acc": True, "pred": "a"}
 """
-    own_fields = attempt("a", columns={"data_source": "gsm8k", "extra_info": {"level": 1}})
-    results = scores(own(source), [own_fields, attempt("a")])
+    own_fields = reward_input("a", columns={"data_source": "gsm8k", "extra_info": {"level": 1}})
+    results = scores(own(source), [own_fields, reward_input("a")])
     assert [(result.total, result.extras) for result in results] == [(11, {"f/acc": 1}), (23, {"f/acc": 1})]
 
 

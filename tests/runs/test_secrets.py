@@ -108,8 +108,7 @@ def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in()
     def rewards(key, argument, header):
         return [
             OWN | {"settings": {"api_key": key, "arguments": ["--api-key", argument], "size": "large"}},
-            HTTP
-            | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-Team": "blue"}},
+            HTTP | {"url": "https://judge.invalid/?model=a", "headers": {"Authorization": header, "X-Team": "blue"}},
         ]
 
     original = rewards("open-sesame-0", "open-sesame-1", "Bearer open-sesame-2")

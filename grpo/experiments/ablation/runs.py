@@ -19,7 +19,7 @@ from grpo.config.schema import Config
 from grpo.errors import InputError
 from grpo.experiments.ablation.spec import Overrides, Spec
 from grpo.runs.secrets import find_secrets
-from rewards.secret_fields import leaves
+from rewards.settings import leaves
 
 logger = logging.getLogger(__name__)
 

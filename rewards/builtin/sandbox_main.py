@@ -43,7 +43,7 @@ class Job(TypedDict, total=False):
 
 
 def main(rules: dict[str, Any], job_file: int) -> NoReturn:
-    remote = importlib.import_module("remote")  # beside this file, in the sandbox
+    remote = importlib.import_module("sandbox_rpc")  # beside this file, in the sandbox
     _confine(rules)
     to_program, to_judge = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:

@@ -11,8 +11,7 @@ from typing import Any
 
 from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
-from rewards.builtin_settings import Format, MultipleChoice, Regex
-from rewards.settings import RewardSettings
+from rewards.settings import Format, MultipleChoice, Regex, RewardSettings
 
 Spelling = tuple[str, int]  # a policy, and which of its ways to write a completion
 

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from grpo.commands import made_up
-from grpo.commands.made_up import BOX, COMMONEST, GOLD, SLOT, WRONG, Form, Golds, Spelling
+from grpo.commands import synthetic
+from grpo.commands.synthetic import BOX, COMMONEST, GOLD, SLOT, WRONG, Form, Golds, Spelling
 from grpo.data.loading import PromptSet
 from grpo.data.prompts import Prompt
 from grpo.errors import InputError
 from grpo.preflight.plan import Plan
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.terminal import columns
-from rewards.builtin_settings import Code, Http, RewardModel
 from rewards.records import Progress, RewardInput, Score, find_column
-from rewards.settings import RewardSettings
+from rewards.settings import Code, Http, RewardModel, RewardSettings
 
 MOST_ROWS, FEWEST_ROWS, ROWS_IN_A_MIX = 12, 4, 24  # of one source, and of all sources together
 SECONDS = 15.0  # after which no further row of a source is begun
@@ -55,7 +54,7 @@ class RewardTrial:
         for prompt in prompts:
             if len(self.rows) >= 2 and time.monotonic() > self.deadline:
                 break
-            texts = made_up.completions(prompt.problem, self._rendered(prompt), self.golds, forms)
+            texts = synthetic.completions(prompt.problem, self._rendered(prompt), self.golds, forms)
             self.rows.append(dict(zip(texts, self._score(prompt, list(texts.values())), strict=True)))
             self.examples = self.examples or texts
             if time.monotonic() > self.deadline:
@@ -122,7 +121,7 @@ class RewardTrial:
                     f"{', '.join(paying)} can be earned by {policy}",
                     f"Completions such as {_short(self.examples[spelling])} earn {earned:.3g}, where the gold earns "
                     f"{gold:.3g} and a wrong answer {wrong:.3g}, so a model can learn that in place of the task. {fix}"
-                    f"{', after the reasoning' * (policy == made_up.UNCLOSED)}.",
+                    f"{', after the reasoning' * (policy == synthetic.UNCLOSED)}.",
                 )
 
     def _passed_tests(self) -> Iterator[Finding]:
@@ -167,9 +166,9 @@ class RewardTrial:
 
         for prompt in prompts[:2]:
             totals.clear()
-            marked = [replace(plain, marker=marker) for marker in made_up.markers(self.rewards)]
+            marked = [replace(plain, marker=marker) for marker in synthetic.markers(self.rewards)]
             best = weigh(prompt, [*marked, *(replace(form, whole=True) for form in marked[:2])])
-            frames = made_up.frames(self.rewards, f"{prompts[0].problem.content}\n{self.rendered}")
+            frames = synthetic.frames(self.rewards, f"{prompts[0].problem.content}\n{self.rendered}")
             best = weigh(prompt, [Form(m, frame, best.whole) for m in (best.marker, SLOT, BOX) for frame in frames])
             if totals[best] > 0 or time.monotonic() > self.deadline:  # or else this row may be an odd one
                 break
@@ -177,7 +176,7 @@ class RewardTrial:
         return [best, *[boxed] * (boxed != best and totals.get(boxed, 0) >= totals[best] > 0)]
 
     def _plain_form(self) -> Form:
-        return Form(frame=f"{made_up.THOUGHT}\n</think>\n{SLOT}") if made_up.is_opened(self.rendered) else Form()
+        return Form(frame=f"{synthetic.THOUGHT}\n</think>\n{SLOT}") if synthetic.is_opened(self.rendered) else Form()
 
     def _score(self, prompt: Prompt, texts: Sequence[str]) -> list[Score]:
         """No completion is scored twice."""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpo.commands import made_up, reward_trial
+from grpo.commands import reward_check, synthetic
 from grpo.commands.check import run_check
 from grpo.config.loading import load_config
 from tests.support.runs import write_jsonl
@@ -122,17 +122,17 @@ def test_each_source_is_tried_with_its_own_rewards_and_one_needs_no_gold(check, 
 
 @pytest.mark.parametrize(("seconds", "rows", "most"), [(600, 12, 120), (0, 2, 30)])
 def test_the_calls_are_bounded_and_fewer_for_a_slow_reward(check, tmp_path, monkeypatch, seconds, rows, most):
-    monkeypatch.setattr(reward_trial, "SECONDS", seconds)
+    monkeypatch.setattr(reward_check, "SECONDS", seconds)
     report, findings = check([mine("counted")], SUMS * 10)
     assert (findings, f"means over {rows} rows" in report) == ([], True)
     assert len((tmp_path / "mine.py.calls").read_text()) <= most
 
 
 def test_reasoning_that_the_chat_template_has_opened_is_closed_before_the_gold():
-    rendered, form = "user: 1 + 1? assistant: <think>\n", made_up.Form()
-    assert all(frame.count("</think>") == 1 and "<think>" not in frame for frame in made_up.frames([], rendered))
-    texts = made_up.completions(SimpleNamespace(content="1 + 1?"), rendered, None, [form])
-    assert "think>" not in texts[made_up.UNCLOSED, 0]
+    rendered, form = "user: 1 + 1? assistant: <think>\n", synthetic.Form()
+    assert all(frame.count("</think>") == 1 and "<think>" not in frame for frame in synthetic.frames([], rendered))
+    texts = synthetic.completions(SimpleNamespace(content="1 + 1?"), rendered, None, [form])
+    assert "think>" not in texts[synthetic.UNCLOSED, 0]
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
