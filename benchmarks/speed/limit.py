@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig
 
 from grpo.learner.cpu_kernels import by_onednn, has_onednn
-from grpo.learner.loading import find_blocks, skeleton
+from grpo.learner.loading import find_blocks, meta_model
 from grpo.learner.packing import build_pack
 from grpo.types import ScoredGroup, Trajectory
 
@@ -50,7 +50,7 @@ def rate(multiply: Any) -> float:
 
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_bytes())
-    model = skeleton(AutoConfig.from_pretrained(job["model"]))
+    model = meta_model(AutoConfig.from_pretrained(job["model"]))
     needed = fmean(flops(groups, model) for groups in batches(job, Path(sys.argv[2]))[1:])
     rates = {"torch.mm": rate(torch.mm)} | ({"oneDNN": rate(by_onednn)} if has_onednn() else {})
     print(json.dumps({"flops": needed, "rates": rates}))

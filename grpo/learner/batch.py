@@ -60,7 +60,7 @@ class Batch:
         return len(members) < len(self.advantage_scope(settings, members)) * self.group_size
 
     def has_old(self, turn: MicroBatch) -> bool:
-        return turn.shares[0][0] in self._scored
+        return turn.members_by_rank[0][0] in self._scored
 
     def record_old(self, turn: MicroBatch, scores: Scores, reference: Tensor | None, forward_kl: Tensor | None) -> None:
         self._scored.update(turn.members)

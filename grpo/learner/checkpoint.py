@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from grpo.learner.loading import read_in_parts, real_tensors
-from grpo.learner.lora import NAME, adapted_layers, adapter_weights
-from grpo.learner.ranks import Ranks, fill, whole
+from grpo.learner.loading import loaded_tensors, read_in_parts
+from grpo.learner.lora import ADAPTER_NAME, adapted_layers, adapter_weights
+from grpo.learner.ranks import Ranks, full_tensor, load_shard
 from grpo.learner.weights import Weights, in_buckets
 
 FILE_ELEMENTS = 2**29  # 2 GiB in float32, which a rank holds in main memory while it writes
@@ -50,7 +50,7 @@ def write_units(stem: Path, units: Units, gather: Callable[[Sequence[str]], dict
 @torch.no_grad()
 def write_tensors(stem: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> None:
     units = [([name], tensor.numel()) for name, tensor in tensors.items()]
-    write_units(stem, units, lambda names: {name: whole(tensors[name].detach()) for name in names}, ranks)
+    write_units(stem, units, lambda names: {name: full_tensor(tensors[name].detach()) for name in names}, ranks)
 
 
 def read_tensors(stem: Path) -> Iterator[tuple[str, Tensor]]:
@@ -95,10 +95,12 @@ def _save_model(folder: Path, model: Any, ranks: Ranks) -> None:
 
 
 def _save_adapter(folder: Path, model: Any, ranks: Ranks) -> None:
-    tensors = {name: whole(tensor.detach()).to("cpu", copy=True) for name, tensor in adapter_weights(model).items()}
+    tensors = {
+        name: full_tensor(tensor.detach()).to("cpu", copy=True) for name, tensor in adapter_weights(model).items()
+    }
     if ranks.rank == 0:  # peft reads one file only
         save_file(tensors, folder / f"{ADAPTER}.safetensors", metadata={"format": "pt"})
-        config = copy.copy(model.peft_config[NAME])
+        config = copy.copy(model.peft_config[ADAPTER_NAME])
         config.target_modules = sorted(adapted_layers(model))  # peft's is a set, whose order differs between processes
         config.save_pretrained(folder)
 
@@ -121,14 +123,14 @@ def load_state(folder: Path, model: Any, optimizer: torch.optim.Optimizer, refer
         options = {"config": model.config, "dtype": torch.float32, "use_safetensors": True}
         targets = model.state_dict()
         for part in read_in_parts(partial(type(model).from_pretrained, folder / "model", **options), model):
-            for name, tensor in real_tensors(part).items():
+            for name, tensor in loaded_tensors(part).items():
                 if name in targets:  # a buffer may be one that the model computes for itself
-                    fill(targets[name], tensor)
+                    load_shard(targets[name], tensor)
     parameters = dict(model.named_parameters())
     for key, saved in read_tensors(folder / OPTIMIZER):
         name, _, kind = key.rpartition(".")
         moment = torch.zeros_like(saved, device=model.device) if kind == "step" else torch.zeros_like(parameters[name])
-        fill(moment, saved)
+        load_shard(moment, saved)
         optimizer.state[parameters[name]][kind] = moment
     moved = dict(read_tensors(folder / REFERENCE)) if reference is not None else {}
     if moved:
@@ -140,4 +142,4 @@ def _fill_all(targets: dict[str, torch.Tensor], saved: dict[str, torch.Tensor]) 
     if odd := targets.keys() ^ saved.keys():
         raise ValueError(f"the checkpoint is of another model: only one of the two has {min(odd)}")
     for name, target in targets.items():
-        fill(target, saved[name])
+        load_shard(target, saved[name])

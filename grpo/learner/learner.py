@@ -15,7 +15,7 @@ from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
 from grpo.learner.packing import MicroBatch, plan_micro_batches
-from grpo.learner.ranks import Ranks, RankSpec, whole
+from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.weights import Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
 from grpo.objective.loss import Scores, policy_loss, sample_weights
@@ -96,7 +96,7 @@ class Learner:
         """Pays for a separate pass only where the first update cannot supply the old log-probs in time."""
         for number, rounds in enumerate(minibatches):
             for turn in rounds:
-                divided = any(batch.depends_on_others(self.algorithm, share) for share in turn.shares)
+                divided = any(batch.depends_on_others(self.algorithm, share) for share in turn.members_by_rank)
                 if number > 0 or (self.algorithm.kl.before_baseline and divided):
                     self._score(batch, turn)
         batch.exchange(self.ranks)
@@ -136,11 +136,11 @@ class Learner:
             if turn.has_gradient:
                 with span("backward"):
                     value.backward()
-        self.models.release()
+        self.models.reshard()
         update.add_other_ranks(self.ranks)
         with span("optimiser"):
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.max_grad_norm or torch.inf)
-            update.grad_norm = float(whole(norm))
+            update.grad_norm = float(full_tensor(norm))
             update.over_limit = update.old_kl > (self.algorithm.old_kl.limit or torch.inf)
             if update.applied:
                 self.optimizer.step()
@@ -153,7 +153,7 @@ class Learner:
         ours, theirs = (replace(policy, temperature=temperature) for policy in (self.policy, original))
         groups = [range(first, first + group_size) for first in range(0, len(trajectories), group_size)]
         metrics = measure_drift(ours, theirs, self._rounds(trajectories, groups), self.ranks)
-        self.models.release()
+        self.models.reshard()
         return metrics
 
     def no_packing_reason(self) -> str | None:
@@ -186,7 +186,7 @@ class Learner:
         for turn in plan_micro_batches(trajectories, [everyone], budget, rank=0, ranks=1):  # each rank does them all
             rows = self.policy.score(turn.pack, max(turn.pack.lengths)).logprobs.tolist()
             found |= {m: row[:n] for m, row, n in zip(turn.pack.members, rows, turn.pack.lengths, strict=True)}
-        self.models.release()
+        self.models.reshard()
         return [found[member] for member in everyone]
 
     def perturb(self, size: float) -> None:

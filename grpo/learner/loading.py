@@ -21,7 +21,7 @@ PART_ELEMENTS = 2**29
 Parts = Iterator[dict[str, Tensor]]
 
 
-def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
+def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
     """A model whose tensors have a shape and no memory."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
@@ -51,7 +51,7 @@ def read_in_parts(load: Callable[..., Any], like: Any) -> Iterator[Any]:
         yield model
 
 
-def real_tensors(model: Any) -> dict[str, Tensor]:
+def loaded_tensors(model: Any) -> dict[str, Tensor]:
     tensors = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
     return {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
 
@@ -75,12 +75,12 @@ def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts
             raise ValueError(f"{folder} has no weights for {sorted(report['missing_keys'])[:5]}")
         return model
 
-    parts = read_in_parts(load, skeleton(config, trust_remote_code))
+    parts = read_in_parts(load, meta_model(config, trust_remote_code))
     model = next(parts)
     # transformers loads generation defaults that it then refuses to save. The driver copies the file instead.
     model.generation_config = GenerationConfig()
     # It stays in evaluation mode. With dropout, policy, old and reference would differ on equal weights.
-    return model.eval(), map(real_tensors, parts)
+    return model.eval(), map(loaded_tensors, parts)
 
 
 def add_part(model: Any, part: dict[str, Tensor]) -> None:
@@ -94,7 +94,7 @@ def add_part(model: Any, part: dict[str, Tensor]) -> None:
             )
 
 
-class Network(nn.Module):
+class Backbone(nn.Module):
     """A model's body as a forward pass. For FSDP it is the root, which also holds the embeddings and the head.
 
     The root stays gathered after a pass, so the head can be called for each chunk of logits, as often as a rank needs.
@@ -114,7 +114,7 @@ class Network(nn.Module):
 
 
 @torch.no_grad()
-def trial_model(model: Any, device: str) -> Any:
+def two_layer_copy(model: Any, device: str) -> Any:
     """A copy with the first two layers only, on which a model of any size can be tried."""
     _, blocks = find_blocks(model)
     copies: dict[int, Any] = {}  # shared, so that the layers and the rest still have one config
@@ -127,33 +127,33 @@ def trial_model(model: Any, device: str) -> Any:
     return trial
 
 
-def narrow_weights(model: Any, within: nn.Module) -> set[Tensor]:
+def frozen_linear_weights(model: Any, within: nn.Module) -> set[Tensor]:
     """The frozen matrices that bfloat16 arithmetic would round before each use anyway."""
     linear = {module.weight for module in within.modules() if type(module) is nn.Linear}
     return {weight for weight in linear - {model.get_input_embeddings().weight} if not weight.requires_grad}
 
 
-def settle(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep_exact: bool = False) -> Network:
+def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep_exact: bool = False) -> Backbone:
     """Weights are float32 whatever the arithmetic, as bfloat16 ones would swallow a small update."""
-    network, blocks = Network(model), find_blocks(model)[1]
+    backbone, blocks = Backbone(model), find_blocks(model)[1]
     inside = set(map(id, blocks.parameters()))
     outside = [parameter for parameter in model.parameters() if id(parameter) not in inside]
     # Ranks exchange weights in the arithmetic's dtype, and add up gradients in float32.
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for unit in (*blocks, network):
+    for unit in (*blocks, backbone):
         while any(parameter.is_meta for parameter in unit.parameters()):
             add_part(model, next(parts))
-        narrow = set() if keep_exact else narrow_weights(model, unit)
-        for parameter in outside if unit is network else unit.parameters():
+        narrow = set() if keep_exact else frozen_linear_weights(model, unit)
+        for parameter in outside if unit is backbone else unit.parameters():
             parameter.data = parameter.to(ranks.device, dtype if parameter in narrow else torch.float32, copy=True)
         for buffer in unit.buffers():
             buffer.data = buffer.to(ranks.device, copy=True)
         if ranks.mesh:
-            fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=unit is not network)
+            fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=unit is not backbone)
             # Or an expert that only some ranks used would have its gradient added to another's. From torch 2.13.
-            if unit is not network and (include_unused := getattr(unit, "set_reduce_scatter_unused_params", None)):
+            if unit is not backbone and (include_unused := getattr(unit, "set_reduce_scatter_unused_params", None)):
                 include_unused(True)
-    return network
+    return backbone
 
 
 def recompute_activations(model: Any) -> None:

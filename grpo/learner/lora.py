@@ -15,9 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from grpo.config.training import LoraSettings
 from grpo.learner.loading import find_blocks
-from grpo.learner.ranks import whole
+from grpo.learner.ranks import full_tensor
 
-NAME = "default"
+ADAPTER_NAME = "default"
 SAVED_PREFIX = "base_model.model."
 
 
@@ -35,7 +35,7 @@ def target_layers(model: Any, targets: list[str] | None) -> dict[str, Any]:
     return {name: layer for name, layer in linear.items() if name.endswith(endings)}
 
 
-def whole_modules(model: Any, endings: list[str] | None) -> dict[str, nn.Module]:
+def fully_trained_modules(model: Any, endings: list[str] | None) -> dict[str, nn.Module]:
     """Those that `modules_to_save` names, by peft's rule, and those that are tied to one of them."""
     modules = {
         name: module
@@ -56,7 +56,7 @@ def whole_modules(model: Any, endings: list[str] | None) -> dict[str, nn.Module]
 
 def layers_to_adapt(model: Any, settings: LoraSettings) -> dict[str, Any]:
     """The targets, but for those that are trained whole."""
-    full = whole_modules(model, settings.modules_to_save)
+    full = fully_trained_modules(model, settings.modules_to_save)
     layers = target_layers(model, settings.targets)
     return {name: layer for name, layer in layers.items() if not _is_within(f"{name}.weight", full)}
 
@@ -82,18 +82,18 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int, saved: str | None
     else:
         names = list(layers_to_adapt(model, settings))
         config = LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=names)
-    full = whole_modules(model, config.modules_to_save if saved else settings.modules_to_save)
+    full = fully_trained_modules(model, config.modules_to_save if saved else settings.modules_to_save)
     config.modules_to_save = None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sees to GPT-2's transposed weights itself
-        inject_adapter_in_model(config, model, NAME)
-    model.peft_config[NAME].modules_to_save = list(full) or None
+        inject_adapter_in_model(config, model, ADAPTER_NAME)
+    model.peft_config[ADAPTER_NAME].modules_to_save = list(full) or None
     for module in full.values():
         module.requires_grad_(True)
     generator = torch.Generator().manual_seed(seed)
     for layer in adapted_layers(model).values():
         # peft's own start, but the same on every rank, and also in layers that have not been read yet.
-        down, up = layer.lora_A[NAME], layer.lora_B[NAME]
+        down, up = layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
         start = nn.init.kaiming_uniform_(torch.empty(down.weight.shape), a=5**0.5, generator=generator)
         down.weight, up.weight = nn.Parameter(start), nn.Parameter(torch.zeros(up.weight.shape))
     model.eval()
@@ -118,15 +118,19 @@ def adapter_off(model: Any) -> Iterator[None]:
 
 @torch.no_grad()
 def merged_weight(layer: Any) -> Tensor:
-    change = whole(layer.lora_B[NAME].weight) @ whole(layer.lora_A[NAME].weight) * layer.scaling[NAME]
-    return (change.T if layer.fan_in_fan_out else change).add_(whole(layer.base_layer.weight))
+    change = (
+        full_tensor(layer.lora_B[ADAPTER_NAME].weight)
+        @ full_tensor(layer.lora_A[ADAPTER_NAME].weight)
+        * layer.scaling[ADAPTER_NAME]
+    )
+    return (change.T if layer.fan_in_fan_out else change).add_(full_tensor(layer.base_layer.weight))
 
 
 def adapter_weights(model: Any) -> dict[str, Tensor]:
     """By the names that peft gives them in a file."""
-    full = model.peft_config[NAME].modules_to_save or []
+    full = model.peft_config[ADAPTER_NAME].modules_to_save or []
     return {
-        SAVED_PREFIX + name.replace(f".{NAME}.", "."): parameter
+        SAVED_PREFIX + name.replace(f".{ADAPTER_NAME}.", "."): parameter
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if ".lora_" in name or _is_within(name, full)
     }

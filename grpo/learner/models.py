@@ -14,7 +14,7 @@ from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.attention import allow_sparse_attention
 from grpo.learner.checkpoint import load_adapter
 from grpo.learner.cpu_kernels import use_onednn
-from grpo.learner.loading import Network, Parts, open_model, recompute_activations, settle, trial_model
+from grpo.learner.loading import Backbone, Parts, open_model, place_model, recompute_activations, two_layer_copy
 from grpo.learner.lora import add_adapter
 from grpo.learner.packing import build_pack
 from grpo.learner.policy import Policy
@@ -53,7 +53,7 @@ def _branching_trajectories(model: Any) -> list[Trajectory]:
 
 
 def _in_float32(model: Any) -> Policy:
-    return Policy(Network(model), temperature=1.0, dtype=torch.float32, chunk=16)
+    return Policy(Backbone(model), temperature=1.0, dtype=torch.float32, chunk=16)
 
 
 @torch.no_grad()
@@ -70,7 +70,7 @@ def check_head(model: Any) -> None:
         )
 
 
-def tree_obstacle(model: Any, max_length: int) -> str | None:
+def why_no_packing(model: Any, max_length: int) -> str | None:
     """Why a prefix tree would give this model wrong results, or None."""
     return _declared_obstacle(model, max_length) or _measured_obstacle(model)
 
@@ -127,7 +127,7 @@ class Models:
             add_adapter(model, spec.lora, spec.train.seed, spec.adapter)
         if spec.settings.recomputes(spec.device):
             recompute_activations(model)
-        self.policy = self._policy(settle(model, parts, ranks, self.dtype))
+        self.policy = self._policy(place_model(model, parts, ranks, self.dtype))
         if spec.adapter:
             load_adapter(Path(spec.adapter), model)
         embeddings = model.get_input_embeddings()
@@ -138,35 +138,35 @@ class Models:
     def starting_reference(self) -> Policy:
         spec = self.spec
         if spec.lora.starts_as_its_base(spec.adapter) and not spec.reference:
-            return self._policy(self.policy.network, without_adapter=True)
+            return self._policy(self.policy.backbone, without_adapter=True)
         model, parts = self._open(spec.reference or spec.model)
         if adapter := None if spec.reference else spec.adapter:
             add_adapter(model, spec.lora, spec.train.seed, adapter)
         moves = bool(spec.algorithm.reference.refresh_every)
-        network = settle(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=moves)
+        backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=moves)
         if adapter:
             load_adapter(Path(adapter), model)
-        return self._policy(network)
+        return self._policy(backbone)
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         for policy in filter(None, (self.policy, self.reference)):
-            policy.network.release()
+            policy.backbone.release()
 
     def _open(self, folder: str) -> tuple[Any, Parts]:
         spec = self.spec
         model, parts = open_model(folder, spec.trust_remote_code)
         if folder not in self._is_sparse:
-            check_head(trial := trial_model(model, spec.device))
+            check_head(trial := two_layer_copy(model, spec.device))
             if spec.settings.prefix_tree:
-                self.no_packing_reason = self.no_packing_reason or tree_obstacle(trial, spec.max_length)
+                self.no_packing_reason = self.no_packing_reason or why_no_packing(trial, spec.max_length)
             wanted = spec.settings.prefix_tree and spec.settings.sparse_attention and not self.no_packing_reason
             self._is_sparse[folder] = wanted and takes_sparse_attention(trial)
         if self._is_sparse[folder]:
             allow_sparse_attention(model)
         return model, parts
 
-    def _policy(self, network: Network, without_adapter: bool = False) -> Policy:
+    def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
         if self.spec.device == "cpu" and self.dtype == torch.float32:
-            use_onednn(network)
+            use_onednn(backbone)
         chunk = self.spec.settings.logit_chunk_tokens
-        return Policy(network, self.spec.temperature, self.dtype, chunk, without_adapter)
+        return Policy(backbone, self.spec.temperature, self.dtype, chunk, without_adapter)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from grpo.learner.ranks import own_part
+from grpo.learner.ranks import local_shard
 
 RELEASE_SECONDS = 20
 
@@ -40,4 +40,4 @@ class Offloader:
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-    return list(dict.fromkeys(own_part(tensor).untyped_storage() for tensor in tensors))
+    return list(dict.fromkeys(local_shard(tensor).untyped_storage() for tensor in tensors))

@@ -120,21 +120,21 @@ def plan_trees(
     return sorted(trees, key=lambda tree: -added(tree, []))
 
 
-_FILLER = build_pack([Trajectory((0, 0), (1,), (0.0,))], [0])
+_DUMMY_PACK = build_pack([Trajectory((0, 0), (1,), (0.0,))], [0])
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     """One micro-batch for each rank. A rank without one still takes part in the others' collectives, on a filler."""
 
-    shares: list[list[int]]  # the trajectories of each rank that has some
+    members_by_rank: list[list[int]]  # the trajectories of each rank that has some
     pack: Pack  # this rank's
     is_idle: bool
     has_gradient: bool = True
 
     @property
     def members(self) -> list[int]:
-        return [member for share in self.shares for member in share]
+        return [member for share in self.members_by_rank for member in share]
 
 
 def plan_micro_batches(
@@ -151,6 +151,6 @@ def plan_micro_batches(
     return [
         MicroBatch(hand, build_pack(trajectories, hand[rank]), False)
         if rank < len(hand)
-        else MicroBatch(hand, _FILLER, True)
+        else MicroBatch(hand, _DUMMY_PACK, True)
         for hand in dealt
     ]

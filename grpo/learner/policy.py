@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from grpo.learner.attention import tree_masks
 from grpo.learner.cpu_kernels import Linear, read_head
-from grpo.learner.loading import Network
+from grpo.learner.loading import Backbone
 from grpo.learner.lora import adapter_off
 from grpo.learner.packing import Pack
 from grpo.objective.kl import exact_kl
@@ -25,14 +25,14 @@ NEVER = -1e9  # a logit whose probability is exactly 0. Minus infinity would mak
 
 @dataclass
 class Policy:
-    network: Network
+    backbone: Backbone
     temperature: float
     dtype: torch.dtype
     chunk: int
     without_adapter: bool = False
 
     def __post_init__(self) -> None:
-        self.model: Any = self.network.model
+        self.model: Any = self.backbone.model
         config = self.model.config.get_text_config()
         # What some model families do after their head. `check_head` proves it complete.
         factors = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
@@ -78,7 +78,7 @@ class Policy:
     def _in_tiles(self, pack: Pack, width: int, hidden: Tensor) -> list[Tensor]:
         nodes, rows = pack.predictors.unique(return_inverse=True)
         weight, scale = self.model.get_output_embeddings().weight, self.scale / self.temperature
-        most, in_place = self.chunk * len(weight), not isinstance(self.network, FSDPModule)
+        most, in_place = self.chunk * len(weight), not isinstance(self.backbone, FSDPModule)
         found = read_head(hidden[nodes].to(self.dtype), weight, rows, pack.choices, scale, most, in_place)
         return [_padded(values, pack, width) for values in found]
 
@@ -105,7 +105,7 @@ class Policy:
             inputs |= tree_masks(pack, self.model, self.dtype)
             inputs["position_ids"] = pack.positions[None].to(device)
         with self._autocast(), adapter_off(self.model) if self.without_adapter else contextlib.nullcontext():
-            return self.network(**inputs)[0]
+            return self.backbone(**inputs)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():

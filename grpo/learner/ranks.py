@@ -16,25 +16,25 @@ from torch.distributed.tensor import DTensor
 class RankSpec:
     rank: int
     size: int
-    meeting_point: str  # file://… or tcp://…
+    init_method: str  # file://… or tcp://…
     timeout: float = 600.0  # for each collective
 
 
 class Ranks:
     """Every method is a collective: all ranks call it, in the same order. Without a seat there is one rank."""
 
-    def __init__(self, device: str, seat: RankSpec | None = None) -> None:
+    def __init__(self, device: str, spec: RankSpec | None = None) -> None:
         self.device = torch.device(device)
-        self.rank, self.size = (seat.rank, seat.size) if seat else (0, 1)
+        self.rank, self.size = (spec.rank, spec.size) if spec else (0, 1)
         self.mesh: DeviceMesh | None = None
-        if seat:
+        if spec:
             if dist.is_initialized():
                 dist.destroy_process_group()
             if device == "cuda":
                 torch.cuda.set_device(0)  # each rank is shown its own GPU only
-            backend, timeout = "nccl" if device == "cuda" else "gloo", timedelta(seconds=seat.timeout)
-            dist.init_process_group(backend, seat.meeting_point, timeout, seat.size, seat.rank)
-            self.mesh = init_device_mesh(device, (seat.size,))
+            backend, timeout = "nccl" if device == "cuda" else "gloo", timedelta(seconds=spec.timeout)
+            dist.init_process_group(backend, spec.init_method, timeout, spec.size, spec.rank)
+            self.mesh = init_device_mesh(device, (spec.size,))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
@@ -46,20 +46,20 @@ class Ranks:
         return self.sum(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
 
-def own_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """A collective, if the tensor is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def fill(target: Tensor, source: Tensor) -> None:
+def load_shard(target: Tensor, source: Tensor) -> None:
     """Copies this rank's rows of `source`. If that is mapped from a file, no others are read."""
     if target.shape != source.shape:
         raise ValueError(f"a saved tensor has the shape {tuple(source.shape)}, and the model's {tuple(target.shape)}")
     if isinstance(target, DTensor):
         rows = math.ceil(len(source) / target.device_mesh.size())
         source = source[target.device_mesh.get_local_rank() * rows :][:rows]
-    own_part(target).copy_(source)
+    local_shard(target).copy_(source)

@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.learner.loading import find_blocks
 from grpo.learner.lora import adapted_layers, merged_weight
-from grpo.learner.ranks import own_part, whole
+from grpo.learner.ranks import full_tensor, local_shard
 
 Name = TypeVar("Name")
 
@@ -63,7 +63,7 @@ class Weights:
                 gathered[name] = gathered[self.owner[name]]
             else:
                 tensor = merged_weight(self.adapted[name]) if name in self.adapted else self.tensors[name].detach()
-                gathered[name] = whole(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+                gathered[name] = full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
         return revert_weight_conversion(self.model, gathered) if checkpoint_names else gathered
 
 
@@ -73,14 +73,14 @@ NOISE = 65_537  # numbers that are drawn for a tensor, and then repeated. A prim
 def blend(reference: Any, policy: Any, mix: float) -> None:
     """Moves the reference a share `mix` of the way to the policy. At 1 it becomes an exact copy."""
     for ours, theirs in zip(reference.parameters(), policy.parameters(), strict=True):
-        own_part(ours).lerp_(own_part(theirs), mix)
+        local_shard(ours).lerp_(local_shard(theirs), mix)
 
 
 class Perturbation:
     """A change to every trained weight of a model, which can be undone to the bit."""
 
     def __init__(self, model: Any) -> None:
-        self.parameters = [own_part(parameter) for parameter in model.parameters() if parameter.requires_grad]
+        self.parameters = [local_shard(parameter) for parameter in model.parameters() if parameter.requires_grad]
         self.originals = [parameter.to("cpu", copy=True) for parameter in self.parameters]
 
     def apply(self, size: float) -> None:

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from grpo.config.training import LoraSettings
 from grpo.errors import InputError
-from grpo.learner.loading import skeleton
+from grpo.learner.loading import meta_model
 from grpo.learner.lora import (
-    NAME,
+    ADAPTER_NAME,
     SAVED_PREFIX,
     adapted_layers,
     adapter_weights,
@@ -35,7 +35,7 @@ def settings_of(files: ModelFiles, given: LoraSettings) -> LoraSettings:
     """The `lora` section that stands for the model's adapter. What the config says of it must agree."""
     assert files.adapter
     saved = files.adapter_config
-    model = skeleton(files.whole_config, files.trusted)
+    model = meta_model(files.whole_config, files.trusted)
     try:
         wanted = set(layers_to_adapt(model, given))
     except ValueError as error:
@@ -48,7 +48,7 @@ def settings_of(files: ModelFiles, given: LoraSettings) -> LoraSettings:
             "base, merge the two with `grpo export ADAPTER FOLDER`, and train from that folder."
         ) from error
     found = {"rank": saved["r"], "alpha": saved["lora_alpha"], "modules_to_save": saved.get("modules_to_save") or None}
-    whole = model.peft_config[NAME].modules_to_save or []
+    whole = model.peft_config[ADAPTER_NAME].modules_to_save or []
     differs = {
         "rank": given.rank not in (None, found["rank"]),
         "alpha": given.alpha not in (LoraSettings().alpha, found["alpha"]),

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from grpo.config.training import LoraSettings
 from grpo.errors import InputError
-from grpo.learner.loading import find_blocks, narrow_weights, skeleton
-from grpo.learner.lora import layers_to_adapt, target_layers, whole_modules
+from grpo.learner.loading import find_blocks, frozen_linear_weights, meta_model
+from grpo.learner.lora import fully_trained_modules, layers_to_adapt, target_layers
 from grpo.learner.weights import Weights
 from grpo.preflight.model_files import ADAPTER_WEIGHTS, ModelFiles
 from rollout_workers.types import EngineSpec
@@ -31,8 +31,8 @@ class Shape:
 
 
 def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:
-    model = skeleton(files.whole_config, files.trusted).requires_grad_(False)
-    total, linear = model.num_parameters(), sum(weight.numel() for weight in narrow_weights(model, model))
+    model = meta_model(files.whole_config, files.trusted).requires_grad_(False)
+    total, linear = model.num_parameters(), sum(weight.numel() for weight in frozen_linear_weights(model, model))
     layers = [sum(parameter.numel() for parameter in block.parameters()) for block in find_blocks(model)[1]]
     largest_unit, trained = max(size for _, size in Weights(model).units()), total
     if files.adapter:
@@ -43,14 +43,14 @@ def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:
 
 
 def _adapter_size(model: torch.nn.Module, lora: LoraSettings, rank: int) -> int:
-    for key, find in (("targets", target_layers), ("modules_to_save", whole_modules)):
+    for key, find in (("targets", target_layers), ("modules_to_save", fully_trained_modules)):
         try:
             find(model, getattr(lora, key))
         except ValueError as error:
             raise InputError(f"lora.{key}: {error}.") from error
     if not (layers := layers_to_adapt(model, lora)):
         raise InputError("lora.modules_to_save holds every layer that could be adapted. Name fewer, or remove `lora`.")
-    whole = {p for module in whole_modules(model, lora.modules_to_save).values() for p in module.parameters()}
+    whole = {p for module in fully_trained_modules(model, lora.modules_to_save).values() for p in module.parameters()}
     return rank * sum(sum(layer.weight.shape) for layer in layers.values()) + sum(p.numel() for p in whole)
 
 

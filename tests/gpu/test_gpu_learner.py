@@ -9,7 +9,7 @@ from grpo.learner import attention
 from grpo.learner.learner import Learner
 from rollout_workers.transformers_engine import TransformersEngine
 from rollout_workers.types import EngineSpec, Phase
-from tests.support.learning import assert_same_gradient, exported, learner_spec, long_groups, random_groups
+from tests.support.learning import assert_same_gradient, exported, learn, learner_spec, long_groups, random_groups
 from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, drift_apart, flat, pack, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -62,7 +62,7 @@ def test_the_learner_gives_its_memory_back_and_goes_on_as_before(tiny):
     spec = learner_spec(tiny(vocab_size=200_000), train=TRAIN, device="cuda")
     expected = train(Learner(spec), [random_groups(0), random_groups(1)])[2]
     learner, used = Learner(spec), {}
-    learner.step(random_groups(0), 1)
+    learn(learner, random_groups(0), 1)
     for phase in (Phase.LEARN, Phase.SYNC, Phase.SAMPLE):
         learner.hold(phase)
         used[phase] = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_mask
 from grpo.learner import attention, policy
 from grpo.learner.attention import BLOCK, block_mask, path_mask, run_length
 from grpo.learner.packing import build_pack
-from tests.support.learning import assert_same_gradient, long_groups, make_learner, record_gradients
+from tests.support.learning import assert_same_gradient, learn, long_groups, make_learner, record_gradients
 
 
 def tree(seed, prompts, size, prompt_length, longest):
@@ -89,5 +89,5 @@ def test_a_large_tree_on_a_cpu_gives_the_gradient_of_single_samples(tiny, monkey
         seen.append(record_gradients(learner := make_learner(folder, **options)))
         assert learner.no_packing_reason() is None
         monkeypatch.setattr(attention, "dense_mask", None)  # which only the trial at the start may use
-        learner.step(long_groups(0, 3, 6, 40, 70), 1)
+        learn(learner, long_groups(0, 3, 6, 40, 70), 1)
     assert_same_gradient(seen[0][0], seen[1][0])

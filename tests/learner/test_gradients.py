@@ -16,6 +16,7 @@ from tests.support.learning import (
     MAX_NEW_TOKENS,
     assert_same_gradient,
     gradient,
+    learn,
     make_learner,
     plan_packs,
     random_groups,
@@ -85,7 +86,7 @@ def test_logprobs_and_gradient_equal_the_naive_ones(tiny, architecture, seed, bu
     groups = as_sampled(random_groups(seed, unscored=0.15), learner.model, temperature)
     expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
     seen = record_gradients(learner)
-    metrics = learner.step(groups, 1)
+    metrics = learn(learner, groups, 1)
     assert metrics["sync/logprob_gap"] < 1e-5
     assert metrics["clip/fraction"] == 0
     assert metrics["grad_norm"] == pytest.approx(float(expected.norm()), rel=1e-4)
@@ -117,7 +118,7 @@ def test_unusual_models_get_the_naive_gradient(tiny, architecture):
     groups = random_groups(0)
     expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
     seen = record_gradients(learner)
-    learner.step(groups, 1)
+    learn(learner, groups, 1)
     assert_same_gradient(seen[0], expected)
 
 
@@ -154,7 +155,7 @@ def test_every_update_is_the_naive_one_under_any_micro_batching(tiny, algorithm)
         policies = []
         learner.optimizer.register_step_pre_hook(lambda *_, m=learner.model, p=policies: p.append(copy.deepcopy(m)))
         seen = record_gradients(learner)
-        assert learner.step(groups, 1)["old_kl/max"] > 0.02
+        assert learn(learner, groups, 1)["old_kl/max"] > 0.02
         for ours, policy, first in zip(seen, policies, [0, 1, 0, 1], strict=True):
             expected = naive_gradient(learner, policy, policies[0], reference, groups, slice(first, None, 2))
             # GSPO's own bounds are so tight that a later update can be clipped to exactly zero.
@@ -175,14 +176,14 @@ def test_only_groups_without_any_gradient_skip_the_backward_pass(tiny, algorithm
     expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
     seen, backward = record_gradients(learner), []
     learner.model.model.norm.weight.register_hook(backward.append)
-    assert learner.step(groups, 1)["sync/logprob_gap"] < 1e-5  # so every sample was still read
+    assert learn(learner, groups, 1)["sync/logprob_gap"] < 1e-5  # so every sample was still read
     assert len(backward) == 4 * passes
     assert_same_gradient(seen[0], expected)
 
 
 def test_a_batch_of_equal_groups_still_lets_momentum_act(tiny):
     seen = record_gradients(learner := make_learner(tiny(), {"kl": {"term": "none"}}))
-    learner.step([ScoredGroup(group.trajectories, (1.0,) * 4) for group in random_groups(0)], 1)
+    learn(learner, [ScoredGroup(group.trajectories, (1.0,) * 4) for group in random_groups(0)], 1)
     assert len(seen[0]) == learner.model.num_parameters()
     assert not seen[0].any()
 
@@ -193,7 +194,7 @@ def test_tokens_between_choices_are_context_and_are_not_trained_on(tiny):
     groups = [ScoredGroup((*turns, Trajectory((1, 5, 8, 7, 8), (2,), (0.0,))), (1.0, 0.0, 0.2))]
     expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
     seen = record_gradients(learner)
-    learner.step(groups, 1)
+    learn(learner, groups, 1)
     assert_same_gradient(seen[0], expected)
 
 
@@ -214,7 +215,7 @@ def test_kl_metrics_equal_the_naive_ones_whatever_the_term(tiny, term):
         expected[key] = torch.cat([naive.estimate(name, s.old, s.reference) for s in samples])
         whole = [naive.estimate(name, s.old.sum(), s.reference.sum()) for s in samples]
         expected[f"kl/sequence_{name}"] = torch.stack(whole)
-    metrics = learner.step(groups, 1)
+    metrics = learn(learner, groups, 1)
     assert {key: metrics[key] for key in expected} == pytest.approx(
         {key: float(values.mean()) for key, values in expected.items()}, abs=2e-5
     )
@@ -224,7 +225,7 @@ def test_step_limit_metrics_equal_the_naive_ones(tiny):
     learner = make_learner(tiny(), {"kl": {"term": "none"}}, {"epochs": 2, "learning_rate": 1e-3})
     groups, policies = random_groups(3), []
     learner.optimizer.register_step_pre_hook(lambda *_: policies.append(copy.deepcopy(learner.model)))
-    metrics = learner.step(groups, 1)
+    metrics = learn(learner, groups, 1)
     models = (policies[1], policies[0], policies[0])
     described = [
         [naive.describe(t, r, models, 1.0) for t, r in zip(g.trajectories, g.rewards, strict=True)] for g in groups

@@ -8,11 +8,19 @@ from transformers import AutoModelForCausalLM, LlamaModel
 from grpo.config.training import TrainSettings
 from grpo.learner import cpu_kernels, policy
 from grpo.learner.learner import Learner
-from grpo.learner.models import check_head, tree_obstacle
+from grpo.learner.models import check_head, why_no_packing
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.packing import build_pack
 from grpo.types import ScoredGroup
-from tests.support.learning import exported, learner_spec, make_learner, random_groups, record_gradients, trajectory
+from tests.support.learning import (
+    exported,
+    learn,
+    learner_spec,
+    make_learner,
+    random_groups,
+    record_gradients,
+    trajectory,
+)
 from tests.support.tiny import make_model
 
 
@@ -22,7 +30,7 @@ def weights(model):
 
 def test_a_model_with_dropout_has_no_kl_at_step_one(tiny):
     learner = make_learner(tiny("gpt2", resid_pdrop=0.5, attn_pdrop=0.5))
-    metrics = learner.step(random_groups(0), 1)
+    metrics = learn(learner, random_groups(0), 1)
     assert metrics["kl/mean"] == 0
     assert metrics["kl/sequence_k1"] == 0
 
@@ -31,7 +39,7 @@ def test_bfloat16_arithmetic_keeps_small_updates(tiny, tmp_path):
     make_model("llama").to(torch.bfloat16).save_pretrained(tmp_path)
     learner = make_learner(tmp_path, train={"learning_rate": 1e-6}, dtype="bfloat16")
     before = weights(learner.model)
-    assert learner.step(random_groups(0), 1)["kl/mean"] == 0
+    assert learn(learner, random_groups(0), 1)["kl/mean"] == 0
     after = weights(learner.model)
     assert (after != before).float().mean() > 0.9
     assert (after.bfloat16() != before.bfloat16()).float().mean() < 0.01  # what bfloat16 would have kept
@@ -68,7 +76,7 @@ def test_logit_memory_is_bounded_by_a_chunk(tiny, algorithm, chunks):
         learner = make_learner(tiny(vocab_size=5000), algorithm, temperature=0.7, logit_chunk_tokens=8)
         group = ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))
         with LogitWatch(5000, 64) as watch:
-            learner.step([group], 1)
+            learn(learner, [group], 1)
         peaks.append(watch.peak)
     assert 8 * 5000 <= peaks[1] == peaks[0] <= chunks * 8 * 5000
 
@@ -78,7 +86,7 @@ def test_the_tiled_head_never_makes_more_logits_than_a_chunk(tiny, monkeypatch, 
     learner, sizes, product = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], cpu_kernels.product
     monkeypatch.setattr(cpu_kernels, "product", lambda a, b: sizes.append(len(a) * len(b)) or product(a, b))
     with LogitWatch(5000, 64) as watch:
-        learner.step([ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
+        learn(learner, [ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
     assert watch.peak == 0
     assert 4 * 5000 < max(sizes) <= 8 * 5000
 
@@ -98,7 +106,7 @@ def test_old_logprobs_cost_a_pass_only_when_the_first_update_cannot_supply_them(
     learner = make_learner(tiny(), {"kl": {"term": term}}, train, micro_batch_tokens=budget)
     read = []
     learner.model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel()))
-    metrics = learner.step(random_groups(0), 1)
+    metrics = learn(learner, random_groups(0), 1)
     assert sum(read) == passes * metrics["tokens/packed"]
     assert (learner.reference is None) == (term == "none") == ("kl/mean" not in metrics)
 
@@ -107,7 +115,7 @@ def test_by_default_a_long_group_goes_through_in_one_pass(tiny):
     learner, passes = Learner(replace(learner_spec(tiny(), {"kl": {"term": "none"}}), max_new_tokens=128)), []
     learner.model.get_input_embeddings().register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
     samples = tuple(trajectory([5] * 70, [token] * 128) for token in range(10, 18))
-    learner.step([ScoredGroup(samples, tuple(range(8)))], 1)
+    learn(learner, [ScoredGroup(samples, tuple(range(8)))], 1)
     assert passes == [70 + 8 * 127]
 
 
@@ -120,7 +128,7 @@ def test_shared_tokens_are_computed_once_and_logits_only_for_choices(tiny, monke
     )
     prompt = list(range(5, 15))
     samples = (trajectory(prompt, [20, 21, 22]), trajectory(prompt, [20, 21, 23]), trajectory(prompt, [24, 2]))
-    metrics = learner.step([ScoredGroup(samples, (1.0, 0.0, 0.0))], 1)
+    metrics = learn(learner, [ScoredGroup(samples, (1.0, 0.0, 0.0))], 1)
     assert rows == {"body": [10 + 3], "head": [4]}
     assert (metrics["tokens/packed"], metrics["tokens/unpacked"]) == (13, 12 + 12 + 11)
 
@@ -128,14 +136,14 @@ def test_shared_tokens_are_computed_once_and_logits_only_for_choices(tiny, monke
 def test_the_gradient_is_clipped_and_its_norm_reported_before_that(tiny):
     learner = make_learner(tiny(), train={"max_grad_norm": 0.01})
     seen = record_gradients(learner)
-    assert learner.step(random_groups(0), 1)["grad_norm"] > 1
+    assert learn(learner, random_groups(0), 1)["grad_norm"] > 1
     assert seen[0].norm() == pytest.approx(0.01, rel=1e-3)
 
 
 def test_the_epochs_stop_before_the_update_that_is_past_the_old_kl_limit(tiny):
     def run(epochs, limit):
         learner = make_learner(tiny(), {"old_kl": {"limit": limit}}, {"epochs": epochs, "learning_rate": 1e-4})
-        return learner.step(random_groups(0), 1), weights(learner.model)
+        return learn(learner, random_groups(0), 1), weights(learner.model)
 
     limit = run(3, None)[0]["old_kl/max"] * 1.01  # just above what the third update meets
     metrics, stopped = run(10, limit)
@@ -149,7 +157,7 @@ def test_the_reference_is_refreshed(tiny, every, mix):
     learner = make_learner(tiny(), {"reference": {"refresh_every": every, "mix": mix}}, {"learning_rate": 1e-3})
     expected = weights(learner.model)
     for step in range(1, 6):
-        kl = learner.step(random_groups(step), step)["kl/mean"]
+        kl = learn(learner, random_groups(step), step)["kl/mean"]
         assert (kl == 0) == (step == 1 or (mix == 1 and step % 2 == 1))
         if step % every == 0:
             expected = (1 - mix) * expected + mix * weights(learner.model)
@@ -163,16 +171,18 @@ def test_a_scheduled_beta_reaches_the_gradient(tiny, term):
         learner = make_learner(tiny(), {"kl": {"term": term, **kl}}, {"steps": 3, "learning_rate": 0.0})
         learner.perturb(0.1)
         seen.append(record_gradients(learner))
-        assert [learner.step(random_groups(0), step)["kl/beta"] for step in (1, 2)] == pytest.approx([kl["beta"], 0.5])
+        assert [learn(learner, random_groups(0), step)["kl/beta"] for step in (1, 2)] == pytest.approx(
+            [kl["beta"], 0.5]
+        )
     assert not torch.allclose(seen[0][0], seen[1][0], atol=1e-4)
     torch.testing.assert_close(seen[0][1], seen[1][1])
 
 
 def test_a_fully_unscored_batch_leaves_the_weights_alone(tiny):
     learner = make_learner(tiny(), train={"learning_rate": 1e-3})
-    learner.step(random_groups(0), 1)
+    learn(learner, random_groups(0), 1)
     before = weights(learner.model)
-    metrics = learner.step([ScoredGroup(group.trajectories, (None,) * 4) for group in random_groups(1)], 2)
+    metrics = learn(learner, [ScoredGroup(group.trajectories, (None,) * 4) for group in random_groups(1)], 2)
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
     assert torch.equal(weights(learner.model), before)
 
@@ -180,11 +190,11 @@ def test_a_fully_unscored_batch_leaves_the_weights_alone(tiny):
 def test_a_gradient_that_is_not_finite_is_never_applied(tiny):
     learner = make_learner(tiny(), {"scale": "none"})
     before = weights(learner.model)
-    metrics = learner.step([ScoredGroup(random_groups(0)[0].trajectories, (1e300, 0, 0, 0))], 1)
+    metrics = learn(learner, [ScoredGroup(random_groups(0)[0].trajectories, (1e300, 0, 0, 0))], 1)
     assert (metrics["skipped"], metrics["updates"]) == (1, 0)
     assert torch.equal(weights(learner.model), before)
     untouched = make_learner(tiny(), {"scale": "none"})
-    assert learner.step(random_groups(1), 2) == untouched.step(random_groups(1), 2)
+    assert learn(learner, random_groups(1), 2) == learn(untouched, random_groups(1), 2)
     assert torch.equal(weights(learner.model), weights(untouched.model))
 
 
@@ -206,7 +216,7 @@ def test_schedules_by_hand(settings, rates):
 def test_the_schedule_reaches_the_optimiser(tiny):
     learner = make_learner(tiny(), train={"learning_rate": 1e-2, "warmup_steps": 10})
     before = weights(learner.model)
-    learner.step(random_groups(0), 1)
+    learn(learner, random_groups(0), 1)
     assert (weights(learner.model) - before).abs().max() == pytest.approx(1e-3, rel=1e-2)  # Adam's first step
 
 
@@ -226,7 +236,7 @@ def test_a_disturbance_changes_every_tensor_and_is_undone_to_the_bit(tiny):
 def test_models_that_a_tree_would_get_wrong_take_the_plain_path(tiny, architecture, reason):
     learner = make_learner(tiny(architecture))
     assert reason in learner.no_packing_reason()
-    metrics = learner.step(random_groups(0), 1)
+    metrics = learn(learner, random_groups(0), 1)
     assert metrics["tokens/packed"] == metrics["tokens/unpacked"]
 
 
@@ -239,11 +249,11 @@ def test_a_tree_really_is_wrong_for_a_sliding_window(tiny):
 
 def test_an_attention_that_ignores_the_mask_is_found_by_trying_it():
     model = make_model("llama")
-    assert tree_obstacle(model, 32) is None
+    assert why_no_packing(model, 32) is None
     model.model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
     )
-    assert "does not follow the mask" in tree_obstacle(model, 32)
+    assert "does not follow the mask" in why_no_packing(model, 32)
 
 
 def test_a_model_that_cannot_take_sparse_attention_keeps_its_dense_tree(tiny, monkeypatch):

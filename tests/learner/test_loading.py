@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from grpo.learner import loading
 from rollout_workers.types import Phase
 from tests.support import naive
-from tests.support.learning import exported, make_learner, random_groups, record_gradients
+from tests.support.learning import exported, learn, make_learner, packed_buckets, random_groups, record_gradients
 from tests.support.tiny import make_model
 
 
@@ -22,14 +22,14 @@ def test_a_model_that_is_read_in_parts_trains_and_resumes_as_one_read_whole(tmp_
     model, parts = loading.open_model(str(tmp_path))
     layers = [
         {int(name.split(".")[2]) for name in part if ".layers." in name}
-        for part in (loading.real_tensors(model), *parts)
+        for part in (loading.loaded_tensors(model), *parts)
     ]
     assert layers == [{0, 1}, {2, 3}, {4, 5}, {6, 7}, {8, 9}, {10}]
     first, second = (make_learner(tmp_path, train={"learning_rate": 1e-3}, lora=lora) for _ in range(2))
-    assert first.step(random_groups(1), 1) == whole.step(random_groups(1), 1)
+    assert learn(first, random_groups(1), 1) == learn(whole, random_groups(1), 1)
     first.save(str(tmp_path / "saved"))
     second.load(str(tmp_path / "saved"), 1)
-    assert second.step(random_groups(2), 2) == whole.step(random_groups(2), 2)
+    assert learn(second, random_groups(2), 2) == learn(whole, random_groups(2), 2)
     torch.testing.assert_close(exported(second), exported(whole), atol=0, rtol=0)
 
 
@@ -49,7 +49,7 @@ def test_nothing_is_rounded_on_the_way(tmp_path, stored, declared):
 def test_a_bucket_holds_whole_layers_and_a_tied_head_travels_once(tiny):
     folder = tiny("llama", tie_word_embeddings=True, num_hidden_layers=5)
     learner = make_learner(folder, sync={"bucket_bytes": 260_000})  # a layer has 123,392
-    buckets = [learner.sender.pack(number) for number in range(learner.sender.count())]
+    buckets = packed_buckets(learner)
     sizes = [sum({id(data): data.nbytes for data in bucket.data}.values()) for bucket in buckets]
     assert (len(sizes), sum(sizes)) == (3, 4 * learner.model.num_parameters())
     assert max(sizes) <= 260_000
@@ -72,7 +72,7 @@ def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(tiny):
         learner, sizes = make_learner(tiny("gpt2", n_layer=4), activation_checkpointing=recompute), []
         gradients.append(record_gradients(learner))
         with torch.autograd.graph.saved_tensors_hooks(lambda t, s=sizes: s.append(t.numel()) or t, lambda t: t):
-            learner.step(random_groups(0), 1)
+            learn(learner, random_groups(0), 1)
         kept.append(sum(sizes))
     assert kept[1] < kept[0] / 5
     assert torch.equal(gradients[0][0], gradients[1][0])
@@ -80,7 +80,7 @@ def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(tiny):
 
 def test_each_phase_holds_only_what_it_needs(tiny):
     learner = make_learner(tiny())
-    learner.step(random_groups(0), 1)
+    learn(learner, random_groups(0), 1)
     moments = [moment for state in learner.optimizer.state.values() for moment in state.values() if moment.ndim]
     tensors = [*learner.model.parameters(), *learner.reference.model.parameters(), *moments]
     for phase, copies in ((Phase.SYNC, 1), (Phase.SAMPLE, 0), (Phase.SYNC, 1), (Phase.LEARN, 4)):

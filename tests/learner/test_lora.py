@@ -14,6 +14,7 @@ from tests.support.learning import (
     assert_same_gradient,
     exported,
     gradient,
+    learn,
     make_learner,
     random_groups,
     record_gradients,
@@ -26,7 +27,7 @@ LORA, TRAIN = {"rank": 4, "alpha": 8}, {"learning_rate": 1e-2, "max_grad_norm": 
 def trained(folder, *arguments, **options):
     learner = make_learner(folder, *arguments, train=TRAIN, lora=LORA, **options)
     for step in (1, 2):
-        learner.step(random_groups(step), step)
+        learn(learner, random_groups(step), step)
     return learner
 
 
@@ -44,7 +45,7 @@ def test_the_gradient_is_the_naive_one_with_the_base_as_the_reference(tiny, tmp_
     model, groups = through_peft(learner, base, tmp_path), random_groups(3)
     naive.loss((model, model, base), groups, learner.algorithm, 1.0, MAX_NEW_TOKENS).backward()
     seen = record_gradients(learner)
-    assert learner.step(groups, 3)["kl/mean"] > 0.01
+    assert learn(learner, groups, 3)["kl/mean"] > 0.01
     assert_same_gradient(seen[0], gradient(model))
 
 
@@ -63,7 +64,7 @@ def test_the_base_stays_bit_identical(tmp_path, dtype):
     exported(learner)
     learner.restore()
     for step in range(1, 11):
-        assert (learner.step(random_groups(step), step)["kl/mean"] == 0) == (step == 1)
+        assert (learn(learner, random_groups(step), step)["kl/mean"] == 0) == (step == 1)
         exported(learner)
     held = {name.replace(".base_layer", ""): p for name, p in learner.model.named_parameters() if "lora_" not in name}
     saved = load_file(tmp_path / "model.safetensors")

@@ -19,6 +19,7 @@ from tests.support.learning import (
     MAX_NEW_TOKENS,
     assert_same_gradient,
     exported,
+    learn,
     make_learner,
     random_groups,
     record_gradients,
@@ -64,13 +65,13 @@ def test_a_peft_adapter_is_trained_further_and_is_its_own_reference(tiny, tmp_pa
     torch.testing.assert_close(
         synced(learner, base)(TOKENS).logits, load(base, start)(TOKENS).logits, atol=1e-4, rtol=0
     )
-    assert learner.step(random_groups(1), 1)["kl/mean"] == 0
+    assert learn(learner, random_groups(1), 1)["kl/mean"] == 0
     learner.save(str(tmp_path))
 
     model, groups = load(base, tmp_path / "model", is_trainable=True), random_groups(2)
     naive.loss((model, model, load(base, start)), groups, learner.algorithm, 1.0, MAX_NEW_TOKENS).backward()
     seen = record_gradients(learner)
-    assert learner.step(groups, 2)["kl/mean"] > 1e-3
+    assert learn(learner, groups, 2)["kl/mean"] > 1e-3
     assert_same_gradient(seen[0], torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
 
 
@@ -78,7 +79,7 @@ def test_a_peft_adapter_is_trained_further_and_is_its_own_reference(tiny, tmp_pa
 def test_modules_to_save_are_trained_synced_saved_and_resumed(tiny, tmp_path, tied):
     base, lora = tiny("llama", tie_word_embeddings=tied), {"rank": 2, "modules_to_save": ["lm_head", "norm", "o_proj"]}
     learner = make_learner(base, train=TRAIN, lora=lora)
-    assert [learner.step(random_groups(step), step)["kl/mean"] > 0 for step in (1, 2)] == [False, True]
+    assert [learn(learner, random_groups(step), step)["kl/mean"] > 0 for step in (1, 2)] == [False, True]
     before, after = load(base).state_dict(), exported(learner)
     still = {name for name in before if torch.equal(before[name], after[name])}
     assert still == {name for name in before if "layernorm" in name or ("embed_tokens" in name and not tied)}
@@ -94,7 +95,7 @@ def test_modules_to_save_are_trained_synced_saved_and_resumed(tiny, tmp_path, ti
 
     resumed = make_learner(base, train=TRAIN, lora=lora)
     resumed.load(str(tmp_path), 2)
-    assert resumed.step(random_groups(3), 3) == learner.step(random_groups(3), 3)
+    assert learn(resumed, random_groups(3), 3) == learn(learner, random_groups(3), 3)
 
 
 @pytest.mark.parametrize(

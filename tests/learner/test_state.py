@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.support.learning import make_learner, random_groups
+from tests.support.learning import learn, make_learner, random_groups
 
 TRAIN = {"learning_rate": 1e-2, "steps": 6, "schedule": "cosine", "warmup_steps": 2, "epochs": 2, "weight_decay": 0.1}
 
@@ -24,7 +24,7 @@ def test_weights_moments_beta_and_the_reference_come_back(tiny, tmp_path, archit
 
     steady, stopped = new(), new()
     for step in range(1, 7):
-        assert stopped.step(random_groups(step), step) == steady.step(random_groups(step), step)
+        assert learn(stopped, random_groups(step), step) == learn(steady, random_groups(step), step)
         if step in (2, 3):  # twice, as the second save must still know that the reference has moved
             stopped.save(folder := str(tmp_path / str(step)))
             stopped = new()
@@ -49,5 +49,5 @@ def test_another_model_can_be_the_reference(tiny):
     groups, other = random_groups(0), tiny("gpt2")
     samples = [trajectory for group in groups for trajectory in group.trajectories]
     ours, theirs = (torch.tensor(sum(make_learner(folder).logprobs(samples), [])) for folder in (tiny(), other))  # noqa: RUF017
-    metrics = make_learner(tiny(), reference=other).step(groups, 1)
+    metrics = learn(make_learner(tiny(), reference=other), groups, 1)
     assert metrics["kl/k1"] == pytest.approx(float((ours - theirs).mean()), abs=1e-5)

@@ -14,6 +14,7 @@ from tests.support.learning import (
     MAX_NEW_TOKENS,
     assert_same_gradient,
     gradient,
+    learn,
     make_learner,
     random_groups,
     record_gradients,
@@ -58,7 +59,7 @@ def test_the_expected_gradient_under_top_k_is_that_of_the_truncated_policy(tiny,
     positions = tuple(range(len(PROMPT), len(PROMPT) + LENGTH))
     for pair in itertools.product(outcomes, repeat=2):
         trajectories = tuple(Trajectory(PROMPT + text, positions, (0.0,) * LENGTH, kept) for text, kept, _, _ in pair)
-        learner.step([ScoredGroup(trajectories, tuple(reward(text) for text, *_ in pair))], 1)
+        learn(learner, [ScoredGroup(trajectories, tuple(reward(text) for text, *_ in pair))], 1)
         chances.append((pair[0][2] + pair[1][2]).exp().item())
     assert_same_gradient(sum(chance * each for chance, each in zip(chances, seen, strict=True)), gradient(model))
 
@@ -85,5 +86,5 @@ def test_the_gradient_is_the_naive_one_over_the_kept_tokens(tiny, term):
     model, reference = (AutoModelForCausalLM.from_pretrained(f, attn_implementation="eager") for f in folders)
     naive.loss((model, model, reference), groups, learner.algorithm, 0.8, MAX_NEW_TOKENS).backward()
     seen = record_gradients(learner)
-    assert all(torch.tensor(list(learner.step(groups, 1).values())).isfinite())
+    assert all(torch.tensor(list(learn(learner, groups, 1).values())).isfinite())
     assert_same_gradient(seen[0], gradient(model))

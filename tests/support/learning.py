@@ -9,7 +9,7 @@ from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
 from grpo.learner.packing import build_pack, plan_trees
-from grpo.learner.ranks import whole
+from grpo.learner.ranks import full_tensor
 from grpo.types import ScoredGroup, Trajectory
 
 MAX_NEW_TOKENS = 7
@@ -47,6 +47,11 @@ def learner_spec(
     )
 
 
+def learn(learner, groups, step):
+    """Makes one learning step, and returns its metrics."""
+    return learner.step(groups, step)
+
+
 def trajectory(prompt, completion):
     chosen = tuple(range(len(prompt), len(prompt) + len(completion)))
     return Trajectory((*prompt, *completion), chosen, (0.0,) * len(completion))
@@ -80,11 +85,16 @@ def long_groups(seed, prompts, size, prompt_length, longest):
 
 
 def gradient(model):
-    return torch.cat([whole(p.grad).flatten().cpu() for p in model.parameters() if p.requires_grad])
+    return torch.cat([full_tensor(p.grad).flatten().cpu() for p in model.parameters() if p.requires_grad])
 
 
 def plan_packs(trajectories, groups, budget, ranks=1):
     return [build_pack(trajectories, members) for members in plan_trees(trajectories, groups, budget, ranks)]
+
+
+def packed_buckets(learner):
+    """The buckets of a sync, as they travel."""
+    return [learner.sender.pack(number) for number in range(learner.sender.count())]
 
 
 def exported(learner):

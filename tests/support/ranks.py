@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from grpo.learner.learner import Learner
-from grpo.learner.ranks import RankSpec, fill, own_part
-from tests.support.learning import assert_same_gradient, exported, record_gradients
+from grpo.learner.ranks import RankSpec, load_shard, local_shard
+from tests.support.learning import assert_same_gradient, exported, learn, record_gradients
 
 # With the default epsilon, Adam turns the rounding of a gradient near zero into a whole step.
 TRAIN = {"learning_rate": 1e-3, "adam_epsilon": 1e-4}
@@ -71,14 +71,14 @@ def drift_apart(learner):
     generator = torch.Generator().manual_seed(0)
     for parameter in (p for p in learner.model.parameters() if p.requires_grad):
         noise = torch.zeros_like(parameter)
-        fill(noise, 0.015 * torch.randn(parameter.shape, generator=generator))
-        own_part(parameter).add_(own_part(noise))
+        load_shard(noise, 0.015 * torch.randn(parameter.shape, generator=generator))
+        local_shard(parameter).add_(local_shard(noise))
 
 
 def train(learner, batches, first_step=1):
     """Each step's metrics, each update's gradient, and the weights afterwards."""
     gradients = record_gradients(learner)
-    metrics = [learner.step(groups, step) for step, groups in enumerate(batches, first_step)]
+    metrics = [learn(learner, groups, step) for step, groups in enumerate(batches, first_step)]
     return metrics, list(gradients), exported(learner)
 
 
@@ -86,7 +86,7 @@ def held(learner):
     """The elements that this rank holds of the policy, the reference and the optimiser's moments."""
     moments = [moment for state in learner.optimizer.state.values() for moment in state.values() if moment.ndim]
     kinds = learner.model.parameters(), learner.reference.model.parameters(), moments
-    return [sum(own_part(tensor).numel() for tensor in tensors) for tensors in kinds]
+    return [sum(local_shard(tensor).numel() for tensor in tensors) for tensors in kinds]
 
 
 def flat(weights):
