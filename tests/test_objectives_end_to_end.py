@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import grpo
 from grpo.config.algorithm import PRESETS, KLSettings
-from grpo.experiments.kl_lab.convergence import arms, converge
-from grpo.experiments.kl_lab.language import Language
+from grpo.experiments.kl_lab.convergence import Language, arms, converge
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config, unexplained, write_jsonl
 from tests.support.tiny import make_model
 

@@ -38,7 +38,7 @@ def status(run):
 
 
 def saved(run):
-    return Checkpoints(run.path / "checkpoints").newest_whole().state.step
+    return Checkpoints(run.path / "checkpoints").newest_intact().state.step
 
 
 def test_sigterm_to_every_process_saves_and_the_printed_command_finishes_the_run(config, expected, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from grpo.errors import InputError, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
-from grpo.runs.files import whole_folder
+from grpo.runs.files import atomic_folder
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -22,7 +22,7 @@ def run_export(
     model, step = _find(source)
     # A folder that exists is filled and not replaced, as it may be a link, a mount or the current folder.
     staging = target / ".export" if target.exists() else target
-    with public_errors(), whole_folder(staging.absolute()) as folder:
+    with public_errors(), atomic_folder(staging.absolute()) as folder:
         if (model / ADAPTER_FILE).exists():
             from grpo.commands.merge import merge
 
@@ -40,7 +40,7 @@ def run_export(
 
 def _find(source: Path) -> tuple[Path, int | None]:
     try:
-        found = read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_whole()
+        found = read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_intact()
     except DamageError as damage:
         raise InputError(f"The checkpoint {source} is damaged: {damage}.") from damage
     if found:

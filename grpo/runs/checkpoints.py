@@ -1,4 +1,4 @@
-"""A run's checkpoints: written whole, checked before use, and pruned afterwards. docs/runs.md has the format."""
+"""A run's checkpoints: written atomically, verified before use, and pruned. docs/runs.md has the format."""
 
 import hashlib
 import json
@@ -10,13 +10,13 @@ from itertools import count
 from pathlib import Path
 
 from grpo.errors import InputError
-from grpo.runs.files import remove_folder, whole_folder
+from grpo.runs.files import atomic_folder, remove_folder
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STATE, SUMS = "state.json", "SHA256SUMS"
-ADAPTER_FILE = "adapter_config.json"  # by which a model folder is known to hold an adapter
+ADAPTER_FILE = "adapter_config.json"  # a model folder that has this file holds a LoRA adapter
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,50 @@ class Checkpoint:
 
 
 class DamageError(Exception):
-    """What is wrong with a checkpoint."""
+    """A checkpoint's files are missing, or do not match their checksums."""
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+class Checkpoints:
+    """The folder `checkpoints/` of one run."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
-def _sums(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): _digest(path) for path in files}
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest_intact(self) -> Checkpoint | None:
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = read_checkpoint(self.path(step))
+                if checkpoint.state.step != step:
+                    raise DamageError(f"it holds step {checkpoint.state.step}")
+                return checkpoint
+            except DamageError as damage:
+                logger.warning(f"the checkpoint {self.path(step)} is damaged, and is passed over: {damage}.")
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the checkpoints after `step`. They are damaged, but some of their files may still be of use."""
+        for path in (self.path(later) for later in self.steps() if later > step):
+            names = (path.with_name(f"damaged-{path.name}-{n}" if n else f"damaged-{path.name}") for n in count())
+            path.rename(next(name for name in names if not name.exists()))
+
+    def save(self, state: RunState, write: Callable[[Path], None]) -> None:
+        with atomic_folder(self.path(state.step)) as folder:
+            write(folder)
+            (folder / STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}) + "\n")
+            (folder / SUMS).write_text("".join(f"{sum_}  {name}\n" for name, sum_ in _sums(folder).items()), "utf-8")
+
+    def prune(self, keep: int, also: Collection[int]) -> None:
+        """Removes all but the newest `keep` checkpoints and those of the steps in `also`."""
+        for step in self.steps()[:-keep]:
+            if step not in also:
+                remove_folder(self.path(step))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -53,11 +86,11 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Reads every byte of it. Raises DamageError, or InputError for a format of a later release."""
+    """Verifies every checksum. Raises DamageError, or InputError if a later release wrote the checkpoint."""
     try:
         lines = [line.split("  ", 1) for line in (path / SUMS).read_text(encoding="utf-8").splitlines()]
         expected = {name: digest for digest, name in lines}
-        # The list is in order of name and ends with the state, so one that was cut short lacks that.
+        # The list is sorted by name and state.json comes last, so a truncated list does not end with it.
         if list(expected)[-1:] != [STATE]:
             raise DamageError(f"{SUMS} is incomplete")
         for name, digest in expected.items():
@@ -71,45 +104,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamageError(f"{SUMS} or {STATE} cannot be read ({error})") from error
-    except OSError as error:  # which may pass, on a network's disk
+    except OSError as error:  # this may be temporary on a network disk, so it does not count as damage
         raise InputError(f"Cannot read {path}: {error}. Try again, or move it away to use the one before.") from error
 
 
-class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+def _sums(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): _digest(path) for path in files}
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:06}"
 
-    def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
-
-    def newest_whole(self) -> Checkpoint | None:
-        for step in reversed(self.steps()):
-            try:
-                checkpoint = read_checkpoint(self.path(step))
-                if checkpoint.state.step != step:
-                    raise DamageError(f"it holds step {checkpoint.state.step}")
-                return checkpoint
-            except DamageError as damage:
-                logger.warning(f"the checkpoint {self.path(step)} is damaged, and is passed over: {damage}.")
-        return None
-
-    def set_aside_after(self, step: int) -> None:
-        """Damaged ones are kept under another name: something in them may still be of use."""
-        for path in (self.path(later) for later in self.steps() if later > step):
-            names = (path.with_name(f"damaged-{path.name}{f'-{n}' * (n > 0)}") for n in count())
-            path.rename(next(name for name in names if not name.exists()))
-
-    def save(self, state: RunState, write: Callable[[Path], None]) -> None:
-        with whole_folder(self.path(state.step)) as folder:
-            write(folder)
-            (folder / STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}) + "\n")
-            (folder / SUMS).write_text("".join(f"{sum_}  {name}\n" for name, sum_ in _sums(folder).items()), "utf-8")
-
-    def prune(self, keep: int, also: Collection[int]) -> None:
-        for step in self.steps()[:-keep]:
-            if step not in also:
-                remove_folder(self.path(step))
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

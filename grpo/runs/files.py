@@ -1,10 +1,6 @@
-"""MERGED: Taking a folder for a run or an ablation.
-
-Writing so that a kill or a power cut leaves the old version or the new one, and never a part.
-"""
+"""Files and folders on disk: atomic writes, which a kill cannot leave half done, and locking an output folder."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
@@ -14,17 +10,17 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import IO
 
 from grpo.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-LEFTOVERS = ".*.partial"
+LOCK = ".lock"
+PARTIAL_FILES = ".*.partial"  # what is still being written, or what a kill left behind
 
 
 def flush(path: Path) -> None:
-    """A file's content, or a folder's list of names."""
+    """Forces a file's content, or a folder's list of names, onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -32,13 +28,14 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _beside(target: Path) -> Path:
-    # A name of its own, as a killed run's learner may still be writing under an earlier one.
+def _partial_path(target: Path) -> Path:
+    # The name is random because a killed run's learner may still be writing under an earlier one.
     return target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
 
 
 def write_text(target: Path, text: str) -> None:
-    partial = _beside(target)
+    """Replaces the file atomically: a reader sees either the old text or the new."""
+    partial = _partial_path(target)
     try:
         partial.write_text(text, encoding="utf-8")
         flush(partial)
@@ -48,9 +45,9 @@ def write_text(target: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def whole_folder(target: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which takes the target's name, and place, only once it is complete."""
-    partial = _beside(target)
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Yields a temporary folder to fill. It replaces `target` only if the block succeeds."""
+    partial = _partial_path(target)
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -64,17 +61,17 @@ def whole_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(target: Path) -> None:
-    """It loses its name first, so that what a kill leaves of it is not taken for the real thing."""
+    """Renames the folder before deleting it, so that a kill cannot leave half of it under its real name."""
     if target.exists():
-        shutil.rmtree(target.rename(_beside(target)))
+        shutil.rmtree(target.rename(_partial_path(target)))
 
 
-def remove_leftovers(folder: Path) -> None:
-    for path in folder.glob(LEFTOVERS):
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-
-
-LOCK = ".lock"
+def remove_partial_files(folder: Path) -> None:
+    for path in folder.glob(PARTIAL_FILES):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def nearest_existing(path: Path) -> Path:
@@ -90,11 +87,12 @@ def check_writable(path: Path) -> None:
 
 
 def is_empty(path: Path) -> bool:
-    """But for what a kill leaves of a start."""
-    return path.is_dir() and all(entry.name == LOCK or entry.match(LEFTOVERS) for entry in path.iterdir())
+    """A lock file and partial files do not count, because a run that is killed as it starts leaves those."""
+    return path.is_dir() and all(entry.name == LOCK or entry.match(PARTIAL_FILES) for entry in path.iterdir())
 
 
 def new_folder(parent: Path, prefix: str = "") -> Path:
+    """Creates a folder in `parent` that is named for the current time."""
     stem = f"{prefix}{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in count():
         path = Path(os.path.abspath(parent), f"{stem}-{attempt}" if attempt else stem)
@@ -104,14 +102,17 @@ def new_folder(parent: Path, prefix: str = "") -> Path:
     return path
 
 
-def take_lock(folder: Path) -> IO[str]:
-    """The kernel releases it when this process ends, however it ends."""
-    lock = (folder / LOCK).open("a")
+def take_lock(folder: Path) -> contextlib.ExitStack:
+    """Keeps other runs out of the folder until the result is closed, or this process ends in any way."""
+    import filelock  # slow to import, and `grpo --help` does not need it
+
+    # The library's fallback is a marker file, which would outlive a killed run.
+    lock = filelock.FileLock(folder / LOCK, blocking=False, fallback_to_soft=False, thread_local=False)
+    held = contextlib.ExitStack()
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
+        held.enter_context(lock)
+    except filelock.Timeout:
         raise InputError(f"output_dir: another run is writing to {folder}. Stop it, or choose another.") from None
     except OSError as error:
         logger.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
-    return lock
+    return held

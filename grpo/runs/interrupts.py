@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM, as a KeyboardInterrupt that waits for work which must not be left half done."""
+"""Turns SIGINT and SIGTERM into a KeyboardInterrupt, which is delayed during work that must not stop halfway."""
 
 import contextlib
 import os
@@ -9,31 +9,36 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 # `timeout` and some schedulers signal a process and then its group. That is one request, and not a second.
-ECHO_SECONDS = 0.05
-LAST_RESORT_SECONDS = 5
+DUPLICATE_SECONDS = 0.05
+FORCED_EXIT_SECONDS = 5
 
 
 class Interrupts:
+    """A context manager that handles both signals. A second signal interrupts even work that is held."""
+
     def __init__(self) -> None:
-        self.forced = False  # by a second signal, which waits for nothing
-        self._first: float | None = None
+        self.forced = False  # whether a second signal has come
+        self._signalled_at: float | None = None
         self._held = False
-        self._before: dict[int, Any] = {}
-        # In case the clearing up hangs as well. The janitor and the rewards' watchdogs then do it.
-        self._last_resort = threading.Timer(LAST_RESORT_SECONDS, os._exit, [130])
+        self._old_handlers: dict[int, Any] = {}
+        # Ends this process if the cleanup after a second signal hangs. Its children notice, and end themselves.
+        self._forced_exit = threading.Timer(FORCED_EXIT_SECONDS, os._exit, [130])
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other can receive signals
-            self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._old_handlers = {
+                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
+            }
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._last_resort.cancel()
-        for number, handler in self._before.items():
+        self._forced_exit.cancel()
+        for number, handler in self._old_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Delays a first signal until the end of the block."""
         self._held = True
         try:
             yield
@@ -43,7 +48,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        """Within `held`, for work that can be dropped."""
+        """Inside `held`, lets a signal interrupt work that can be dropped."""
         self._held = False
         try:
             self.check()
@@ -52,24 +57,24 @@ class Interrupts:
             self._held = True
 
     def check(self) -> None:
-        """Raises a signal that is still to be acted on: one that was held, or whose exception a library dropped."""
-        if self._first is not None:
+        """Raises KeyboardInterrupt if a signal has come: it was held, or a library swallowed the exception."""
+        if self._signalled_at is not None:
             raise KeyboardInterrupt
 
     def _handle(self, *_: object) -> None:
         now = time.monotonic()
-        if self._first is None:
-            self._first = now
+        if self._signalled_at is None:
+            self._signalled_at = now
             if not self._held:
                 raise KeyboardInterrupt
-        elif now - self._first > ECHO_SECONDS and not self.forced:
+        elif now - self._signalled_at > DUPLICATE_SECONDS and not self.forced:
             self.forced = True
-            self._last_resort.start()
+            self._forced_exit.start()
             raise KeyboardInterrupt
 
 
 class ThreadInterrupts(Interrupts):
-    """For a run on another thread, which no signal reaches. It stops after the step or evaluation that it is in."""
+    """Signals reach only the main thread. A run on another thread stops after its current step or evaluation."""
 
     def __init__(self, main: Interrupts) -> None:
         super().__init__()
@@ -80,4 +85,4 @@ class ThreadInterrupts(Interrupts):
         super().check()
 
     def stop(self) -> None:
-        self._first = time.monotonic()
+        self._signalled_at = time.monotonic()

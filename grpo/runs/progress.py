@@ -11,7 +11,7 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from grpo.runs.logs import split_key
-from grpo.runs.terminal import console, say, speaker
+from grpo.runs.terminal import console, line_prefix, say
 
 Metrics = Mapping[str, float | None]
 
@@ -30,9 +30,11 @@ LONGEST_SILENCE = 15.0  # seconds, in plain output
 
 
 class Display:
+    """A context manager that shows the current phase, and the metrics of each step and evaluation."""
+
     def __init__(self, steps: int | None = None, done: int = 0) -> None:
-        self.is_live = console.is_interactive and not speaker.get()
-        self.unfinished: Callable[[], int] = int  # the samples that the engines have yet to finish
+        self.is_live = console.is_interactive and not line_prefix.get()
+        self.unfinished: Callable[[], int] = lambda: 0  # counts the samples that the engines have yet to finish
         self.durations: list[float] = []
         self.progress = Progress(
             SpinnerColumn(),
@@ -46,7 +48,7 @@ class Display:
         )
         self.task, self.steps = self.progress.add_task("", total=steps, completed=done, left=""), steps or 0
         self._phase, self._header = ("starting", time.monotonic()), ""
-        self._spoken, self._closed = time.monotonic(), threading.Event()
+        self._last_output, self._closed = time.monotonic(), threading.Event()
         self._watcher = threading.Thread(target=contextvars.copy_context().run, args=[self._watch], daemon=True)
 
     def __enter__(self) -> Self:
@@ -66,7 +68,7 @@ class Display:
         self.progress.update(self.task, total=steps)
 
     def phase(self, name: str, announce: bool = False) -> None:
-        """Plain output names a phase at once if it is to be announced, and otherwise only if it takes long."""
+        """Without a terminal, a phase is printed at once if `announce` is set, and otherwise only if it takes long."""
         self._phase = name, time.monotonic()
         self.progress.update(self.task, description=name)
         if announce and not self.is_live:
@@ -96,21 +98,22 @@ class Display:
             self._say("  ".join([title, *map(" ".join, cells)]), style="cyan")
 
     def _say(self, line: str, style: str | None = None) -> None:
-        self._spoken = time.monotonic()
+        self._last_output = time.monotonic()
         say(line, style)
 
     def _watch(self) -> None:
         while not self._closed.wait(min(1.0, LONGEST_SILENCE)):
             (name, since), now, count = self._phase, time.monotonic(), self.unfinished()
-            to_go = f", {count:,} samples to go" * bool(count)
+            to_go = f", {count:,} samples to go" if count else ""
+            silence = now - self._last_output
             if self.is_live:
                 self.progress.update(self.task, description=name + to_go)
-            elif now - max(self._spoken, since) >= LONGEST_SILENCE or now - self._spoken >= 2 * LONGEST_SILENCE:
+            elif min(silence, now - since) >= LONGEST_SILENCE or silence >= 2 * LONGEST_SILENCE:
                 self._say(f"{name}: {now - since:.0f} s so far{to_go}")
 
 
 def _sources(metrics: Metrics) -> dict[str, dict[str, float | None]]:
-    """Each source's figures, under the names of the pooled ones."""
+    """Each data source's metrics, under the names that the overall metrics have."""
     sources: dict[str, dict[str, float | None]] = {}
     for key, value in metrics.items():
         source, pooled_key = split_key(key)
@@ -120,8 +123,8 @@ def _sources(metrics: Metrics) -> dict[str, dict[str, float | None]]:
 
 
 def _rewards(metrics: Metrics) -> list[tuple[str, str]]:
-    """The total, and each part if there are several."""
-    labels = [key[7:] for key in metrics if re.fullmatch(r"reward/(?!mean$|std$)[^/]+", key)]
+    """The cells for the total reward, and for each reward function if there are several."""
+    labels = [key.removeprefix("reward/") for key in metrics if re.fullmatch(r"reward/(?!mean$|std$)[^/]+", key)]
     parts = [(label, metrics[f"reward/{label}"]) for label in labels if len(labels) > 1]
     return [(name, _format(value, ".3f")) for name, value in [("reward", metrics["reward/mean"]), *parts]]
 

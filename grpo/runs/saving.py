@@ -9,7 +9,7 @@ from grpo.errors import InputError
 from grpo.learner.group import LearnerGroup
 from grpo.preflight.plan import Plan
 from grpo.runs.checkpoints import RunState
-from grpo.runs.files import nearest_existing, whole_folder
+from grpo.runs.files import atomic_folder, nearest_existing
 from grpo.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Saver:
 
     def save_model(self, step: int) -> None:
         # A copy and not a link, so that editing the model cannot damage the checkpoint.
-        with whole_folder(self.folder.path / "model") as folder:
+        with atomic_folder(self.folder.path / "model") as folder:
             shutil.copytree(self.checkpoints.path(step) / "model", folder, dirs_exist_ok=True)
         self.folder.update(model_step=step)
 

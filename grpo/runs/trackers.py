@@ -1,4 +1,4 @@
-"""Each logger runs in a process of its own and reads the run's files, so the run never waits for one."""
+"""Starting and stopping the processes that copy a run's metrics to TensorBoard and to Weights & Biases."""
 
 import contextlib
 import logging
@@ -15,11 +15,16 @@ from grpo.config.schema import LoggingSettings
 logger = logging.getLogger(__name__)
 
 CLOSING_SECONDS = 60
-HURRIED_SECONDS = 3  # after a failure or a signal
-FOLLOWER = str(Path(__file__).with_name("follower.py"))
+CLOSING_SECONDS_AFTER_ERROR = 3  # after a failure or a signal
+SCRIPT = str(Path(__file__).with_name("tracker_process.py"))
 
 
+# The libraries' own background threads are not enough to keep a tracker from holding up the run. TensorBoard's writer
+# blocks its caller once its queue is full, `wandb.init` and `finish` block on the network, and a thread that hangs
+# cannot be killed. So each tracker gets a process, which reads the run's files and which the run never calls.
 class Trackers:
+    """A context manager. A tracker that is missing, fails or hangs costs a note, and never stops the run."""
+
     def __init__(self, settings: LoggingSettings, folder: Path) -> None:
         self.wanted = [name for name in ("tensorboard", "wandb") if getattr(settings, name)]
         self.folder = folder
@@ -32,9 +37,9 @@ class Trackers:
                 continue
             try:
                 with self._log(name).open("a") as log:
-                    # It ends when its input does, however this process ends. Ctrl-C does not reach it.
+                    # It ends when its stdin closes, even if this process is killed. Ctrl-C does not reach its session.
                     self.processes[name] = subprocess.Popen(
-                        [sys.executable, "-P", FOLLOWER, name, str(self.folder), str(CLOSING_SECONDS)],
+                        [sys.executable, "-P", SCRIPT, name, str(self.folder), str(CLOSING_SECONDS)],
                         stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,
@@ -45,13 +50,14 @@ class Trackers:
         return self
 
     def check(self) -> None:
+        """Reports any tracker that has died."""
         for name, process in list(self.processes.items()):
             if process.poll() is not None:
                 self._close(name, 0)
 
     def __exit__(self, failure: object, *_: object) -> None:
         for name in list(self.processes):
-            self._close(name, HURRIED_SECONDS if failure else CLOSING_SECONDS)
+            self._close(name, CLOSING_SECONDS_AFTER_ERROR if failure else CLOSING_SECONDS)
 
     def _close(self, name: str, seconds: float) -> None:
         process = self.processes.pop(name)
@@ -59,9 +65,8 @@ class Trackers:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=seconds)
             if (status := process.poll()) != 0:
-                self._give_up(
-                    name, f"{'did not finish in time' if status is None else 'failed'}: see {self._log(name)}"
-                )
+                problem = "did not finish in time" if status is None else "failed"
+                self._give_up(name, f"{problem}: see {self._log(name)}")
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)  # W&B has a process of its own

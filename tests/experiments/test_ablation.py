@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
 from grpo.cluster.machines import Machine
-from grpo.experiments.ablation import checks
+from grpo.experiments.ablation import scheduler
 from grpo.experiments.ablation.command import run_ablation
 from grpo.rollout.evaluation import diversity
 from tests.support import naive
@@ -51,9 +51,9 @@ def test_a_run_on_warm_engines_is_the_run_that_train_makes(folder, tmp_path):
 def test_two_arms_with_the_same_settings_differ_by_exactly_zero(folder):
     assert outcome(run_of(folder, "=1+1")) == outcome(run_of(folder, "k3"))
     _, none, twin = summary_without_times(folder / "out")["arms"]
-    yardsticks = {"reward/mean", "pass@1", "pass@4", "kl/per_token", "kl/per_sequence", "entropy", "diversity"}
+    metrics = {"reward/mean", "pass@1", "pass@4", "kl/per_token", "kl/per_sequence", "entropy", "diversity"}
     assert {key: gap["mean"] for key, gap in twin["differences"].items()} == dict.fromkeys(
-        {*yardsticks, "length/mean", "truncated/fraction"}, 0
+        {*metrics, "length/mean", "truncated/fraction"}, 0
     )
     assert none["differences"]["kl/per_token"]["mean"] != 0
 
@@ -126,7 +126,7 @@ def test_every_run_is_checked_before_the_first_starts(folder, overrides, resume,
 
 
 @pytest.mark.parametrize(
-    ("cores", "gpus", "memory", "wanted", "lanes"),
+    ("cores", "gpus", "memory", "wanted", "expected"),
     [
         (16, 0, 1, None, 1),
         (4, 0, 1, None, 4),
@@ -136,10 +136,10 @@ def test_every_run_is_checked_before_the_first_starts(folder, overrides, resume,
         (16, 2, 1, None, 3),
     ],
 )
-def test_runs_go_side_by_side_where_there_is_room(monkeypatch, cores, gpus, memory, wanted, lanes):
-    monkeypatch.setattr(checks.psutil, "virtual_memory", lambda: SimpleNamespace(available=64))
-    needs = [checks.Needs((), cores, gpus, memory, 0, {}, None, [Machine("here", 16, 128, gpus=7)])] * 9
-    assert checks.count_lanes(needs, wanted) == lanes
+def test_runs_go_side_by_side_where_there_is_room(monkeypatch, cores, gpus, memory, wanted, expected):
+    monkeypatch.setattr(scheduler.psutil, "virtual_memory", lambda: SimpleNamespace(available=64))
+    needs = [scheduler.Requirements((), cores, gpus, memory, 0, {}, None, [Machine("here", 16, 128, gpus=7)])] * 9
+    assert scheduler.count_parallel_runs(needs, wanted) == expected
     if gpus:  # Ray would wait for ever
         with pytest.raises(grpo.InputError, match="room for 3"):
-            checks.count_lanes(needs, 4)
+            scheduler.count_parallel_runs(needs, 4)

@@ -19,7 +19,7 @@ def ablation(spec, folder, *overrides):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tiny, tmp_path_factory):
+def uninterrupted(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ablation")
     spec = write_spec(tiny(), folder, ARMS, parallel=1)
     with ablation(spec, folder / "whole") as run:
@@ -32,16 +32,16 @@ def assert_same(ours, theirs):
     assert [outcome(ours / path) for path in RUNS] == [outcome(theirs / path) for path in RUNS]
 
 
-def test_the_last_run_on_one_engine_is_what_train_makes_in_fresh_processes(undisturbed, tmp_path):
-    logs = [(undisturbed[1] / path / "logs" / "rollout-0.log").read_text() for path in RUNS]
+def test_the_last_run_on_one_engine_is_what_train_makes_in_fresh_processes(uninterrupted, tmp_path):
+    logs = [(uninterrupted[1] / path / "logs" / "rollout-0.log").read_text() for path in RUNS]
     assert len({log.split()[1] for log in logs}) == 1  # the process
-    last = undisturbed[1] / RUNS[-1]
+    last = uninterrupted[1] / RUNS[-1]
     assert command("train", last / "config.yaml", "output_dir=again", cwd=tmp_path).returncode == 0
     assert outcome(tmp_path / "again") == outcome(last)
 
 
-def test_killed_half_way_and_resumed_it_gives_the_same_summary(undisturbed, tmp_path):
-    spec, whole = undisturbed
+def test_killed_half_way_and_resumed_it_gives_the_same_summary(uninterrupted, tmp_path):
+    spec, whole = uninterrupted
     with ablation(spec, tmp_path, "seeds=[0]") as run:  # the second seed is added at the resume
         run.wait_for((run.path / RUNS[1] / "run.json").exists)
         run.pause_at(4)
@@ -57,8 +57,8 @@ def test_killed_half_way_and_resumed_it_gives_the_same_summary(undisturbed, tmp_
     assert_same(run.path, whole)
 
 
-def test_side_by_side_a_signal_saves_each_run_and_the_result_is_the_same(undisturbed, tmp_path):
-    spec, whole = undisturbed
+def test_side_by_side_a_signal_saves_each_run_and_the_result_is_the_same(uninterrupted, tmp_path):
+    spec, whole = uninterrupted
     logs = [tmp_path / "run" / path / "eval.jsonl" for path in RUNS[:2]]
     (tmp_path / "pause-4").touch()
     with ablation(spec, tmp_path, "parallel=2") as run:
@@ -75,9 +75,9 @@ def test_side_by_side_a_signal_saves_each_run_and_the_result_is_the_same(undistu
     assert_same(run.path, whole)
 
 
-def test_side_by_side_a_second_signal_exits_at_once(undisturbed, tmp_path):
+def test_side_by_side_a_second_signal_exits_at_once(uninterrupted, tmp_path):
     (tmp_path / "pause-2").touch()
-    with ablation(undisturbed[0], tmp_path, "parallel=2") as run:
+    with ablation(uninterrupted[0], tmp_path, "parallel=2") as run:
         run.wait_for(lambda: run.stderr.count("step 1/4") == 2)
         run.family()
         run.signal_group()

@@ -8,7 +8,7 @@ from grpo import InputError
 from grpo.config.algorithm import KLSettings
 from grpo.experiments.kl_lab import convergence
 from grpo.experiments.kl_lab.command import run_lab
-from grpo.experiments.kl_lab.language import Language
+from grpo.experiments.kl_lab.convergence import Language
 from tests.support.runs import GRPO, SHARED_DATA
 
 REACH_THE_OPTIMUM = {

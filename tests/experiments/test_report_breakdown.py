@@ -14,7 +14,7 @@ from grpo.experiments.report.notes import fairness_notes
 from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.study import read_study
 from grpo.experiments.report.summary import summarise
-from grpo.experiments.report.tables import for_terminal, written
+from grpo.experiments.report.tables import for_terminal, format_estimate
 from tests.support.reports import browser, needs_browser, write_manifest, write_mixed_run
 from tests.support.runs import read_jsonl, write_jsonl
 
@@ -245,7 +245,7 @@ def test_a_run_that_was_ended_early_counts_where_it_ended(tmp_path, length):
     ],
 )
 def test_zero_has_no_sign_and_a_difference_never_reads_as_none(value, text):
-    assert written(value, decimals=1) == text
+    assert format_estimate(value, decimals=1) == text
 
 
 @pytest.mark.parametrize(

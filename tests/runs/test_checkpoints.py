@@ -23,7 +23,7 @@ def saved(tmp_path):
 
 
 def test_the_newest_is_found_and_sha256sum_agrees_with_its_sums(saved):
-    newest = saved.newest_whole()
+    newest = saved.newest_intact()
     assert newest.state == RunState(1_000_000, [3_000_000], 1_000_000)
     if shutil.which("sha256sum"):
         assert subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd=newest.path).count(b"OK") == 3
@@ -40,7 +40,7 @@ def test_a_damaged_one_is_reported_kept_and_passed_over(saved, name, damage):
     )
     if damage == "missing":
         file.unlink()
-    assert saved.newest_whole().state.step == 4
+    assert saved.newest_intact().state.step == 4
     assert "step-1000000 is damaged" in notes[0]
     saved.set_aside_after(4)
     assert sorted(path.name for path in saved.folder.iterdir()) == [
@@ -55,7 +55,7 @@ def test_one_from_a_later_release_is_refused_and_not_taken_for_damaged(saved, mo
         later.setattr("grpo.runs.checkpoints.FORMAT_VERSION", 99)
         saved.save(RunState(1_000_002, [0], 0), write)
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
-        saved.newest_whole()
+        saved.newest_intact()
 
 
 def test_a_save_that_fails_leaves_no_trace(saved):

@@ -12,7 +12,7 @@ import grpo
 from grpo.config.schema import LoggingSettings
 from grpo.experiments.ablation.runs import plan_runs
 from grpo.experiments.ablation.spec import load_spec
-from grpo.runs import follower, trackers
+from grpo.runs import tracker_process, trackers
 from grpo.runs.trackers import Trackers
 from tests.support.reports import sample_row, write_run
 from tests.support.runs import tiny_config, write_jsonl
@@ -130,7 +130,7 @@ def test_a_resume_sends_no_table_that_wandb_already_has(sampled, monkeypatch):
     monkeypatch.setattr(wandb, "init", resumed)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     try:
-        logger = follower.WeightsAndBiases(sampled)
+        logger = tracker_process.WeightsAndBiases(sampled)
         for prefix, step in (("eval/", 0), ("", 1), ("eval/", 2), ("eval/", 4), ("", 50)):
             logger.add(prefix, step, {"reward/mean": 0.5})
         logger.close(finished=True)
@@ -143,7 +143,7 @@ def test_a_resume_sends_no_table_that_wandb_already_has(sampled, monkeypatch):
 def test_a_table_is_bounded_and_is_spread_over_the_whole_file(tmp_path):
     write_jsonl(path := tmp_path / "samples.jsonl", [sample_row("s", row, "x" * 5000, 1) for row in range(640)])
     path.write_bytes(b"damaged" + path.read_bytes())
-    rows = follower.table_rows(path, 0)
+    rows = tracker_process.table_rows(path, 0)
     assert [int(row["answer"]) // 2 for row in rows] == list(range(10, 640, 10))
     assert rows[0]["completion"] == f"{'x' * 1500}\n[2,000 characters left out]\n{'x' * 1500}"
 

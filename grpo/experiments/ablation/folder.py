@@ -1,21 +1,29 @@
 """An ablation's folder, and ablation.json, which lists its runs."""
 
+import contextlib
 import json
 import logging
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from grpo.errors import InputError
 from grpo.experiments.ablation.runs import PlannedRun
+from grpo.experiments.report.study import MANIFEST
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
-from grpo.runs.files import check_writable, is_empty, new_folder, remove_folder, remove_leftovers, take_lock, write_text
+from grpo.runs.files import (
+    check_writable,
+    is_empty,
+    new_folder,
+    remove_folder,
+    remove_partial_files,
+    take_lock,
+    write_text,
+)
 from grpo.runs.folder import read_facts
 
 logger = logging.getLogger(__name__)
-
-MANIFEST = "ablation.json"
 
 
 class AblationFolder:
@@ -26,21 +34,21 @@ class AblationFolder:
             raise InputError("--resume needs an output_dir, to know which ablation to go on with. Set one.")
         self.name, self.is_named, self.resume = name, bool(path), resume
         self.path = path or Path("runs", f"{name}-DATE").absolute()
-        self.has_past = self.is_named and (self.path / MANIFEST).exists()
+        self.exists = self.is_named and (self.path / MANIFEST).exists()
         self._entries: dict[str, dict[str, Any]] = {}
-        self._lock: IO[str] | None = None
+        self._lock: contextlib.ExitStack | None = None
         self._writing = threading.Lock()
 
     def __enter__(self) -> Self:
-        if self.has_past and not self.resume:
+        if self.exists and not self.resume:
             raise InputError(
                 f"output_dir: {self.path} holds an ablation, which is never overwritten. Choose another, or add "
                 "--resume to run what it lacks."
             )
-        if self.is_named and not self.has_past and self.path.exists() and not is_empty(self.path):
+        if self.is_named and not self.exists and self.path.exists() and not is_empty(self.path):
             raise InputError(f"output_dir: {self.path} is in use, and holds no ablation. Choose another.")
         check_writable(self.path)
-        if self.has_past:
+        if self.exists:
             self._lock = take_lock(self.path)
         return self
 
@@ -49,11 +57,11 @@ class AblationFolder:
             self._lock.close()
 
     def begin(self, runs: Sequence[PlannedRun], lengths: Sequence[int]) -> None:
-        if self.has_past:
+        """Creates or takes over the folder, and lists the runs in it. `lengths` has each run's number of steps."""
+        if self.exists:
             earlier = {entry["path"] for entry in read_facts(self.path / MANIFEST)["runs"]}
-            if dropped := [
-                path for path in sorted(earlier - {run.path for run in runs}) if (self.path / path).exists()
-            ]:
+            unlisted = sorted(earlier - {run.path for run in runs})
+            if dropped := [path for path in unlisted if (self.path / path).exists()]:
                 logger.warning(f"no longer in the spec, so left on disk and out of the report: {', '.join(dropped)}.")
         else:
             self.path = self.path if self.is_named else new_folder(self.path.parent, f"{self.name}-")
@@ -61,14 +69,14 @@ class AblationFolder:
             self._lock = take_lock(self.path)
             if (self.path / MANIFEST).exists():
                 raise InputError(f"output_dir: another ablation has just taken {self.path}. Choose another.")
-        remove_leftovers(self.path)
+        remove_partial_files(self.path)
         for run, steps in zip(runs, lengths, strict=True):
             entry = {"arm": run.arm, "grid": run.point, "baseline": run.baseline, "seed": run.seed, "path": run.path}
             self._entries[run.path] = entry | {"steps": steps, "error": None}
         self._write()
 
     def record_failure(self, run: PlannedRun, error: str) -> None:
-        """Here, as a run can fail before it has a folder."""
+        """The error goes into ablation.json, because a run can fail before it has a folder of its own."""
         self._entries[run.path]["error"] = error
         self._write()
 
@@ -76,7 +84,7 @@ class AblationFolder:
         checkpoints = Checkpoints(self.path / run.path / "checkpoints")
         for step in checkpoints.steps():
             remove_folder(checkpoints.path(step))
-        remove_leftovers(checkpoints.folder)
+        remove_partial_files(checkpoints.folder)
 
     def _write(self) -> None:
         with self._writing:

@@ -1,7 +1,4 @@
-"""MERGED: From a spec to one config for each arm, grid point and seed.
-
-The settings that make all arms' measurements the same.
-"""
+"""Expanding a spec into runs: one config for each arm, point of the grid and seed."""
 
 import hashlib
 import itertools
@@ -24,30 +21,9 @@ from rewards.settings import leaves
 logger = logging.getLogger(__name__)
 
 EVAL_SAMPLES = 4
-# These are valid only once `eval.samples` is set, so the configs below are read without them.
-WAITING_FOR_SAMPLES: dict[str, Any] = {"eval.pass_at": [], "checkpoint.keep_best": None}
-
-
-def yardsticks(config: Config, first: Config, given: Collection[str]) -> dict[str, Any]:
-    """Overrides for an arm, in which the spec has set the keys `given`. `first` is the first arm's config."""
-    settings: dict[str, Any] = {}
-    for key in ("temperature", "max_new_tokens"):  # an evaluation would otherwise sample as its own arm does
-        found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
-        settings[f"eval.{key}"] = next(value for value in found if value is not None)
-    if any(c.rollout.most_kept for c in (config, first)):
-        for key in ("top_p", "top_k"):
-            own = getattr(config.eval, key)
-            settings[f"eval.{key}"] = getattr(first, f"eval_{key}") if own is None else own
-    if "samples" not in config.eval.model_fields_set and settings["eval.temperature"]:
-        settings["eval.samples"] = EVAL_SAMPLES
-    # A run's config.yaml, as a base, spells these two out. Only the spec itself can turn them off.
-    if "eval.drift" not in given:
-        settings["eval.drift"] = True
-    if "algorithm.kl.measure" not in given and config.algorithm.kl.measure == "auto":
-        settings["algorithm.kl.measure"] = "estimates"
-    return settings
-
-
+# These settings are valid only once `eval.samples` is set, so a config is first validated with them turned off.
+NEED_EVAL_SAMPLES: dict[str, Any] = {"eval.pass_at": [], "checkpoint.keep_best": None}
+# The ablation sets these keys itself. Each has the advice for a spec that sets it.
 RESERVED = {"train.seed": "Use `seeds`", "output_dir": "Set it for the whole ablation"}
 
 
@@ -82,6 +58,7 @@ class PlannedRun:
         return f"runs/{_folder_name(self.arm)}/seed-{self.seed}"
 
     def placed_in(self, folder: Path) -> Config:
+        """The config with its output_dir and its W&B names, for an ablation in that folder."""
         logging = self.config.logging
         if logging.wandb:
             names = {"group": logging.group or folder.name, "name": logging.name or self.title}
@@ -90,9 +67,9 @@ class PlannedRun:
 
 
 def plan_runs(spec: Spec) -> list[PlannedRun]:
-    """Seed by seed, so that an ablation which is stopped early has pairs to compare."""
+    """The runs are ordered by seed, so that an ablation which is stopped early has pairs to compare."""
     base = spec.settings.base
-    if isinstance(base, str) and os.path.isfile(file := spec.home_of("base") / os.path.expanduser(base)):
+    if isinstance(base, str) and os.path.isfile(file := spec.base_dir("base") / os.path.expanduser(base)):
         base = str(file)
     shared = read_settings(base) if isinstance(base, str) else overridden(base, {}, spec.folder)
     shared = _apply(spec, shared | {"output_dir": None}, "overrides", spec.settings.overrides)
@@ -104,17 +81,37 @@ def plan_runs(spec: Spec) -> list[PlannedRun]:
     folders = [_folder_name(variant.name).lower() for variant in variants]
     if clash := [v.name for v, folder in zip(variants, folders, strict=True) if folders.count(folder) > 1]:
         raise InputError(f"arms: {clash[0]!r} and {clash[1]!r} would share a folder on some disks. Rename one.")
-    first, runs = _validated(variants[0], WAITING_FOR_SAMPLES), []
+    first, runs = _validated(variants[0], NEED_EVAL_SAMPLES), []
     for seed, variant in itertools.product(spec.settings.seeds, variants):
-        measuring = yardsticks(_validated(variant, WAITING_FOR_SAMPLES), first, variant.given)
-        config = _validated(variant, measuring | {"train.seed": seed})
-        if _names_a_secret(variant, config):
+        evaluation = _shared_evaluation(_validated(variant, NEED_EVAL_SAMPLES), first, variant.given)
+        config = _validated(variant, evaluation | {"train.seed": seed})
+        if _has_secret_in_name(variant, config):
             raise InputError("grid: a value holds a secret, and values name the folders. Write the secret as ${NAME}.")
         runs.append(PlannedRun(variant.name, _baseline(spec, variant, variants), variant.point, config))
     return runs
 
 
-def _names_a_secret(variant: Variant, config: Config) -> bool:
+def _shared_evaluation(config: Config, first: Config, given: Collection[str]) -> dict[str, Any]:
+    """Overrides that make an arm evaluate as the first arm does. `given` has the keys that the spec sets for it."""
+    settings: dict[str, Any] = {}
+    for key in ("temperature", "max_new_tokens"):  # an evaluation would otherwise sample as its own arm does
+        found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
+        settings[f"eval.{key}"] = next(value for value in found if value is not None)
+    if any(c.rollout.most_kept for c in (config, first)):
+        for key in ("top_p", "top_k"):
+            own = getattr(config.eval, key)
+            settings[f"eval.{key}"] = getattr(first, f"eval_{key}") if own is None else own
+    if "samples" not in config.eval.model_fields_set and settings["eval.temperature"]:
+        settings["eval.samples"] = EVAL_SAMPLES
+    # A run's config.yaml, as a base, spells these two out. Only the spec itself can turn them off.
+    if "eval.drift" not in given:
+        settings["eval.drift"] = True
+    if "algorithm.kl.measure" not in given and config.algorithm.kl.measure == "auto":
+        settings["algorithm.kl.measure"] = "estimates"
+    return settings
+
+
+def _has_secret_in_name(variant: Variant, config: Config) -> bool:
     of_rewards = [value for key, value in variant.point.items() if key.partition(".")[0] == "rewards"]
     return any(value in find_secrets(config).written.values() for _, value in leaves(of_rewards))
 
@@ -123,10 +120,9 @@ def _variants(spec: Spec, arm: str, shared: dict[str, Any]) -> Iterator[Variant]
     own = dict(dotted(spec.settings.all_arms[arm]))
     settings = _apply(spec, shared, f"arms.{arm}", own)
     grid = {key: values for key, values in spec.settings.grid.items() if key not in own}
-    for key in (key for key in own | grid if f"overrides.{key}" in spec.typed):
-        logger.warning(
-            f"{key} on the command line has no effect on {arm}, as the {'arm' if key in own else 'grid'} sets it."
-        )
+    for key in (key for key in own | grid if f"overrides.{key}" in spec.from_command_line):
+        setter = "arm" if key in own else "grid"
+        logger.warning(f"{key} on the command line has no effect on {arm}, as the {setter} sets it.")
     ends = [key.rpartition(".")[2] for key in spec.settings.grid]
     labels = {key: end if ends.count(end) == 1 else key for key, end in zip(spec.settings.grid, ends, strict=True)}
     for values in itertools.product(*grid.values()):
@@ -141,7 +137,7 @@ def _apply(spec: Spec, settings: dict[str, Any], place: str, overrides: Override
         if key in RESERVED:
             raise InputError(f"{place}: {key} is the ablation's to set. {RESERVED[key]}.")
         try:
-            settings = overridden(settings, {key: value}, spec.home_of(f"{place}.{key}"))
+            settings = overridden(settings, {key: value}, spec.base_dir(f"{place}.{key}"))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
     return settings

@@ -1,32 +1,142 @@
-"""Working through the runs. A lane takes one after another, and keeps its engines warm between them."""
+"""Checking every run of an ablation before the first starts, and then running them, several at a time if they fit."""
 
+import logging
+import math
 import os
+import shutil
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import psutil
+
+from grpo.cluster.machines import Machine
 from grpo.cluster.runtime import check_cluster, running_ray
+from grpo.config.rollout import ClusterSettings
 from grpo.errors import InputError, RunError, public_errors
-from grpo.experiments.ablation.checks import Job
 from grpo.experiments.ablation.folder import AblationFolder
+from grpo.experiments.ablation.runs import PlannedRun
 from grpo.launch import launch
-from grpo.processes import Engines
+from grpo.preflight.checks import run_facts
+from grpo.preflight.memory import estimate
+from grpo.preflight.plan import Plan, make_plan
+from grpo.processes import Engines, engine_key, object_store_bytes
+from grpo.runs.files import nearest_existing
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts, ThreadInterrupts
 from grpo.runs.resume import Resume
-from grpo.runs.terminal import say, speaker
+from grpo.runs.terminal import line_prefix, say
+from rewards.scorer import Scorer
+
+logger = logging.getLogger(__name__)
 
 
-class Lanes:
-    def __init__(self, jobs: Sequence[Job], home: AblationFolder, allow_changes: bool, keep_checkpoints: bool) -> None:
-        self.waiting, self.total, self.home = list(jobs), len(jobs), home
+@dataclass(frozen=True)
+class Requirements:
+    """What one run needs of the machines. It is known once the run has been planned."""
+
+    engines: tuple[object, ...]  # runs that agree in this can use the same rollout workers
+    cores: int
+    gpus: float
+    memory: float  # an estimate in bytes, for a run without GPUs
+    object_store: int
+    facts: dict[str, Any]  # for run.json
+    cluster: ClusterSettings
+    machines: Sequence[Machine]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has been checked."""
+
+    run: PlannedRun
+    steps: int
+    steps_done: int
+    is_finished: bool
+    requirements: Requirements | None  # unknown in a dry run, which fetches no weights
+
+
+def check_runs(runs: Sequence[PlannedRun], ablation: AblationFolder, allow_changes: bool, dry: bool) -> list[Job]:
+    """Raises InputError for the first run that `grpo train --resume` would refuse."""
+    jobs, planned = [], dict[object, tuple[int, Requirements | None]]()
+    for run in runs:
+        try:
+            config = run.placed_in(ablation.path)
+            with public_errors(), RunFolder(config, True) as folder:
+                resume = Resume(folder, allow_changes)
+                revisions = resume.pinned_revisions()
+                if (key := (run.arm, *revisions.items())) not in planned:  # nothing in a plan depends on the seed
+                    say(f"Checking the arm {run.arm}.")
+                    with Scorer(config.rewards) as scorer:
+                        plan = make_plan(config, scorer, training=True, revisions=revisions)
+                        planned[key] = plan.config.train.steps, None if dry else _requirements(plan)
+                steps, needs = planned[key]
+                if needs:
+                    resume.compare(needs.facts)  # a finished run's too, or new seeds would join it on other data
+        except InputError as error:
+            raise InputError(f"In the run {run.title}:\n{error}") from None
+        jobs.append(Job(run, steps, resume.step, resume.is_finished, needs))
+    if len({job.requirements.cluster.address for job in jobs if job.requirements}) > 1:
+        raise InputError("cluster.address differs between the arms, and an ablation has one Ray. Set it for all.")
+    return jobs
+
+
+def _requirements(plan: Plan) -> Requirements:
+    for model in plan.models:
+        model.fetch_weights()
+    workers, learner, worker = plan.config.rollout.workers, plan.placement.learner, plan.placement.worker
+    facts, ranks = run_facts(plan), plan.config.learner.workers
+    learning, sampling = ranks * learner.threads, workers * worker.threads
+    threads = learning + sampling if plan.config.max_staleness else max(learning, sampling)
+    return Requirements(
+        engines=engine_key(plan),
+        cores=max(threads, ranks * learner.cpus + workers * worker.cpus),
+        gpus=ranks * learner.gpus + workers * worker.gpus,
+        memory=estimate(plan).everything,
+        object_store=object_store_bytes(plan),
+        facts=facts,
+        cluster=plan.config.cluster,
+        machines=plan.placement.machines,
+    )
+
+
+def count_parallel_runs(needs: Sequence[Requirements], wanted: int | None) -> int:
+    """How many runs go at once. A run is never given fewer threads to fit, as that would change its rounding."""
+    machines = needs[0].machines
+    if gpus := max(need.gpus for need in needs):
+        room = int(sum(machine.gpus for machine in machines) // math.ceil(gpus))
+        if wanted and min(wanted, len(needs)) > room:
+            raise InputError(f"parallel: each run takes {gpus:g} GPUs, so there is room for {room}. Lower it.")
+    else:
+        memory = sum(machine.memory if machine.node else psutil.virtual_memory().available for machine in machines)
+        by_cores = sum(machine.cores for machine in machines) // max(need.cores for need in needs)
+        room = int(min(by_cores, memory // max(need.memory for need in needs)))
+    return max(1, min(wanted or room, len(needs)))
+
+
+def warn_of_full_disk(needs: Sequence[Requirements], ablation: AblationFolder, keep: bool) -> None:
+    needed = sum(4 * need.facts["parameters"] * (4 if keep else 1) for need in needs)
+    if (free := shutil.disk_usage(nearest_existing(ablation.path)).free) < needed:
+        fix = "Free some space, or set keep_checkpoints=false" if keep else "Free some space"
+        logger.warning(f"the runs will leave at least {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free. {fix}.")
+
+
+class Scheduler:
+    """Runs the jobs on one or more threads. Each thread keeps its rollout workers from one run to the next."""
+
+    def __init__(
+        self, jobs: Sequence[Job], ablation: AblationFolder, allow_changes: bool, keep_checkpoints: bool
+    ) -> None:
+        self.waiting, self.total, self.ablation = list(jobs), len(jobs), ablation
         self.allow_changes, self.keep_checkpoints = allow_changes, keep_checkpoints
-        self._taking = threading.Lock()
+        self._queue_lock = threading.Lock()
         self._errors: list[BaseException] = []
 
     def run(self, count: int, interrupts: Interrupts) -> None:
-        """The first lane is this thread, so a lone one meets a signal just as `grpo train` does."""
-        needs = [job.needs for job in self.waiting if job.needs]
+        """Uses `count` threads. One is the calling thread, so that a signal acts on its run as in `grpo train`."""
+        needs = [job.requirements for job in self.waiting if job.requirements]
         with running_ray(needs[0].cluster, count * max(need.object_store for need in needs)):
             others = [(ThreadInterrupts(interrupts), threading.Event()) for _ in range(count - 1)]
             started = []
@@ -55,49 +165,51 @@ class Lanes:
         engines = Engines(keep_warm=True)
         try:
             while job := self._take(engines, interrupts):
-                label = speaker.set(f"[{job.run.title}] " * labelled)
+                label = line_prefix.set(f"[{job.run.title}] " if labelled else "")
                 try:
                     self._train(job, engines, interrupts)
                 finally:
-                    speaker.reset(label)
+                    line_prefix.reset(label)
         finally:
             engines.stop()
 
     def _take(self, engines: Engines, interrupts: Interrupts) -> Job | None:
-        """The next run that these engines can serve, or else the next."""
-        with self._taking:
+        """Takes the next waiting job, preferring one that can use the rollout workers that are already running."""
+        with self._queue_lock:
             if not self.waiting:
                 return None
             interrupts.check()
             check_cluster()  # without Ray, no further run could work
-            fitting = (n for n, job in enumerate(self.waiting) if job.needs and job.needs.engines == engines.key)
+            fitting = (
+                n for n, job in enumerate(self.waiting) if job.requirements and job.requirements.engines == engines.key
+            )
             job = self.waiting.pop(next(fitting, 0))
             say(f"Run {self.total - len(self.waiting)} of {self.total}: {job.run.title}", style="bold")
             return job
 
     def _train(self, job: Job, engines: Engines, interrupts: Interrupts) -> None:
-        config = job.run.placed_in(self.home.path)
+        config = job.run.placed_in(self.ablation.path)
         folder = RunFolder(config, True)
         try:
             with public_errors(), folder:
                 launch(config, folder, Resume(folder, self.allow_changes), interrupts, None, engines)
                 if not self.keep_checkpoints:
-                    self.home.drop_checkpoints(job.run)
+                    self.ablation.drop_checkpoints(job.run)
         except Exception as error:
             is_known = isinstance(error, InputError | RunError)
             say(f"error: {job.run.title} failed: {error if is_known else traceback.format_exc()}", style="red")
-            self.home.record_failure(job.run, folder.logs.scrub(str(error) if is_known else repr(error)))
+            self.ablation.record_failure(job.run, folder.logs.scrub(str(error) if is_known else repr(error)))
 
 
-def _stop(lanes: list[tuple[ThreadInterrupts, threading.Event]], interrupts: Interrupts) -> None:
-    """Ray must outlast the threads that use it. At a second signal, the janitor and the watchdogs clear up instead."""
+def _stop(threads: list[tuple[ThreadInterrupts, threading.Event]], interrupts: Interrupts) -> None:
+    """Waits for the other threads, which need Ray until they have saved. A second signal exits this process at once."""
     try:
-        for lane, _ in lanes:
-            lane.stop()
-        for _, ended in lanes:
+        for thread_interrupts, _ in threads:
+            thread_interrupts.stop()
+        for _, ended in threads:
             if not ended.is_set() and not interrupts.forced:
                 say("Waiting for the other runs to save. A further signal exits at once.")
                 ended.wait()
     finally:
-        if not all(ended.is_set() for _, ended in lanes):
+        if not all(ended.is_set() for _, ended in threads):
             os._exit(130)

@@ -1,7 +1,4 @@
-"""MERGED: An ablation's spec: a YAML file or a shipped one's name, with overrides.
-
-The command line's `key=value` texts, written into a spec before it is validated.
-"""
+"""An ablation's spec: its schema, and loading it from YAML with the command line's overrides."""
 
 import logging
 import os
@@ -22,55 +19,9 @@ from rewards.controls import Control
 
 logger = logging.getLogger(__name__)
 
-TEXT_KEYS = ("base", "baseline", "output_dir")
-
-
-def apply_override(raw: dict[str, Any], text: str, spec_keys: Collection[str]) -> str:
-    """Sets a key of the spec, or else a config key for every run. Returns its dotted place in the spec."""
-    key, equals, value = text.partition("=")
-    first, _, rest = key.partition(".")
-    if not equals or not all(key.split(".")):
-        raise InputError(f"{text!r} is not an override. Write key=value, as in seeds=[0,1] or train.steps=50.")
-    if key in spec_keys:
-        raw[key] = value if key in TEXT_KEYS and value != "null" else parse_yaml(value, key)
-        return key
-    if first == "grid":
-        _own_copy(raw, "grid")[rest] = parse_yaml(value, key)
-        return key
-    if first == "arms":
-        _set_in_arms(_own_copy(raw, "arms"), rest, value)
-        return key
-    key = rest if first in ("base", "overrides") else key
-    _set_config_key(_own_copy(raw, "overrides"), key, value)
-    return f"overrides.{key}"
-
-
-def _set_in_arms(arms: dict[Any, Any], place: str, value: str) -> None:
-    # A name may hold dots, or be a number.
-    known = [name for name in arms if f"{place}.".startswith(f"{name}.")]
-    name = max(known, key=lambda name: len(str(name)), default=place.partition(".")[0])
-    if not known:
-        logger.warning(f"the command line adds an arm, {name}.")
-    if key := place[len(str(name)) + 1 :]:
-        _set_config_key(_own_copy(arms, name), key, value)
-    else:
-        arms[name] = parse_yaml(value, f"arms.{name}")
-
-
-def _set_config_key(overrides: dict[str, Any], key: str, value: str) -> None:
-    overrides.pop(key, None)  # so that it is applied last
-    overrides |= parse_overrides([f"{key}={value}"])
-
-
-def _own_copy(parent: dict[Any, Any], key: Any) -> dict[Any, Any]:
-    """YAML aliases share their mappings."""
-    if not isinstance(parent.get(key) or {}, dict):
-        raise InputError(f"{key}: must hold keys and values, but is {parent[key]!r}.")
-    parent[key] = dict(parent.get(key) or {})
-    return parent[key]
-
 
 SPECS = RECIPES / "ablations"
+TEXT_KEYS = ("base", "baseline", "output_dir")  # on the command line, their values are taken as text
 Overrides = dict[str, Any]
 
 
@@ -116,7 +67,7 @@ class SpecSettings(Section):
 
     @property
     def all_arms(self) -> dict[str, Overrides]:
-        """With the controls, each of which is the baseline arm trained on another reward."""
+        """The arms and the controls. A control is the baseline arm, trained on another reward."""
         baseline = self.arms[self.baseline or next(iter(self.arms))]
         return self.arms | {control: baseline | {"control": control} for control in self.controls}
 
@@ -126,16 +77,17 @@ class Spec:
     name: str
     folder: Path
     settings: SpecSettings
-    typed: frozenset[str]  # what the command line set, as `arms.NAME.KEY`, `overrides.KEY`, `base` and so on
+    from_command_line: frozenset[str]  # keys such as `arms.NAME.KEY`, `overrides.KEY` and `base`
 
-    def home_of(self, key: str) -> Path:
-        """What a relative path under that key is relative to."""
-        return Path.cwd() if any(f"{key}.".startswith(f"{typed}.") for typed in self.typed) else self.folder
+    def base_dir(self, key: str) -> Path:
+        """The folder that a relative path under that key starts from: the current one, or that of the spec's file."""
+        on_command_line = any(f"{key}.".startswith(f"{given}.") for given in self.from_command_line)
+        return Path.cwd() if on_command_line else self.folder
 
     @property
     def output_dir(self) -> Path | None:
         given = self.settings.output_dir
-        return Path(os.path.abspath(self.home_of("output_dir") / os.path.expanduser(given))) if given else None
+        return Path(os.path.abspath(self.base_dir("output_dir") / os.path.expanduser(given))) if given else None
 
 
 def spec_names() -> list[str]:
@@ -150,13 +102,58 @@ def load_spec(source: str, overrides: Iterable[str]) -> Spec:
     raw = read_yaml(path)
     if not isinstance(raw, dict) or "base" not in raw:
         raise InputError(f"{path} is not an ablation's spec, which needs `base` and has `arms`. See docs/ablations.md.")
-    typed = [apply_override(raw, text, SpecSettings.model_fields) for text in overrides]
-    if twice := [key for key in typed if typed.count(key) > 1]:
+    keys = [_apply_override(raw, text, SpecSettings.model_fields) for text in overrides]
+    if twice := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"{twice[0].removeprefix('overrides.')} is overridden twice. Keep one.")
     try:
-        return Spec(path.stem, path.parent, SpecSettings.model_validate(raw), frozenset(typed))
+        return Spec(path.stem, path.parent, SpecSettings.model_validate(raw), frozenset(keys))
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _apply_override(raw: dict[str, Any], text: str, spec_keys: Collection[str]) -> str:
+    """Sets a key of the spec, or else a config key for every run. Returns its dotted place in the spec."""
+    key, equals, value = text.partition("=")
+    first, _, rest = key.partition(".")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"{text!r} is not an override. Write key=value, as in seeds=[0,1] or train.steps=50.")
+    if key in spec_keys:
+        raw[key] = value if key in TEXT_KEYS and value != "null" else parse_yaml(value, key)
+        return key
+    if first == "grid":
+        _copied_section(raw, "grid")[rest] = parse_yaml(value, key)
+        return key
+    if first == "arms":
+        _set_in_arms(_copied_section(raw, "arms"), rest, value)
+        return key
+    key = rest if first in ("base", "overrides") else key
+    _set_config_key(_copied_section(raw, "overrides"), key, value)
+    return f"overrides.{key}"
+
+
+def _set_in_arms(arms: dict[Any, Any], place: str, value: str) -> None:
+    # A name may hold dots, or be a number.
+    known = [name for name in arms if f"{place}.".startswith(f"{name}.")]
+    name = max(known, key=lambda name: len(str(name)), default=place.partition(".")[0])
+    if not known:
+        logger.warning(f"the command line adds an arm, {name}.")
+    if key := place[len(str(name)) + 1 :]:
+        _set_config_key(_copied_section(arms, name), key, value)
+    else:
+        arms[name] = parse_yaml(value, f"arms.{name}")
+
+
+def _set_config_key(overrides: dict[str, Any], key: str, value: str) -> None:
+    overrides.pop(key, None)  # so that it is applied last
+    overrides |= parse_overrides([f"{key}={value}"])
+
+
+def _copied_section(parent: dict[Any, Any], key: Any) -> dict[Any, Any]:
+    """Replaces `parent[key]` by a copy that is safe to edit, because YAML aliases share their mappings."""
+    if not isinstance(parent.get(key) or {}, dict):
+        raise InputError(f"{key}: must hold keys and values, but is {parent[key]!r}.")
+    parent[key] = dict(parent.get(key) or {})
+    return parent[key]
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -19,8 +19,7 @@ def run_lab(language_file: Path | None, beta: float, figure: Path | None) -> lis
         raise InputError(f"--out must name a {' or '.join(FIGURE_SUFFIXES)} file in a folder that exists: {figure}")
     import torch
 
-    from grpo.experiments.kl_lab.convergence import arms, converge
-    from grpo.experiments.kl_lab.language import Language
+    from grpo.experiments.kl_lab.convergence import Language, arms, converge
 
     torch.set_num_threads(1)  # on tensors this small, threads only get in each other's way
     language = Language.read(language_file) if language_file else Language.built_in()

@@ -7,35 +7,29 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from grpo.experiments.kl_lab.convergence import RECORD_EVERY, Outcome, position
-from grpo.experiments.kl_lab.language import Language
+from grpo.experiments.kl_lab.convergence import RECORD_EVERY, Language, Outcome, measure
 from grpo.objective.kl import exact_kl, k1, k2, k3
 
 FLOOR = 1e-6  # of the logarithmic axis
 BETAS = torch.logspace(-1.5, 1, 60).tolist()
+# By whether the term is taken over the whole sequence, and whether it is importance-weighted.
+MARKERS = {(False, False): "o", (True, False): "s", (False, True): "^", (True, True): "D"}
 
 
 def draw(language: Language, outcomes: list[Outcome], beta: float, path: Path) -> None:
     figure = Figure(figsize=(15, 5.6), layout="constrained")
     estimators, training, frontier = figure.subplots(1, 3)
     _estimators(estimators, language)
-    best = [position(language, language.tilted(other), beta) for other in BETAS]
+    best = [measure(language, language.optimal_policy(other), beta) for other in BETAS]
     frontier.plot([p.kl_to_reference for p in best], [p.reward for p in best], color="grey", label="the frontier")
-    optimum = position(language, language.tilted(beta), beta)
+    optimum = measure(language, language.optimal_policy(beta), beta)
     frontier.plot(optimum.kl_to_reference, optimum.reward, "k+", markersize=26, label="π*")
     frontier.legend(loc="lower right", markerscale=0.5)
     terms = list(dict.fromkeys(outcome.kl.term for outcome in outcomes))
     for number, outcome in enumerate(outcomes):
         kl, end = outcome.kl, outcome.path[-1]
-        style = {
-            "color": colormaps["tab10"](terms.index(kl.term)),
-            "marker": ("s" if kl.by_sequence else "o")
-            if not kl.importance_weighted
-            else "D"
-            if kl.by_sequence
-            else "^",
-            "fillstyle": "none",
-        }
+        marker = MARKERS[kl.by_sequence, kl.importance_weighted]
+        style = {"color": colormaps["tab10"](terms.index(kl.term)), "marker": marker, "fillstyle": "none"}
         steps = [RECORD_EVERY * i for i in range(len(outcome.path))]
         distances = [max(point.kl_to_optimum, FLOOR) for point in outcome.path]
         label = kl.summary().partition(", beta")[0]
@@ -49,9 +43,9 @@ def draw(language: Language, outcomes: list[Outcome], beta: float, path: Path) -
 
 
 def _estimators(axes: Axes, language: Language) -> None:
-    """One response's estimate, for the optimal policies of a range of β."""
+    """Plots the mean and the spread of each KL estimator, for the optimal policies of a range of β."""
     reference = language.token_logprobs(language.reference).sum(-1)
-    policies = torch.stack([language.tilted(beta) for beta in BETAS if beta > 0.2])
+    policies = torch.stack([language.optimal_policy(beta) for beta in BETAS if beta > 0.2])
     true = exact_kl(policies, reference).mean(-1)
     axes.plot(true, true, color="black", linewidth=6, alpha=0.15, label="true KL")
     for estimator, dashes, colour in ((k1, "-", "C0"), (k2, "-", "C1"), (k3, "--", "C3")):

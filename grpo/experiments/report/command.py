@@ -10,18 +10,16 @@ from typing import Any
 import jinja2
 
 from grpo.errors import InputError, public_errors
-from grpo.experiments.ablation.folder import MANIFEST
 from grpo.experiments.report import tables
 from grpo.experiments.report.completions import pick_completions
-from grpo.experiments.report.csv_files import write_csv_files
 from grpo.experiments.report.figures import MOST_SOURCES, save_figures
 from grpo.experiments.report.measures import PHASES
-from grpo.experiments.report.study import Run, Study, read_study
+from grpo.experiments.report.study import MANIFEST, Run, Study, read_study
 from grpo.experiments.report.summary import summarise
 from grpo.runs.files import write_text
 from grpo.runs.terminal import printable, say
 
-MARK = b'<meta name="generator" content="grpo">'
+GENERATOR_TAG = b'<meta name="generator" content="grpo">'
 
 
 def run_report(paths: Sequence[Path], out: Path | None) -> list[str]:
@@ -30,7 +28,7 @@ def run_report(paths: Sequence[Path], out: Path | None) -> list[str]:
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(f"--out must name an .html file: {page}")
     with public_errors():
-        if not out and page.exists() and MARK not in page.read_bytes():
+        if not out and page.exists() and GENERATOR_TAG not in page.read_bytes():
             raise InputError(f"{page} is not a report of grpo's, so it is not overwritten. Name another with --out.")
         study, folder = read_study(paths), page.parent if in_place else page.with_name(f"{page.stem}-files")
         try:
@@ -44,7 +42,7 @@ def write_report(study: Study, page: Path, folder: Path) -> list[str]:
     """`folder` gets the figures and the numbers. Returns the table for the terminal."""
     summary = summarise(study)
     write_text(folder / "summary.json", json.dumps(asdict(summary), indent=2, default=str) + "\n")
-    write_csv_files(study, summary, folder)
+    tables.write_csv_files(study, summary, folder)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible)
     html = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         summary=summary,
@@ -62,12 +60,12 @@ def write_report(study: Study, page: Path, folder: Path) -> list[str]:
 
 
 def _embedded(svg: Path) -> str:
-    """As an image, which can run no script and fetch nothing."""
+    """A data URL for an <img>, inside which an SVG can run no script and fetch nothing."""
     return "data:image/svg+xml;base64," + base64.b64encode(svg.read_bytes()).decode()
 
 
 def _visible(value: Any) -> Any:
-    return printable(value) if type(value) is str else value  # and not the template's own markup
+    return printable(value) if type(value) is str else value  # the template's own markup is a subclass of str
 
 
 def _machine(run: Run) -> str:

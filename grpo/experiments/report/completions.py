@@ -25,8 +25,8 @@ class Completion:
 
 
 @dataclass
-class Picks:
-    """From one evaluation set, or one training source."""
+class Examples:
+    """The completions that are shown for one evaluation set, or one training source."""
 
     after: Completion
     before: Completion | None = None
@@ -41,11 +41,11 @@ class ArmCompletions:
     blind: bool  # the samples' reward is a control's
     first_step: int
     last_step: int
-    by_source: dict[str, Picks]
+    by_source: dict[str, Examples]
 
 
 def pick_completions(arm: Arm) -> ArmCompletions | None:
-    """From the arm's first run that has any."""
+    """Picks the examples from the arm's first run that has logged anything."""
     run = next((run for run in arm.counted + arm.runs if run.metrics or run.evaluations), None)
     if run is None:
         return None
@@ -57,25 +57,25 @@ def pick_completions(arm: Arm) -> ArmCompletions | None:
     return ArmCompletions(run.seed, held_out, bool(run.control) and not held_out, first, last, picks)
 
 
-def _pick(early: Path | None, late: Path) -> dict[str, Picks]:
+def _pick(early: Path | None, late: Path) -> dict[str, Examples]:
     """Before and after are the first samples of the first prompt that both files have, so no result decides it."""
     early_prompts = {sample.prompt_id for sample in _read(early)}
-    picks: dict[str, Picks] = {}
+    picks: dict[str, Examples] = {}
     for sample in _read(late):
-        own = picks.setdefault(sample.source, Picks(sample))
+        own = picks.setdefault(sample.source, Examples(sample))
         if own.after.prompt_id not in early_prompts and sample.prompt_id in early_prompts:
             own.after = sample
         if sample.reward is not None:
-            own.best, own.worst = _leading([*own.best, sample], sign=1), _leading([*own.worst, sample], sign=-1)
+            own.best, own.worst = _top([*own.best, sample], sign=1), _top([*own.worst, sample], sign=-1)
     for sample in _read(early):
         if (wanted := picks.get(sample.source)) and not wanted.before:
-            has_twin = wanted.after.prompt_id in early_prompts  # two training steps seldom share a prompt
-            wanted.before = sample if not has_twin or sample.prompt_id == wanted.after.prompt_id else None
+            in_both_steps = wanted.after.prompt_id in early_prompts  # two training steps seldom share a prompt
+            wanted.before = sample if not in_both_steps or sample.prompt_id == wanted.after.prompt_id else None
     return picks
 
 
-def _leading(samples: list[Completion], sign: int) -> list[Completion]:
-    """At most one for each prompt. A tie goes to the earlier."""
+def _top(samples: list[Completion], sign: int) -> list[Completion]:
+    """The best samples, or with a sign of -1 the worst. A prompt appears once, and a tie goes to the earlier."""
     by_prompt: dict[int, Completion] = {}
     for sample in sorted(samples, key=lambda sample: -sign * (sample.reward or 0)):
         by_prompt.setdefault(sample.prompt_id, sample)

@@ -14,10 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from grpo.experiments.report.measures import PHASES, Curve, curve, seconds
+from grpo.experiments.report.measures import PHASES, Curve, Titles, curve, held_out_titles, seconds, training_titles
 from grpo.experiments.report.statistics import Estimate
 from grpo.experiments.report.study import LONGEST_NAME, Arm, Study
-from grpo.experiments.report.titles import Titles, held_out_titles, training_titles
 from grpo.runs.logs import split_key
 from grpo.runs.terminal import printable
 
@@ -49,9 +48,9 @@ class SavedFigure:
 
 
 def save_figures(study: Study, folder: Path) -> list[SavedFigure]:
-    """Those that there is something to draw for."""
+    """Saves each figure that has any data as SVG and PNG, in place of those of an earlier report."""
     folder.mkdir(exist_ok=True)
-    for path in [path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name)]:  # an earlier report's
+    for path in [path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name)]:
         path.unlink()
     saved: list[SavedFigure] = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
@@ -87,7 +86,7 @@ def _style(number: int) -> dict[str, Any]:
 def _legend(figure: Figure, study: Study, across: int, markers: bool = False) -> Figure:
     numbers = range(len(study.arms))
     lines = [Line2D([], [], marker=MARKERS[n % len(MARKERS)] if markers else None, **_style(n)) for n in numbers]
-    names = [f"{_label(arm.name)} ({'control, ' * bool(arm.control)}n = {len(arm.counted)})" for arm in study.arms]
+    names = [f"{_label(arm.name)} ({'control, ' if arm.control else ''}n = {len(arm.counted)})" for arm in study.arms]
     ncols = max(1, min(len(names), across // (max(map(len, names)) + 8)))
     figure.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=ncols)
     return figure

@@ -1,18 +1,14 @@
-"""MERGED: What a reader must know about the runs themselves. fairness.py has what their configs show.
-
-What a reader must know before comparing the arms, as far as their configs show it.
-"""
+"""The caveats that a report prints: settings that make a comparison unfair, and runs or seeds that are missing."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from grpo.config.schema import Config
-from grpo.experiments.report.controls import controls_of
 from grpo.experiments.report.statistics import CONFIDENCE, ENOUGH_SEEDS, Difference
-from grpo.experiments.report.study import Arm, Study, differences, experiment
+from grpo.experiments.report.study import Arm, Study, controls_of, differences, experiment_settings
 
-# What a difference in these keys takes away. The first pattern that matches counts.
+# What it means for a comparison if the arms differ in these keys. The first pattern that matches counts.
 CONSEQUENCES = {
     r"model\.(name|adapter|revision)": "they do not start from the same weights",
     r"model\.reference": "their KL is not measured from the same reference",
@@ -25,6 +21,7 @@ MOST_KEYS = 4
 
 
 def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
+    """The notes that follow from the arms' configs alone, so they can be shown before any run starts."""
     causes, notes = defaultdict(list), []
     for key in differences(configs):
         if consequence := next((text for pattern, text in CONSEQUENCES.items() if re.match(pattern, key)), None):
@@ -44,11 +41,11 @@ def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
             f"β does not mean the same in these arms: {cases}. Compare them by reward against KL, or give each "
             "algorithm.baseline=leave-one-out, algorithm.scale=none and algorithm.aggregation=constant."
         )
-    return notes + _measurement_notes(configs) + _twins(configs)
+    return notes + _measurement_notes(configs) + _duplicate_notes(configs)
 
 
 def beta_effects(config: Config) -> list[str]:
-    """What keeps β from simply weighing a sample's summed penalty against its reward. docs/kl.md derives each."""
+    """Lists the ways in which this config changes what the KL coefficient β does. docs/kl.md derives each."""
     algorithm, k = config.algorithm, config.rollout.group_size
     kl, parts = algorithm.kl, []
     if kl.term == "k1-as-loss":
@@ -87,16 +84,17 @@ def _measurement_notes(configs: Mapping[str, Config]) -> list[str]:
     ]
 
 
-def _twins(configs: Mapping[str, Config]) -> list[str]:
+def _duplicate_notes(configs: Mapping[str, Config]) -> list[str]:
     groups = defaultdict(list)
     for name, config in configs.items():
-        idle = ("algorithm.name", "algorithm.kl.beta") if config.algorithm.kl.term == "none" else ("algorithm.name",)
-        groups[repr([item for item in experiment(config).items() if item[0] not in idle])].append(name)
+        unused = ("algorithm.name", "algorithm.kl.beta") if config.algorithm.kl.term == "none" else ("algorithm.name",)
+        groups[repr([item for item in experiment_settings(config).items() if item[0] not in unused])].append(name)
     return [f"{' and '.join(names)} have in effect the same settings." for names in groups.values() if len(names) > 1]
 
 
 def run_notes(study: Study) -> list[str]:
-    notes = [note for arm in study.arms for note in _about(arm)]
+    """The notes on runs that failed, are unfinished, or did not read the same files."""
+    notes = [note for arm in study.arms for note in _arm_notes(arm)]
     fingerprints = [run.facts.get("fingerprints", {}) for arm in study.arms for run in arm.counted]
     differing = differences(study.configs)
     for key in sorted({key for found in fingerprints for key in found}):
@@ -108,7 +106,7 @@ def run_notes(study: Study) -> list[str]:
     return notes
 
 
-def _about(arm: Arm) -> Iterator[str]:
+def _arm_notes(arm: Arm) -> Iterator[str]:
     if failed := [str(run.seed) for run in arm.runs if run.status == "failed"]:
         bias = " If its settings caused that, its other seeds flatter it." if arm.counted else ""
         yield f"{arm.name} failed with seed {', '.join(failed)}, which is left out.{bias}"
@@ -120,7 +118,7 @@ def _about(arm: Arm) -> Iterator[str]:
     ends = {run: run.facts["model_step"] for run in arm.finished}
     if early := [f"seed {run.seed} at step {end}" for run, end in ends.items() if end < (run.planned_steps or 0)]:
         yield f"{arm.name} was ended early, and is measured where it ended: {', '.join(early)}."
-    configs = [experiment(run.config) for run in arm.counted if run.config]
+    configs = [experiment_settings(run.config) for run in arm.counted if run.config]
     if any(config != configs[0] for config in configs):
         yield f"The runs of {arm.name} differ in more than their seed. See their config.yaml."
     if any(entry.get("altered") for run in arm.counted for entry in run.facts.get("resumes", [])):
@@ -130,7 +128,7 @@ def _about(arm: Arm) -> Iterator[str]:
 def seed_notes(
     study: Study, final: Mapping[str, Mapping[str, Mapping[int, float]]], gaps: Sequence[Difference]
 ) -> list[str]:
-    """`final` has each finished arm's figures, by metric and seed."""
+    """The notes on how far the seeds support a comparison. `final` has the last values, by arm, metric and seed."""
     notes, seeds = [], {arm.name: {run.seed for run in arm.finished} for arm in study.arms}
     if any(0 < len(own) < ENOUGH_SEEDS for own in seeds.values()):
         notes.append(f"With fewer than {ENOUGH_SEEDS} seeds there are too few to tell a difference from noise.")

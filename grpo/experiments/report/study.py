@@ -1,7 +1,4 @@
-"""MERGED: Reading runs, also ones in progress, and grouping them into arms. Nothing here writes or locks.
-
-How the arms' configs differ.
-"""
+"""A Study is the runs that one report covers, grouped into arms. The runs may still be in progress."""
 
 import math
 import os
@@ -13,32 +10,13 @@ from typing import Any
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
-from grpo.experiments.ablation.folder import MANIFEST
-from grpo.runs.folder import read_facts
+from grpo.runs.folder import as_config, comparable, read_facts
 from grpo.runs.logs import NAMES, Rows, read_rows, split_key
-from grpo.runs.saved_config import as_config, comparable
 
-BESIDE_THE_POINT = ("train.seed", "logging.", "checkpoint.", "recovery.", "sync.", "profile")
-
-
-def experiment(config: Config) -> dict[str, Any]:
-    settings = {key: value for key, value in comparable(config).items() if not key.startswith(BESIDE_THE_POINT)}
-    for key in ("temperature", "max_new_tokens"):
-        if settings[f"eval.{key}"] is None:
-            settings[f"eval.{key}"] = settings[f"rollout.{key}"]
-    return settings
-
-
-def differences(configs: Mapping[str, Config]) -> dict[str, dict[str, Any]]:
-    """For each key that is not the same in all arms, each arm's value."""
-    settings = {name: experiment(config) for name, config in configs.items()}
-    keys = dict.fromkeys(key for values in settings.values() for key in values)
-    table = {key: {name: values.get(key) for name, values in settings.items()} for key in keys}
-    return {key: row for key, row in table.items() if any(a != b for a in row.values() for b in row.values())}
-
-
-LONGEST_NAME = 60
-BLIND_REWARD = "reward/control"
+MANIFEST = "ablation.json"  # lists the runs of an ablation
+LONGEST_NAME = 60  # of an arm, in characters
+# Runs that differ only in these settings are the same experiment.
+NOT_COMPARED = ("train.seed", "logging.", "checkpoint.", "recovery.", "sync.", "profile")
 
 
 @dataclass(eq=False)
@@ -83,7 +61,7 @@ class Arm:
 
     @property
     def counted(self) -> list[Run]:
-        """The finished runs. While there is none, those that are under way."""
+        """The runs that the arm's means are taken over: the finished ones, or until there is one, those in progress."""
         return self.finished or [r for r in self.runs if r.status != "failed" and (r.metrics or r.evaluations)]
 
     @property
@@ -110,15 +88,47 @@ def read_study(paths: Sequence[Path]) -> Study:
     paths = list({path.resolve(): path for path in paths}.values())
     for path in paths:
         if not any((path / name).is_file() for name in ("run.json", MANIFEST)):
-            hint = f" For the runs inside it, write {path}/*." * any(path.glob("*/run.json"))
+            hint = f" For the runs inside it, write {path}/*." if any(path.glob("*/run.json")) else ""
             raise InputError(f"{path} is not a run or an ablation: it has no run.json or {MANIFEST}.{hint}")
     ablations, arms = [path for path in paths if (path / MANIFEST).is_file()], []
     for path in ablations:
-        arms += _read_ablation(path, f"{path}/" * (len(paths) > 1))
+        arms += _read_ablation(path, f"{path}/" if len(paths) > 1 else "")
     alone = [_read_run(path, str(path)) for path in paths if path not in ablations]
     arms += _group(alone, arms[0].name if arms else None)
     name = read_facts(paths[0] / MANIFEST)["name"] if len(paths) == 1 and ablations else None
-    return Study(name or ", ".join(path.resolve().name for path in paths[:3]) + ", …" * (len(paths) > 3), arms)
+    more = ", …" if len(paths) > 3 else ""
+    return Study(name or ", ".join(path.resolve().name for path in paths[:3]) + more, arms)
+
+
+def experiment_settings(config: Config) -> dict[str, Any]:
+    settings = {key: value for key, value in comparable(config).items() if not key.startswith(NOT_COMPARED)}
+    for key in ("temperature", "max_new_tokens"):
+        if settings[f"eval.{key}"] is None:
+            settings[f"eval.{key}"] = settings[f"rollout.{key}"]
+    return settings
+
+
+def differences(configs: Mapping[str, Config]) -> dict[str, dict[str, Any]]:
+    """Maps each key in which the arms differ to every arm's value for it."""
+    settings = {name: experiment_settings(config) for name, config in configs.items()}
+    keys = dict.fromkeys(key for values in settings.values() for key in values)
+    table = {key: {name: values.get(key) for name, values in settings.items()} for key in keys}
+    return {key: row for key, row in table.items() if any(a != b for a in row.values() for b in row.values())}
+
+
+def controls_of(arm: Arm, arms: Sequence[Arm]) -> list[Arm]:
+    """The arm's control of each kind: the one at its point of the grid whose settings are closest to its own."""
+
+    def fits(control: Arm) -> bool:
+        is_foreign = arm.ablation and control.ablation and arm.ablation != control.ablation
+        return not is_foreign and all(arm.grid.get(key, value) == value for key, value in control.grid.items())
+
+    def distance(control: Arm) -> int:
+        return len(differences({each.name: each.config for each in (arm, control) if each.config}))
+
+    fitting = [control for control in arms if control.control and fits(control)]
+    kinds = dict.fromkeys(control.control for control in fitting)
+    return [min((control for control in fitting if control.control == kind), key=distance) for kind in kinds]
 
 
 def _read_run(folder: Path, label: str) -> Run:
@@ -168,9 +178,9 @@ def _group(runs: list[Run], baseline: str | None) -> list[Arm]:
     """Runs that differ only in their seed make an arm. A repeated seed is no new evidence, and starts another."""
     groups: list[list[Run]] = []
     for run in runs:
-        home = next((group for group in groups if all(_is_another_seed(run, other) for other in group)), None)
-        if home:
-            home.append(run)
+        matching = next((group for group in groups if all(_is_another_seed(run, other) for other in group)), None)
+        if matching:
+            matching.append(run)
         else:
             groups.append([run])
     names = _names(groups)
@@ -179,11 +189,13 @@ def _group(runs: list[Run], baseline: str | None) -> list[Arm]:
 
 
 def _is_another_seed(a: Run, b: Run) -> bool:
-    return bool(a.config and b.config and a.seed != b.seed and experiment(a.config) == experiment(b.config))
+    return bool(
+        a.config and b.config and a.seed != b.seed and experiment_settings(a.config) == experiment_settings(b.config)
+    )
 
 
 def _names(groups: list[list[Run]]) -> list[str]:
-    """A lone run's folder. For several seeds, what sets them apart from the other arms, if that is short."""
+    """Names arms by the settings in which they differ, if they have several seeds and that is short, or by folder."""
     differing = differences({str(n): group[0].config for n, group in enumerate(groups) if group[0].config})
     by_setting = [",".join(f"{key}={row.get(str(n))}" for key, row in differing.items()) for n in range(len(groups))]
     by_folder = [os.path.basename(os.path.abspath(group[0].folder)) + _and_more(group) for group in groups]

@@ -1,17 +1,26 @@
-"""The numbers of a report. As a dict, a Summary is summary.json."""
+"""The numbers of a report. As a dict, a Summary is the content of summary.json."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.experiments.report.controls import BeyondControl, beyond_controls
-from grpo.experiments.report.measures import BySeed, by_seed, figures_at, last_step, reported_steps, seconds
+from grpo.experiments.report.measures import (
+    BySeed,
+    by_seed,
+    last_step,
+    metrics_at,
+    reported_steps,
+    seconds,
+    summary_titles,
+)
 from grpo.experiments.report.notes import fairness_notes, run_notes, seed_notes
 from grpo.experiments.report.statistics import CONFIDENCE, Difference, Estimate, estimate, paired
-from grpo.experiments.report.study import Arm, Run, Study, differences
-from grpo.experiments.report.titles import summary_titles
+from grpo.experiments.report.study import Arm, Run, Study, controls_of, differences
 from grpo.runs.logs import key_in
 
 SUMMARY_VERSION = 1
+COMPARED_WITH_CONTROLS = ("pass@1", "reward/mean")
+ROUNDING = 1e-12  # a mean gain this small is only rounding error, and no share of it is reported
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,7 @@ class ArmSummary:
     name: str
     grid: dict[str, Any]
     baseline: str | None
-    seeds: list[int]  # that its figures are from
+    seeds: list[int]  # those that its metrics are averaged over
     step: int | None  # None also if its runs ended at different steps
     provisional: bool  # none of its runs has finished
     metrics: dict[str, Estimate]
@@ -37,9 +46,26 @@ class RunSummary:
     status: str
     error: str | None
     steps: int
-    metrics: dict[str, float]  # its latest
+    metrics: dict[str, float]  # at its latest step
     start: dict[str, float]
     prompts: dict[str, int]
+
+
+@dataclass(frozen=True)
+class BeyondControl:
+    """How much more an arm gained than a control, which was trained on a reward that is blind to the answer.
+
+    All three differences are over the same seeds, so `beyond` is `gain` minus `control_gain`.
+    """
+
+    arm: str
+    control: str  # an arm's name
+    metric: str
+    set: str | None
+    gain: Difference  # the last evaluation minus that of step 0
+    control_gain: Difference
+    beyond: Difference
+    share_beyond: float | None  # of the gain, if that is positive
 
 
 @dataclass(frozen=True)
@@ -66,7 +92,7 @@ def summarise(study: Study) -> Summary:
     end = {arm.name: by_seed(reported_steps(arm), keys) for arm in study.arms}
     final = {arm.name: end[arm.name] for arm in study.arms if arm.finished}
     arms = [_arm(arm, sets, start[arm.name], end[arm.name], final.get(arm.baseline or "", {})) for arm in study.arms]
-    controls = list(beyond_controls(study.arms, sets, start, end))
+    controls = list(_beyond_controls(study.arms, sets, start, end))
     gaps = [gap for arm in arms for gap in arm.differences.values()] + [found.beyond for found in controls]
     return Summary(
         format_version=SUMMARY_VERSION,
@@ -81,6 +107,27 @@ def summarise(study: Study) -> Summary:
         sets=sets,
         controls=controls,
     )
+
+
+def _beyond_controls(
+    arms: Sequence[Arm], sets: Sequence[str], start: Mapping[str, BySeed], end: Mapping[str, BySeed]
+) -> Iterator[BeyondControl]:
+    """`start` and `end` have each arm's metrics at step 0 and at its last step, by the arm's name."""
+
+    def gains(arm: Arm, key: str) -> dict[int, float]:
+        before, after = start[arm.name].get(key, {}), end[arm.name].get(key, {})
+        return {seed: after[seed] - before[seed] for seed in after if seed in before}
+
+    keys = {key_in(name, key): name for name in (None, *sets) for key in COMPARED_WITH_CONTROLS}
+    for arm in (arm for arm in arms if arm.finished and not arm.control):
+        for control in (control for control in controls_of(arm, arms) if control.finished):
+            for key, name in keys.items():
+                ours, theirs = gains(arm, key), gains(control, key)
+                zero = dict.fromkeys(ours.keys() & theirs.keys(), 0.0)
+                gain, control_gain, beyond = paired(ours, zero), paired(theirs, zero), paired(ours, theirs)
+                if gain and control_gain and beyond:
+                    share = beyond.mean / gain.mean if gain.mean > ROUNDING else None
+                    yield BeyondControl(arm.name, control.name, key, name, gain, control_gain, beyond, share)
 
 
 def _arm(arm: Arm, sets: list[str], start: BySeed, end: BySeed, baseline: BySeed) -> ArmSummary:
@@ -101,16 +148,16 @@ def _arm(arm: Arm, sets: list[str], start: BySeed, end: BySeed, baseline: BySeed
 
 
 def _run(arm: Arm, run: Run, sets: list[str], keys: list[str]) -> RunSummary:
-    latest, start = figures_at(run, last_step([run]), keys), figures_at(run, 0, keys)
+    latest, start = metrics_at(run, last_step([run]), keys), metrics_at(run, 0, keys)
     return RunSummary(
         arm.name, run.seed, run.label, run.status, run.error, len(run.metrics), latest, start, _prompts(run, sets)
     )
 
 
-def _means(figures: BySeed) -> dict[str, Estimate]:
-    return {key: estimate(list(values.values())) for key, values in figures.items()}
+def _means(metrics: BySeed) -> dict[str, Estimate]:
+    return {key: estimate(list(values.values())) for key, values in metrics.items()}
 
 
 def _prompts(run: Run, sets: list[str]) -> dict[str, int]:
-    found = figures_at(run, last_step([run]), [key_in(name, "prompts") for name in (None, *sets)])
+    found = metrics_at(run, last_step([run]), [key_in(name, "prompts") for name in (None, *sets)])
     return {key: int(count) for key, count in found.items()}

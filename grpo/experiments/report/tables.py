@@ -1,33 +1,42 @@
-"""A summary as tables and sentences, for the terminal and the page."""
+"""A summary as tables and sentences: for the terminal, for the page, and as CSV files."""
 
+import csv
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
 
-from grpo.experiments.report.controls import BeyondControl
+from grpo.experiments.report.measures import curve, held_out_titles, training_titles
 from grpo.experiments.report.statistics import Difference, Estimate
-from grpo.experiments.report.summary import ArmSummary, Summary
+from grpo.experiments.report.study import Study
+from grpo.experiments.report.summary import ArmSummary, BeyondControl, Summary
 from grpo.runs.logs import key_in, split_key
 from grpo.runs.terminal import columns, printable
 
 TERMINAL_COLUMNS = 4
 MOST_DECIMALS = 8
-ALIKE = 1e-6  # two figures at step 0 that are this close differ only by rounding
+ROUNDING = 1e-6  # two values at step 0 that are this close count as the same
+ESTIMATE_COLUMNS = ["n", "mean", "low", "high"]
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
+_FIRST_IN_RUNS_CSV = re.compile(r"pass@\d+|(train/)?(reward/mean|kl/\w+|entropy|diversity|length/mean)")
+CsvLines = Iterator[list[Any]]  # the header, and then the rows
 
 
 @dataclass(frozen=True)
 class Row:
-    kind: str  # start, arm or gap
+    kind: str  # start (before training), arm, or gap (the arm minus its baseline)
     label: str
-    figures: dict[str, Estimate] | dict[str, Difference]
+    values: dict[str, Estimate] | dict[str, Difference]
     seeds: str = ""
     prompts: str = ""
 
 
 @dataclass(frozen=True)
 class Table:
-    """For one evaluation set, or for all together."""
+    """The results on one evaluation set, or on all sets together."""
 
     heading: str | None
     titles: dict[str, str]
@@ -61,7 +70,7 @@ def _start_alike(a: ArmSummary, b: ArmSummary, keys: Sequence[str], count: str) 
     def alike(ours: Estimate | None, theirs: Estimate | None) -> bool:
         if ours is None or theirs is None:
             return ours is theirs
-        return abs(ours.mean - theirs.mean) <= ALIKE and abs(_margin(ours) - _margin(theirs)) <= ALIKE
+        return abs(ours.mean - theirs.mean) <= ROUNDING and abs(_margin(ours) - _margin(theirs)) <= ROUNDING
 
     is_same_test = a.seeds == b.seeds and a.prompts.get(count) == b.prompts.get(count)
     return is_same_test and all(alike(a.start.get(key), b.start.get(key)) for key in keys)
@@ -79,15 +88,15 @@ def _seeds(summary: Summary, arm: ArmSummary) -> str:
 
 
 def cell(summary: Summary, key: str, value: Estimate | None) -> str:
-    """With the decimals that give the column's largest mean three digits."""
+    """Formats a value with as many decimals as give the largest mean in its column three digits."""
     if value is None:
         return "-"
-    column = [figures[key] for arm in summary.arms for figures in (arm.metrics, arm.start) if key in figures]
+    column = [values[key] for arm in summary.arms for values in (arm.metrics, arm.start) if key in values]
     largest = max(abs(found.mean) for found in column)
-    return written(value, min(max(2 - math.floor(math.log10(largest)), 0), MOST_DECIMALS) if largest else 3)
+    return format_estimate(value, min(max(2 - math.floor(math.log10(largest)), 0), MOST_DECIMALS) if largest else 3)
 
 
-def written(value: Estimate, decimals: int) -> str:
+def format_estimate(value: Estimate, decimals: int) -> str:
     """A difference has a sign, and gets more decimals if it would otherwise read as none. Zero has no sign."""
     is_gap, size = isinstance(value, Difference), max(abs(value.mean), _margin(value))
     if is_gap and size and not round(size, decimals):
@@ -138,11 +147,75 @@ def for_terminal(summary: Summary) -> list[str]:
             rows = [["arm", "seeds", "prompts", *(table.titles[key] for key in part)]]
             for row in table.rows:
                 label = f"  {row.label}" if row.kind == "gap" else row.label
-                rows.append([label, row.seeds, row.prompts, *(cell(summary, k, row.figures.get(k)) for k in part)])
+                rows.append([label, row.seeds, row.prompts, *(cell(summary, k, row.values.get(k)) for k in part)])
             lines += [*columns(rows), ""]
     legend = f"Means over seeds, and differences paired by seed, ± a {summary.confidence:.0%} interval."
     sentences = [legend, *verdicts(summary)]
     if summary.controls:
         meaning = "A control is trained on a reward that is blind to the answer. A gain is the change since step 0."
-        sentences += ["", meaning, *control_sentences(summary), *[""] * bool(summary.notes)]
+        sentences += ["", meaning, *control_sentences(summary)]
+        if summary.notes:
+            sentences.append("")
     return lines + [printable(line) for line in (*sentences, *summary.notes)]
+
+
+def write_csv_files(study: Study, summary: Summary, folder: Path) -> None:
+    """Scripts may read columns by position, so a new column must go at the end."""
+    _write_csv(folder / "summary.csv", _summary_csv(summary))
+    _write_csv(folder / "runs.csv", _runs_csv(summary))
+    _write_csv(folder / "curves.csv", _curves_csv(study))
+    if summary.controls:
+        _write_csv(folder / "controls.csv", _controls_csv(summary))
+    else:  # an earlier report may have left one
+        (folder / "controls.csv").unlink(missing_ok=True)
+
+
+def _summary_csv(summary: Summary) -> CsvLines:
+    gaps = ["baseline", "pairs", "difference", "difference_low", "difference_high", "verdict"]
+    yield ["arm", "metric", "step", *ESTIMATE_COLUMNS, *gaps, "set", "prompts", "start", "start_low", "start_high"]
+    for arm in summary.arms:
+        for key, value in arm.metrics.items():
+            name = split_key(key)[0]
+            gap = astuple(arm.differences[key]) if key in arm.differences else [None] * 5
+            start = astuple(arm.start[key])[1:] if key in arm.start else [None] * 3
+            prompts = None if key.startswith("train/") else arm.prompts.get(key_in(name, "prompts"))
+            yield [arm.name, key, arm.step, *astuple(value), arm.baseline, *gap, name, prompts, *start]
+
+
+def _runs_csv(summary: Summary) -> CsvLines:
+    keys = sorted(summary.titles, key=lambda key: not _FIRST_IN_RUNS_CSV.fullmatch(key))
+    counts = [key_in(name, "prompts") for name in (None, *summary.sets)]
+    starts = [key for key in keys if not key.startswith("train/")]
+    yield ["arm", "seed", "path", "status", "steps", *keys, *counts, *(f"start/{key}" for key in starts)]
+    for run in summary.runs:
+        values = [*map(run.metrics.get, keys), *map(run.prompts.get, counts), *map(run.start.get, starts)]
+        yield [run.arm, run.seed, run.path, run.status, run.steps, *values]
+
+
+def _curves_csv(study: Study) -> CsvLines:
+    yield ["arm", "samples", "metric", "step", *ESTIMATE_COLUMNS, "set"]
+    kinds = [
+        ("training", "metrics", training_titles(study.runs)),
+        ("held-out", "evaluations", held_out_titles(study.runs)),
+    ]
+    for arm in study.arms:
+        for samples, log, by_source in kinds:
+            for key in (key for titles in by_source.values() for key in titles):
+                for step, value in curve([getattr(run, log) for run in arm.counted], key).items():
+                    yield [arm.name, samples, key, step, *astuple(value), split_key(key)[0]]
+
+
+def _controls_csv(summary: Summary) -> CsvLines:
+    parts = ("gain", "control_gain", "beyond")
+    values = [part + end for part in parts for end in ("", "_low", "_high", "_verdict")]
+    yield ["arm", "control", "metric", "set", "pairs", *values, "share_beyond"]
+    for found in summary.controls:
+        values = [value for part in parts for value in astuple(getattr(found, part))[1:]]
+        yield [found.arm, found.control, found.metric, found.set, found.beyond.n, *values, found.share_beyond]
+
+
+def _write_csv(path: Path, lines: Iterable[list[Any]]) -> None:
+    """A spreadsheet would run a text that begins like a formula, unless an apostrophe comes first."""
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        safe = ([f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in line] for line in lines)
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(safe)

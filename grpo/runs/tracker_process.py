@@ -1,4 +1,4 @@
-"""A script that copies a run's metrics and completions to one logger as they are written, until its input ends."""
+"""The script that trackers.py starts. It copies a run's logs to one tracker as they grow, until its stdin closes."""
 
 import contextlib
 import hashlib
@@ -57,7 +57,7 @@ class WeightsAndBiases:
             resume="allow",
             config=config,
             dir=folder,
-            # All of that would describe this script and not the run.
+            # W&B would otherwise record this script's output and code as the run's.
             settings=wandb.Settings(console="off", disable_git=True, save_code=False, x_disable_meta=True),
         )
         self.samples = folder / "samples"
@@ -89,7 +89,7 @@ class WeightsAndBiases:
 
 
 def table_rows(path: Path, step: int) -> list[dict[str, Any]]:
-    """Evenly spread over the file, so that every evaluation shows the same prompts. It is never held whole."""
+    """Picks samples evenly from the file, so that every evaluation shows the same prompts. It reads line by line."""
     rows = []
     with contextlib.suppress(OSError), path.open("rb") as file:  # it may have been removed to save space
         count = sum(1 for _ in file)
@@ -120,6 +120,7 @@ def _facts(folder: Path) -> dict[str, Any]:
 
 
 def new_rows(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
+    """Yields the complete lines that have been added to the file since the last call."""
     if path.exists():
         with path.open("rb") as file:
             file.seek(offsets.get(path, 0))
@@ -128,8 +129,8 @@ def new_rows(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
 
 
-def watch_input(ended: threading.Event, seconds: float) -> None:
-    """A logger that hangs must not outlive a run that was killed."""
+def watch_stdin(ended: threading.Event, seconds: float) -> None:
+    """Sets `ended` when stdin closes, and later kills this process group, in case the tracker hangs."""
     select.select([sys.stdin], [], [])
     ended.set()
     time.sleep(seconds + 1)
@@ -138,15 +139,15 @@ def watch_input(ended: threading.Event, seconds: float) -> None:
 
 def follow(name: str, folder: Path, closing_seconds: float) -> None:
     ended, offsets = threading.Event(), dict[Path, int]()
-    threading.Thread(target=watch_input, args=(ended, closing_seconds), daemon=True).start()
-    logger = TensorBoard(folder) if name == "tensorboard" else WeightsAndBiases(folder)
+    threading.Thread(target=watch_stdin, args=(ended, closing_seconds), daemon=True).start()
+    tracker = TensorBoard(folder) if name == "tensorboard" else WeightsAndBiases(folder)
     is_last = False
     while not is_last:
         is_last = ended.wait(POLL_SECONDS)
         for file, prefix in PREFIXES.items():
             for row in new_rows(folder / file, offsets):
-                logger.add(prefix, row.pop("step"), {key: value for key, value in row.items() if value is not None})
-    logger.close(_facts(folder)["status"] == "finished")
+                tracker.add(prefix, row.pop("step"), {key: value for key, value in row.items() if value is not None})
+    tracker.close(_facts(folder)["status"] == "finished")
 
 
 if __name__ == "__main__":
