@@ -32,6 +32,11 @@ def test_an_install_runs_the_quickstart_without_vllm_and_then_with_it(tmp_path, 
         shell(f"pip wheel --quiet --no-deps '{ROOT}'; pip install --quiet grpo-*.whl")
     else:
         shell(f"pip install --quiet 'git+{ROOT.as_uri()}'")
+    (packages,) = venv.glob("lib/python*/site-packages")
+    for page in (ROOT / "docs").glob("*.md"):
+        assert (packages / "grpo" / "docs" / page.name).exists()
+    for package in ("grpo", "rewards", "rollout_workers"):
+        assert (packages / package / "py.typed").exists()
     assert engine_of_a_run("without") == "transformers"
     shell(re.search(r"```sh\n(pip install uv\n.*?)```", (ROOT / "docs" / "install.md").read_text(), re.S)[1])
     assert engine_of_a_run("with") == "vllm"
