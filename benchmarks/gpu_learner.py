@@ -16,6 +16,7 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
+from grpo.rollout.batches import compute_advantages
 from grpo.types import ScoredGroup, Trajectory
 from rollout_workers.types import Phase
 
@@ -55,17 +56,18 @@ def measure(folder: str, rank: int | None, budget: int, sparse: bool) -> str:
     seconds, rates = [], []
     for step in range(1, 5):
         start = time.perf_counter()
-        tokens = learner.step(batch(step), step)["tokens/packed"]
+        groups = batch(step)
+        tokens = learner.step(groups, compute_advantages(learner.algorithm, groups), step).metrics["tokens/packed"]
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
         rates.append(tokens / seconds[-1])
     peak = torch.cuda.max_memory_reserved() / 2**30
     for phase in (Phase.SAMPLE, Phase.LEARN):  # the first time, it also pins main memory
-        learner.hold(phase)
+        learner.set_phase(phase)
     start = time.perf_counter()
-    learner.hold(Phase.SAMPLE)
+    learner.set_phase(Phase.SAMPLE)
     left = torch.cuda.memory_reserved() / 2**30
-    learner.hold(Phase.LEARN)
+    learner.set_phase(Phase.LEARN)
     turns = time.perf_counter() - start
     return f"{median(rates[1:]):,.0f} | {seconds[0]:.1f} | {peak:.1f} | {left:.2f} | {turns:.2f}"
 

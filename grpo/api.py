@@ -2,18 +2,23 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from grpo.cluster.runtime import joined_cluster
 from grpo.commands.export import run_export
 from grpo.config.loading import ConfigOverrides, ConfigSource, load_config
 from grpo.errors import InputError, public_errors
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
+from grpo.runs.progress import Display
 from grpo.runs.resume import Resume, how_to_resume
 from grpo.runs.terminal import say
-from grpo.types import RunResult
+from grpo.types import Callback, RunResult
+from rewards.scorer import Scorer
+from rollout_workers.collector import collector_paused
 
 
 def train(
@@ -23,7 +28,7 @@ def train(
     rewards: Sequence[Any] | None = None,
     data: Any = None,
     eval_data: Any = None,
-    callbacks: Sequence[Callable[[dict[str, Any]], object]] | None = None,
+    callbacks: Sequence[Callback] | None = None,
     resume: bool = False,
     allow_changes: bool = False,
 ) -> RunResult:
@@ -54,11 +59,17 @@ def train(
             length = "train.passes" if settings.train.passes else "train.steps"
             say(f"{folder.path} has finished its {past.step} steps. To go on, raise {length}.")
         else:
-            from grpo.launch import launch
-
             source = config if rewards is None and not isinstance(overrides, Mapping) else None
-            texts = list(overrides)
-            launch(settings, folder, past, interrupts, lambda: how_to_resume(folder, source, texts), None, callbacks)
+            advice = partial(how_to_resume, folder, source, list(overrides))
+            with (
+                Display(done=past.step) as display,
+                Scorer(settings.rewards) as scorer,
+                joined_cluster(settings.cluster),
+            ):
+                display.phase("reading the data", announce=True)
+                with collector_paused():  # torch takes seconds to import, and the rewards load meanwhile
+                    from grpo.launch import launch
+                launch(settings, scorer, folder, past, display, interrupts, how_to_resume=advice, callbacks=callbacks)
         return RunResult(folder.path, folder.path / "model", folder.logs.metrics, folder.logs.evaluations)
 
 
@@ -80,10 +91,11 @@ def evaluate(
     settings = load_config(config, overrides, rewards, data, eval_data)
     if not (settings.data.eval or settings.data.eval_fraction):
         raise InputError("data.eval: required for an evaluation, and not given. Set it, or data.eval_fraction.")
-    from grpo.launch import launch_evaluation
-
-    with Interrupts(), public_errors():
-        return launch_evaluation(settings, None if out is None else Path(out).absolute())
+    with Interrupts(), public_errors(), Display() as display, Scorer(settings.rewards) as scorer:
+        display.phase("reading the data", announce=True)
+        with collector_paused():
+            from grpo.launch import launch_evaluation
+        return launch_evaluation(settings, scorer, display, None if out is None else Path(out).absolute())
 
 
 def export(

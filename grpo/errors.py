@@ -1,7 +1,4 @@
-"""MERGED: The two ways in which a command fails.
-
-How a rollout worker or the learner fails.
-"""
+"""The two public errors, and the internal ones that become one of them on their way out."""
 
 import contextlib
 import errno
@@ -9,26 +6,6 @@ import os
 from collections.abc import Iterator
 
 from rewards.records import RewardError, RewardSetupError
-
-
-class ActorError(RuntimeError):
-    """It raised an error, or cannot be reached any more."""
-
-
-class ActorLostError(ActorError):
-    """It died or hangs, so another might do the same work."""
-
-
-class ClusterError(RuntimeError):
-    """A cluster cannot be joined, or a node lacks something. Found before a run starts."""
-
-
-class StaleSampleError(RuntimeError):
-    """A sample was drawn with other weights than the last that were sent."""
-
-
-class WorkerBehindError(Exception):
-    """A worker lacks the weights, and cannot be given them now."""
 
 
 class InputError(ValueError):
@@ -39,18 +16,34 @@ class RunError(RuntimeError):
     """A run that had started could not go on. Exit status 1."""
 
 
-def is_disk_full(error: BaseException) -> bool:
-    """By its text, as it may come from another process, or from a library that is not written in Python."""
-    return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))
+class ActorError(RuntimeError):
+    """A rollout worker or a learner rank raised an error, or cannot be reached any more."""
+
+
+class ActorLostError(ActorError):
+    """An actor died or hangs, so another one might do the same work."""
+
+
+class ClusterError(RuntimeError):
+    """A cluster cannot be joined, or a node lacks something."""
+
+
+class StaleSampleError(RuntimeError):
+    """A sample was drawn with other weights than the last that were sent."""
 
 
 @contextlib.contextmanager
 def public_errors(started: bool = False) -> Iterator[None]:
-    """Gives the errors of `rewards` and `rollout_workers`, which cannot import ours, their public type."""
+    """Turns internal errors into InputError or RunError. Once training has `started`, all become RunError."""
     try:
         yield
     except (RewardSetupError, ClusterError) as error:
         raise (RunError if started else InputError)(str(error)) from error
     except (RewardError, ActorError, StaleSampleError, OSError) as error:
         advice = "\nThe disk is full. Saved checkpoints are whole. Free some space, or lower checkpoint.keep."
-        raise RunError(f"{error}{advice * is_disk_full(error)}") from error
+        raise RunError(f"{error}{advice}" if is_disk_full(error) else str(error)) from error
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Goes by the error's text, as it may come from another process, or from a library that is not in Python."""
+    return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))

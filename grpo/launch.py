@@ -1,146 +1,232 @@
-"""From an accepted config to a running trainer or evaluation: the last checks, then the folder, then the processes."""
+"""The order in which a run starts: the last checks, then the run folder, then the processes, then the loop."""
 
 import contextlib
 import logging
 import shutil
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from grpo.cluster.runtime import joined
+from grpo.cluster.actors import ActorOptions
+from grpo.cluster.placement import PlacementGroup
+from grpo.cluster.runtime import running_ray
 from grpo.config.schema import Config
+from grpo.data.order import PromptOrder
 from grpo.errors import public_errors
+from grpo.learner.group import LearnerGroup
+from grpo.learner.learner import Learner
 from grpo.objective.notices import notices
+from grpo.preflight.adapters import merge_adapter
+from grpo.preflight.checks import check_disk, check_shared, run_facts
+from grpo.preflight.memory import object_store_bytes
+from grpo.preflight.plan import Plan, make_plan
+from grpo.rollout.batches import BatchSource
+from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
+from grpo.rollout.groups import GroupScorer
+from grpo.rollout.pool import PoolCache, WorkerPool
+from grpo.rollout.sync import WeightSync
+from grpo.rollout.sync_check import SyncCheck
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
+from grpo.runs.saving import Saver
+from grpo.runs.secrets import find_secrets
 from grpo.runs.terminal import say
 from grpo.runs.trackers import Trackers
+from grpo.trainer import PhaseTimer, Trainer
+from grpo.types import Callback, Metrics
 from rewards.controls import of_unknown_form
 from rewards.scorer import Scorer
-from rollout_workers.collector import collector_paused
-
-if TYPE_CHECKING:
-    from grpo.processes import Engines
 
 logger = logging.getLogger(__name__)
 
-Callback = Callable[[dict[str, Any]], object]
+WORKER_MEMORY = "Lower rollout.kv_cache_gib, rollout.max_concurrent or rollout.workers."
+LEARNER_MEMORY = (
+    "Lower learner.micro_batch_tokens or learner.logit_chunk_tokens, which leave the gradient as it is. If the model "
+    "itself does not fit, raise learner.workers or set lora.rank. `grpo check` estimates what is needed."
+)
 
 
 def launch(
     config: Config,
+    scorer: Scorer,
     folder: RunFolder,
     past: Resume,
+    display: Display,
     interrupts: Interrupts,
-    how_to_resume: Callable[[], str] | None,
-    engines: "Engines | None" = None,
+    *,
+    how_to_resume: Callable[[], str] | None = None,
+    pools: PoolCache | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> None:
-    """An ablation gives `engines`, and says itself how to resume."""
-    start = time.perf_counter()
-    with (
-        Display(done=past.step) as display,
-        Scorer(config.rewards) as scorer,
-        joined(config.cluster),
-    ):
-        display.phase("reading the data", announce=True)
-        with collector_paused():  # the rewards load meanwhile
-            from grpo.preflight.checks import check_shared, run_facts
-            from grpo.preflight.plan import make_plan
-            from grpo.processes import training_processes
-            from grpo.runs.saving import check_disk
-            from grpo.trainer import Trainer
-
-        plan = make_plan(config, scorer, training=True, revisions=past.pinned_revisions())
-        display.set_steps(plan.config.train.steps)
-        display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
-        for model in plan.models:
-            model.fetch_weights()
-        check_disk(plan, folder)
-        check_shared(plan, folder.path)
-        past.begin(run_facts(plan))
-        say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
-        if config.control:
-            say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
-        if config.control == "format" and (labels := of_unknown_form(config.rewards)):
-            logger.warning(
-                f"the format control cannot tell what form {', '.join(labels)} asks for, and pays any finished sample "
-                "that is not blank. For a stricter control, add an arm with a reward of your own."
-            )
-        if past.has_past:
-            say(
-                f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint."
-            )
-        if advice := how_to_resume and f"To resume: {how_to_resume()}":
-            say(advice)  # now as well, since a run that is killed cannot say it
-        for notice in notices(
-            config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0
+    """Trains one run. An ablation passes `pools`, to keep the rollout workers from one run to the next."""
+    plan = make_plan(config, scorer, training=True, revisions=past.pinned_revisions())
+    display.set_steps(plan.config.train.steps)
+    display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
+    for model in plan.models:
+        model.fetch_weights()
+    check_disk(plan, folder)
+    check_shared(plan, folder.path)
+    past.begin(run_facts(plan))
+    advice = f"To resume: {how_to_resume()}" if how_to_resume else None
+    _introduce(plan, folder, past, advice)
+    display.phase("starting Ray and loading the model", announce=True)
+    try:
+        with (
+            Trackers(config.logging, folder.path) as trackers,
+            folder.recording_outcome(),
+            folder.recording_timeline(config.profile),
+            public_errors(started=True),
+            _training_processes(plan, folder.path / "logs", pools or PoolCache()) as sync,
         ):
-            logger.warning(notice)
-        display.phase("starting Ray and loading the model", announce=True)
-        try:
-            with (
-                Trackers(config.logging, folder.path) as trackers,
-                folder.recording_outcome(),
-                folder.recording_timeline(config.profile),
-                public_errors(started=True),
-                training_processes(plan, folder.path / "logs", engines) as (pool, learner),
-            ):
-                trainer = Trainer(plan, pool, learner, folder, display, interrupts)
-                trainer.start(past.checkpoint)
-                folder.count_seconds("start", start)
-                trainer.run(after_step=lambda metrics: _after_step(metrics, trackers, callbacks))
-        except BaseException as error:
-            if advice:
-                error.add_note(advice)
-            raise
+            trainer = _make_trainer(plan, sync, folder, display, interrupts)
+            if reason := sync.learner.run(Learner.no_packing_reason):
+                logger.warning(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
+            with trainer.timer.phase("testing the weight sync", announce=True):
+                trainer.sync_check.self_test(has_adapter=bool(plan.model.adapter))
+            if past.checkpoint:
+                trainer.resume(past.checkpoint)
+            folder.count_seconds("start", display.started)
+            trainer.run(after_step=lambda metrics: _after_step(metrics, trackers, callbacks))
+    except BaseException as error:
+        if advice:
+            error.add_note(advice)
+        raise
 
 
-def _after_step(metrics: dict[str, Any], trackers: Trackers, callbacks: Sequence[Callback]) -> bool:
-    """Only True ends the run, also as numpy's or torch's. A callback may well return something else by the way."""
-    trackers.check()
-    results = [callback(dict(metrics)) for callback in callbacks]
-    ends = any((result.tolist() if hasattr(result, "tolist") else result) is True for result in results)
-    if ends:
-        say(f"A callback ends the run after step {metrics['step']}.")
-    return ends
-
-
-def launch_evaluation(config: Config, out: Path | None) -> dict[str, Any]:
-    with Display() as display, Scorer(config.rewards) as scorer, contextlib.ExitStack() as stack:
-        display.phase("reading the data", announce=True)
-        with collector_paused():
-            from grpo.preflight.adapters import merge_adapter
-            from grpo.preflight.checks import check_shared
-            from grpo.preflight.plan import make_plan
-            from grpo.processes import sampling_processes
-            from grpo.rollout.evaluation import check_out, run_evaluation, write_pass_rates
-
-        if out:
-            check_out(out, config)
-        plan = make_plan(config, scorer, training=False)
-        display.phase("fetching the weights", announce=not plan.model.is_local)
-        plan.model.fetch_weights()
-        check_shared(plan, None)
-        say(f"Evaluating {plan.summary()}")
-        if plan.model.adapter:  # there is no learner to send the merged weights
+def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Path | None) -> Metrics:
+    """Evaluates a model once. It needs rollout workers, but no learner and no run folder."""
+    if out:
+        check_out(out, config.data)
+    plan = make_plan(config, scorer, training=False)
+    display.phase("fetching the weights", announce=not plan.model.is_local)
+    plan.model.fetch_weights()
+    check_shared(plan, None)
+    say(f"Evaluating {plan.summary()}")
+    with contextlib.ExitStack() as stack:
+        if plan.model.adapter:  # there is no learner to send merged weights, so the engines load them from a folder
             display.phase("merging the adapter", announce=True)
             shared = plan.model.adapter.parent if plan.placement.is_cluster else None
             merged = stack.enter_context(tempfile.TemporaryDirectory(prefix=".grpo-merged-", dir=shared))
             merge_adapter(plan.model, Path(merged), plan.spec.dtype)
             plan = replace(plan, spec=replace(plan.spec, model=merged))
         display.phase("starting Ray and loading the model", announce=True)
-        logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # kept after a failure, whose message names it
-        with sampling_processes(plan, logs) as pool:
+        logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # it is kept after a failure, whose message names it
+        with running_ray(config.cluster), _rollout_workers(plan, logs, PoolCache()) as pool:
+            pool.wait_until_started()
             display.phase("evaluating", announce=True)
             display.unfinished = pool.unfinished
-            metrics, groups = run_evaluation(plan, pool, steps_done=0)
+            metrics, groups = _make_evaluator(plan, pool).run(steps_done=0)
         shutil.rmtree(logs)
     if out:
-        write_pass_rates(out, config, groups)
+        write_pass_rates(out, groups, config.eval, find_secrets(config))
     return metrics
+
+
+def _introduce(plan: Plan, folder: RunFolder, past: Resume, advice: str | None) -> None:
+    config = plan.config
+    say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
+    if config.control:
+        say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
+    if config.control == "format" and (labels := of_unknown_form(config.rewards)):
+        logger.warning(
+            f"the format control cannot tell what form {', '.join(labels)} asks for, and pays any finished sample "
+            "that is not blank. For a stricter control, add an arm with a reward of your own."
+        )
+    if past.has_past:
+        say(f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint.")
+    if advice:
+        say(advice)  # now as well as on failure, since a run that is killed cannot say it
+    for notice in notices(config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0):
+        logger.warning(notice)
+
+
+def _rollout_workers(plan: Plan, logs: Path, pools: PoolCache) -> contextlib.AbstractContextManager[WorkerPool]:
+    options = ActorOptions(plan.placement.worker, logs, plan.config.recovery, WORKER_MEMORY, plan.config.profile)
+    return pools.open(plan.pool_spec, options)
+
+
+@contextlib.contextmanager
+def _training_processes(plan: Plan, logs: Path, pools: PoolCache) -> Iterator[WeightSync]:
+    """Starts Ray, the rollout workers and the learner, and yields the weight sync that connects the last two."""
+    config, shares_gpus, ranks = plan.config, plan.placement.shares_gpus, plan.config.learner.workers
+    options = ActorOptions(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY, config.profile)
+    with running_ray(config.cluster, object_store_bytes(plan)), contextlib.ExitStack() as stack:
+        # The learner is placed first, as its ranks gain most from being on the same node.
+        placement = PlacementGroup(options.resources, 0 if shares_gpus else ranks)
+        stack.callback(placement.release)
+        pool = stack.enter_context(_rollout_workers(plan, logs, pools))
+        placement.wait("the learner", config.recovery.placement_timeout)
+        if shares_gpus:
+            strategies = [group.scheduling_strategy() for group in pool.placements.values()]
+        else:
+            strategies = [placement.scheduling_strategy(rank) for rank in range(ranks)]
+        learner = LearnerGroup(options, strategies)
+        stack.callback(learner.stop)
+        sync = WeightSync(pool, learner)
+        if shares_gpus:  # the engines fill the GPUs as they start, so meanwhile the learner can only do its imports
+            importing = learner.start_imports()
+            pool.wait_until_started()
+            sync.make_room_for_learner()
+            learner.wait(importing)
+        learner.build(plan.learner_spec)
+        pool.wait_until_started()
+        sync.attach()
+        yield sync
+
+
+def _make_evaluator(plan: Plan, pool: WorkerPool) -> Evaluator:
+    config, stops = plan.config, plan.sampling.stop_token_ids
+    scorer = GroupScorer(plan.scorer, config.rewards, plan.model.tokenizer, stops, config.train.steps)
+    return Evaluator(config.eval, plan.held_out, pool, plan.eval_sampling, scorer, config.train.seed)
+
+
+def _make_trainer(plan: Plan, sync: WeightSync, folder: RunFolder, display: Display, interrupts: Interrupts) -> Trainer:
+    config, timer, evaluator = plan.config, PhaseTimer(display), _make_evaluator(plan, sync.pool)
+    display.unfinished = sync.pool.unfinished
+    weights = [prompt_set.source.weight for prompt_set in plan.train]
+    order = PromptOrder([each.prompts for each in plan.train], weights, config.train.seed, config.data.shuffle)
+    vocabulary = min(len(plan.model.tokenizer), plan.model.config.vocab_size)
+
+    def write_checkpoint(path: Path) -> None:
+        sync.learner.run(Learner.save, path)
+        plan.model.save_beside_weights(path / "model")
+
+    return Trainer(
+        train=config.train,
+        algorithm=config.algorithm,
+        batches=BatchSource(
+            prompts=order,
+            pool=sync.pool,
+            sampling=plan.sampling,
+            scorer=evaluator.scorer,
+            algorithm=config.algorithm,
+            train=config.train,
+            control=config.control,
+            max_staleness=config.max_staleness,
+            has_several_sources=len(plan.train) > 1,
+            timed=timer.timed,
+        ),
+        learner=sync.learner,
+        sync=sync,
+        sync_check=SyncCheck(sync, config.sync.max_logprob_gap, plan.sampling.temperature, vocabulary),
+        evaluator=evaluator,
+        saver=Saver(config.checkpoint, folder, write_checkpoint),
+        folder=folder,
+        display=display,
+        timer=timer,
+        interrupts=interrupts,
+    )
+
+
+def _after_step(metrics: dict[str, Any], trackers: Trackers, callbacks: Sequence[Callback]) -> bool:
+    """Only True ends the run, be it Python's, numpy's or torch's. A callback may return other values by accident."""
+    trackers.check()
+    results = [callback(dict(metrics)) for callback in callbacks]
+    ends = any((result.tolist() if hasattr(result, "tolist") else result) is True for result in results)
+    if ends:
+        say(f"A callback ends the run after step {metrics['step']}.")
+    return ends

@@ -1,50 +1,94 @@
-"""The training loop."""
+"""The training loop. Start reading at `Trainer.step`."""
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from grpo.cluster.actors import Call
+from torch import Tensor
+
 from grpo.cluster.timeline import span
-from grpo.errors import ActorError, is_disk_full
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import TrainSettings
+from grpo.errors import ActorError, RunError, is_disk_full
 from grpo.learner.group import LearnerGroup
-from grpo.preflight.plan import Plan
-from grpo.rollout.batches import Drawn, Supply, for_learner, shaping_metrics
-from grpo.rollout.evaluation import run_evaluation
-from grpo.rollout.groups import describe, each_source
-from grpo.rollout.pool import Pool
-from grpo.rollout.sync_check import WeightSync, has_new_weights
+from grpo.learner.learner import Learner
+from grpo.rollout.batches import BatchSource, RolloutBatch, compute_advantages
+from grpo.rollout.evaluation import Evaluator
+from grpo.rollout.groups import sample_rows
+from grpo.rollout.sync import WeightSync
+from grpo.rollout.sync_check import SyncCheck
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder
-from grpo.runs.health import Health, check_skipped
+from grpo.runs.health import Health
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.saving import Saver
 from grpo.runs.terminal import say
+from grpo.types import StepResult
 
 logger = logging.getLogger(__name__)
 
 
+class PhaseTimer:
+    """Shows the current phase on the display and in the timeline, and adds up each phase's seconds in a step."""
+
+    def __init__(self, display: Display) -> None:
+        self.display = display
+        self.start_step()
+
+    def start_step(self) -> None:
+        self.step_start = time.perf_counter()
+        self.seconds = {"time/sample": 0.0, "time/reward": 0.0, "time/sync": 0.0}
+
+    @contextlib.contextmanager
+    def phase(self, name: str, announce: bool = False) -> Iterator[None]:
+        self.display.phase(name, announce)
+        with span(name):
+            yield
+
+    @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with self.phase(name):
+            yield
+        self.seconds[f"time/{name}"] += time.perf_counter() - start
+
+    def metrics(self) -> dict[str, float]:
+        return {"time/step": time.perf_counter() - self.step_start} | self.seconds
+
+
+@dataclass
 class Trainer:
-    def __init__(
-        self, plan: Plan, pool: Pool, learner: LearnerGroup, folder: RunFolder, display: Display, interrupts: Interrupts
-    ) -> None:
-        self.plan, self.pool, self.learner, self.display, self.interrupts = plan, pool, learner, display, interrupts
-        self.config, self.folder, self.logs, self.saver = plan.config, folder, folder.logs, Saver(plan, learner, folder)
-        self.sync = WeightSync(pool, learner, plan)
-        self.supply = Supply(plan, pool, self.timed)
-        self.state = RunState(0, list(self.supply.prompts.positions), weights_version=0)  # after the last finished step
-        self.learner_is_ahead = False  # of that state
-        self.health, display.unfinished = Health(), pool.unfinished
-        self.times: dict[str, float] = {}
+    train: TrainSettings
+    algorithm: AlgorithmSettings
+    batches: BatchSource
+    learner: LearnerGroup
+    sync: WeightSync
+    sync_check: SyncCheck
+    evaluator: Evaluator
+    saver: Saver
+    folder: RunFolder
+    display: Display
+    timer: PhaseTimer
+    interrupts: Interrupts
+
+    def __post_init__(self) -> None:
+        self.logs, self.health = self.folder.logs, Health()
+        self.state = RunState(0, list(self.batches.prompts.positions), weights_version=0)  # after the last whole step
+        self.learner_is_ahead = False  # whether an update has begun that `state` does not count yet
+        self.skipped_in_a_row = 0
+        self.deferred_error: BaseException | None = None
 
     def run(self, after_step: Callable[[dict[str, Any]], bool]) -> None:
-        """`after_step` is given the step's metrics, and says whether to end the run there."""
+        """`after_step` is given each step's metrics, and returns whether to end the run there."""
         with self.saving_on_failure():
             self.save_and_evaluate()
-            for step in range(self.state.step + 1, self.config.train.steps + 1):
+            for step in range(self.state.step + 1, self.train.steps + 1):
                 with span(f"step {step}"):
                     self.step(step)
                 ends = after_step(self.logs.metrics[-1])
@@ -53,81 +97,100 @@ class Trainer:
                     break
 
     def step(self, step: int) -> None:
-        start, self.times = time.perf_counter(), dict.fromkeys(("time/sample", "time/reward", "time/sync"), 0.0)
-        batch = self.supply.take(step)  # samples and rewards
-        with self.interrupts.held():  # an update cannot be taken back, so the step is finished first
-            learning = self.start_learning(step, batch)
-            failure = self.work_ahead(step) if self.config.max_staleness else None
-            with self.phase("learn"):
-                learned = self.learner.wait(learning)[0]
-            self.sync.check_batch(learned, batch.lag, step)
+        self.timer.start_step()
+        batch = self.batches.buffer.pop(step, None)  # with `max_staleness`, it was made during an earlier step
+        if batch is None:
+            samples = self.batches.sample(step)
+            batch = self.batches.score(step, samples)
+        advantages = compute_advantages(self.algorithm, batch.for_learner)
+        with self.interrupts.held():  # an update cannot be taken back, so Ctrl-C waits for the end of the step
+            result = self.update(step, batch, advantages)
             try:
-                if failure:
-                    raise failure
-                with self.timed("sync"):
-                    self.sync.after_step(learned, step)
-            finally:  # what was learned can be saved even if no worker takes it
-                self.record(step, batch, learned | {"time/step": time.perf_counter() - start})
-        for warning in self.health.warnings(self.logs.metrics):
-            logger.warning(warning)
-        check_skipped(self.logs.metrics, self.config.train.max_skipped_steps)
+                self.sync_weights(step, result)
+            finally:  # the update counts, and can be saved, even if the sync fails
+                self.record(step, batch, result)
+        self.check_health()
 
-    def start_learning(self, step: int, batch: Drawn) -> list[Call]:
-        groups = [for_learner(self.config.algorithm, g, self.plan.sampling.max_new_tokens) for g in batch.groups]
-        self.pool.make_room()
+    def update(self, step: int, batch: RolloutBatch, advantages: Tensor) -> StepResult:
+        self.sync.make_room_for_learner()
         self.learner_is_ahead = True
-        return self.learner.start("timed_step", groups, step)
+        calls = self.learner.start(Learner.step, batch.for_learner, advantages, step)
+        if self.batches.max_staleness:
+            self.sample_ahead(step)
+        with self.timer.phase("learn"):
+            result = self.learner.wait(calls)[0]
+        # A stale batch differs from the learner for good reason. If the gap is NaN, the update was skipped.
+        if not batch.lag and not math.isnan(result.logprob_gap):
+            self.sync_check.check_gap(result.logprob_gap, step)
+        result.metrics["time/learn"] = result.seconds
+        if self.batches.max_staleness:
+            result.metrics["staleness/lag"] = batch.lag
+            result.metrics["staleness/logprob_gap"] = result.metrics.pop("sync/logprob_gap")
+        return result
 
-    def work_ahead(self, step: int) -> BaseException | None:
-        """A failure or a first signal is returned, so that the learner's step can be finished before it is raised."""
+    def sample_ahead(self, step: int) -> None:
+        """An error or a first Ctrl-C is kept for later, so that the update in progress can be finished and saved."""
         try:
-            with self.interrupts.allowed():
-                self.supply.work_ahead(step)
+            with self.interrupts.allowed(), self.sync.paused():
+                self.batches.fill_buffer(step)
         except (Exception, KeyboardInterrupt) as error:
             if self.interrupts.forced:
                 raise
-            return error
-        return None
+            self.deferred_error = error
 
-    def record(self, step: int, batch: Drawn, learned: dict[str, float]) -> None:
-        groups, replaced = batch.groups, batch.replaced
-        sampled = describe(groups + replaced)
-        if len(self.plan.train) > 1:
-            sampled |= each_source(groups + replaced, describe)
-        shaping = shaping_metrics(self.config.algorithm, groups, replaced, self.plan.sampling.max_new_tokens)
-        self.logs.add_step(step, sampled | shaping | learned | self.times, groups, replaced)
-        version = step if has_new_weights(learned) else self.state.weights_version
+    def sync_weights(self, step: int, result: StepResult) -> None:
+        if self.deferred_error:
+            raise self.deferred_error
+        with self.timer.timed("sync"):
+            if result.has_new_weights:
+                self.sync.push(version=step)
+            if self.batches.max_staleness:  # stale batches cannot show a failed sync, so a probe does
+                result.metrics["sync/logprob_gap"] = gap = self.sync_check.probe_gap()
+                self.sync_check.check_gap(gap, step)
+
+    def record(self, step: int, batch: RolloutBatch, result: StepResult) -> None:
+        times, secrets = self.timer.metrics(), self.logs.secrets
+        rows = sample_rows(batch.groups, secrets, replaced=False) + sample_rows(batch.replaced, secrets, replaced=True)
+        self.logs.add_step(step, self.batches.metrics(batch) | result.metrics | times, rows)
+        version = step if result.has_new_weights else self.state.weights_version
         self.state, self.learner_is_ahead = RunState(step, batch.positions, version), False
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
         self.display.step(step, self.logs.metrics[-1])
 
-    def start(self, checkpoint: Checkpoint | None) -> None:
-        if reason := self.learner.run("no_packing_reason"):
-            logger.warning(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
-        with self.phase("testing the weight sync", announce=True):
-            self.sync.self_test()
-        if checkpoint:
-            self.display.phase("loading the checkpoint", announce=True)
-            self.learner.run("load", str(checkpoint.path), checkpoint.state.step)
-            self.sync.push_and_probe(checkpoint.state.weights_version, "The sync of the checkpoint's weights failed.")
-            self.state = checkpoint.state
-            self.supply.prompts.move_to(checkpoint.state.positions)
-            self.saver.save(self.state)  # which only prunes
+    def check_health(self) -> None:
+        for warning in self.health.warnings(self.logs.metrics):
+            logger.warning(warning)
+        if self.skipped_in_a_row >= (limit := self.train.max_skipped_steps):
+            raise RunError(
+                f"The loss or the gradient was not finite in {limit} steps in a row (train.max_skipped_steps). None of "
+                "those updates was applied. Lower train.learning_rate, or the size or weights of the rewards."
+            )
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.display.phase("loading the checkpoint", announce=True)
+        self.state = checkpoint.state
+        self.learner.run(Learner.load, checkpoint.path, self.state.step)
+        self.sync_check.push_and_probe(self.state.weights_version, "The sync of the checkpoint's weights failed.")
+        self.batches.prompts.move_to(self.state.positions)
+        self.skipped_in_a_row = len(list(takewhile(lambda row: row["skipped"], reversed(self.logs.metrics))))
+        self.saver.prune()
 
     def save_and_evaluate(self, ends_early: bool = False) -> None:
-        """What is due after a step. It can be done again, which is how a resume finishes what a kill cut off."""
-        step, is_last = self.state.step, ends_early or self.state.step == self.config.train.steps
-        if is_last or _due(step, self.config.checkpoint.every):  # first, so that a failing evaluation loses nothing
-            with self.phase("saving", announce=step > 0), self.interrupts.held():
+        """Does what is due after a step. It is safe to repeat, which is how a resume finishes what a kill cut off."""
+        step = self.state.step
+        is_last = ends_early or step == self.train.steps
+        if is_last or self.saver.is_due(step):  # first, so that a failing evaluation loses nothing
+            with self.timer.phase("saving", announce=step > 0), self.interrupts.held():
                 self.saver.save(self.state)
                 if is_last:
                     self.saver.save_model(step)
         is_logged = any(row["step"] == step for row in self.logs.evaluations[-1:])
-        if self.plan.held_out and not is_logged and (is_last or step == 0 or _due(step, self.config.eval.every)):
+        if self.evaluator.is_due(step, is_last) and not is_logged:
             start = time.perf_counter()
-            with self.phase("evaluating", announce=True):
-                metrics, groups = run_evaluation(self.plan, self.pool, step, self.learner)
+            with self.timer.phase("evaluating", announce=True):
+                metrics, groups = self.evaluator.run(step, self.learner)
             with self.interrupts.held():
-                self.logs.add_evaluation(step, metrics, groups)
+                self.logs.add_evaluation(step, metrics, sample_rows(groups, self.logs.secrets))
                 self.folder.count_seconds("eval", start)
                 self.display.evaluation(step, metrics)
                 self.saver.keep_if_best(self.state)
@@ -138,29 +201,12 @@ class Trainer:
             yield
         except BaseException as error:
             # Weights that give no finite gradient must not push a sound checkpoint out.
-            is_sound = self.logs.metrics and not self.logs.metrics[-1]["skipped"] and not self.learner_is_ahead
+            is_sound = self.state.step > 0 and not self.skipped_in_a_row and not self.learner_is_ahead
             if is_sound and not self.interrupts.forced and not is_disk_full(error):
                 say(f"Saving step {self.state.step}. A further signal exits at once.")
                 try:
-                    self.pool.roster.halt()  # or it would go on sampling, and compete with the save
+                    self.sync.pool.kill_workers()  # or they would go on sampling, and compete with the save
                     self.saver.save(self.state)
-                except (ActorError, OSError) as another:  # it must not hide the first
+                except (ActorError, OSError) as another:  # it must not hide the first error
                     logger.warning(f"step {self.state.step} could not be saved: {another}")
             raise
-
-    @contextlib.contextmanager
-    def phase(self, name: str, announce: bool = False) -> Iterator[None]:
-        self.display.phase(name, announce)
-        with span(name):
-            yield
-
-    @contextlib.contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        with self.phase(phase):
-            yield
-        self.times[f"time/{phase}"] += time.perf_counter() - start
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0

@@ -1,14 +1,14 @@
-"""MERGED: What a finished run returns.
+"""The few records that cross folders."""
 
-What the learner is given.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollout_workers.types import Sample
+
+Metrics = dict[str, float | None]
+Callback = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Trajectory:
     token_ids: tuple[int, ...]
     chosen: tuple[int, ...]  # ascending, and never 0
     sampler_logprobs: tuple[float, ...]  # one for each chosen position
-    kept: tuple[Sequence[int], ...] = ()  # under top-k or top-p: what each choice was made among, with itself first
+    kept: tuple[Sequence[int], ...] = ()  # for each, the tokens that top-k and top-p left, with the chosen one first
 
     @classmethod
     def from_sample(cls, prompt_ids: tuple[int, ...], sample: Sample) -> "Trajectory":
@@ -27,18 +27,37 @@ class Trajectory:
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """What the model must read: the last chosen token predicts nothing."""
+        """The tokens that the model must read. The last chosen token predicts nothing, so it is left out."""
         return self.token_ids[: self.chosen[-1]]
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
+    """One prompt's samples, as the learner gets them."""
+
     trajectories: tuple[Trajectory, ...]
-    rewards: tuple[float | None, ...]  # None is unscored: it has no gradient and is in no baseline
+    rewards: tuple[float | None, ...]  # None is an unscored sample, which has no gradient and is in no baseline
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What the learner did with one batch."""
+
+    updates: int  # the optimiser updates that were applied
+    skipped: bool  # whether an update was left out because its loss or gradient was not finite
+    logprob_gap: float  # the mean difference between the sampler's log-probs and the learner's
+    seconds: float  # by the learner's own clock, as the driver may be sampling meanwhile
+    metrics: dict[str, float]  # only for the logs
+
+    @property
+    def has_new_weights(self) -> bool:
+        return self.updates > 0 or not self.skipped
 
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `grpo.train` returns."""
+
     output_dir: Path
     model_dir: Path
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl

@@ -1,4 +1,4 @@
-"""Drawing samples: the engines, the Ray actors that hold them, and how weights reach them.
+"""What runs inside a rollout worker: the engines, and the receiving end of a weight sync.
 
 Internal to the trainer. Nothing here imports `grpo` or `rewards`.
 """

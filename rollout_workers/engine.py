@@ -5,8 +5,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Protocol
 
+from rollout_workers.buckets import Bucket
 from rollout_workers.transformers_engine import TransformersEngine
-from rollout_workers.transport import Bucket
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.vllm_engine import VllmEngine
 
@@ -28,10 +28,10 @@ class Engine(Protocol):
         """Replaces some layers' weights in place."""
 
     def finish_weights(self, version: int) -> None:
-        """All have come. Forgets whatever was computed from the old ones."""
+        """Called after the last bucket. Forgets whatever was computed from the old ones."""
 
-    def hold(self, phase: Phase) -> None:
-        """Keeps on a shared GPU only what that phase needs. The weights outlast it."""
+    def set_phase(self, phase: Phase) -> None:
+        """Keeps on a shared GPU only what that phase needs. No phase loses the weights."""
 
 
 ENGINES: dict[str, type[Engine]] = {"vllm": VllmEngine, "transformers": TransformersEngine}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rollout_workers.transport import Bucket
+from rollout_workers.buckets import Bucket
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 
 
@@ -112,6 +112,6 @@ class TransformersEngine:
             raise RuntimeError(f"the weight sync left out {min(self.awaited)}")
         self.version = version
 
-    def hold(self, phase: Phase) -> None:
+    def set_phase(self, phase: Phase) -> None:
         self.model.to("cpu" if phase == Phase.LEARN else self.device)
         torch.cuda.empty_cache()

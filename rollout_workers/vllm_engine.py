@@ -1,7 +1,4 @@
-"""MERGED: The processes that vLLM starts for tensor parallelism.
-
-vLLM, running inside the worker's own process.
-"""
+"""The vLLM engine, which runs inside the rollout worker's own process."""
 
 import contextlib
 import gc
@@ -13,18 +10,19 @@ from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
+from rollout_workers import compat
+from rollout_workers.buckets import Bucket
 from rollout_workers.collector import collector_paused
-from rollout_workers.transport import Bucket
 from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
 BLOCK_SIZE = 32
 GIB = 2**30
 TIES = 16  # top-k also keeps the tokens that tie with the kth, which is common in bfloat16
+SHARED_FILES = ("psm_", "sem.mp-", "vllm_dist_")  # how the names of vLLM's files in /dev/shm begin
 BACKENDS = {"object-store": "object-store", "cuda-ipc": "ipc", "nccl": "nccl"}
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors reach the engine without another copy
@@ -80,7 +78,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
         "enable_sleep_mode": spec.shares_gpu and not on_cpu,
         "weight_transfer_config": {"backend": BACKENDS[spec.transport]},
-        "worker_extension_cls": "rollout_workers.vllm_receiver.Extension",
+        "worker_extension_cls": "rollout_workers.vllm_receiver.WorkerExtension",
         **spec.arguments,
     }
 
@@ -97,15 +95,14 @@ class VllmEngine:
             # Even with enforce_eager, vLLM compiles a small function that ranks log-probs. That needs a C++ compiler,
             # and builds 150 MB of headers in the temporary folder at each start.
             torch.compiler.set_stance("force_eager")
-        # For CUDA's sake vLLM inspects a model that is new to it in a new process, which imports it all again.
-        in_place = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
-        with in_place if spec.device == "cpu" else contextlib.nullcontext(), collector_paused():
+        inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
+        with inspecting, collector_paused():
             self.llm = LLM(**engine_arguments(spec))
-        self.llm.collective_rpc("ignore_absent_head")
+        self.llm.collective_rpc(compat.ignore_absent_head)
         if spec.device == "cpu":
-            self.llm.collective_rpc("allow_chunked_prefill")
+            self.llm.collective_rpc(compat.allow_chunked_prefill)
         if spec.tensor_parallel > 1:
-            adopt_children()
+            _watch_children()
         self.version, self.phase = 0, Phase.SAMPLE
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
@@ -172,7 +169,7 @@ class VllmEngine:
         self.reset_cache()
         self.version = version
 
-    def hold(self, phase: Phase) -> None:
+    def set_phase(self, phase: Phase) -> None:
         if phase > self.phase:
             # Level 2 would save a copy to main memory, but then every wake-up would need a sync.
             self.llm.sleep(level=1)
@@ -189,11 +186,8 @@ class VllmEngine:
             raise RuntimeError("vLLM could not clear its prefix cache, which holds the old weights' results")
 
 
-SHARED_FILES = ("psm_", "sem.mp-", "vllm_dist_")
-
-
-def adopt_children() -> None:
-    """Once they have all started."""
+def _watch_children() -> None:
+    """Ties the processes that vLLM starts for tensor parallelism to this one, so that they all end together."""
     children = multiprocessing.active_children()
     threading.Thread(target=_end_with_any, args=([child.sentinel for child in children],), daemon=True).start()
     # All have opened their queues, which need no names any more. With names, they would outlast a kill.
@@ -206,7 +200,7 @@ def adopt_children() -> None:
 
 
 def _end_with_any(sentinels: list[int]) -> None:
-    """So that the engine is lost, and replaced, as a whole. vLLM would only fail each call from then on."""
+    """Exits when one of the processes ends, so that the engine is replaced. vLLM would only fail every later call."""
     multiprocessing.connection.wait(sentinels)
     print("One of the engine's processes has ended.", flush=True)
     os._exit(1)

@@ -1,8 +1,9 @@
+import collections
 import functools
 import gc
 import logging
+import os
 from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 
@@ -38,28 +39,44 @@ def notes():
     logging.getLogger("grpo").removeHandler(handler)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def shared_ray():
-    """One Ray for a module's runs, in place of one for each."""
+    """One Ray for all runs in this process, in place of one for each."""
     with local_ray():
         yield
 
 
+@pytest.fixture(scope="session")
+def idle_processes(shared_ray):
+    """Actor processes that have done their imports and hold no object, by their role and their number of threads."""
+    return collections.defaultdict(list)
+
+
 @pytest.fixture(scope="module")
-def warm_processes(shared_ray):
-    """A module's runs build their learners and engines anew, but in processes that have done their imports."""
-    handles, start = {}, Actor._start_process
+def warm_processes(idle_processes):
+    """Runs build their learners and engines anew, but in the processes of earlier runs. That saves the imports."""
+    start_process, in_use = Actor._start_process, set()
 
-    def reuse(actor):
-        if actor.name not in handles:
-            handles[actor.name] = start(actor)
-        else:
-            handles[actor.name].log_to.remote(actor.log, actor.home.profile, "is used again")
-        return handles[actor.name]
+    def idle_like(actor):
+        return idle_processes[actor.name.partition("-")[0], actor.options.resources.threads]
 
-    def empty(actor):  # vLLM's end tears down state that the next engine would already be using
-        for build in (object, gc.collect):
-            actor.call("__init__", build)
+    def start(actor, scheduling_strategy):
+        in_use.add(actor)
+        if not idle_like(actor):
+            return start_process(actor, scheduling_strategy)
+        handle = idle_like(actor).pop()
+        handle.run.remote(os.chdir, os.getcwd())
+        handle.log_to.remote(actor.log, actor.options.profile, "is used again")
+        return handle
 
-    with mock.patch.object(Actor, "_start_process", reuse), mock.patch.object(Actor, "stop", empty):
+    def stop(actor):
+        if actor in in_use:
+            in_use.remove(actor)
+            actor.build(object)
+            actor.run(gc.collect)  # now, as vLLM's end tears down state that the next engine would be using
+            idle_like(actor).append(actor._handle)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Actor, "_start_process", start)
+        patch.setattr(Actor, "stop", stop)
         yield

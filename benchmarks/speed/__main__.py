@@ -57,7 +57,7 @@ def compare(title: str, work: tuple[str, ...], steps: int, rounds: int) -> None:
             runs[trainer].append(job.run(trainer))
             if trainer == "grpo":
                 limits.append(ask("limit", job.path, runs[trainer][-1].folder))
-        names = ("step ", "generate", "timed_step", "reference", "forward", "backward", "optimiser")
+        names = ("step ", "generate", "step", "reference", "forward", "backward", "optimiser")
         spans = {name: later_spans(runs["grpo"], name) for name in names}
         samples = json.loads(job.path.read_bytes())["samples"]
     sides = list(runs.values())
@@ -78,7 +78,7 @@ def compare(title: str, work: tuple[str, ...], steps: int, rounds: int) -> None:
             f"share of the limit: {least:.3g} s at {name}'s {rate / 1e9:.0f} GFLOP/s",
             *(f"{least / s:.0%}" for s in seconds),
         )
-    outside = 1 - (spans["generate"] + spans["timed_step"]) / spans["step "]
+    outside = 1 - (spans["generate"] + spans["step"]) / spans["step "]
     print(
         f"\nA step is {seconds[1] / seconds[0]:.2f} times as fast. {outside:.1%} is outside the engine and the learner."
     )

@@ -12,6 +12,7 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, TrainSettings
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
+from grpo.rollout.batches import compute_advantages
 from grpo.types import ScoredGroup, Trajectory
 
 VOCABULARY, PROMPT, SAMPLES = 150_000, 10, 8
@@ -36,10 +37,14 @@ def main() -> None:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         settings = AlgorithmSettings(), TrainSettings(), LearnerSettings()
         learner = Learner(LearnerSpec(folder, "cpu", "float32", 1.0, length, PROMPT + length, *settings))
-    learner.step([group(2)], 1)  # which makes the optimiser's state
+
+    def step(groups: list[ScoredGroup], number: int) -> None:
+        learner.step(groups, compute_advantages(learner.algorithm, groups), number)
+
+    step([group(2)], 1)  # which makes the optimiser's state
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before = mib("VmRSS")
-    learner.step([group(length)], 2)
+    step([group(length)], 2)
     print(mib("VmHWM") - before)
 
 

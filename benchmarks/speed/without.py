@@ -6,7 +6,6 @@ import timeit
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from benchmarks.speed.limit import batches
 from grpo.config.algorithm import AlgorithmSettings
@@ -16,6 +15,7 @@ from grpo.learner.batch import Batch
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
 from grpo.learner.policy import Policy
+from grpo.rollout.batches import compute_advantages
 from grpo.types import ScoredGroup
 from rollout_workers import vllm_engine
 from rollout_workers.types import EngineSpec, Request, Sampling
@@ -35,7 +35,7 @@ def learning(job: dict[str, Any], groups: list[ScoredGroup], name: str, term: st
     lengths = job["settings"]["max_completion_length"], longest(job)
     settings = LearnerSettings.model_validate(SETTINGS.get(name, {}))
     learner = Learner(LearnerSpec(job["model"], "cpu", "float32", 1.0, *lengths, algorithm, train, settings))
-    return partial(learner.step, groups, 1)
+    return partial(learner.step, groups, compute_advantages(algorithm, groups), 1)
 
 
 def sampling(job: dict[str, Any], groups: list[ScoredGroup]) -> Any:
@@ -54,7 +54,9 @@ def main() -> None:
     job = json.loads(Path(path).read_bytes())
     groups = batches(job, Path(run))[0]
     if name in PATCHES:
-        mock.patch.object(*PATCHES[name]).start()
+        owner, attribute, value = PATCHES[name]
+        assert hasattr(owner, attribute)
+        setattr(owner, attribute, value)
     work = sampling(job, groups) if phase == "sample" else learning(job, groups, name, phase.partition(" ")[2])
     print(min(timeit.repeat(work, number=1, repeat=3)))
 

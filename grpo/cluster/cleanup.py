@@ -1,4 +1,8 @@
-"""Clearing up after a private Ray. As a script, it waits for the driver to end, however that ends, and then does so."""
+"""Ends a private Ray's processes and removes its temporary folder.
+
+The driver also starts this file as a script, which waits until the driver has ended and then does the same. So nothing
+is left behind even if the driver is killed.
+"""
 
 import contextlib
 import fcntl
@@ -21,25 +25,25 @@ def private_folder() -> Iterator[str]:
     """A temporary folder. Neither it, nor a process that was started in it, outlives the block or this process."""
     # Ray's sockets live in it, and a socket's path is limited to about 100 bytes.
     parent = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp").resolve()
-    _sweep(parent)
+    _remove_abandoned(parent)
     folder = tempfile.mkdtemp(prefix=PREFIX, dir=parent)
     command = [sys.executable, "-P", __file__, folder]
     with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as janitor,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as watchdog,
         open(Path(folder, "claim"), "w") as owner,
     ):
-        with contextlib.suppress(OSError):  # without locks the folder is never swept
+        with contextlib.suppress(OSError):  # without locks the folder is never taken for abandoned
             fcntl.flock(owner, fcntl.LOCK_EX)
             Path(folder, "claim").rename(Path(folder, OWNER))
         try:
             yield folder
         finally:
-            clear(folder)
-            janitor.kill()
+            clean_up(folder)
+            watchdog.kill()
 
 
-def _sweep(parent: Path) -> None:
-    """Removes the folders of runs that were killed together with their janitors."""
+def _remove_abandoned(parent: Path) -> None:
+    """Removes the folders of runs that were killed together with their watchdogs."""
     for owner in parent.glob(f"{PREFIX}*/{OWNER}"):
         with contextlib.suppress(OSError), owner.open() as file:  # it is in use, or another user's
             if owner.stat().st_uid == os.getuid():
@@ -47,7 +51,7 @@ def _sweep(parent: Path) -> None:
                 shutil.rmtree(owner.parent)
 
 
-def end_processes(folder: str) -> None:
+def kill_ray_processes(folder: str) -> None:
     """Ray's daemons are known by their current folder, and its workers by descent from those."""
     family = set()
     for process in psutil.process_iter(["cwd", "cmdline"]):
@@ -60,12 +64,12 @@ def end_processes(folder: str) -> None:
             process.kill()
 
 
-def clear(folder: str) -> None:
-    end_processes(folder)
+def clean_up(folder: str) -> None:
+    kill_ray_processes(folder)
     for _ in range(3):  # a process may write one more file as it dies
         shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
     sys.stdin.read()
-    clear(sys.argv[1])
+    clean_up(sys.argv[1])

@@ -1,4 +1,4 @@
-"""The part of an actor that runs in its process."""
+"""The part of an actor that runs in the actor's own process. actors.py has the driver's side."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import traceback
-from operator import attrgetter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,66 +19,57 @@ from grpo.cluster.timeline import recording, span
 
 PR_SET_PDEATHSIG = 1
 LOOPBACK = "127.0.0.1"
-BUILD, ASK = "__init__", "__call__"  # in place of a method: call the first argument, and keep or return the result
-
-
-def own_address() -> str:
-    import ray
-
-    return ray.util.get_node_ip_address()
-
-
-def free_address() -> tuple[str, int]:
-    with socket.create_server((own_address(), 0)) as probe:
-        return probe.getsockname()
-
-
-def meeting_point() -> str:
-    """For torch.distributed. Its TCP store listens on every interface, so one machine uses a file instead."""
-    if own_address() == LOOPBACK:
-        return f"file://{tempfile.mkdtemp()}/ranks"
-    return "tcp://{}:{}".format(*free_address())
-
-
-def _choose_interfaces() -> None:
-    """gloo goes by the host's name, which is the LAN on a laptop, and often loopback on a cluster."""
-    address = own_address()
-    for name in (name for name, found in psutil.net_if_addrs().items() if any(a.address == address for a in found)):
-        if address == LOOPBACK:
-            os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
-        else:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 class Host:
+    """The one class that Ray runs. It builds an object, passes calls on to it, and writes its output to a log."""
+
     def __init__(self, log: Path, profile: bool, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # on another node; the paths that it is given are absolute
+        with contextlib.suppress(FileNotFoundError):  # another node may lack the folder; all paths are absolute
             os.chdir(folder)
-        if sys.platform == "linux":  # to end with Ray even while it is stopped or stuck
+        if sys.platform == "linux":  # so that the actor ends with Ray even while it is stopped or stuck
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         _choose_interfaces()
-        self.log_to(log, profile, f"has started on {own_address()}")
+        self.log_to(log, profile, f"has started on {node_address()}")
         self.target: Any = None
-        gc.disable()  # until the first call, whose arguments bring the large imports: see `collector_paused`
+        gc.disable()  # until the first call, whose arguments bring the large imports: see `gc_paused`
 
-    def log_to(self, log: Path, profile: bool, news: str) -> None:
-        self.profiled = log if profile else None
+    def log_to(self, log: Path, profile: bool, event: str) -> None:
+        self.timeline = log if profile else None
         log.parent.mkdir(parents=True, exist_ok=True)  # an evaluation's logs are not on shared storage
         with log.open("a") as file:
             for descriptor in {1, 2, sys.stdout.fileno(), sys.stderr.fileno()}:
                 os.dup2(file.fileno(), descriptor)
-        print(f"Process {os.getpid()} {news}.", flush=True)
+        print(f"Process {os.getpid()} {event}.", flush=True)
 
-    def call(self, method: str, *args: Any) -> Any:
+    def build(self, factory: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        with self._logged("__init__"):
+            self.target = factory(*args, **kwargs)
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._logged(function.__name__):
+            return function(*args, **kwargs)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        with self._logged(method):
+            return getattr(self.target, method)(*args, **kwargs)
+
+    def call_by_reference(self, method: str, *args: Any, **kwargs: Any) -> tuple[None, Any]:
+        """Ray stores the two results apart, so the driver can wait for the first and never fetch the second."""
+        return None, self.call(method, *args, **kwargs)
+
+    def heartbeat(self) -> int:
+        """A thread of its own answers this while a call is running. It returns how much of that work is left."""
+        return self.target.unfinished() if hasattr(self.target, "unfinished") else 0
+
+    @contextlib.contextmanager
+    def _logged(self, name: str) -> Iterator[None]:
         if not gc.isenabled():
-            gc.freeze()  # no later collection need look at them either
+            gc.freeze()  # no later collection needs to look at what was imported
             gc.enable()
         try:
-            with recording(self.profiled), span(method):
-                if method == BUILD:
-                    self.target = args[0](*args[1:])
-                    return None
-                return args[0](*args[1:]) if method == ASK else attrgetter(method)(self.target)(*args)
+            with recording(self.timeline), span(name):
+                yield
         except Exception:
             traceback.print_exc()
             raise
@@ -86,9 +77,30 @@ class Host:
             sys.stdout.flush()
             sys.stderr.flush()
 
-    def hand_over(self, method: str, *args: Any) -> tuple[None, Any]:
-        return None, self.call(method, *args)
 
-    def pulse(self) -> int:
-        """Answered by a thread of its own, while a call is running. An engine says how many samples it has to go."""
-        return getattr(self.target, "unfinished", int)()
+def node_address() -> str:
+    import ray
+
+    return ray.util.get_node_ip_address()
+
+
+def free_address() -> tuple[str, int]:
+    with socket.create_server((node_address(), 0)) as probe:
+        return probe.getsockname()
+
+
+def init_method() -> str:
+    """A rendezvous for torch.distributed. Its TCP store listens on every interface, so one machine uses a file."""
+    if node_address() == LOOPBACK:
+        return f"file://{tempfile.mkdtemp()}/ranks"
+    return "tcp://{}:{}".format(*free_address())
+
+
+def _choose_interfaces() -> None:
+    """By itself gloo goes by the host's name, which is the LAN on a laptop, and often loopback on a cluster."""
+    address = node_address()
+    for name in (name for name, found in psutil.net_if_addrs().items() if any(a.address == address for a in found)):
+        if address == LOOPBACK:
+            os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+        else:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

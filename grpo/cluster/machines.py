@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from grpo.cluster import compat
 from grpo.errors import ClusterError
 
 
@@ -42,30 +43,19 @@ def cluster_machines(seconds: float) -> list[Machine]:
     """The nodes that could take an actor: those with GPUs, if there are any."""
     import ray
 
-    def describe_gpu() -> dict[str, Any]:  # through NVML, which needs no GPU to be free
-        from ray._private.thirdparty import pynvml
-
-        pynvml.nvmlInit()
-        gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-        return {
-            "gpu_name": str(pynvml.nvmlDeviceGetName(gpu)),
-            "gpu_memory": pynvml.nvmlDeviceGetMemoryInfo(gpu).total,
-            "has_bfloat16": pynvml.nvmlDeviceGetCudaComputeCapability(gpu)[0] >= 8,
-        }
-
     machines = []
     for node in sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"]):
         has = {name: int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU", "memory", "object_store_memory")}
         memory = has["memory"] + has["object_store_memory"]
         machines.append(Machine(node["NodeManagerAddress"], has["CPU"], memory, has["GPU"], node=node["NodeID"]))
     if with_gpus := [machine for machine in machines if machine.gpus]:
-        found = _on_each(with_gpus, describe_gpu, seconds)
+        found = _on_each(with_gpus, compat.gpu_query(), seconds)
         return [replace(machine, **gpu) for machine, gpu in zip(with_gpus, found, strict=True)]
     return [machine for machine in machines if machine.cores]
 
 
 def check_nodes(machines: Sequence[Machine], files: dict[Path, str], versions: dict[str, str], seconds: float) -> None:
-    """Each node must see these files, given with what to say if it does not, and have these packages."""
+    """Each node must have these packages and see these files. `files` also says what to tell the user if not."""
     sizes = {str(path): path.stat().st_size for path in files}
 
     def look() -> tuple[dict[str, int], dict[str, str]]:
@@ -93,9 +83,9 @@ def _on_each(machines: Sequence[Machine], function: Callable[[], Any], seconds: 
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     task = ray.remote(num_cpus=0)(function)
-    seats = [NodeAffinitySchedulingStrategy(machine.node, soft=False) for machine in machines]
+    pins = [NodeAffinitySchedulingStrategy(machine.node, soft=False) for machine in machines]
     results = []
-    for machine, call in zip(machines, [task.options(scheduling_strategy=s).remote() for s in seats], strict=True):
+    for machine, call in zip(machines, [task.options(scheduling_strategy=s).remote() for s in pins], strict=True):
         try:
             results.append(ray.get(call, timeout=seconds))
         except ray.exceptions.RayError as error:

@@ -1,4 +1,4 @@
-"""Room on a Ray cluster, as placement groups."""
+"""Reserves room for actors on a Ray cluster."""
 
 import math
 import time
@@ -10,15 +10,15 @@ from grpo.errors import ActorError
 
 @dataclass(frozen=True)
 class Resources:
-    """Of one actor."""
+    """What one actor gets."""
 
     threads: int
     gpus: float = 0
-    cpus: int = 0  # to reserve. On one machine none are, as the phases of a step take turns on the cores.
+    cpus: int = 0  # to reserve. On one machine none are reserved, as the phases of a step take turns on the cores.
 
 
-class Reservation:
-    """For `count` actors, on as few nodes as possible. Half a GPU reserves a whole one, for the other half's sake."""
+class PlacementGroup:
+    """Room for `count` actors, on as few nodes as possible. Half a GPU reserves a whole one, to be shared."""
 
     def __init__(self, resources: Resources, count: int = 1) -> None:
         import ray
@@ -27,7 +27,7 @@ class Reservation:
         self.bundles = [{name: amount for name, amount in amounts.items() if amount}] * count
         self.group = ray.util.placement_group(self.bundles, strategy="PACK") if any(self.bundles) else None
 
-    def is_granted(self, seconds: float) -> bool:
+    def is_ready(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while self.group and not self.group.wait(0.5):
             if time.monotonic() > deadline:
@@ -37,7 +37,7 @@ class Reservation:
     def wait(self, who: str, seconds: float) -> None:
         import ray
 
-        if not self.is_granted(seconds):
+        if not self.is_ready(seconds):
             needed = " and ".join(f"{amount} {name}" for name, amount in self.bundles[0].items())
             free = " and ".join(f"{ray.available_resources().get(name, 0):g} {name}" for name in self.bundles[0])
             raise ActorError(
@@ -45,10 +45,10 @@ class Reservation:
                 f"{len(self.bundles)} × {needed}. Free: {free}. Wait for other jobs to end, or ask for fewer workers."
             )
 
-    def seat(self, number: int = 0) -> Any:
+    def scheduling_strategy(self, bundle: int = 0) -> Any:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        return self.group and PlacementGroupSchedulingStrategy(self.group, number)
+        return self.group and PlacementGroupSchedulingStrategy(self.group, bundle)
 
     def release(self) -> None:
         import ray

@@ -15,7 +15,7 @@ _file: ContextVar[Path | None] = ContextVar("spans", default=None)
 
 @contextlib.contextmanager
 def recording(log: Path | None) -> Iterator[None]:
-    """Beside that log, or not at all."""
+    """Records spans in a file beside that log. With None, nothing is recorded."""
     before = _file.set(log and log.with_suffix(SUFFIX))
     try:
         yield
@@ -43,7 +43,7 @@ def _microseconds() -> int:
 
 
 def join_spans(logs: Path) -> str:
-    """In the Trace Event format. A line that a kill cut short is left out."""
+    """Returns all processes' spans in the Trace Event format. A line that a kill cut short is left out."""
     events: list[dict[str, Any]] = []
     for number, path in enumerate(sorted(logs.glob(f"*{SUFFIX}")), 1):
         track = {"pid": number, "tid": number}

@@ -90,7 +90,7 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
     """The report's lines, and the training rows."""
     imagined = parse_gpus(gpus) if gpus is not None else []
     with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
-        plan = make_plan(config, scorer, training=True, imagined=imagined)
+        plan = make_plan(config, scorer, training=True, hypothetical=imagined)
         for model in plan.models:
             model.check_weights()
         check_shared(plan, Path(config.output_dir or "runs").absolute())

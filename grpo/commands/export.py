@@ -40,7 +40,9 @@ def run_export(
 
 def _find(source: Path) -> tuple[Path, int | None]:
     try:
-        found = read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_intact()
+        found = (
+            read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_intact()
+        )
     except DamageError as damage:
         raise InputError(f"The checkpoint {source} is damaged: {damage}.") from damage
     if found:

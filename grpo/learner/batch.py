@@ -1,4 +1,4 @@
-"""One step's samples as tensors, filled in as the passes over them are made."""
+"""One step's samples as tensors. The log-probs are filled in as the forward passes over them are made."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo.config.algorithm import AlgorithmSettings
-from grpo.learner.packing import MicroBatch, Pack
+from grpo.learner.packing import MicroBatch
 from grpo.learner.ranks import Ranks
 from grpo.objective.advantages import advantages
 from grpo.objective.kl import kl_in_reward
@@ -16,16 +16,19 @@ from grpo.types import ScoredGroup
 
 
 class Batch:
-    """Tensors are [S, T] or [S], where sample s is member s % K of group s // K.
+    """Tensors are [S, T] or [S], for S samples of up to T tokens. Sample s is member s % K of group s // K.
 
-    They hold one number for each token, so their padding costs next to nothing. The model never sees any.
+    They hold one number for each token, so their padding costs next to nothing. The model never sees any padding.
     """
 
-    def __init__(self, groups: Sequence[ScoredGroup], device: torch.device) -> None:
+    def __init__(
+        self, settings: AlgorithmSettings, groups: Sequence[ScoredGroup], advantages: Tensor, device: torch.device
+    ) -> None:
+        self.settings, self.groups, self.group_size = settings, range(len(groups)), len(groups[0].trajectories)
         self.trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-        self.group_size = len(groups[0].trajectories)
         rewards = [reward for group in groups for reward in group.rewards]
         self.rewards = torch.tensor([reward or 0.0 for reward in rewards], dtype=torch.float64, device=device)
+        self.advantages = advantages.flatten().to(device)
         logprobs = [torch.tensor(trajectory.sampler_logprobs) for trajectory in self.trajectories]
         self.sampler = pad_sequence(logprobs, batch_first=True).to(device)
         self.width = self.sampler.shape[1]
@@ -33,70 +36,77 @@ class Batch:
         self.sampled = torch.arange(self.width, device=device) < lengths[:, None]
         scored = torch.tensor([reward is not None for reward in rewards], device=device)
         self.mask = self.sampled & scored[:, None]
-        self.old, self.reference, self.entropy, self.exact_kl, self.forward_kl, self._advantages = (
-            torch.zeros_like(self.sampler) for _ in range(6)
+        self.old, self.reference, self.entropy, self.exact_kl, self.forward_kl = (
+            torch.zeros_like(self.sampler) for _ in range(5)
         )
-        self.groups = range(len(groups))
-        self._is_level = [len(set(group.rewards) - {None}) <= 1 for group in groups]
-        self._scored: set[int] = set()  # by any rank
-        self._own: list[int] = []  # by this one
-        self._with_old: set[int] = set()  # known to this one
-        self._exchanged = 0
-        self._with_advantages: set[int] = set()
+        self._recorded: set[int] = set()  # the samples whose old log-probs some rank has computed
+        self._recorded_here: list[int] = []
+        self._exchanged = 0  # how many of those all ranks have
+        self._penalised: dict[int, Tensor] = {}  # [K, T] advantages by group, with the KL penalty in their baseline
 
     def members_of(self, group: int) -> range:
         return range(group * self.group_size, (group + 1) * self.group_size)
 
-    def has_gradient(self, settings: AlgorithmSettings, group: int) -> bool:
-        """Equal rewards give advantages of exactly zero. A KL term has a gradient even then."""
-        has_more = settings.kl.term != "none" or settings.entropy_bonus or settings.old_kl.penalty
-        return bool(has_more) or not self._is_level[group]
+    def has_gradient(self, group: int) -> bool:
+        """A group whose advantages are all zero has no gradient, unless the loss has a further term."""
+        settings = self.settings
+        has_further_term = settings.kl.term != "none" or settings.entropy_bonus or settings.old_kl.penalty
+        return bool(has_further_term or self.advantages[self.members_of(group)].any())
 
-    def advantage_scope(self, settings: AlgorithmSettings, members: Sequence[int]) -> Sequence[int]:
-        """The groups that these samples' advantages are computed from."""
-        return self.groups if settings.scale == "batch" else sorted({member // self.group_size for member in members})
+    def needs_other_samples(self, members: Sequence[int]) -> bool:
+        """Whether these samples' advantages depend on the old log-probs of samples that are not among them."""
+        return self.settings.kl.before_baseline and len(members) < len(self._baseline_groups(members)) * self.group_size
 
-    def depends_on_others(self, settings: AlgorithmSettings, members: Sequence[int]) -> bool:
-        return len(members) < len(self.advantage_scope(settings, members)) * self.group_size
+    def has_old(self, micro_batch: MicroBatch) -> bool:
+        return micro_batch.members[0] in self._recorded
 
-    def has_old(self, turn: MicroBatch) -> bool:
-        return turn.members_by_rank[0][0] in self._scored
-
-    def record_old(self, turn: MicroBatch, scores: Scores, reference: Tensor | None, forward_kl: Tensor | None) -> None:
-        self._scored.update(turn.members)
-        if not turn.is_idle:
+    def record_old(
+        self, micro_batch: MicroBatch, scores: Scores, reference: Tensor | None, forward_kl: Tensor | None
+    ) -> None:
+        self._recorded.update(micro_batch.members)
+        if not micro_batch.is_idle:
             values = scores.logprobs, scores.entropy, scores.exact_kl, reference, forward_kl
             for table, rows in zip(self._tables, values, strict=True):
                 if rows is not None:
-                    table[turn.pack.members] = rows.detach()
-            self._own += turn.pack.members
-            self._with_old.update(turn.pack.members)
+                    table[micro_batch.pack.members] = rows.detach()
+            self._recorded_here += micro_batch.pack.members
 
     def exchange(self, ranks: Ranks) -> None:
-        """Gives every rank all that any has recorded."""
-        if ranks.size > 1 and len(self._scored) > self._exchanged:
+        """Gives every rank what the others have recorded. Each zeroes the rows that are not its own, and all add up."""
+        if ranks.size > 1 and len(self._recorded) > self._exchanged:
             for table in self._tables:
-                own = table[self._own]
-                table.zero_()[self._own] = own
+                own = table[self._recorded_here]
+                table.zero_()[self._recorded_here] = own
                 ranks.sum(table)
-            self._with_old, self._exchanged = set(self._scored), len(self._scored)
+            self._exchanged = len(self._recorded)
+
+    def targets(self, members: list[int], beta: float, weights: Tensor) -> Targets:
+        """All that the loss holds constant for these samples."""
+        kl, mask = self.settings.kl, self.mask[members]
+        if kl.before_baseline:
+            by_token = self._penalised_advantages(members, beta)
+        else:  # the penalty is zero, or it is subtracted after the baseline and the scaling
+            by_token = torch.where(mask, self.advantages[members, None] - self._penalties(members, beta), 0)
+        old, reference = self.old[members], self.reference[members]
+        return Targets(self.sampler[members], old, reference, by_token.to(old.dtype), mask, weights[members])
+
+    def _penalised_advantages(self, members: list[int], beta: float) -> Tensor:
+        """A KL penalty that enters the baseline is part of the reward, so the advantages are computed again with it."""
+        groups = self._baseline_groups(members)
+        if any(group not in self._penalised for group in groups):
+            rows = torch.tensor([list(self.members_of(group)) for group in groups], device=self.old.device)
+            found = advantages(self.settings, self.rewards[rows], self._penalties(rows, beta), self.mask[rows])
+            self._penalised.update(zip(groups, found, strict=True))
+        return torch.stack([self._penalised[member // self.group_size][member % self.group_size] for member in members])
+
+    def _penalties(self, rows: Tensor | list[int], beta: float) -> Tensor:
+        logprobs = self.old[rows], self.reference[rows]
+        return beta * kl_in_reward(self.settings.kl, *logprobs, self.exact_kl[rows], self.mask[rows])
+
+    def _baseline_groups(self, members: Sequence[int]) -> Sequence[int]:
+        """The groups that these samples' baselines and scales are computed from."""
+        return self.groups if self.settings.scale == "batch" else sorted({m // self.group_size for m in members})
 
     @property
     def _tables(self) -> tuple[Tensor, ...]:
         return self.old, self.entropy, self.exact_kl, self.reference, self.forward_kl
-
-    def targets(self, settings: AlgorithmSettings, beta: float, pack: Pack, weights: Tensor) -> Targets:
-        own = pack.members
-        if not self._with_advantages.issuperset(own):
-            scope = [list(self.members_of(group)) for group in self.advantage_scope(settings, own)]
-            rows = torch.tensor(scope, device=self.old.device)
-            penalties = beta * kl_in_reward(
-                settings.kl, self.old[rows], self.reference[rows], self.exact_kl[rows], self.mask[rows]
-            )
-            self._advantages[rows] = advantages(settings, self.rewards[rows], penalties, self.mask[rows])
-            # With a penalty in the reward, a sample that has no old log-probs yet is computed again later.
-            known = not settings.kl.in_reward
-            self._with_advantages.update(m for group in scope for m in group if known or m in self._with_old)
-        return Targets(
-            self.sampler[own], self.old[own], self.reference[own], self._advantages[own], self.mask[own], weights[own]
-        )

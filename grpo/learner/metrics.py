@@ -1,17 +1,14 @@
-"""MERGED: How far a policy is from a reference, on samples that it does not train on.
-
-The learner's figures. docs/metrics.md explains each.
-"""
+"""The learner's metrics. docs/metrics.md explains each."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from grpo.config.algorithm import AlgorithmSettings
 from grpo.learner.batch import Batch
 from grpo.learner.packing import MicroBatch
 from grpo.learner.policy import Policy
@@ -22,7 +19,7 @@ from grpo.objective.loss import Loss, Scores, Targets, mismatch_weights
 
 @dataclass
 class Update:
-    """One minibatch's figures, added up over its micro-batches."""
+    """One minibatch's metrics, added up over its micro-batches."""
 
     tokens: int
     loss: float = 0.0
@@ -70,13 +67,23 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
     }
 
 
-def batch_metrics(batch: Batch, settings: AlgorithmSettings) -> dict[str, float]:
-    def token_mean(values: Tensor) -> float:
-        return float(values[batch.sampled].double().mean())
+def logprob_gap(batch: Batch) -> float:
+    return _token_mean(batch, (batch.sampler - batch.old).abs())
 
+
+def mean_kl(batch: Batch) -> float:
+    return _token_mean(batch, k3(batch.old, batch.reference))
+
+
+def _token_mean(batch: Batch, values: Tensor) -> float:
+    return float(values[batch.sampled].double().mean())
+
+
+def batch_metrics(batch: Batch) -> dict[str, float]:
+    settings, token_mean = batch.settings, partial(_token_mean, batch)
     metrics = {
         "entropy": token_mean(batch.entropy),
-        "sync/logprob_gap": token_mean((batch.sampler - batch.old).abs()),
+        "sync/logprob_gap": logprob_gap(batch),
         "tokens/unpacked": sum(len(trajectory.inputs) for trajectory in batch.trajectories),
     }
     if settings.mismatch.correction != "none":
@@ -94,14 +101,17 @@ def batch_metrics(batch: Batch, settings: AlgorithmSettings) -> dict[str, float]
 
 
 @torch.no_grad()
-def measure_drift(policy: Policy, reference: Policy, rounds: Iterable[MicroBatch], ranks: Ranks) -> dict[str, float]:
+def measure_drift(
+    policy: Policy, reference: Policy, micro_batches: Iterable[MicroBatch], ranks: Ranks
+) -> dict[str, float]:
     """The KL is exact at each prefix. Over the policy's own samples, its sum is unbiased for a sequence's KL."""
     kl = entropy = tokens = samples = 0.0
-    for turn in rounds:
-        scores, _, _ = policy.compare(reference, turn.pack, max(turn.pack.lengths))
-        if not turn.is_idle:
+    for micro_batch in micro_batches:
+        pack = micro_batch.pack
+        scores, _, _ = policy.compare(reference, pack, max(pack.lengths))
+        if not micro_batch.is_idle:
             kl += float(scores.exact_kl.double().sum())
             entropy += float(scores.entropy.double().sum())
-            tokens, samples = tokens + sum(turn.pack.lengths), samples + len(turn.pack.members)
+            tokens, samples = tokens + sum(pack.lengths), samples + len(pack.members)
     kl, entropy, tokens, samples = ranks.totals([kl, entropy, tokens, samples])
     return {"kl/per_token": kl / tokens, "kl/per_sequence": kl / samples, "entropy": entropy / tokens}

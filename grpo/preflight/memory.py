@@ -37,6 +37,11 @@ def bucket_bytes(plan: Plan) -> int:
     return int(min(plan.shape.total * size, max(plan.config.sync.bucket_mib * 2**20, plan.shape.largest_unit * size)))
 
 
+def object_store_bytes(plan: Plan) -> int:
+    """Ray frees a bucket only in the background, and vLLM keeps padded embeddings until the last has come."""
+    return 3 * bucket_bytes(plan) if plan.spec.transport == "object-store" else 0
+
+
 def estimate(plan: Plan) -> Estimate:
     learner, worker, config = _learner(plan), _worker(plan), plan.config
     devices = config.rollout.workers * config.rollout.tensor_parallel

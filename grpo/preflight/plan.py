@@ -1,7 +1,4 @@
-"""MERGED: A config checked against its model, data, rewards and machine, before any weights load.
-
-A config's prompts, for its model's tokenizer and context.
-"""
+"""The plan of a run: its config, checked against the model, data, rewards and machines before any weights load."""
 
 import logging
 import math
@@ -11,16 +8,19 @@ from functools import cached_property
 from pathlib import Path
 
 from grpo.cluster.machines import Machine, cluster_machines, this_machine
-from grpo.cluster.runtime import cluster_address, joined
+from grpo.cluster.runtime import cluster_address, joined_cluster
 from grpo.config.rollout import refuse_unknown
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet, keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
 from grpo.errors import InputError
+from grpo.learner.models import LearnerSpec
 from grpo.preflight.adapters import settings_of
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement, choose_transport, place
 from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, measure_shape
+from grpo.rollout.pool import PoolSpec
+from grpo.rollout.sync_check import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.types import EngineSpec, Sampling
@@ -28,7 +28,210 @@ from rollout_workers.types import EngineSpec, Sampling
 logger = logging.getLogger(__name__)
 
 
-def load_inputs(
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with the steps that `train.passes` comes to, and the `lora` of an adapter that is trained further
+    model: ModelFiles
+    reference: ModelFiles | None  # if it is not the model itself
+    scorer: Scorer
+    train: list[PromptSet]
+    held_out: list[PromptSet]
+    sampling: Sampling
+    eval_sampling: Sampling
+    placement: Placement
+    engine: str
+    spec: EngineSpec
+
+    @property
+    def models(self) -> list[ModelFiles]:
+        return [self.model, self.reference] if self.reference else [self.model]
+
+    @cached_property
+    def shape(self) -> Shape:
+        return measure_shape(self.model, self.config.lora)
+
+    @property
+    def pool_spec(self) -> PoolSpec:
+        return PoolSpec(self.engine, self.spec, self.config.rollout.workers, self.placement.worker)
+
+    @property
+    def learner_spec(self) -> LearnerSpec:
+        config = self.config
+        return LearnerSpec(
+            model=self.spec.model,
+            device=self.spec.device,
+            dtype=self.spec.dtype,
+            temperature=self.sampling.temperature,
+            max_new_tokens=self.sampling.max_new_tokens,
+            max_length=self.spec.max_length,
+            algorithm=config.algorithm,
+            train=config.train,
+            settings=config.learner,
+            reference=str(self.reference.folder) if self.reference else None,
+            trust_remote_code=config.model.trust_remote_code,
+            lora=config.lora,
+            transport=self.spec.transport,
+            bucket_bytes=int(config.sync.bucket_mib * 2**20),
+            checkpoint_names=self.engine == "vllm",
+            adapter=str(self.model.adapter) if self.model.adapter else None,
+        )
+
+    def summary(self) -> str:
+        counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
+        prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        how = f"{self.engine}, {self.spec.dtype}, {self.spec.device}"
+        left_out = sum(prompt_set.left_out for prompt_set in self.train + self.held_out)
+        kept = f", after data.keep left out {left_out:,} rows" if left_out else ""
+        adapter = f" and the adapter {self.model.adapter}" if self.model.adapter else ""
+        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts{kept}"
+
+
+def count_prompts(prompt_sets: list[PromptSet]) -> int:
+    return sum(len(prompt_set.prompts) for prompt_set in prompt_sets)
+
+
+def make_plan(
+    config: Config,
+    scorer: Scorer,
+    *,
+    training: bool,
+    revisions: Mapping[str, str] | None = None,
+    hypothetical: Sequence[Machine] = (),
+) -> Plan:
+    """`revisions` pins hub models, by config key. `grpo check --gpus` plans for `hypothetical` machines."""
+    rollout, revisions = config.rollout, revisions or {}
+    placement = place(config, hypothetical or _machines(config), training)
+    engine = (
+        "vllm"
+        if hypothetical and rollout.engine != "transformers"
+        else _choose_engine(rollout.engine, placement.device)
+    )
+    _check_engine_args(config, engine, hypothetical=bool(hypothetical))
+    transport = choose_transport(config, placement, engine)
+    model, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
+    if training:
+        config = _with_adapter(_with_length(config, count_prompts(train)), model)
+    check_tensor_parallel(model, rollout.tensor_parallel, engine)
+    sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
+    lengths = [
+        max(len(prompt.token_ids) for prompt in prompt_set.prompts) + how.max_new_tokens
+        for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
+        for prompt_set in prompt_sets
+    ]
+    per_step = math.ceil(config.train.prompts_per_step / rollout.workers) * rollout.group_size
+    default_dtype = "bfloat16" if all(machine.has_bfloat16 for machine in placement.machines) else "float32"
+    spec = EngineSpec(
+        model=str(model.folder),
+        dtype=default_dtype if config.model.dtype == "auto" else config.model.dtype,
+        device=placement.device,
+        max_length=max(*lengths, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
+        concurrency=min(per_step, rollout.max_concurrent),
+        kv_cache_gib=rollout.kv_cache_gib,
+        trust_remote_code=config.model.trust_remote_code,
+        tensor_parallel=rollout.tensor_parallel,
+        transport=transport,
+        shares_gpu=placement.shares_gpus,
+        reads_text=bool(rollout.stop),
+        arguments=rollout.engine_args,
+    )
+    if placement.device == "cuda" or config.lora.rank:
+        shape = measure_shape(model, config.lora)  # which refuses an adapter that does not fit the model
+        if placement.device == "cuda":
+            spec = replace(spec, cache_limit=cache_limit(shape, spec, placement.gpu_memory))
+    reference = _load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
+    return Plan(
+        config=config,
+        model=model,
+        reference=reference,
+        scorer=scorer,
+        train=train,
+        held_out=held_out,
+        sampling=sampling,
+        eval_sampling=eval_sampling,
+        placement=placement,
+        engine=engine,
+        spec=spec,
+    )
+
+
+def _with_length(config: Config, prompts: int) -> Config:
+    train, steps = config.train, config.train.steps_for(prompts)
+    if train.warmup_steps > steps:
+        raise InputError(
+            f"train.warmup_steps ({train.warmup_steps}) is more than the {steps} steps that train.passes comes to. "
+            "Lower it."
+        )
+    return config.with_steps(steps) if train.passes else config
+
+
+def _with_adapter(config: Config, model: ModelFiles) -> Config:
+    if not model.adapter:
+        return config
+    if config.algorithm.reference.refresh_every:
+        raise InputError(
+            "algorithm.reference.refresh_every cannot move the reference of a run with an adapter. Remove it."
+        )
+    return config.model_copy(update={"lora": settings_of(model, config.lora)})
+
+
+def _check_engine_args(config: Config, engine: str, hypothetical: bool) -> None:
+    if not config.rollout.engine_args or (hypothetical and not vllm_installed()):
+        return
+    if engine != "vllm":
+        raise InputError("rollout.engine_args are for vLLM, and this run samples with transformers. Remove them.")
+    try:
+        refuse_unknown(config.rollout.engine_args)
+    except ValueError as error:
+        raise InputError(f"{error}.") from error
+
+
+def _machines(config: Config) -> list[Machine]:
+    if not cluster_address(config.cluster):
+        return [this_machine()]
+    with joined_cluster(config.cluster):
+        return cluster_machines(config.recovery.placement_timeout)
+
+
+def _choose_engine(wanted: str, device: str) -> str:
+    if wanted == "transformers":
+        return wanted
+    if not vllm_installed():
+        reason = "vLLM is not installed"
+    elif vllm_device() != device:
+        reason = f"the installed vLLM is built for {vllm_device()} and this run is on {device}"
+    else:
+        return "vllm"
+    fix = "docs/install.md says how to get the right build"
+    if wanted == "vllm":
+        raise InputError(f"rollout.engine is vllm, but {reason}. {fix}; or set rollout.engine=transformers.")
+    logger.warning(f"{reason}, so transformers draws the samples, more slowly. {fix}.")
+    return "transformers"
+
+
+def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampling]:
+    rollout, held_out = config.rollout, config.eval
+    training = Sampling(
+        samples=rollout.group_size,
+        max_new_tokens=rollout.max_new_tokens,
+        temperature=rollout.temperature,
+        stop_token_ids=stops,
+        top_p=rollout.top_p,
+        top_k=rollout.most_kept,
+        stop=tuple(rollout.stop),
+        records_kept=rollout.most_kept > 0,
+    )
+    return training, Sampling(
+        samples=held_out.samples,
+        max_new_tokens=held_out.max_new_tokens or rollout.max_new_tokens,
+        temperature=rollout.temperature if held_out.temperature is None else held_out.temperature,
+        stop_token_ids=stops,
+        top_p=config.eval_top_p,
+        top_k=config.eval_top_k,
+        stop=tuple(rollout.stop),
+    )
+
+
+def _load_inputs(
     config: Config, scorer: Scorer, training: bool, revision: str | None
 ) -> tuple[ModelFiles, list[PromptSet], list[PromptSet]]:
     """The model without its weights, and each source's prompts for training and for evaluation."""
@@ -40,14 +243,14 @@ def load_inputs(
     encoder = PromptEncoder(config.data, model.tokenizer)
     if config.model.adapter and model.name != config.model.name:
         logger.warning("model.name is an adapter too. Only its base is used, with model.adapter on it.")
-    for share in train:
-        prepare(share, encoder, scorer, _prompt_limit(config, model, "rollout"))
-    for share in held_out:
-        prepare(share, encoder, scorer, _prompt_limit(config, model, "eval"))
+    for prompt_set in train:
+        prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "rollout"))
+    for prompt_set in held_out:
+        prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "eval"))
     return model, train, held_out
 
 
-def load_reference(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:
+def _load_reference(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:
     """None where the model is its own reference, or none is needed."""
     if config.model.reference is None or not (config.algorithm.kl.needs_reference or config.eval.drift):
         return None
@@ -84,183 +287,3 @@ def _prompt_limit(config: Config, model: ModelFiles, section: str) -> int | None
             f"the model's context of {model.context} tokens. Lower it."
         )
     return min(room, config.data.max_prompt_tokens or room)
-
-
-# For the weight sync's probe, whose prompt fills two cache blocks.
-PROBE_TOKENS = 8
-PROBE_LENGTH = 65 + PROBE_TOKENS
-
-
-@dataclass(frozen=True)
-class Plan:
-    config: Config  # with the steps that `train.passes` comes to, and the `lora` of an adapter that is trained further
-    model: ModelFiles
-    reference: ModelFiles | None  # if it is not the model itself
-    scorer: Scorer
-    train: list[PromptSet]
-    held_out: list[PromptSet]
-    sampling: Sampling
-    eval_sampling: Sampling
-    placement: Placement
-    engine: str
-    spec: EngineSpec
-
-    @property
-    def models(self) -> list[ModelFiles]:
-        return [self.model, self.reference] if self.reference else [self.model]
-
-    @cached_property
-    def shape(self) -> Shape:
-        return measure_shape(self.model, self.config.lora)
-
-    def summary(self) -> str:
-        counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
-        prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        how = f"{self.engine}, {self.spec.dtype}, {self.spec.device}"
-        left_out = sum(share.left_out for share in self.train + self.held_out)
-        kept = f", after data.keep left out {left_out:,} rows" * bool(left_out)
-        adapter = f" and the adapter {self.model.adapter}" * bool(self.model.adapter)
-        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts{kept}"
-
-
-def count_prompts(shares: list[PromptSet]) -> int:
-    return sum(len(share.prompts) for share in shares)
-
-
-def make_plan(
-    config: Config,
-    scorer: Scorer,
-    *,
-    training: bool,
-    revisions: Mapping[str, str] | None = None,
-    imagined: Sequence[Machine] = (),
-) -> Plan:
-    """`revisions` pins hub models, by their config key. A plan for `imagined` machines cannot be run."""
-    rollout, revisions = config.rollout, revisions or {}
-    placement = place(config, imagined or _machines(config), training)
-    engine = (
-        "vllm" if imagined and rollout.engine != "transformers" else _choose_engine(rollout.engine, placement.device)
-    )
-    _check_engine_args(config, engine, imagined=bool(imagined))
-    transport = choose_transport(config, placement, engine)
-    model, train, held_out = load_inputs(config, scorer, training, revisions.get("model.name"))
-    if training:
-        config = _with_adapter(_with_length(config, count_prompts(train)), model)
-    check_tensor_parallel(model, rollout.tensor_parallel, engine)
-    sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
-    lengths = [
-        max(len(prompt.token_ids) for prompt in share.prompts) + how.max_new_tokens
-        for shares, how in ((train, sampling), (held_out, eval_sampling))
-        for share in shares
-    ]
-    per_step = math.ceil(config.train.prompts_per_step / rollout.workers) * rollout.group_size
-    default_dtype = "bfloat16" if all(machine.has_bfloat16 for machine in placement.machines) else "float32"
-    spec = EngineSpec(
-        model=str(model.folder),
-        dtype=default_dtype if config.model.dtype == "auto" else config.model.dtype,
-        device=placement.device,
-        max_length=max(*lengths, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
-        concurrency=min(per_step, rollout.max_concurrent),
-        kv_cache_gib=rollout.kv_cache_gib,
-        trust_remote_code=config.model.trust_remote_code,
-        tensor_parallel=rollout.tensor_parallel,
-        transport=transport,
-        shares_gpu=placement.shares_gpus,
-        reads_text=bool(rollout.stop),
-        arguments=rollout.engine_args,
-    )
-    if placement.device == "cuda" or config.lora.rank:
-        shape = measure_shape(model, config.lora)  # which refuses an adapter that does not fit the model
-        if placement.device == "cuda":
-            spec = replace(spec, cache_limit=cache_limit(shape, spec, placement.gpu_memory))
-    reference = load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
-    return Plan(
-        config=config,
-        model=model,
-        reference=reference,
-        scorer=scorer,
-        train=train,
-        held_out=held_out,
-        sampling=sampling,
-        eval_sampling=eval_sampling,
-        placement=placement,
-        engine=engine,
-        spec=spec,
-    )
-
-
-def _with_length(config: Config, prompts: int) -> Config:
-    train, steps = config.train, config.train.steps_for(prompts)
-    if train.warmup_steps > steps:
-        raise InputError(
-            f"train.warmup_steps ({train.warmup_steps}) is more than the {steps} steps that train.passes comes to. "
-            "Lower it."
-        )
-    return config.with_steps(steps) if train.passes else config
-
-
-def _with_adapter(config: Config, model: ModelFiles) -> Config:
-    if not model.adapter:
-        return config
-    if config.algorithm.reference.refresh_every:
-        raise InputError(
-            "algorithm.reference.refresh_every cannot move the reference of a run with an adapter. Remove it."
-        )
-    return config.model_copy(update={"lora": settings_of(model, config.lora)})
-
-
-def _check_engine_args(config: Config, engine: str, imagined: bool) -> None:
-    if not config.rollout.engine_args or (imagined and not vllm_installed()):
-        return
-    if engine != "vllm":
-        raise InputError("rollout.engine_args are for vLLM, and this run samples with transformers. Remove them.")
-    try:
-        refuse_unknown(config.rollout.engine_args)
-    except ValueError as error:
-        raise InputError(f"{error}.") from error
-
-
-def _machines(config: Config) -> list[Machine]:
-    if not cluster_address(config.cluster):
-        return [this_machine()]
-    with joined(config.cluster):
-        return cluster_machines(config.recovery.placement_timeout)
-
-
-def _choose_engine(wanted: str, device: str) -> str:
-    if wanted == "transformers":
-        return wanted
-    if not vllm_installed():
-        obstacle = "vLLM is not installed"
-    elif vllm_device() != device:
-        obstacle = f"the installed vLLM is built for {vllm_device()} and this run is on {device}"
-    else:
-        return "vllm"
-    fix = "docs/install.md says how to get the right build"
-    if wanted == "vllm":
-        raise InputError(f"rollout.engine is vllm, but {obstacle}. {fix}; or set rollout.engine=transformers.")
-    logger.warning(f"{obstacle}, so transformers draws the samples, more slowly. {fix}.")
-    return "transformers"
-
-
-def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampling]:
-    rollout, held_out = config.rollout, config.eval
-    training = Sampling(
-        samples=rollout.group_size,
-        max_new_tokens=rollout.max_new_tokens,
-        temperature=rollout.temperature,
-        stop_token_ids=stops,
-        top_p=rollout.top_p,
-        top_k=rollout.most_kept,
-        stop=tuple(rollout.stop),
-        records_kept=rollout.most_kept > 0,
-    )
-    return training, Sampling(
-        samples=held_out.samples,
-        max_new_tokens=held_out.max_new_tokens or rollout.max_new_tokens,
-        temperature=rollout.temperature if held_out.temperature is None else held_out.temperature,
-        stop_token_ids=stops,
-        top_p=config.eval_top_p,
-        top_k=config.eval_top_k,
-        stop=tuple(rollout.stop),
-    )

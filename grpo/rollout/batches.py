@@ -1,61 +1,130 @@
-"""MERGED: Each step's batch: drawn and scored when it is needed, or up to `max_staleness` steps before.
+"""Makes each step's batch: the next prompts are sampled and scored, and their advantages are computed."""
 
-Which groups a step trains on, and with which rewards.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from statistics import fmean
 
+import torch
+
 from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.training import TrainSettings
 from grpo.data.order import PromptOrder
-from grpo.errors import WorkerBehindError
-from grpo.objective.advantages import overlong_penalty
-from grpo.preflight.plan import Plan
-from grpo.rollout.groups import Group, Rollout, draw, score
-from grpo.rollout.pool import Pool
-from grpo.types import ScoredGroup, Trajectory
+from grpo.data.prompts import Prompt
+from grpo.objective.advantages import advantages, overlong_penalty
+from grpo.rollout.groups import Group, GroupScorer, Rollout, Samples, describe, describe_each_source, sample_groups
+from grpo.rollout.pool import WorkerPool
+from grpo.rollout.sync import WorkerOutdatedError
+from grpo.types import Metrics, ScoredGroup
+from rewards.controls import Control
+from rollout_workers.types import Sampling
 
 
-def _reward(settings: AlgorithmSettings, rollout: Rollout) -> float | None:
-    return None if settings.overlong.mask_truncated and not rollout.sample.finished else rollout.score.total
+@dataclass(frozen=True)
+class RolloutBatch:
+    groups: list[Group]
+    replaced: list[Group]  # the groups that dynamic sampling dropped; they are only logged
+    for_learner: list[ScoredGroup]  # `groups` as token ids and rewards
+    lag: int  # the number of steps between the weights that sampled it and those that learn from it
+    positions: list[int]  # the position in the data after this batch
 
 
-def all_equal(settings: AlgorithmSettings, group: Group) -> bool:
-    """Judged before the overlong penalty, as in DAPO: a difference in length alone says nothing of the task."""
-    return len({_reward(settings, rollout) for rollout in group.rollouts} - {None}) <= 1
+@dataclass
+class BatchSource:
+    prompts: PromptOrder[Prompt]
+    pool: WorkerPool
+    sampling: Sampling
+    scorer: GroupScorer
+    algorithm: AlgorithmSettings
+    train: TrainSettings
+    control: Control | None
+    max_staleness: int
+    has_several_sources: bool
+    timed: Callable[[str], AbstractContextManager[None]]
+    buffer: dict[int, RolloutBatch] = field(default_factory=dict)  # the batches that were made ahead, by their step
+
+    def sample(self, step: int) -> Samples:
+        return self._sample(self.train.prompts_per_step, (self.train.seed, "train", step))
+
+    def score(self, step: int, samples: Samples, lag: int = 0) -> RolloutBatch:
+        def score(samples: Samples) -> list[Group]:
+            with self.timed("reward"):
+                return self.scorer.score(samples, step - 1, self.control)
+
+        def resample(count: int, retry: int) -> list[Group]:
+            return score(self._sample(count, (self.train.seed, "retry", step, retry)))
+
+        groups, replaced = replace_equal_groups(self.algorithm, score(samples), resample)
+        scored = [for_learner(self.algorithm, group, self.sampling.max_new_tokens) for group in groups]
+        return RolloutBatch(groups, replaced, scored, lag, list(self.prompts.positions))
+
+    def fill_buffer(self, step: int) -> None:
+        """Makes the batches of the next `max_staleness` steps, while the learner is still busy with `step`."""
+        for later in range(step + 1, min(step + self.max_staleness, self.train.steps) + 1):
+            positions = list(self.prompts.positions)
+            try:
+                if later not in self.buffer:
+                    self.buffer[later] = self.score(later, self.sample(later), lag=later - step)
+            except WorkerOutdatedError:  # a replaced worker must wait for the update, so its prompts are put back
+                self.prompts.positions = positions
+                return
+
+    def metrics(self, batch: RolloutBatch) -> Metrics:
+        sampled = batch.groups + batch.replaced
+        metrics = describe(sampled)
+        if self.has_several_sources:
+            metrics |= describe_each_source(sampled, describe)
+        return metrics | shaping_metrics(self.algorithm, batch.groups, batch.replaced, self.sampling.max_new_tokens)
+
+    def _sample(self, count: int, seed_key: tuple[object, ...]) -> Samples:
+        with self.timed("sample"):
+            return sample_groups(self.pool, self.prompts.take(count), self.sampling, seed_key)
 
 
-def fill_batch(
-    settings: AlgorithmSettings, size: int, roll_out: Callable[[int, int], list[Group]]
-) -> tuple[list[Group], list[Group]]:
-    """`size` groups to train on, and those that dynamic sampling replaced. `roll_out` takes a count and a retry."""
-    groups, replaced = roll_out(size, 0), []
-    for retry in range(1, settings.dynamic_sampling.max_retries + 1 if settings.dynamic_sampling.enabled else 1):
-        places = [place for place, group in enumerate(groups) if all_equal(settings, group)]
-        if not places:
-            break
-        for place, group in zip(places, roll_out(len(places), retry), strict=True):
-            replaced.append(groups[place])
-            groups[place] = group
-    return groups, replaced
+def compute_advantages(settings: AlgorithmSettings, groups: Sequence[ScoredGroup]) -> torch.Tensor:
+    """Returns [G, K] advantages, one for each sample. An unscored sample has zero, and is in no baseline.
+
+    A KL term that is placed in the reward needs the learner's log-probs, so `Batch.targets` adds it later.
+    """
+    rewards = torch.tensor([[reward or 0.0 for reward in group.rewards] for group in groups], dtype=torch.float64)
+    is_scored = torch.tensor([[reward is not None for reward in group.rewards] for group in groups])
+    no_penalty = torch.zeros_like(rewards)
+    return advantages(settings, rewards, no_penalty[..., None], is_scored[..., None])[..., 0]
 
 
 def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) -> ScoredGroup:
+    """Keeps only what the learner needs, and subtracts the penalty for overlong samples from the rewards."""
+
     def shaped(rollout: Rollout) -> float | None:
         reward, length = _reward(settings, rollout), len(rollout.sample.token_ids)
         return None if reward is None else reward - overlong_penalty(settings.overlong, length, max_new_tokens)
 
-    trajectories = (Trajectory.from_sample(tuple(group.prompt.token_ids), rollout.sample) for rollout in group.rollouts)
-    return ScoredGroup(tuple(trajectories), tuple(map(shaped, group.rollouts)))
+    return ScoredGroup(group.trajectories(), tuple(map(shaped, group.rollouts)))
+
+
+def replace_equal_groups(
+    settings: AlgorithmSettings, groups: list[Group], resample: Callable[[int, int], list[Group]]
+) -> tuple[list[Group], list[Group]]:
+    """DAPO's dynamic sampling. Returns the groups to train on, and those that were replaced.
+
+    `resample` is given the number of new groups that are needed, and the number of the retry.
+    """
+    groups, replaced = list(groups), []
+    retries = settings.dynamic_sampling.max_retries if settings.dynamic_sampling.enabled else 0
+    for retry in range(1, retries + 1):
+        indices = [index for index, group in enumerate(groups) if _all_equal(settings, group)]
+        if not indices:
+            break
+        for index, group in zip(indices, resample(len(indices), retry), strict=True):
+            replaced.append(groups[index])
+            groups[index] = group
+    return groups, replaced
 
 
 def shaping_metrics(
     settings: AlgorithmSettings, groups: list[Group], replaced: list[Group], max_new_tokens: int
 ) -> dict[str, float]:
-    metrics = {"groups/equal_fraction": fmean(all_equal(settings, group) for group in groups)}
+    metrics = {"groups/equal_fraction": fmean(_all_equal(settings, group) for group in groups)}
     if settings.dynamic_sampling.enabled:
         metrics["groups/replaced"] = len(replaced)
     if settings.overlong.penalty:
@@ -64,48 +133,10 @@ def shaping_metrics(
     return metrics
 
 
-@dataclass(frozen=True)
-class Drawn:
-    groups: list[Group]
-    replaced: list[Group]  # by dynamic sampling
-    lag: int  # the steps between the weights that drew it and those that learn from it
-    positions: list[int]  # in the data afterwards
+def _reward(settings: AlgorithmSettings, rollout: Rollout) -> float | None:
+    return None if settings.overlong.mask_truncated and not rollout.sample.finished else rollout.score.total
 
 
-class Supply:
-    def __init__(self, plan: Plan, pool: Pool, timed: Callable[[str], AbstractContextManager[None]]) -> None:
-        self.plan, self.config, self.pool, self.timed = plan, plan.config, pool, timed
-        weights = [share.source.weight for share in plan.train]
-        self.prompts = PromptOrder(
-            [share.prompts for share in plan.train], weights, plan.config.train.seed, plan.config.data.shuffle
-        )
-        self._waiting: dict[int, Drawn] = {}
-
-    def take(self, step: int) -> Drawn:
-        return self._waiting.pop(step, None) or self._draw(step, lag=0)
-
-    def work_ahead(self, step: int) -> None:
-        """While the learner takes that step. No batch is drawn for one that is further off, which is the bound."""
-        for later in range(step + 1, min(step + self.config.max_staleness, self.config.train.steps) + 1):
-            positions = list(self.prompts.positions)
-            try:
-                if later not in self._waiting:
-                    with self.pool.keeping_weights():
-                        self._waiting[later] = self._draw(later, lag=later - step)
-            except WorkerBehindError:  # a new one, which can have weights only once the learner has done
-                self.prompts.positions = positions
-                return
-
-    def _draw(self, step: int, lag: int) -> Drawn:
-        config = self.config
-        groups, replaced = fill_batch(config.algorithm, config.train.prompts_per_step, partial(self._roll_out, step))
-        return Drawn(groups, replaced, lag, list(self.prompts.positions))
-
-    def _roll_out(self, step: int, count: int, retry: int) -> list[Group]:
-        """Draws and scores a group for each of the next `count` prompts."""
-        plan, prompts = self.plan, self.prompts.take(count)
-        stream = (self.config.train.seed, *(("retry", step, retry) if retry else ("train", step)))
-        with self.timed("sample"):
-            samples = draw(self.pool, prompts, plan.sampling, *stream)
-        with self.timed("reward"):
-            return score(plan, prompts, samples, step - 1, *stream, control=self.config.control)
+def _all_equal(settings: AlgorithmSettings, group: Group) -> bool:
+    """As in DAPO, this ignores the overlong penalty: a difference in length alone says nothing about the task."""
+    return len({_reward(settings, rollout) for rollout in group.rollouts} - {None}) <= 1

@@ -1,57 +1,57 @@
-"""MERGED: `grpo eval --out`: each prompt's columns, pass rate and samples, in a file that can be trained on.
-
-Held-out evaluation.
-"""
+"""Evaluation on held-out prompts, and the file of pass rates that `grpo eval --out` writes."""
 
 import json
 import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
 from statistics import fmean
 
-from grpo.config.schema import Config, EvalSettings
+from grpo.config.data import DataSettings
+from grpo.config.schema import EvalSettings
+from grpo.data.loading import PromptSet
 from grpo.errors import InputError
 from grpo.learner.group import LearnerGroup
-from grpo.preflight.plan import Plan
-from grpo.rollout.groups import Group, Metrics, describe, draw, each_source, score
-from grpo.rollout.pool import Pool
+from grpo.learner.learner import Learner
+from grpo.rollout.groups import Group, GroupScorer, describe, describe_each_source, sample_groups
+from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
-from grpo.runs.secrets import find_secrets
-from grpo.types import Trajectory
+from grpo.runs.secrets import Secrets
+from grpo.types import Metrics
+from rollout_workers.types import Sampling
 
-Drift = dict[str, float]
-
-
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass. Unbiased for pass@k."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+Drift = dict[str, float]  # the entropy, and the KL to the starting reference
 
 
-def diversity(samples: Sequence[Sequence[int]]) -> float:
-    """The mean Jaccard distance between two samples' sets of token pairs. It does not grow with their number."""
-    sets = [set(pairwise([-1, *tokens])) for tokens in samples]  # -1 gives a lone token a pair
-    return fmean(1 - len(a & b) / len(a | b) for a, b in combinations(sets, 2))
+@dataclass(frozen=True)
+class Evaluator:
+    settings: EvalSettings
+    held_out: list[PromptSet]
+    pool: WorkerPool
+    sampling: Sampling
+    scorer: GroupScorer
+    seed: int
 
+    def is_due(self, step: int, is_last: bool) -> bool:
+        every = self.settings.every
+        return bool(self.held_out) and (step == 0 or is_last or (every > 0 and step % every == 0))
 
-def run_evaluation(
-    plan: Plan, pool: Pool, steps_done: int, learner: LearnerGroup | None = None
-) -> tuple[Metrics, list[Group]]:
-    settings, prompts = plan.config.eval, [prompt for share in plan.held_out for prompt in share.prompts]
-    # Every evaluation of a run has the same seeds, so a change in the result is a change in the policy.
-    stream = (plan.config.train.seed, "eval")
-    groups = score(plan, prompts, draw(pool, prompts, plan.eval_sampling, *stream), steps_done, *stream)
-    drifts: dict[str, Drift] = {}
-    if learner and settings.drift:
-        for source in (share.source.title for share in plan.held_out):
-            own = (group for group in groups if group.source == source)
-            drawn = [Trajectory.from_sample(tuple(g.prompt.token_ids), r.sample) for g in own for r in g.rollouts]
-            drifts[source] = learner.run("drift", drawn, settings.samples, plan.eval_sampling.temperature or 1.0)
-    measure = partial(_measure, settings, drifts)
-    return measure(groups) | (each_source(groups, measure) if len(plan.held_out) > 1 else {}), groups
+    def run(self, steps_done: int, learner: LearnerGroup | None = None) -> tuple[Metrics, list[Group]]:
+        prompts = [prompt for prompt_set in self.held_out for prompt in prompt_set.prompts]
+        # Every evaluation of a run has the same seeds, so a change in the result is a change in the policy.
+        groups = self.scorer.score(sample_groups(self.pool, prompts, self.sampling, (self.seed, "eval")), steps_done)
+        drifts: dict[str, Drift] = {}
+        if learner and self.settings.drift:
+            temperature = self.sampling.temperature or 1.0
+            for source in (prompt_set.source.title for prompt_set in self.held_out):
+                trajectories = [each for group in groups if group.source == source for each in group.trajectories()]
+                drifts[source] = learner.run(Learner.drift, trajectories, self.settings.samples, temperature)
+        measure = partial(_measure, self.settings, drifts)
+        return measure(groups) | (describe_each_source(groups, measure) if len(self.held_out) > 1 else {}), groups
 
 
 def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequence[Group]) -> Metrics:
@@ -62,26 +62,36 @@ def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequen
     }
     if settings.samples > 1:
         metrics["diversity"] = fmean(diversity([r.sample.token_ids for r in group.rollouts]) for group in groups)
+    tokens = [sum(len(rollout.sample.token_ids) for rollout in group.rollouts) for group in groups]
     for key in next(iter(drifts.values()), {}):  # each source's mean counts for its samples, or for their tokens
-        weights = [
-            1 if key == "kl/per_sequence" else sum(len(r.sample.token_ids) for r in group.rollouts) for group in groups
-        ]
+        weights = [1] * len(groups) if key == "kl/per_sequence" else tokens
         metrics[key] = fmean([drifts[group.source][key] for group in groups], weights)
     return metrics | describe(groups) | {"prompts": len(groups)}
 
 
 def count_passes(settings: EvalSettings, group: Group) -> int:
     labels = group.prompt.problem.layout.rewards
-    judge = settings.pass_reward if settings.pass_reward in labels else labels[0]
-    scores = [rollout.score for rollout in group.rollouts if judge not in rollout.score.failures]
-    return sum((value := result.parts[judge]) is not None and value >= settings.pass_threshold for result in scores)
+    label = settings.pass_reward if settings.pass_reward in labels else labels[0]
+    scores = [rollout.score for rollout in group.rollouts if label not in rollout.score.failures]
+    return sum((value := score.parts[label]) is not None and value >= settings.pass_threshold for score in scores)
 
 
-def check_out(path: Path, config: Config) -> None:
-    """Before the evaluation. Only an earlier evaluation's file is overwritten, and never one that is being read."""
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a pass. It is unbiased for pass@k."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def diversity(samples: Sequence[Sequence[int]]) -> float:
+    """The mean Jaccard distance between two samples' sets of token pairs. It does not grow with their number."""
+    sets = [set(pairwise([-1, *tokens])) for tokens in samples]  # -1 gives a lone token a pair
+    return fmean(1 - len(a & b) / len(a | b) for a, b in combinations(sets, 2))
+
+
+def check_out(path: Path, data: DataSettings) -> None:
+    """Checks `--out` in advance. Only an earlier evaluation's file is overwritten, and never one that is being read."""
     if path.suffix.lower() not in (".jsonl", ".ndjson") or path.is_dir():
         raise InputError(f"--out must name a .jsonl file: {path}")
-    sources = config.data.sources(False) + config.data.sources(True)
+    sources = data.sources(False) + data.sources(True)
     if any(path.resolve().match(os.path.realpath(source.path)) for source in sources) and path.exists():
         raise InputError(f"--out: {path} is among the config's data, so it is not overwritten. Name another.")
     try:
@@ -97,17 +107,17 @@ def check_out(path: Path, config: Config) -> None:
         raise InputError(f"--out: cannot write {path}: {error.strerror}. Name another.") from error
 
 
-def write_pass_rates(path: Path, config: Config, groups: Sequence[Group]) -> None:
+def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings, secrets: Secrets) -> None:
+    """Writes each prompt's columns, pass rate and samples, in a form that can be trained on."""
     mixed = len({group.source for group in groups}) > 1
     layouts = (group.prompt.problem.layout for group in groups)
     alike = not mixed or len({(layout.prompt_field, layout.answer_field) for layout in layouts}) == 1
-    secrets = find_secrets(config)
     rows = (
         ({"source": group.source} if mixed else {})
         | group.prompt.problem.columns
         | ({} if alike else {"prompt": group.prompt.problem.content, "answer": group.prompt.problem.answer})
         | {
-            "pass_rate": count_passes(config.eval, group) / len(group.rollouts),
+            "pass_rate": count_passes(settings, group) / len(group.rollouts),
             "samples": [
                 {
                     "completion": rollout.text,

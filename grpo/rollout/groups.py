@@ -1,27 +1,38 @@
-"""Prompts to samples to scores, and the figures that describe them."""
+"""From prompts to scored groups, and what is logged about them. A group is the k samples for one prompt."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
+from typing import Any
 
 from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt
-from grpo.preflight.plan import Plan
-from grpo.rollout.pool import Pool
+from grpo.rollout.pool import WorkerPool
 from grpo.rollout.reward_inputs import reward_inputs
-from grpo.runs.logs import key_in
+from grpo.runs.logs import Rows, key_in
+from grpo.runs.secrets import Secrets
+from grpo.types import Metrics, Trajectory
 from rewards.controls import Control, under_control
 from rewards.records import Progress, Score
+from rewards.scorer import Scorer
+from rewards.settings import RewardSettings
 from rollout_workers.types import Request, Sample, Sampling
 
-Metrics = dict[str, float | None]
+
+@dataclass(frozen=True)
+class Samples:
+    """A group of samples for each prompt, before they are scored."""
+
+    prompts: Sequence[Prompt]
+    seeds: list[int]
+    groups: list[list[Sample]]
 
 
 @dataclass(frozen=True)
 class Rollout:
     sample: Sample
-    text: str  # for rewards and logs only
+    text: str  # for rewards and logs only; it is never encoded again
     score: Score
 
 
@@ -34,57 +45,55 @@ class Group:
     def source(self) -> str:
         return self.prompt.problem.layout.source.title
 
-
-def draw(pool: Pool, prompts: Sequence[Prompt], sampling: Sampling, *stream: object) -> list[list[Sample]]:
-    """Seeds come from `stream` and a prompt's place in the list, never from the worker that draws it."""
-    requests = [Request(tuple(prompt.token_ids), derive_seed(*stream, i)) for i, prompt in enumerate(prompts)]
-    return pool.generate(requests, sampling)
+    def trajectories(self) -> tuple[Trajectory, ...]:
+        prompt_ids = tuple(self.prompt.token_ids)
+        return tuple(Trajectory.from_sample(prompt_ids, rollout.sample) for rollout in self.rollouts)
 
 
-def score(
-    plan: Plan,
-    prompts: Sequence[Prompt],
-    samples: list[list[Sample]],
-    steps_done: int,
-    *stream: object,
-    control: Control | None = None,
-) -> list[Group]:
-    tokenizer, stops = plan.model.tokenizer, plan.sampling.stop_token_ids
-    attempts = [
-        reward_inputs(prompt, [(s.token_ids, s.finished) for s in group], tokenizer, stops, derive_seed(*stream, i))
-        for i, (prompt, group) in enumerate(zip(prompts, samples, strict=True))
-    ]
-    scores = plan.scorer.score(attempts, Progress(steps_done, plan.config.train.steps))
-    if control:
-        rewards = {reward.title: reward for reward in plan.config.rewards}
-        scores = [
-            [under_control(control, rewards, *pair) for pair in zip(*group, strict=True)]
-            for group in zip(attempts, scores, strict=True)
-        ]
-    return [
-        Group(prompt, [Rollout(sample, seen.completion, given) for sample, seen, given in zip(*members, strict=True)])
-        for prompt, *members in zip(prompts, samples, attempts, scores, strict=True)
-    ]
+def sample_groups(
+    pool: WorkerPool, prompts: Sequence[Prompt], sampling: Sampling, seed_key: tuple[object, ...]
+) -> Samples:
+    """A prompt's seed comes from `seed_key` and its index in the list, and never from the worker that samples it."""
+    seeds = [derive_seed(*seed_key, index) for index in range(len(prompts))]
+    requests = [Request(tuple(prompt.token_ids), seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+    return Samples(prompts, seeds, pool.generate(requests, sampling))
 
 
-def each_source(groups: Sequence[Group], measure: Callable[[list[Group]], Metrics]) -> Metrics:
-    """The figures of each source's groups."""
-    return {
-        key_in(source, key): value
-        for source in dict.fromkeys(group.source for group in groups)
-        for key, value in measure([group for group in groups if group.source == source]).items()
-    }
+@dataclass(frozen=True)
+class GroupScorer:
+    """Decodes samples, and has the rewards score them."""
+
+    scorer: Scorer
+    rewards: Sequence[RewardSettings]
+    tokenizer: Any
+    stop_token_ids: Collection[int]
+    total_steps: int
+
+    def score(self, samples: Samples, steps_done: int, control: Control | None = None) -> list[Group]:
+        inputs = []
+        for prompt, seed, group in zip(samples.prompts, samples.seeds, samples.groups, strict=True):
+            completions = [(sample.token_ids, sample.finished) for sample in group]
+            inputs.append(reward_inputs(prompt, completions, self.tokenizer, self.stop_token_ids, seed))
+        scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps))
+        by_label, groups = {reward.title: reward for reward in self.rewards}, []
+        for prompt, *members in zip(samples.prompts, samples.groups, inputs, scores, strict=True):
+            rollouts = [
+                Rollout(sample, seen.completion, under_control(control, by_label, seen, score) if control else score)
+                for sample, seen, score in zip(*members, strict=True)
+            ]
+            groups.append(Group(prompt, rollouts))
+        return groups
 
 
 def describe(groups: Sequence[Group]) -> Metrics:
+    """The metrics of the groups' rewards and lengths."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     values: defaultdict[str, list[float | None]] = defaultdict(list)
-    for group in groups:
-        for result in (rollout.score for rollout in group.rollouts):
-            for name, value in (result.parts | result.extras).items():
-                values[f"reward/{name}"].append(value)
-            for label in result.parts:
-                values[f"failed/{label}"].append(label in result.failures)
+    for score in (rollout.score for rollout in rollouts):
+        for name, value in (score.parts | score.extras).items():
+            values[f"reward/{name}"].append(value)
+        for label in score.parts:
+            values[f"failed/{label}"].append(label in score.failures)
     totals = [rollout.score.total for rollout in rollouts if rollout.score.total is not None]
     return {
         "reward/mean": _mean(totals),
@@ -95,6 +104,39 @@ def describe(groups: Sequence[Group]) -> Metrics:
         "length/max": max(len(rollout.sample.token_ids) for rollout in rollouts),
         "truncated/fraction": fmean(not rollout.sample.finished for rollout in rollouts),
     }
+
+
+def describe_each_source(groups: Sequence[Group], measure: Callable[[list[Group]], Metrics]) -> Metrics:
+    """Applies `measure` to the groups of each data source, and names the metrics after that source."""
+    return {
+        key_in(source, key): value
+        for source in dict.fromkeys(group.source for group in groups)
+        for key, value in measure([group for group in groups if group.source == source]).items()
+    }
+
+
+def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Rows:
+    """The rows of a file in the run's samples/ folder."""
+    return [
+        {
+            "source": group.source,
+            "row": group.prompt.problem.number,
+            "prompt": group.prompt.problem.content,
+            "answer": group.prompt.problem.answer,
+            "completion": rollout.text,
+            "reward": rollout.score.total,
+            "rewards": rollout.score.parts | rollout.score.extras,
+            "failures": {label: secrets.scrub(text) for label, text in rollout.score.failures.items()},
+            **secrets.reward_texts(rollout.score),
+            "length": len(rollout.sample.token_ids),
+            "finish_reason": rollout.sample.finish_reason,
+            "weights_version": rollout.sample.weights_version,
+            **more,
+            "completion_ids": rollout.sample.token_ids,
+        }
+        for group in groups
+        for rollout in group.rollouts
+    ]
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

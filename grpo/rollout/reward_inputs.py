@@ -1,4 +1,4 @@
-"""What rewards are shown of a sample."""
+"""Decodes a group's samples into what rewards are shown. `grpo score` uses it too, so it imports nothing slow."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def reward_inputs(
     def decode(ids: Sequence[int], special: bool = True) -> str:
         return tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    def said(ids: Sequence[int], finished: bool) -> Sequence[int]:
+    def without_stop_token(ids: Sequence[int], finished: bool) -> Sequence[int]:
         """Only a stop token is left out. A stop string stays, and so do special tokens such as <think>."""
         return ids[:-1] if finished and ids and ids[-1] in stops else ids
 
@@ -23,18 +23,18 @@ def reward_inputs(
     columns = problem.columns
     return [
         RewardInput(
-            completion=decode(said(ids, finished)),
+            completion=decode(without_stop_token(ids, finished)),
             completion_ids=tuple(ids),
             finished=finished,
             prompt=problem.content,
             answer=problem.answer,
             columns=columns,
-            plain_completion=decode(said(ids, finished), special=False),
+            plain_completion=decode(without_stop_token(ids, finished), special=False),
             rendered_prompt=rendered,
             transcript=decode([*prompt.token_ids, *ids]),
             origin=problem.origin,
             rewards=problem.layout.rewards,
-            seed=seed + place,
+            seed=seed + index,
         )
-        for place, (ids, finished) in enumerate(completions)
+        for index, (ids, finished) in enumerate(completions)
     ]

@@ -1,54 +1,133 @@
-"""One weight sync, as the driver conducts it: bucket by bucket, none of which passes through the driver."""
+"""Sends the learner's weights to the rollout workers, and lets the two take turns on a GPU that they share.
 
-from collections.abc import Iterable
+Weights travel in buckets of a few layers, none of which passes through the driver. sync_check.py proves that they
+arrived.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 from grpo.cluster.actors import Actor, gather
 from grpo.cluster.host import free_address
 from grpo.learner.group import LearnerGroup
-from grpo.rollout.pool import Roster
+from grpo.learner.learner import Learner
+from grpo.rollout.pool import Worker, WorkerPool
+from rollout_workers.engine import Engine
+from rollout_workers.types import Phase
+from rollout_workers.vllm_engine import VllmEngine
 
 
-class Transfer:
-    def __init__(self, learner: LearnerGroup, roster: Roster) -> None:
-        self.learner, self.roster, self.transport = learner, roster, roster.spec.transport
-        (self.buckets, *_) = learner.wait(learner.start("sender.count"))
-        self._connected: list[Actor] = []
+class WorkerOutdatedError(Exception):
+    """A worker needs the weights while the learner is changing them."""
 
-    def send(self, workers: Iterable[Actor], version: int) -> Iterable[Actor]:
-        """Returns the workers that now hold the weights. The roster knows of any that were lost."""
-        done = self._broadcast(version) if self.transport == "nccl" else self._hand_out(workers, version)
-        self.learner.wait(self.learner.start("sender.release"))
-        return done
 
-    def _hand_out(self, workers: Iterable[Actor], version: int) -> Iterable[Actor]:
-        workers = self.roster.each(lambda worker: worker.call("begin_weights"), workers)
-        for number in range(self.buckets):
-            workers = self._hand_out_bucket(workers, number)
-        return self.roster.each(lambda worker: worker.call("finish_weights", version), workers)
+class WeightSync:
+    def __init__(self, pool: WorkerPool, learner: LearnerGroup) -> None:
+        self.pool, self.learner = pool, learner
+        self.transport, self.shares_gpu = pool.spec.engine_spec.transport, pool.spec.engine_spec.shares_gpu
+        self._buckets: int | None = None  # unknown until the learner has loaded its model
+        self._learner_phase = Phase.LEARN
+        self._is_paused = False
+        self._nccl_group: list[Worker] = []
 
-    def _hand_out_bucket(self, workers: Iterable[Actor], number: int) -> Iterable[Actor]:
-        ranks = {worker: self.roster.actors.index(worker) if self.transport == "cuda-ipc" else 0 for worker in workers}
-        buckets = self.learner.hand_over("sender.pack", number, set(ranks.values()))
-        return self.roster.each(lambda worker: worker.call("receive_weights", buckets[ranks[worker]]), workers)
+    def attach(self) -> None:
+        """Called once the learner is built. From now on each side is made ready before it is given work."""
+        self._buckets = self.learner.wait(self.learner.start(Learner.count_buckets))[0]
+        self.pool.before_sampling = lambda: self._prepare(Phase.SAMPLE)
+        self.learner.before_run = self.make_room_for_learner
 
-    def _broadcast(self, version: int) -> Iterable[Actor]:
-        """To all workers or to none. One that is lost half-way leaves the others waiting, and so ends the run."""
-        workers, learner = self.roster.actors, self.learner
-        self.roster.each(lambda worker: worker.ask(int))
-        if self.roster.lost:
+    def push(self, version: int) -> None:
+        """Gives every worker the learner's weights. A worker that is replaced later gets them too."""
+        self.pool.version, self.pool.outdated = version, set(self.pool.workers)
+        self.pool.restarts.clear()
+        self._prepare(Phase.SYNC)
+
+    def make_room_for_learner(self) -> None:
+        if self.shares_gpu:
+            self._prepare(Phase.LEARN)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For sampling while the learner updates. If a new worker needs weights, WorkerOutdatedError is raised."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def _prepare(self, phase: Phase) -> None:
+        """Afterwards no worker is lost, and all have the weights, unless the learner is about to change those."""
+        while True:
+            outdated = [worker for worker in self.pool.workers if worker in self.pool.outdated]
+            if self.pool.lost:
+                self._set_learner_phase(Phase.SAMPLE)  # a new engine starts with all of its GPU memory
+                self.pool.replace_lost()
+            elif outdated and self._buckets and phase != Phase.LEARN:
+                if self._is_paused:
+                    raise WorkerOutdatedError(outdated[0].name)
+                if self._set_phase(Phase.SYNC):
+                    self._send(outdated, self._buckets)
+            elif self._set_phase(phase):
+                return
+
+    def _set_phase(self, phase: Phase) -> bool:
+        """The side that gives up GPU memory goes first. Returns False if a worker was lost meanwhile."""
+        if self.shares_gpu and phase != self.pool.phase:
+            self.pool.phase = None
+            self._set_learner_phase(min(phase, self._learner_phase))
+            self.pool.on_each(lambda worker: worker.call(Engine.set_phase, phase))
+            if self.pool.lost:
+                return False
+            self._set_learner_phase(phase)
+            self.pool.phase = phase
+        return True
+
+    def _set_learner_phase(self, phase: Phase) -> None:
+        if self.shares_gpu and self._buckets and phase != self._learner_phase:
+            calls = self.learner.start(Learner.set_phase, phase)
+            self._learner_phase = phase  # before the wait, which a signal may cut short while the calls go on
+            self.learner.wait(calls)
+
+    def _send(self, workers: Iterable[Worker], buckets: int) -> None:
+        """A worker that is lost on the way drops out, and `_prepare` replaces it."""
+        if self.transport == "nccl":
+            workers = self._broadcast(buckets)
+        else:
+            workers = self.pool.on_each(lambda worker: worker.call(Engine.begin_weights), workers)
+            for number in range(buckets):
+                workers = self._send_bucket(workers, number)
+        workers = self.pool.on_each(lambda worker: worker.call(Engine.finish_weights, self.pool.version), workers)
+        self.learner.wait(self.learner.start(Learner.release_bucket))
+        self.pool.outdated.difference_update(workers)
+
+    def _send_bucket(self, workers: Iterable[Worker], number: int) -> Iterable[Worker]:
+        """With CUDA IPC each worker reads from the rank on its own GPU. Otherwise all read from rank 0."""
+        ranks = {worker: self.pool.workers.index(worker) if self.transport == "cuda-ipc" else 0 for worker in workers}
+        buckets = self.learner.run_by_reference(Learner.pack_bucket, number, set(ranks.values()))
+        return self.pool.on_each(lambda worker: worker.call(Engine.receive_weights, buckets[ranks[worker]]), workers)
+
+    def _broadcast(self, buckets: int) -> Iterable[Worker]:
+        """NCCL sends to all workers or to none. One that is lost half-way blocks the others, and ends the run."""
+        workers = self.pool.workers
+        self.pool.on_each(lambda worker: worker.run(int))  # so find those that are gone before it starts
+        if self.pool.lost:
             return []
-        if workers != self._connected:
-            self._connect()
-        gather([worker.call("begin_weights") for worker in workers])
-        for number in range(self.buckets):
-            bucket = learner.hand_over("sender.pack", number)[0]
-            learner.wait([*learner.start("sender.broadcast"), *(w.call("receive_weights", bucket) for w in workers)])
-        return self.roster.each(lambda worker: worker.call("finish_weights", version))
+        if workers != self._nccl_group:
+            self._connect(workers)
+        gather([worker.call(Engine.begin_weights) for worker in workers])
+        for number in range(buckets):
+            bucket = self.learner.run_by_reference(Learner.pack_bucket, number, {0})[0]
+            sending = self.learner.start(Learner.broadcast_bucket)
+            self.learner.wait([*sending, *(worker.call(Engine.receive_weights, bucket) for worker in workers)])
+        return workers
 
-    def _connect(self) -> None:
-        """The sender is rank 0. Engines know nothing of each other, so each is told where its ranks begin."""
-        workers, each = self.roster.actors, self.roster.spec.tensor_parallel
-        place = *self.learner.actors[0].ask(free_address).result(), 1 + each * len(workers)
-        joining = [worker.call("connect", *place, 1 + each * number) for number, worker in enumerate(workers)]
-        self.learner.wait([*self.learner.start("sender.connect", *place), *joining])
-        self._connected = list(workers)
+    def _connect(self, engines: list[Worker]) -> None:
+        """The learner is rank 0 of the NCCL group, and each engine is told the rank of its first GPU."""
+        workers = cast(list[Actor[VllmEngine]], engines)  # only vLLM is ever given this transport
+        gpus = self.pool.spec.engine_spec.tensor_parallel
+        host, port = self.learner.actors[0].run(free_address).result()
+        size = 1 + gpus * len(workers)
+        joining = [w.call(VllmEngine.connect, host, port, size, 1 + gpus * n) for n, w in enumerate(workers)]
+        self.learner.wait([*self.learner.start(Learner.connect, host, port, size), *joining])
+        self._nccl_group = list(engines)

@@ -11,23 +11,10 @@ from typing import TYPE_CHECKING
 from grpo.config.data import PYTHON_ROWS
 from grpo.runs.checkpoints import ADAPTER_FILE
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # resuming a finished run does not need the slow imports of the data readers
     from grpo.data.loading import PromptSet
-    from grpo.preflight.plan import Plan
 
 PIECES, PIECE_BYTES = 256, 4096  # of each weights file: training changes every tensor, so a sample will do
-
-
-def fingerprints(plan: "Plan") -> dict[str, str]:
-    """By config key."""
-    found = {"model.name": model_fingerprint(plan.model.folder), "data.train": _data(plan.train)}
-    found |= {"model.reference": model_fingerprint(plan.reference.folder)} if plan.reference else {}
-    found |= {"model.adapter": model_fingerprint(plan.model.adapter)} if plan.model.adapter else {}
-    found |= {"data.eval": _data(plan.held_out)} if plan.held_out else {}
-    for place, reward in enumerate(plan.config.model_dump()["rewards"]):
-        if (file := Path((reward.get("function") or "").rpartition(":")[0])).suffix == ".py":
-            found[f"rewards.{place}.function"] = hashlib.sha256(file.read_bytes()).hexdigest()
-    return found
 
 
 def model_fingerprint(folder: Path) -> str:
@@ -50,8 +37,8 @@ def same_content(saved: str | None, now: str | None) -> bool:
     return saved == now or (now is not None and saved == now.partition("+")[0])
 
 
-def _data(shares: Sequence["PromptSet"]) -> str:
-    """Of the prompts as tokens, so that another tokenizer or chat template shows too."""
+def data_fingerprint(prompt_sets: Sequence["PromptSet"]) -> str:
+    """Hashes the prompts as tokens, so that another tokenizer or chat template shows too."""
     digest, decimals = hashlib.sha256(), list[str]()
 
     def by_type(value: object) -> str:
@@ -59,9 +46,9 @@ def _data(shares: Sequence["PromptSet"]) -> str:
             decimals.append(str(value))
         return type(value).__name__
 
-    for share in shares:
-        describe = _content if share.source.path == PYTHON_ROWS else by_type
-        for prompt in share.prompts:
+    for prompt_set in prompt_sets:
+        describe = _content if prompt_set.source.path == PYTHON_ROWS else by_type
+        for prompt in prompt_set.prompts:
             row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
             digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
         digest.update(b"\n")
@@ -70,7 +57,7 @@ def _data(shares: Sequence["PromptSet"]) -> str:
 
 
 def _content(value: object) -> object:
-    """Of a cell that JSON has no form for, in a form that is the same in every process."""
+    """Describes a cell that JSON has no form for, in a way that is the same in every process."""
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     if type(value).__repr__ is object.__repr__:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from grpo.errors import RunError
-
 History = Sequence[Mapping[str, Any]]  # each step's metrics so far
 
 PATIENCE = 3  # steps
@@ -61,14 +59,6 @@ def skipped(history: History) -> str | None:
     return f"at step {history[-1]['step']} the loss or the gradient was not finite, so that update was skipped."
 
 
-def check_skipped(history: History, most: int) -> None:
-    if len(history) >= most and all(step["skipped"] for step in history[-most:]):
-        raise RunError(
-            f"The loss or the gradient was not finite in {most} steps in a row (train.max_skipped_steps). None of "
-            "those updates was applied. Lower train.learning_rate, or the size or weights of the rewards."
-        )
-
-
 SYMPTOMS = (skipped, equal_rewards, all_truncated, kl_spike, entropy_collapse)
 
 
@@ -77,7 +67,7 @@ class Health:
         self.showing: set[Callable[[History], str | None]] = set()
 
     def warnings(self, history: History) -> list[str]:
-        """Each is given once for as long as its symptom lasts."""
+        """A warning is given when its symptom appears, and not again while that lasts."""
         advice = {symptom: text for symptom in SYMPTOMS if (text := symptom(history))}
         new = [text for symptom, text in advice.items() if symptom not in self.showing]
         self.showing = set(advice)

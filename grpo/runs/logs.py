@@ -1,36 +1,18 @@
-"""MERGED: A run's metrics, evaluations and samples.
-
-What the logs call the figures of a single source or evaluation set.
-"""
+"""A run's logs: metrics.jsonl, eval.jsonl and the files in samples/."""
 
 import json
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grpo.runs.files import flush, write_text
 from grpo.runs.secrets import Secrets
 
 logger = logging.getLogger(__name__)
 
-
-def key_in(source: str | None, key: str) -> str:
-    """What the logs call a figure of one source. None stands for all sources together."""
-    return key if source is None else f"source/{source}/{'reward' if key == 'reward/mean' else key}"
-
-
-def split_key(key: str) -> tuple[str | None, str]:
-    """The reverse of `key_in`."""
-    if not (found := re.fullmatch(r"source/([^/]*)/(.+)", key)):
-        return None, key
-    return found[1], "reward/mean" if found[2] == "reward" else found[2]
-
-
-if TYPE_CHECKING:
-    from grpo.rollout.groups import Group
 
 Rows = list[dict[str, Any]]
 
@@ -48,7 +30,7 @@ class Logs:
         return self.secrets.scrub(text)
 
     def read(self, step: int) -> list[int]:
-        """Takes up the logs as far as `step`, and changes no file. Returns the steps that are missing."""
+        """Reads the logs up to `step`, and changes no file. Returns the steps that are missing."""
         self.metrics, self.evaluations = (read_rows(self.folder / name, step) for name in NAMES)
         return sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics})
 
@@ -66,19 +48,16 @@ class Logs:
             if (named := re.fullmatch(r"(?:step|eval)-(\d+)\.jsonl", path.name)) and int(named[1]) > step:
                 path.unlink()
 
-    def add_step(
-        self, step: int, metrics: Mapping[str, Any], groups: Sequence["Group"], replaced: Sequence["Group"]
-    ) -> None:
-        rows = self._samples(groups, replaced=False) + self._samples(replaced, replaced=True)
-        self._write(f"samples/step-{step:06}.jsonl", "w", rows)
+    def add_step(self, step: int, metrics: Mapping[str, Any], samples: Rows) -> None:
+        self._write(f"samples/step-{step:06}.jsonl", "w", samples)
         self.metrics += self._write("metrics.jsonl", "a", [{"step": step, **_finite(metrics)}])
 
-    def add_evaluation(self, step: int, metrics: Mapping[str, Any], groups: Sequence["Group"]) -> None:
-        self._write(f"samples/eval-{step:06}.jsonl", "w", self._samples(groups))
+    def add_evaluation(self, step: int, metrics: Mapping[str, Any], samples: Rows) -> None:
+        self._write(f"samples/eval-{step:06}.jsonl", "w", samples)
         self.evaluations += self._write("eval.jsonl", "a", [{"step": step, **_finite(metrics)}])
 
     def flush(self) -> None:
-        """Before a checkpoint, which must never be ahead of the logs."""
+        """Puts the logs on disk. It is called before each checkpoint, which must never be ahead of them."""
         while self._unflushed:
             if (path := self._unflushed.pop()).exists():
                 flush(path)
@@ -89,27 +68,17 @@ class Logs:
         self._unflushed.add(self.folder / name)
         return rows
 
-    def _samples(self, groups: Sequence["Group"], **more: Any) -> Rows:
-        return [
-            {
-                "source": group.source,
-                "row": group.prompt.problem.number,
-                "prompt": group.prompt.problem.content,
-                "answer": group.prompt.problem.answer,
-                "completion": rollout.text,
-                "reward": rollout.score.total,
-                "rewards": rollout.score.parts | rollout.score.extras,
-                "failures": {label: self.scrub(text) for label, text in rollout.score.failures.items()},
-                **self.secrets.reward_texts(rollout.score),
-                "length": len(rollout.sample.token_ids),
-                "finish_reason": rollout.sample.finish_reason,
-                "weights_version": rollout.sample.weights_version,
-                **more,
-                "completion_ids": rollout.sample.token_ids,
-            }
-            for group in groups
-            for rollout in group.rollouts
-        ]
+
+def key_in(source: str | None, key: str) -> str:
+    """The name under which one source's metric is logged. None stands for all sources together."""
+    return key if source is None else f"source/{source}/{'reward' if key == 'reward/mean' else key}"
+
+
+def split_key(key: str) -> tuple[str | None, str]:
+    """The reverse of `key_in`."""
+    if not (found := re.fullmatch(r"source/([^/]*)/(.+)", key)):
+        return None, key
+    return found[1], "reward/mean" if found[2] == "reward" else found[2]
 
 
 def _line(row: Mapping[str, Any]) -> str:
@@ -118,7 +87,7 @@ def _line(row: Mapping[str, Any]) -> str:
 
 
 def _finite(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """JSON has no NaN or infinity, so those are logged as null."""
     return {name: None if value is None or not math.isfinite(value) else value for name, value in metrics.items()}
 
 

@@ -33,6 +33,7 @@ class Display:
     """A context manager that shows the current phase, and the metrics of each step and evaluation."""
 
     def __init__(self, steps: int | None = None, done: int = 0) -> None:
+        self.started = time.perf_counter()
         self.is_live = console.is_interactive and not line_prefix.get()
         self.unfinished: Callable[[], int] = lambda: 0  # counts the samples that the engines have yet to finish
         self.durations: list[float] = []

@@ -11,8 +11,8 @@ import pytest
 from grpo import InputError
 from grpo.config.loading import load_config
 from grpo.data.order import PromptOrder
+from grpo.preflight.checks import fingerprints
 from grpo.preflight.plan import make_plan
-from grpo.runs.fingerprints import fingerprints
 from rewards.scorer import Scorer
 from tests.support.runs import SHARED_DATA, write_jsonl
 

@@ -14,7 +14,7 @@ from grpo import InputError
 from grpo.config.data import PYTHON_ROWS, DataSettings
 from grpo.data.loading import prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
-from grpo.runs.fingerprints import _data
+from grpo.runs.fingerprints import data_fingerprint
 from grpo.runs.resume import changed_facts
 from tests.support.runs import write_jsonl
 from tests.support.scoring import make_scorer, reward_input, totals
@@ -179,11 +179,11 @@ def test_the_rewards_advice_comes_with_its_unreadable_golds(load, scorer, monkey
 
 def test_decimals_count_in_the_fingerprint_and_an_older_run_still_resumes(load):
     def changes(saved, share):
-        now = {"fingerprints": {"data.train": _data([share])}}
+        now = {"fingerprints": {"data.train": data_fingerprint([share])}}
         return [change.key for change in changed_facts({"fingerprints": {"data.train": saved}}, now)]
 
     one, two = (load(pyarrow.table({"prompt": ["q"], "answer": [Decimal(text)]})) for text in ("1.5", "2.5"))
-    saved = json.loads(json.dumps(_data([one])))
+    saved = json.loads(json.dumps(data_fingerprint([one])))
     assert (changes(saved, one), changes(saved, two)) == ([], ["data.train"])
     row = [list(one.prompts[0].token_ids), "Decimal", {"prompt": "q", "answer": "Decimal"}]
     older = hashlib.sha256(json.dumps(row).encode() + b"\n").hexdigest()

@@ -64,13 +64,13 @@ def test_the_learner_gives_its_memory_back_and_goes_on_as_before(tiny):
     learner, used = Learner(spec), {}
     learn(learner, random_groups(0), 1)
     for phase in (Phase.LEARN, Phase.SYNC, Phase.SAMPLE):
-        learner.hold(phase)
+        learner.set_phase(phase)
         used[phase] = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     copy = 4 * learner.model.num_parameters()
     assert used[Phase.SYNC][0] - used[Phase.SAMPLE][0] == pytest.approx(copy, rel=0.05)
     assert used[Phase.LEARN][0] - used[Phase.SAMPLE][0] == pytest.approx(4 * copy, rel=0.05)
     assert used[Phase.LEARN][1] - used[Phase.SAMPLE][1] >= 3.8 * copy
-    learner.hold(Phase.LEARN)
+    learner.set_phase(Phase.LEARN)
     torch.testing.assert_close(flat(train(learner, [random_groups(1)], 2)[2]), flat(expected), atol=1e-6, rtol=0)
 
 

@@ -40,9 +40,9 @@ def test_a_run_learns_and_stays_in_sync(tiny, tmp_path, engine, gpus, transport,
 def test_a_shared_gpu_outlasts_a_lost_worker_and_saves_when_interrupted(tiny, tmp_path, monkeypatch):
     step = Trainer.step
 
-    def disturbed(trainer, number):
+    def with_faults(trainer, number):
         if number == 2:
-            trainer.pool.actors[0].stop()
+            trainer.sync.pool.workers[0].stop()
         if number == 4:
             raise KeyboardInterrupt
         step(trainer, number)
@@ -50,7 +50,7 @@ def test_a_shared_gpu_outlasts_a_lost_worker_and_saves_when_interrupted(tiny, tm
     config = tiny_config(tiny(), tmp_path)
     overrides = ["rollout.engine=transformers", "cluster.share_gpus=true", "train.steps=5"]
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", disturbed)
+        patch.setattr(Trainer, "step", with_faults)
         with pytest.raises(KeyboardInterrupt):
             grpo.train(config, overrides)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000003"]

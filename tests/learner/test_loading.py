@@ -84,5 +84,5 @@ def test_each_phase_holds_only_what_it_needs(tiny):
     moments = [moment for state in learner.optimizer.state.values() for moment in state.values() if moment.ndim]
     tensors = [*learner.model.parameters(), *learner.reference.model.parameters(), *moments]
     for phase, copies in ((Phase.SYNC, 1), (Phase.SAMPLE, 0), (Phase.SYNC, 1), (Phase.LEARN, 4)):
-        learner.hold(phase)
+        learner.set_phase(phase)
         assert sum(t.untyped_storage().nbytes() for t in tensors) == copies * 4 * learner.model.num_parameters()

@@ -7,19 +7,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from grpo.cluster.actors import gather
 from grpo.config.schema import ModelSettings
 from grpo.data.prompts import Prompt
 from grpo.preflight.model_files import ModelFiles
-from grpo.rollout.groups import draw
-from grpo.rollout.pool import Pool
+from grpo.rollout.groups import sample_groups
+from grpo.rollout.pool import PoolCache, PoolSpec
 from grpo.types import Trajectory
-from rollout_workers.engine import ENGINES
 from rollout_workers.transformers_engine import TransformersEngine
 from rollout_workers.types import EngineSpec, Request, Sampling
 from rollout_workers.vllm_engine import kv_cache_bytes
 from tests.support import naive
-from tests.support.processes import home
+from tests.support.processes import actor_options
 from tests.support.runs import needs_vllm
 from tests.support.tiny import END, EOS, TOKENS, make_model
 
@@ -27,13 +25,12 @@ PROMPT = (1, *range(5, 45))
 
 
 @pytest.fixture(scope="module", params=[pytest.param("vllm", marks=needs_vllm), "transformers"])
-def pool(request, shared_ray, tiny, tmp_path_factory):
+def pool(request, warm_processes, tiny, tmp_path_factory):
     spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48, reads_text=True)
-    pool = Pool(ENGINES[request.param], spec, 2, home(tmp_path_factory.mktemp("logs")))
-    gather([actor.started for actor in pool.actors])
-    yield pool
-    for actor in pool.actors:
-        actor.stop()
+    options = actor_options(tmp_path_factory.mktemp("logs"))
+    with PoolCache().open(PoolSpec(request.param, spec, 2, options.resources), options) as pool:
+        pool.wait_until_started()
+        yield pool
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +72,8 @@ def test_every_stop_token_ends_a_sample_and_stays_in_it(pool, tiny):
 
 
 def test_samples_differ_between_members_workers_steps_and_run_seeds_and_can_be_repeated(pool):
-    def tokens(*stream):
-        groups = draw(pool, [Prompt(None, PROMPT)] * 4, Sampling(4, 12, 1.5), *stream)
+    def tokens(*seed_key):
+        groups = sample_groups(pool, [Prompt(None, PROMPT)] * 4, Sampling(4, 12, 1.5), seed_key).groups
         return [sample.token_ids for group in groups for sample in group]
 
     drawn = [tokens(seed, "train", step) for seed in (0, 1) for step in (1, 2)]

@@ -13,6 +13,7 @@ from grpo.config.loading import load_config
 from grpo.rollout.evaluation import write_pass_rates
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
+from grpo.runs.secrets import find_secrets
 from rewards.records import Score
 from tests.support.runs import read_jsonl
 
@@ -136,7 +137,8 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
     folder, _ = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
     folder.logs.add_step(3, {}, groups, [])
-    write_pass_rates(Path("run/out.jsonl"), load_config("run/config.yaml"), groups)
+    config = load_config("run/config.yaml")
+    write_pass_rates(Path("run/out.jsonl"), groups, config.eval, find_secrets(config))
     assert b"sesame" not in on_disk()
     kept = {"f/why": "Sent [hidden].", "f/long": "x" * 1980 + "[hidden]" + "x" * 11 + "…"}
     for rows in (read_jsonl(Path("run/samples/step-000003.jsonl")), read_jsonl(Path("run/out.jsonl"))[0]["samples"]):

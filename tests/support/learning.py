@@ -10,6 +10,7 @@ from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
 from grpo.learner.packing import build_pack, plan_trees
 from grpo.learner.ranks import full_tensor
+from grpo.rollout.batches import compute_advantages
 from grpo.types import ScoredGroup, Trajectory
 
 MAX_NEW_TOKENS = 7
@@ -49,7 +50,7 @@ def learner_spec(
 
 def learn(learner, groups, step):
     """Makes one learning step, and returns its metrics."""
-    return learner.step(groups, step)
+    return learner.step(groups, compute_advantages(learner.algorithm, groups), step).metrics
 
 
 def trajectory(prompt, completion):
@@ -94,12 +95,12 @@ def plan_packs(trajectories, groups, budget, ranks=1):
 
 def packed_buckets(learner):
     """The buckets of a sync, as they travel."""
-    return [learner.sender.pack(number) for number in range(learner.sender.count())]
+    return [learner.pack_bucket(number, {0}) for number in range(learner.count_buckets())]
 
 
 def exported(learner):
     """All that a sync would send."""
-    buckets = (learner.sender.gather(number) for number in range(learner.sender.count()))
+    buckets = (learner.weights.gather(b, learner.policy.dtype, learner.spec.checkpoint_names) for b in learner.buckets)
     return {name: tensor.cpu().clone() for bucket in buckets for name, tensor in bucket.items()}
 
 

@@ -8,7 +8,7 @@ from grpo.cluster.placement import Resources
 from grpo.config.rollout import RecoverySettings
 
 
-def home(logs, **recovery):
+def actor_options(logs, **recovery):
     return ActorOptions(Resources(1), logs, RecoverySettings(**recovery), "Lower some.setting.")
 
 

@@ -117,4 +117,4 @@ def compare(ranks, size, spec, batches):
 
 
 def pack(learner, number):
-    return learner.sender.pack(number)
+    return learner.pack_bucket(number, {0})

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import ray.cloudpickle
 import torch
 
+from grpo.learner import senders
 from grpo.learner.learner import Learner
-from rollout_workers import transport
+from rollout_workers.types import Phase
 from rollout_workers.vllm_engine import VllmEngine
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the actors cannot import the tests
@@ -45,7 +46,7 @@ def stand_in_for_cuda():
     methods = {name: bound_like(getattr(real, name), method) for name, method in methods.items()}
     pynccl.PyNcclCommunicator = type("Communicator", (), methods | {"real": real})
     rest = [None] * (len(inspect.signature(rebuild_cuda_tensor).parameters) - 1)
-    transport.reduce_tensor = lambda tensor: (rebuild_cuda_tensor, (tensor.clone(), *rest))
+    senders.reduce_tensor = lambda tensor: (rebuild_cuda_tensor, (tensor.clone(), *rest))
     ipc_engine.rebuild_cuda_tensor = bound_like(rebuild_cuda_tensor, lambda tensor, *_: tensor)
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid="the-gpu")
     torch.cuda.synchronize = torch.cuda.ipc_collect = torch.cuda.current_stream = lambda: None
@@ -61,7 +62,7 @@ def recording(journal):
 
     def noted(name, function):
         def call(*args, **kwargs):
-            note(name, *(getattr(a, "name", "") for a in args[:1]), *map(str, kwargs.values()))
+            note(name, *(a.name for a in args if isinstance(a, Phase)), *map(str, kwargs.values()))
             return function(*args, **kwargs)
 
         return call
@@ -79,8 +80,8 @@ def recording(journal):
             note("build")
             super().__init__(*args)
             stand_in_for_cuda()
-            for name in ("hold", "step", "logprobs", "save", "perturb", "restore", "drift"):
+            for name in ("set_phase", "step", "logprobs", "save", "perturb", "restore", "drift"):
                 setattr(self, name, noted(name, getattr(self, name)))
-            self.sender._bucket = noted("bucket", self.sender._bucket)
+            self.sender.pack = noted("bucket", self.sender.pack)
 
     return Engine, Recorded

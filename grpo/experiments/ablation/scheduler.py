@@ -20,12 +20,13 @@ from grpo.experiments.ablation.folder import AblationFolder
 from grpo.experiments.ablation.runs import PlannedRun
 from grpo.launch import launch
 from grpo.preflight.checks import run_facts
-from grpo.preflight.memory import estimate
+from grpo.preflight.memory import estimate, object_store_bytes
 from grpo.preflight.plan import Plan, make_plan
-from grpo.processes import Engines, engine_key, object_store_bytes
+from grpo.rollout.pool import PoolCache, PoolSpec
 from grpo.runs.files import nearest_existing
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts, ThreadInterrupts
+from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
 from grpo.runs.terminal import line_prefix, say
 from rewards.scorer import Scorer
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 class Requirements:
     """What one run needs of the machines. It is known once the run has been planned."""
 
-    engines: tuple[object, ...]  # runs that agree in this can use the same rollout workers
+    pool: PoolSpec  # runs that agree in this can use the same rollout workers
     cores: int
     gpus: float
     memory: float  # an estimate in bytes, for a run without GPUs
@@ -91,7 +92,7 @@ def _requirements(plan: Plan) -> Requirements:
     learning, sampling = ranks * learner.threads, workers * worker.threads
     threads = learning + sampling if plan.config.max_staleness else max(learning, sampling)
     return Requirements(
-        engines=engine_key(plan),
+        pool=plan.pool_spec,
         cores=max(threads, ranks * learner.cpus + workers * worker.cpus),
         gpus=ranks * learner.gpus + workers * worker.gpus,
         memory=estimate(plan).everything,
@@ -162,18 +163,18 @@ class Scheduler:
             ended.set()
 
     def _work(self, interrupts: Interrupts, labelled: bool) -> None:
-        engines = Engines(keep_warm=True)
+        pools = PoolCache(keep_warm=True)
         try:
-            while job := self._take(engines, interrupts):
+            while job := self._take(pools, interrupts):
                 label = line_prefix.set(f"[{job.run.title}] " if labelled else "")
                 try:
-                    self._train(job, engines, interrupts)
+                    self._train(job, pools, interrupts)
                 finally:
                     line_prefix.reset(label)
         finally:
-            engines.stop()
+            pools.stop()
 
-    def _take(self, engines: Engines, interrupts: Interrupts) -> Job | None:
+    def _take(self, pools: PoolCache, interrupts: Interrupts) -> Job | None:
         """Takes the next waiting job, preferring one that can use the rollout workers that are already running."""
         with self._queue_lock:
             if not self.waiting:
@@ -181,18 +182,21 @@ class Scheduler:
             interrupts.check()
             check_cluster()  # without Ray, no further run could work
             fitting = (
-                n for n, job in enumerate(self.waiting) if job.requirements and job.requirements.engines == engines.key
+                n for n, job in enumerate(self.waiting) if job.requirements and pools.holds(job.requirements.pool)
             )
             job = self.waiting.pop(next(fitting, 0))
             say(f"Run {self.total - len(self.waiting)} of {self.total}: {job.run.title}", style="bold")
             return job
 
-    def _train(self, job: Job, engines: Engines, interrupts: Interrupts) -> None:
+    def _train(self, job: Job, pools: PoolCache, interrupts: Interrupts) -> None:
         config = job.run.placed_in(self.ablation.path)
         folder = RunFolder(config, True)
         try:
             with public_errors(), folder:
-                launch(config, folder, Resume(folder, self.allow_changes), interrupts, None, engines)
+                past = Resume(folder, self.allow_changes)
+                with Display(done=past.step) as display, Scorer(config.rewards) as scorer:
+                    display.phase("reading the data", announce=True)
+                    launch(config, scorer, folder, past, display, interrupts, pools=pools)
                 if not self.keep_checkpoints:
                     self.ablation.drop_checkpoints(job.run)
         except Exception as error:

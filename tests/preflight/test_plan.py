@@ -64,11 +64,11 @@ def test_a_models_own_code_runs_only_if_asked_for(tiny, tmp_path):
     assert mark.exists()
 
 
-def test_without_vllm_auto_means_transformers_and_says_so(tiny, tmp_path, monkeypatch):
+def test_without_vllm_auto_means_transformers_and_says_so(tiny, tmp_path, monkeypatch, notes):
     monkeypatch.setattr("grpo.preflight.plan.vllm_installed", lambda: False)
-    config, notices = tiny_config(tiny(), tmp_path), []
+    config = tiny_config(tiny(), tmp_path)
     assert plan_for(config).engine == "transformers"
-    assert "vLLM is not installed" in notices[0]
+    assert "vLLM is not installed" in notes[0]
     with pytest.raises(grpo.InputError, match="not installed"):
         grpo.train(config, ["rollout.engine=vllm"])
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import grpo
-from grpo import processes
 from grpo.errors import ActorLostError
+from grpo.learner import group
 from grpo.preflight import plan
 from grpo.trainer import Trainer
 from rollout_workers.engine import ENGINES
@@ -23,7 +23,7 @@ pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 def train(tiny, tmp_path, monkeypatch):
     engine, learner = recording(journal := tmp_path / "journal")
     monkeypatch.setitem(ENGINES, "vllm", engine)
-    monkeypatch.setattr(processes, "Learner", learner)
+    monkeypatch.setattr(group, "Learner", learner)
 
     def run(*overrides):
         config = tiny_config(tiny(tie_word_embeddings=True), tmp_path)
@@ -41,13 +41,13 @@ def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, m
     journal = [event for event in train("eval.drift=true") if event not in ("bucket", "update_weights")]
     step = journal.index("step")
     assert journal[step - 3 : step + 9] == [
-        *("generate", "sleep 1", "hold LEARN", "step"),
-        *("hold SYNC", "wake_up ['weights']", "start_weight_update", "finish_weight_update"),
-        *("hold SAMPLE", "wake_up ['kv_cache']", "generate", "sleep 1"),
+        *("generate", "sleep 1", "set_phase LEARN", "step"),
+        *("set_phase SYNC", "wake_up ['weights']", "start_weight_update", "finish_weight_update"),
+        *("set_phase SAMPLE", "wake_up ['kv_cache']", "generate", "sleep 1"),
     ]
     # The same for all else, from the start to the last evaluation. 2 is all that a side needs, 1 its weights.
     engine_after = {"sleep 1": 0, "wake_up ['weights']": 1, "wake_up ['kv_cache']": 2}
-    learner_after = {"hold SAMPLE": 0, "hold SYNC": 1, "hold LEARN": 2, "build": 2}
+    learner_after = {"set_phase SAMPLE": 0, "set_phase SYNC": 1, "set_phase LEARN": 2, "build": 2}
     engine, learner = 2, 0
     for event in journal:
         engine, learner = engine_after.get(event, engine), learner_after.get(event, learner)
@@ -64,7 +64,7 @@ def test_a_worker_that_is_replaced_on_a_shared_gpu_is_the_only_one_sent_to(train
 
     def lose_one(trainer, number):
         if number == 2:
-            trainer.pool.roster.lost[trainer.pool.actors[1]] = ActorLostError("it is gone")
+            trainer.sync.pool.lost[trainer.sync.pool.workers[1]] = ActorLostError("it is gone")
         step(trainer, number)
 
     monkeypatch.setattr(Trainer, "step", lose_one)
@@ -77,7 +77,7 @@ def test_a_broadcast_reaches_every_engine_from_a_sharded_learner(train, monkeypa
     monkeypatch.setattr(plan, "choose_transport", lambda *_: "nccl")
     journal = train("rollout.workers=2", "learner.workers=2")
     assert journal.count("finish_weight_update") == 2 * (2 + 3)  # the self-test's two syncs, and the steps'
-    assert not [event for event in journal if event.startswith(("sleep", "hold"))]
+    assert not [event for event in journal if event.startswith(("sleep", "set_phase"))]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import grpo
 from grpo.config.loading import load_config
 from grpo.errors import ActorLostError
-from grpo.rollout.batches import Supply
+from grpo.rollout.batches import BatchSource
 from rollout_workers.engine import ENGINES
 from tests.support.faults import faulty_engine
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config, unexplained
@@ -53,7 +53,7 @@ def test_each_batch_is_as_stale_as_allowed_and_is_weighted_against_its_sampler(t
 
     events = json.loads((result.output_dir / "timeline.json").read_bytes())["traceEvents"]
     assert {e["args"]["name"] for e in events if e["ph"] == "M"} == {"driver", "learner", "rollout-0"}
-    learning, drawing = ([e for e in events if e["name"] == name] for name in ("timed_step", "generate"))
+    learning, drawing = ([e for e in events if e["name"] == name] for name in ("step", "generate"))
     at_once = [any(a["ts"] < b["ts"] + b["dur"] and b["ts"] < a["ts"] + a["dur"] for b in drawing) for a in learning]
     assert sum(at_once[:4]) >= 2  # a tiny model's step can be over before the worker is called
     assert not any(at_once[4:])  # nothing is drawn for steps that will not come
@@ -62,21 +62,21 @@ def test_each_batch_is_as_stale_as_allowed_and_is_weighted_against_its_sampler(t
 def test_a_failure_a_signal_a_lost_worker_and_a_resume_skip_no_prompt(tiny, tmp_path, monkeypatch):
     config = tiny_config(tiny(), tmp_path) | {"max_staleness": 1}
     steady = grpo.train(config, ["train.steps=7", "max_staleness=0", f"output_dir={tmp_path}/steady"])
-    roll_out, struck = Supply._roll_out, set()
+    sample, struck = BatchSource.sample, set()
 
-    def disturbed(supply, step, *args):
+    def with_faults(batches, step):
         if step not in struck:
             struck.add(step)
             if step == 3:
-                supply.pool.roster.lost[supply.pool.actors[0]] = ActorLostError("it is gone")
+                batches.pool.lost[batches.pool.workers[0]] = ActorLostError("it is gone")
             if step == 7:
                 signal.raise_signal(signal.SIGINT)
                 pytest.fail("the signal waited for samples that nobody will use")
             if step == 5:
                 raise grpo.RunError("the reward broke")
-        return roll_out(supply, step, *args)
+        return sample(batches, step)
 
-    monkeypatch.setattr(Supply, "_roll_out", disturbed)
+    monkeypatch.setattr(BatchSource, "sample", with_faults)
     with pytest.raises(grpo.RunError, match="the reward broke"):
         grpo.train(config, ["train.steps=7"])
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000004"]

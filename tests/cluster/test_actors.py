@@ -11,7 +11,7 @@ import ray.cloudpickle
 
 from grpo.cluster.actors import Actor
 from grpo.errors import ActorError, ActorLostError
-from tests.support.processes import home, left_alive
+from tests.support.processes import actor_options, left_alive
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -23,9 +23,10 @@ class Obedient:
 
 
 def started(folder, **recovery):
-    actor = Actor("helper", home(folder), Obedient)  # starting a process can take longer than the limits below
-    process = psutil.Process(actor.call("run", "os.getpid()").result())
-    actor.home = home(folder, **{"heartbeat_timeout": 2} | recovery)
+    actor = Actor("helper", actor_options(folder))  # starting a process can take longer than the limits below
+    actor.build(Obedient)
+    process = psutil.Process(actor.call(Obedient.run, "os.getpid()").result())
+    actor.options = actor_options(folder, **{"heartbeat_timeout": 2} | recovery)
     return actor, process
 
 
@@ -40,17 +41,17 @@ def started(folder, **recovery):
 def test_a_lost_actor_is_noticed_and_can_be_ended(tmp_path, code, recovery, message):
     actor, process = started(tmp_path, **recovery)
     with pytest.raises(ActorLostError, match=message):
-        actor.call("run", code).result()
+        actor.call(Obedient.run, code).result()
     actor.stop()
     assert left_alive([process]) == []
 
 
 def test_out_of_memory_says_which_setting_to_lower(tmp_path):
     with pytest.raises(ActorError, match=r"It ran out of memory. Lower some\.setting"):
-        started(tmp_path)[0].call("run", "bytearray(2**60)").result()
+        started(tmp_path)[0].call(Obedient.run, "bytearray(2**60)").result()
 
 
 def test_an_actors_error_names_it_and_its_log(tmp_path):
     with pytest.raises(ActorError, match=r"(?s)parser failed with ValueError: invalid literal.*parser\.log"):
-        Actor("parser", home(tmp_path), int, "seven").started.result()
+        Actor("parser", actor_options(tmp_path)).build(int, "seven").result()
     assert "Traceback" in (tmp_path / "parser.log").read_text()
