@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest import mock
 
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -64,7 +63,7 @@ def main() -> None:
     config, rows = GRPOConfig(output_dir=str(folder), **job["settings"]), Dataset.from_list(job["rows"])
     if config.use_vllm:  # TRL has no setting for it, and vLLM would sample in the checkpoint's dtype
         engine = partial(vllm_generation.LLM, dtype=job["settings"]["model_init_kwargs"]["dtype"])
-        mock.patch.object(vllm_generation, "LLM", engine).start()
+        vllm_generation.LLM = engine
     trainer = GRPOTrainer(job["model"], recorder.reward, config, rows, callbacks=[recorder])
     if config.use_vllm:
         mend_sync(trainer)
