@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo.config.loading import load_config
 from rollout_workers.engine import vllm_installed
-from tests.support.runs import GRPO, command, read_jsonl, tiny_config, unexplained
+from tests.support.runs import GRPO, USERS_ENVIRONMENT, command, read_jsonl, tiny_config, unexplained
 
 STEPS = 12
 STRACE = ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-e", "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"]
@@ -33,7 +33,8 @@ def run(tiny, tmp_path_factory):
     write_config(tiny(), folder)
     overrides = [f"train.steps={STEPS}", "rollout.workers=2", "eval.every=5", "checkpoint.every=3", "eval.pass_at=[2]"]
     trace = [*STRACE, "-s", "0", "-o", "trace"] if shutil.which("strace") else []
-    done = subprocess.run([*trace, GRPO, "train", "tiny.yaml", *overrides], cwd=folder, capture_output=True, text=True)
+    arguments = [*trace, GRPO, "train", "tiny.yaml", *overrides]
+    done = subprocess.run(arguments, cwd=folder, env=USERS_ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     logs = {name: read_jsonl(folder / "run" / f"{name}.jsonl") for name in ("metrics", "eval")}
     return SimpleNamespace(folder=folder, path=folder / "run", out=done.stdout, err=done.stderr, **logs)
@@ -86,7 +87,7 @@ def test_it_listens_and_connects_on_loopback_only(run):
 def test_a_sharded_learner_stays_on_loopback_too(tiny, tmp_path):
     write_config(tiny(), tmp_path)
     watched = [*STRACE, "-s", "0", "-o", "trace", GRPO, "train", "tiny.yaml", "learner.workers=2", "train.steps=1"]
-    subprocess.run(watched, cwd=tmp_path, capture_output=True, check=True)
+    subprocess.run(watched, cwd=tmp_path, env=USERS_ENVIRONMENT, capture_output=True, check=True)
     assert_on_loopback((tmp_path / "trace").read_text())
 
 

@@ -92,7 +92,7 @@ def test_no_remote_call_is_a_name_in_a_string():
     methods = {"call", "call_by_reference", "run", "run_by_reference", "start", "build"}
     for module, tree in TREES.items():
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
-        if module not in ("grpo.cluster.actors", "grpo.cluster.machines"):
+        if module not in ("grpo.cluster.actors", "grpo.cluster.placement"):
             assert not [call for call in calls if call.func.attr == "remote"], module
         if part_of(module) in ("grpo.launch", "grpo.trainer", "grpo.rollout", "grpo.learner", "rollout_workers"):
             firsts = [call.args[0] for call in calls if call.func.attr in {*methods, "collective_rpc"} and call.args]

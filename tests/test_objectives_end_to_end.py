@@ -15,7 +15,7 @@ from grpo.experiments.kl_lab.convergence import Language, arms, converge
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config, unexplained, write_jsonl
 from tests.support.tiny import make_model
 
-pytestmark = [needs_vllm, pytest.mark.usefixtures("shared_ray")]
+pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 
 
 def test_many_settings_at_once(tiny, tmp_path, capfd):

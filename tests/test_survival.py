@@ -10,11 +10,11 @@ import time
 import pytest
 
 import grpo
-from grpo.runs.checkpoints import Checkpoints
+from grpo.runs.checkpoints import Checkpoints, read_checkpoint
 from rollout_workers.engine import ENGINES
 from tests.support.faults import mortal_engine
 from tests.support.runs import needs_vllm, read_jsonl
-from tests.support.survival import STEPS, Run, outcome, run_to_the_end, survival_config
+from tests.support.survival import PAUSING_IN_SAVES, STEPS, Run, outcome, run_to_the_end, survival_config
 from tests.support.tiny import with_own_code
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,9 @@ def status(run):
 
 
 def saved(run):
-    return Checkpoints(run.path / "checkpoints").newest_intact().state.step
+    """The step of the newest checkpoint, which must be undamaged."""
+    checkpoints = Checkpoints(run.path / "checkpoints")
+    return read_checkpoint(checkpoints.path(checkpoints.steps()[-1])).state.step
 
 
 def test_sigterm_to_every_process_saves_and_the_printed_command_finishes_the_run(config, expected, tmp_path):
@@ -59,13 +61,12 @@ def test_sigkill_at_an_epochs_end_mid_epoch_and_during_a_save(config, expected, 
             run.process.kill()
             run.finish()
         assert checkpoint is None or saved(run) == checkpoint
-    with Run(config, tmp_path) as run:
-        run.pause_at(10)
-        run.go_on()
-        run.wait_for(lambda: any(run.path.glob("checkpoints/.step-000010.*/model/*.safetensors")), poll=0.001)
+    with Run(config, tmp_path, program=PAUSING_IN_SAVES) as run:
+        run.pause_at("save-10")
         run.process.kill()
+        run.finish()
     assert saved(run) == 9  # the best so far
-    assert any(run.path.glob("checkpoints/.step-000010.*"))
+    assert any(run.path.glob("checkpoints/.step-000010.*/model/*.safetensors"))
     assert "Resuming after step 9" in run_to_the_end(config, tmp_path).stderr
     assert outcome(run.path) == expected
     assert not any(run.path.glob("checkpoints/.*"))

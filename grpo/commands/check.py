@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any
 
-from grpo.cluster.machines import Machine
+from grpo.cluster.placement import Machine
 from grpo.commands.reward_check import RewardTrial
 from grpo.config.schema import Config
 from grpo.data.columns import field_name

@@ -1,4 +1,4 @@
-"""A saved PEFT adapter: whether the learner can go on training it, and its sum with its base."""
+"""Checks that the learner can go on training a saved PEFT adapter, and merges an adapter into its base."""
 
 import warnings
 from pathlib import Path
@@ -28,7 +28,7 @@ VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters", "trainable_token_indices"),
     *("layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
-PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")  # the others, such as PiSSA, change the base too
+PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal", "eva")  # others, such as PiSSA, change the base too
 
 
 def settings_of(files: ModelFiles, given: LoraSettings) -> LoraSettings:
@@ -64,9 +64,9 @@ def settings_of(files: ModelFiles, given: LoraSettings) -> LoraSettings:
 
 def _check_trainable(model: Any, saved: dict[str, Any], folder: Path) -> None:
     """Puts the adapter on `model`, which has no weights. Raises ValueError."""
-    odd = {"peft_type": saved.get("peft_type") != "LORA", "bias": saved.get("bias", "none") != "none"}
-    odd["init_lora_weights"] = saved.get("init_lora_weights", True) not in PLAIN_STARTS
-    if keys := [key for key, is_odd in odd.items() if is_odd] + [key for key in VARIANTS if saved.get(key)]:
+    unsupported = {"peft_type": saved.get("peft_type") != "LORA", "bias": saved.get("bias", "none") != "none"}
+    unsupported["init_lora_weights"] = saved.get("init_lora_weights", True) not in PLAIN_INITIALISATIONS
+    if keys := [key for key, found in unsupported.items() if found] + [key for key in VARIANTS if saved.get(key)]:
         raise ValueError(f"it has {keys[0]}={saved.get(keys[0])}, and the learner trains plain LoRA only")
     tensors, possible = load_file(folder / ADAPTER_WEIGHTS), target_layers(model, None)
     layers = {name.removeprefix(SAVED_PREFIX).partition(".lora_")[0] for name in tensors if ".lora_" in name}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from grpo.cluster.machines import check_nodes
+from grpo.cluster.placement import check_nodes
 from grpo.cluster.runtime import joined_cluster
 from grpo.errors import InputError
 from grpo.preflight.model_files import ADAPTER_WEIGHTS

@@ -23,7 +23,7 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
 class ModelFiles:
-    """A local folder, which is what every process loads, so all have the same revision.
+    """A model's files in a local folder. Every process loads that folder, so all have the same revision.
 
     With an adapter, `name` and `folder` are those of its base.
     """
@@ -33,7 +33,7 @@ class ModelFiles:
         self.name, self.key, self.trusted = getattr(settings, key), f"model.{key}", settings.trust_remote_code
         wanted = settings.revision if self.name == settings.name else None
         self.folder = self._locate(self.key, self.name, revision or wanted)
-        self.pinned = self.revision  # of what the config names
+        self.pinned = self.revision  # the commit of what the config names, which may be an adapter
         self.adapter: Path | None = None
         self.adapter_key = self.key
         if key == "name" and (self.folder / ADAPTER_FILE).is_file():
@@ -66,7 +66,7 @@ class ModelFiles:
         own_class = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
         if (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_class) or config.is_encoder_decoder:
             raise InputError(f"{self.key}: {name} is a {config.model_type} model. Choose a causal language model.")
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # what is made up when its files are missing
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # as transformers makes without files
             raise InputError(f"{self.key}: {name} has no tokenizer files. Save the tokenizer beside the model.")
         self.whole_config, self.config = config, config.get_text_config()
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
@@ -80,7 +80,7 @@ class ModelFiles:
         return None if self.is_local else self.folder.name
 
     def _locate(self, key: str, name: str, revision: str | None) -> Path:
-        patterns = [*SMALL_FILES, ADAPTER_WEIGHTS, *["*.py"] * self.trusted]
+        patterns = [*SMALL_FILES, ADAPTER_WEIGHTS, *(["*.py"] if self.trusted else [])]
         folder = Path(name) if Path(name).is_absolute() else _download(key, name, patterns, revision)
         return _checked_model(key, folder) if is_checkpoint(folder) else folder
 
@@ -110,7 +110,7 @@ class ModelFiles:
             ) from error
 
     def _check_base(self) -> None:
-        """A run knows the weights that it began with. Its adapter is RUN/model, or RUN/checkpoints/STEP/model."""
+        """An adapter in RUN/model or RUN/checkpoints/STEP/model must get the base that run.json has recorded."""
         folders = self.adapter.resolve().parents[:3:2] if self.adapter and self.adapter.name == "model" else ()
         facts = next(filter(Path.is_file, (folder / "run.json" for folder in folders)), None)
         if facts and read_facts(facts)["fingerprints"]["model.name"] != model_fingerprint(self.folder):
@@ -120,7 +120,7 @@ class ModelFiles:
             )
 
     def check_weights(self) -> None:
-        """As far as that can be done without a download."""
+        """Checks the weights as far as that can be done without a download."""
         if self.is_local:
             self.fetch_weights()
 
@@ -137,7 +137,7 @@ class ModelFiles:
         return count
 
     def save_beside_weights(self, folder: Path) -> None:
-        """The tokenizer, and the generation defaults as they were. Without any, config.json's apply."""
+        """Saves the tokenizer and the original generation defaults. If there were none, config.json's apply."""
         self.tokenizer.save_pretrained(folder)
         if (adapter := folder / ADAPTER_FILE).exists():  # the learner knows the base only as a folder on this machine
             base = {"base_model_name_or_path": self.name, "revision": self.revision}
@@ -168,7 +168,7 @@ def _download(key: str, name: str, patterns: list[str], revision: str | None) ->
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
     except Exception as error:
         raise InputError(
-            f"{key}: {name} is no folder here, and the hub did not give it{f' at {revision}' * bool(revision)}: "
+            f"{key}: {name} is no folder here, and the hub did not give it{f' at {revision}' if revision else ''}: "
             f"{error}\nCheck the spelling and the network. A gated model needs `hf auth login`."
         ) from error
 

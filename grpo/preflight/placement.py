@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from grpo.cluster.machines import Machine
-from grpo.cluster.placement import Resources
+from grpo.cluster.placement import Machine, Resources
 from grpo.config.schema import Config
 from grpo.errors import InputError
 from rollout_workers.types import Transport
 
-LEAST_PROCESS = 2**28  # bytes: less than a process takes that has only imported torch
+MIN_PROCESS_BYTES = 2**28  # less than a process takes that has only imported torch
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def place(config: Config, machines: Sequence[Machine], with_learner: bool) -> Pl
     if not machines or machines[0].node:
         return _on_cpu_cluster(config, machines, ranks)
     processes = ranks + config.rollout.workers * config.rollout.tensor_parallel
-    if processes * LEAST_PROCESS > machines[0].memory > 0:
+    if processes * MIN_PROCESS_BYTES > machines[0].memory > 0:
         raise InputError(
             f"learner.workers and rollout.workers come to {processes:,} processes, which cannot even start in this "
             f"machine's {machines[0].memory / 2**30:.0f} GiB. Lower them."
@@ -54,25 +53,25 @@ def _on_cpu_cluster(config: Config, machines: Sequence[Machine], ranks: int) -> 
     rollout, cores = config.rollout, [machine.cores for machine in machines]
     for threads in range(max(cores, default=1), 0, -1):
         learner, worker = config.learner.threads or threads, rollout.threads or threads
-        each = worker * rollout.tensor_parallel
-        if _fit([learner] * ranks + [each] * rollout.workers, cores):
-            return Placement("cpu", Resources(learner, 0, learner), Resources(worker, 0, each), machines)
+        per_worker = worker * rollout.tensor_parallel
+        if _fit([learner] * ranks + [per_worker] * rollout.workers, cores):
+            return Placement("cpu", Resources(learner, 0, learner), Resources(worker, 0, per_worker), machines)
     raise InputError(
-        f"The learner needs {ranks} × {learner} CPUs and the rollout workers {rollout.workers} × {each}, and the "
+        f"The learner needs {ranks} × {learner} CPUs and the rollout workers {rollout.workers} × {per_worker}, and the "
         f"cluster's nodes have {', '.join(map(str, cores)) or 'none'}. Lower their workers or threads, or add a node."
     )
 
 
 def _on_gpus(config: Config, machines: Sequence[Machine], ranks: int) -> Placement:
-    workers, each, wish = config.rollout.workers, config.rollout.tensor_parallel, config.cluster.share_gpus
-    gpus, can_share = [machine.gpus for machine in machines], ranks == workers and each == 1
-    if ranks and wish and not can_share:
+    workers, per_worker, asked = config.rollout.workers, config.rollout.tensor_parallel, config.cluster.share_gpus
+    gpus, can_share = [machine.gpus for machine in machines], ranks == workers and per_worker == 1
+    if ranks and asked and not can_share:
         raise InputError(
             "cluster.share_gpus puts one learner rank and one rollout worker on each GPU. Make learner.workers and "
             "rollout.workers equal, with rollout.tensor_parallel=1, or remove it."
         )
-    apart = _fit([1] * ranks + [each] * workers, gpus)
-    shared = can_share and (not apart if wish is None else wish)
+    apart = _fit([1] * ranks + [per_worker] * workers, gpus)
+    shared = can_share and (not apart if asked is None else asked)
     if shared and config.max_staleness:
         raise InputError(
             "max_staleness lets sampling and learning run at once, and on shared GPUs they must take turns. Remove it, "
@@ -80,25 +79,26 @@ def _on_gpus(config: Config, machines: Sequence[Machine], ranks: int) -> Placeme
         )
     if not (ranks <= sum(gpus) if shared else apart):
         wanted = [f"learner.workers={ranks}"] * bool(ranks) + [f"rollout.workers={workers}"]
-        wanted += [f"rollout.tensor_parallel={each}, within one machine"] * (each > 1)
+        wanted += [f"rollout.tensor_parallel={per_worker}, within one machine"] * (per_worker > 1)
         has = f"{machines[0].name} has {gpus[0]}" if len(gpus) == 1 else f"the nodes have {', '.join(map(str, gpus))}"
         raise InputError(
-            f"The run needs {ranks if shared else ranks + workers * each} GPUs ({', '.join(wanted)}), and {has}. "
+            f"The run needs {ranks if shared else ranks + workers * per_worker} GPUs ({', '.join(wanted)}), and {has}. "
             "Lower these. With as many learner ranks as rollout workers, the two can share each GPU."
         )
     used = ranks if shared else ranks + workers * each
     threads = max(1, min(machine.cores // min(machine.gpus, used) for machine in machines))
     learner = Resources(config.learner.threads or threads, 0.5 if shared else 1)
-    worker = Resources(config.rollout.threads or threads, 0.5 if shared else each)
+    worker = Resources(config.rollout.threads or threads, 0.5 if shared else per_worker)
     return Placement("cuda", learner, worker, machines, shared)
 
 
-def _fit(needs: list[int], rooms: list[int]) -> bool:
-    rooms = list(rooms)
+def _fit(needs: list[int], capacities: list[int]) -> bool:
+    """Whether each need fits within one machine. The largest is placed first, where it leaves the least."""
+    capacities = list(capacities)
     for need in sorted(needs, reverse=True):
-        if (tightest := min((room for room in rooms if room >= need), default=math.inf)) == math.inf:
+        if (tightest := min((free for free in capacities if free >= need), default=math.inf)) == math.inf:
             return False
-        rooms[rooms.index(int(tightest))] -= need
+        capacities[capacities.index(int(tightest))] -= need
     return True
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from grpo.cluster.machines import Machine, cluster_machines, this_machine
+from grpo.cluster.placement import Machine, cluster_machines, this_machine
 from grpo.cluster.runtime import cluster_address, joined_cluster
 from grpo.config.rollout import refuse_unknown
 from grpo.config.schema import Config

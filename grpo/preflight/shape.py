@@ -19,15 +19,15 @@ ENGINE_WORKSPACE = 2 * 2**30  # on a GPU: activations, logits and CUDA graphs
 
 @dataclass(frozen=True)
 class Shape:
-    """Numbers of parameters."""
+    """Numbers of parameters, except for `layers`, which is the number of layers."""
 
     total: int  # without an adapter
     trained: int
     linear: int  # those that can be kept in bfloat16 when frozen
     layers: int
-    layer: int  # the largest
-    outside: int  # the layers: mostly the embeddings and the head
-    largest_unit: int  # of a weight sync
+    layer: int  # those of the largest layer
+    outside: int  # those outside the layers: mostly the embeddings and the head
+    largest_unit: int  # the most that a weight sync must send together
 
 
 def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:

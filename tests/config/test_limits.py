@@ -3,7 +3,7 @@
 import pytest
 
 from grpo import InputError
-from grpo.cluster.machines import Machine
+from grpo.cluster.placement import Machine
 from grpo.config.loading import load_config
 from grpo.preflight.placement import place
 

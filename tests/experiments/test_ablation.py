@@ -11,7 +11,7 @@ from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
-from grpo.cluster.machines import Machine
+from grpo.cluster.placement import Machine
 from grpo.experiments.ablation import scheduler
 from grpo.experiments.ablation.command import run_ablation
 from grpo.rollout.evaluation import diversity

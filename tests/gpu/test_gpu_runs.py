@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import grpo
-from grpo.cluster.machines import cluster_machines, this_machine
+from grpo.cluster.placement import cluster_machines, this_machine
 from grpo.cluster.runtime import local_ray
 from grpo.trainer import Trainer
 from rollout_workers.engine import vllm_device, vllm_installed

@@ -7,8 +7,7 @@ import pytest
 from transformers import Qwen2Config
 
 import grpo
-from grpo.cluster.machines import Machine
-from grpo.cluster.placement import Resources
+from grpo.cluster.placement import Machine, Resources
 from grpo.commands.check import parse_gpus, run_check
 from grpo.config.loading import load_config
 from grpo.preflight.placement import choose_transport, place

@@ -1,6 +1,7 @@
 """Whole runs on a tiny model."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from rollout_workers.engine import vllm_installed
 GRPO = str(Path(sys.executable).with_name("grpo"))
 ROOT = Path(__file__).parents[2]
 SHARED_DATA = ROOT.parent / "shared" / "data"
+# As it was before any test started Ray, whose settings a command would otherwise inherit and not have to make itself.
+USERS_ENVIRONMENT = dict(os.environ)
 needs_vllm = pytest.mark.skipif(not vllm_installed(), reason="vLLM is not installed")
 
 REWARD_FILE = """

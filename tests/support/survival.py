@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ import yaml
 
 from grpo.cluster.cleanup import PREFIX
 from tests.support.processes import left_alive
-from tests.support.runs import GRPO, read_jsonl, tiny_config, write_jsonl
+from tests.support.runs import GRPO, USERS_ENVIRONMENT, read_jsonl, tiny_config, write_jsonl
 
 # It never saturates, so every step moves the weights. It waits at a step for as long as a file tells it to.
 REWARD = """
@@ -30,6 +31,7 @@ def noisy(completions, trainer_state, **kwargs):
     return [(sum(map(str.isdigit, text)) / 6 + random.random()) * (1e17 if huge else 1) for text in completions]
 """
 STEPS = 12
+PAUSING_IN_SAVES = (sys.executable, "-P", Path(__file__).with_name("grpo_pausing_in_saves.py"))
 
 
 def survival_config(model, folder):
@@ -68,16 +70,29 @@ def outcome(folder):
     }
 
 
+def unused(shared_memory):
+    """The files that no process has mapped. Those of tests that run beside this one are still in use."""
+    inodes = set()
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            inodes |= {int(line.split()[4]) for line in maps.read_text().splitlines() if " /dev/shm/" in line}
+    left = []
+    for path in shared_memory:
+        with contextlib.suppress(FileNotFoundError):
+            left += [] if path.stat().st_ino in inodes else [path]
+    return left
+
+
 class Run:
     """`grpo train --resume` into `folder`/run. At the end of the block it must have left nothing behind."""
 
-    def __init__(self, config, folder, *overrides, wrap=(), verb="train"):
+    def __init__(self, config, folder, *overrides, wrap=(), verb="train", program=(GRPO,)):
         folder.mkdir(exist_ok=True)
         self.folder, self.path, self.seen = folder, folder / "run", set()
         # A temporary folder of its own, as other tests may be running. Ray needs a short path.
         self.temporary, self.shared = Path(tempfile.mkdtemp(prefix="t", dir="/tmp")), set(Path("/dev/shm").iterdir())
-        environment = os.environ | {"TMPDIR": str(self.temporary)}
-        command = [*wrap, GRPO, verb, str(config), f"output_dir={self.path}", *overrides, "--resume"]
+        environment = USERS_ENVIRONMENT | {"TMPDIR": str(self.temporary)}
+        command = [*wrap, *program, verb, str(config), f"output_dir={self.path}", *overrides, "--resume"]
         with (folder / "stderr").open("w") as errors:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True
@@ -93,7 +108,7 @@ class Run:
         alive = left_alive(self.seen)
         for process in alive:
             process.kill()
-        left = [*self.temporary.glob(f"{PREFIX}*"), *(set(Path("/dev/shm").iterdir()) - self.shared)]
+        left = [*self.temporary.glob(f"{PREFIX}*"), *unused(set(Path("/dev/shm").iterdir()) - self.shared)]
         shutil.rmtree(self.temporary, ignore_errors=True)
         if not failure:
             assert (alive, left) == ([], [])
@@ -113,15 +128,15 @@ class Run:
     def actor(self, name):
         return psutil.Process(int(self.starts(name)[-1]))
 
-    def wait_for(self, condition, poll=0.02):
+    def wait_for(self, condition):
         deadline = time.monotonic() + 300
         while not condition():
             assert self.process.poll() is None, self.stderr
             assert time.monotonic() < deadline, self.stderr
-            time.sleep(poll)
+            time.sleep(0.02)
 
     def pause_at(self, step):
-        """Returns once that step's samples are being scored."""
+        """Returns once that step's samples are being scored. With PAUSING_IN_SAVES, it may also be "save-STEP"."""
         (self.folder / f"pause-{step}").touch()
         self.wait_for((self.folder / f"pause-{step}-reached").exists)
         self.family()

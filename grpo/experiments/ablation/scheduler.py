@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from grpo.cluster.machines import Machine
+from grpo.cluster.placement import Machine
 from grpo.cluster.runtime import check_cluster, running_ray
 from grpo.config.rollout import ClusterSettings
 from grpo.errors import InputError, RunError, public_errors
