@@ -22,6 +22,13 @@ NAMES = ["=1+1", "<b>$\\x$</b>\x1b[31m"]
 NONE = "algorithm.kl.term=none"
 
 
+@pytest.fixture(autouse=True)
+def no_notes(notes):
+    """Reading these runs warns of nothing."""
+    yield
+    assert not notes
+
+
 def summary_of(*folders):
     return summarise(read_study(folders))
 

@@ -27,6 +27,13 @@ ENDS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_notes(notes):
+    """Reading these runs warns of nothing."""
+    yield
+    assert not notes
+
+
 def summary_of(*folders):
     return summarise(read_study(folders))
 

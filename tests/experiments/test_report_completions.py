@@ -10,6 +10,16 @@ from tests.support.reports import sample_row, write_mixed_run, write_run
 from tests.support.runs import write_jsonl
 
 
+pytestmark = pytest.mark.quick
+
+
+@pytest.fixture(autouse=True)
+def no_notes(notes):
+    """Reading these runs warns of nothing."""
+    yield
+    assert not notes
+
+
 def picked(folder):
     return pick_completions(read_study([folder]).arms[0])
 

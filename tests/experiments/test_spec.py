@@ -8,18 +8,22 @@ from grpo.experiments.ablation.spec import load_spec, spec_names
 from grpo.experiments.report.notes import fairness_notes
 from grpo.experiments.report.study import differences
 
+pytestmark = pytest.mark.quick
 TERMS = {"none": {"algorithm.kl.term": "none"}, "k1": {"algorithm.kl.term": "k1-in-reward"}}
 
 
 @pytest.fixture
-def plan(tmp_path, monkeypatch):
+def plan(tmp_path, monkeypatch, notes):
     """The spec is in specs/, and the current folder is the one above."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "specs").mkdir()
 
-    def runs(*overrides, **spec):
+    def runs(*overrides, may_note=False, **spec):
         (tmp_path / "specs" / "a.yaml").write_text(yaml.safe_dump({"base": "quickstart"} | spec, sort_keys=False))
-        return plan_runs(load_spec("specs/a.yaml", overrides))
+        notes.clear()
+        planned = plan_runs(load_spec("specs/a.yaml", overrides))
+        assert may_note or not notes
+        return planned
 
     return runs
 
@@ -29,8 +33,9 @@ def configs(runs):
 
 
 @pytest.mark.parametrize("name", spec_names())
-def test_the_shipped_specs_are_fair(name):
+def test_the_shipped_specs_are_fair(name, notes):
     runs = plan_runs(load_spec(name, []))
+    assert not notes
     assert fairness_notes(configs(runs)) == []
     assert all(key.startswith("algorithm.") or key == "control" for key in differences(configs(runs)))
     seeds = 2 if name == "word-problems-controls" else 3
@@ -82,10 +87,10 @@ def test_an_arm_that_sets_a_grid_key_is_compared_at_that_point(plan):
     assert runs[2].baseline == "a,beta=0.2"
 
 
-def test_changing_or_adding_an_arm_leaves_the_others_as_they_were(plan):
-    before, notes = plan(arms=TERMS, seeds=[0]), []
+def test_changing_or_adding_an_arm_leaves_the_others_as_they_were(plan, notes):
+    before = plan(arms=TERMS, seeds=[0])
     more = ["arms.none={algorithm.kl.term: none}", "arms.new={algorithm.kl.measure: exact, eval.drift: false}"]
-    assert plan(*more, arms=TERMS, seeds=[0])[:2] == before
+    assert plan(*more, arms=TERMS, seeds=[0], may_note=True)[:2] == before
     assert notes == ["the command line adds an arm, new."]
 
 
@@ -102,10 +107,10 @@ def test_the_command_line_reaches_the_spec_and_every_run(plan, notes):
         "arms.k1.train.epochs=5",
         "arms.new.model.dtype=float32",
     ]
-    runs = plan(*typed, "grid.data.system_prompt=[a]", "baseline=k1", arms=TERMS)
+    runs = plan(*typed, "grid.data.system_prompt=[a]", "baseline=k1", arms=TERMS, may_note=True)
     assert [(r.config.train.steps, r.config.train.epochs, r.seed) for r in runs] == [(3, 2, 4), (3, 5, 4), (3, 2, 4)]
     assert (runs[2].arm, runs[2].baseline) == ("new,system_prompt=a", "k1,system_prompt=a")
-    assert plan("algorithm.kl.term=exact", arms=TERMS)[0].config.algorithm.kl.term == "none"
+    assert plan("algorithm.kl.term=exact", arms=TERMS, may_note=True)[0].config.algorithm.kl.term == "none"
     assert "has no effect on none" in notes[0]
 
 
@@ -114,7 +119,7 @@ def test_a_path_is_relative_to_where_it_was_written(plan, tmp_path):
     base = {"model": {"name": "./model"}, "data": {"train": "b.csv"}, "rewards": ["math"], "output_dir": "ignored"}
     (tmp_path / "bases" / "b.yaml").write_text(yaml.safe_dump(base))
     arms = {"a": {}, "b": {"data.train": "s.csv"}}
-    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out")
+    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out", may_note=True)
     found = [run.config.data.train[0].path for run in runs]
     assert found == [str(tmp_path / name) for name in ("bases/b.csv", "specs/s.csv", "c.csv")]
     assert load_spec("specs/a.yaml", []).output_dir == tmp_path / "specs" / "out"

@@ -6,6 +6,7 @@ from scipy import stats
 
 from grpo.experiments.report.statistics import estimate, paired
 
+pytestmark = pytest.mark.quick
 TRIALS = 4000
 TOLERANCE = 4 * (0.95 * 0.05 / TRIALS) ** 0.5  # four standard errors
 

@@ -8,6 +8,9 @@ from grpo import InputError
 from grpo.runs.checkpoints import Checkpoints, RunState
 
 
+pytestmark = pytest.mark.quick
+
+
 def write(folder):
     (folder / "model").mkdir()
     (folder / "model" / "model.safetensors").write_bytes(b"weights" * 100)
@@ -22,17 +25,18 @@ def saved(tmp_path):
     return checkpoints
 
 
-def test_the_newest_is_found_and_sha256sum_agrees_with_its_sums(saved):
+def test_the_newest_is_found_and_sha256sum_agrees_with_its_sums(saved, notes):
     newest = saved.newest_intact()
     assert newest.state == RunState(1_000_000, [3_000_000], 1_000_000)
+    assert not notes
     if shutil.which("sha256sum"):
         assert subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd=newest.path).count(b"OK") == 3
 
 
 @pytest.mark.parametrize("name", ["model/model.safetensors", "optimizer.safetensors", "state.json", "SHA256SUMS"])
 @pytest.mark.parametrize("damage", ["missing", "empty", "half", "one line", "one bit"])
-def test_a_damaged_one_is_reported_kept_and_passed_over(saved, name, damage):
-    file, notes = saved.path(1_000_000) / name, []
+def test_a_damaged_one_is_reported_kept_and_passed_over(saved, name, damage, notes):
+    file = saved.path(1_000_000) / name
     data = file.read_bytes()
     flipped = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
     file.write_bytes(
@@ -50,12 +54,13 @@ def test_a_damaged_one_is_reported_kept_and_passed_over(saved, name, damage):
     ]
 
 
-def test_one_from_a_later_release_is_refused_and_not_taken_for_damaged(saved, monkeypatch):
+def test_one_from_a_later_release_is_refused_and_not_taken_for_damaged(saved, monkeypatch, notes):
     with monkeypatch.context() as later:
         later.setattr("grpo.runs.checkpoints.FORMAT_VERSION", 99)
         saved.save(RunState(1_000_002, [0], 0), write)
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         saved.newest_intact()
+    assert not notes
 
 
 def test_a_save_that_fails_leaves_no_trace(saved):

@@ -1,9 +1,15 @@
-"""Plain progress output."""
+"""Plain progress output, and notes."""
 
+import logging
 import time
+
+import pytest
 
 from grpo.runs import progress
 from grpo.runs.progress import Display
+from grpo.runs.terminal import without_repeated_notes
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_long_phase_is_named_with_its_progress_and_a_short_one_is_not(monkeypatch):
@@ -42,3 +48,12 @@ def test_each_set_and_each_reward_is_shown_apart(capsys):
     ]
     assert step.startswith("step 3/10  reward 1.500  math 0.500  tags 1.000  grad")
     assert step.endswith("a 1.250  b 1.750  left 0:00:07")
+
+
+def test_repeated_notes_are_dropped_only_within_the_block(capsys):
+    warn = logging.getLogger("grpo.some.module").warning
+    with without_repeated_notes():
+        for text in ("a", "b", "a"):
+            warn(text)
+    warn("a")
+    assert capsys.readouterr().err.splitlines() == ["note: a", "note: b", "note: a"]

@@ -8,7 +8,8 @@ from grpo.runs.interrupts import Interrupts
 from tests.support.survival import Run, survival_config
 
 
-def test_a_signal_waits_for_held_work_and_its_echo_is_no_second_signal():
+@pytest.mark.quick
+def test_a_signal_waits_for_held_work_and_its_duplicate_is_no_second_signal():
     before, done = signal.getsignal(signal.SIGTERM), []
 
     def work():
@@ -23,6 +24,7 @@ def test_a_signal_waits_for_held_work_and_its_echo_is_no_second_signal():
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+@pytest.mark.quick
 def test_a_second_signal_waits_for_nothing():
     with Interrupts() as interrupts:
         with pytest.raises(KeyboardInterrupt), interrupts.held():  # noqa: PT012

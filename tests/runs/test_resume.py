@@ -1,5 +1,7 @@
 """Resuming the version-1 run folder that is kept beside this file. It must stay as it is."""
 
+import errno
+import fcntl
 import json
 import shutil
 from pathlib import Path
@@ -22,19 +24,25 @@ def run(tmp_path, monkeypatch):
     return Path("run").absolute()
 
 
-def begin(*overrides, allow_changes=False):
-    """All that a resume does before it starts any process. Returns what it had to say."""
-    overrides, notes = ["output_dir=run", *overrides], []
-    with RunFolder(load_config("run/config.yaml", overrides), True) as folder:
-        Resume(folder, allow_changes).begin(run_facts(plan_for("run/config.yaml", overrides)))
-    return "\n".join(notes)
+@pytest.fixture
+def begin(run, notes):
+    """Does all that a resume does before it starts any process, and returns the notes that this gave."""
+
+    def begin(*overrides, allow_changes=False):
+        overrides = ["output_dir=run", *overrides]
+        notes.clear()
+        with RunFolder(load_config("run/config.yaml", overrides), True) as folder:
+            Resume(folder, allow_changes).begin(run_facts(plan_for("run/config.yaml", overrides)))
+        return "\n".join(notes)
+
+    return begin
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def test_it_opens_and_goes_on_as_it_would_have(run):
+def test_it_opens_and_goes_on_as_it_would_have(run, warm_processes):
     """It was killed after step 3, with a checkpoint at step 2. expected.jsonl is from a run that was not."""
     before = read_jsonl(run / "metrics.jsonl")
     with (run / "metrics.jsonl").open("a") as file:
@@ -67,7 +75,7 @@ def test_it_opens_and_goes_on_as_it_would_have(run):
         ("model.reference=base", "model.reference: its content has changed"),
     ],
 )
-def test_a_change_that_alters_the_experiment_is_refused_by_name_unless_the_user_insists(run, override, named):
+def test_a_change_that_alters_the_experiment_is_refused_by_name_unless_the_user_insists(run, begin, override, named):
     before = contents(run)
     with pytest.raises(grpo.InputError, match=f"(?s){named}.*--allow-changes"):
         begin(override)
@@ -76,7 +84,7 @@ def test_a_change_that_alters_the_experiment_is_refused_by_name_unless_the_user_
     assert named in " ".join(json.loads((run / "run.json").read_text())["resumes"][0]["changes"])
 
 
-def test_a_file_that_was_edited_in_place_is_noticed(run):
+def test_a_file_that_was_edited_in_place_is_noticed(run, begin):
     Path("reward.py").write_text(Path("reward.py").read_text() + "# mended\n")
     assert "rewards.0.function: its content has changed" in begin()
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("3", "4"))
@@ -84,7 +92,7 @@ def test_a_file_that_was_edited_in_place_is_noticed(run):
         begin()
 
 
-def test_what_only_concerns_the_running_of_it_may_change(run):
+def test_what_only_concerns_the_running_of_it_may_change(run, begin):
     notes = begin("checkpoint.every=1", "eval.every=1", "recovery.call_timeout=9", "learner.micro_batch_tokens=64")
     assert "learner.micro_batch_tokens: None in the run, 64 now: the run will not be bit-identical" in notes
     assert not any(word in notes for word in ("every", "timeout", "experiment"))
@@ -92,7 +100,7 @@ def test_what_only_concerns_the_running_of_it_may_change(run):
         begin("train.steps=1")
 
 
-def test_without_a_whole_checkpoint_it_starts_again_and_keeps_what_is_damaged(run):
+def test_without_a_whole_checkpoint_it_starts_again_and_keeps_what_is_damaged(run, begin):
     (run / "checkpoints" / "step-000002" / "optimizer.safetensors").write_bytes(b"")
     (run / "checkpoints" / ".step-000004.abc.partial").mkdir()
     assert "step-000002 is damaged" in begin()
@@ -102,7 +110,7 @@ def test_without_a_whole_checkpoint_it_starts_again_and_keeps_what_is_damaged(ru
     ] * 3
 
 
-def test_a_finished_run_is_left_alone_when_its_checkpoints_have_been_removed(run):
+def test_a_finished_run_is_left_alone_when_its_checkpoints_have_been_removed(run, begin):
     (run / "checkpoints" / "step-000002" / "model").rename(run / "model")
     shutil.rmtree(run / "checkpoints")
     facts = json.loads((run / "run.json").read_text()) | {"status": "finished", "model_step": 3}
@@ -115,7 +123,7 @@ def test_a_finished_run_is_left_alone_when_its_checkpoints_have_been_removed(run
     assert contents(run) == before
 
 
-def test_a_damaged_line_in_a_log_is_reported_and_costs_no_other(run):
+def test_a_damaged_line_in_a_log_is_reported_and_costs_no_other(run, begin):
     for name in ("eval.jsonl", "metrics.jsonl"):
         (run / name).write_text("x" + (run / name).read_text())
     with pytest.raises(grpo.InputError, match="has lost step 1"):
@@ -125,7 +133,7 @@ def test_a_damaged_line_in_a_log_is_reported_and_costs_no_other(run):
     assert len((run / "logs" / "dropped-metrics.jsonl").read_text().splitlines()) == 2
 
 
-def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run):
+def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run, begin):
     config = load_config("run/config.yaml", ["output_dir=run"])
     with RunFolder(config, True), pytest.raises(grpo.InputError, match="another run is writing"):
         begin()
@@ -134,6 +142,27 @@ def test_a_folder_that_is_in_use_foreign_or_too_new_is_refused(run):
     (run / "run.json").write_text('{"format_version": 2}')
     with pytest.raises(grpo.InputError, match="format version 2"):
         begin()
+
+
+def test_a_run_of_an_earlier_release_and_one_of_this_release_exclude_each_other(run):
+    """Earlier releases call flock on the lock file themselves."""
+    folder = RunFolder(load_config("run/config.yaml", ["output_dir=run"]), True)
+    with (run / ".lock").open("a") as earlier:
+        with folder, pytest.raises(BlockingIOError):
+            fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(grpo.InputError, match="another run is writing"), folder:
+            pass
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_disk_that_has_no_locks_costs_only_a_note(run, number, notes, monkeypatch):
+    def flock(*_):
+        raise OSError(number, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with RunFolder(load_config("run/config.yaml", ["output_dir=run"]), True):
+        assert notes == [f"{run} cannot be locked (no locks here), so nothing keeps a second run out of it."]
 
 
 def test_of_two_runs_that_race_for_a_new_folder_one_gets_it(run):

@@ -17,6 +17,7 @@ from grpo.runs.secrets import find_secrets
 from rewards.records import Score
 from tests.support.runs import read_jsonl
 
+pytestmark = pytest.mark.quick
 OWN = {"function": "reward.py:digits"}
 HTTP = {"name": "http", "url": "https://judge.invalid/"}
 
@@ -27,14 +28,13 @@ def copy_of_version_1(tmp_path, monkeypatch):
 
 
 def start(rewards=None, error="", allow_changes=False):
-    """Resumes `run` as far as its files go, by default from its own config.yaml. Returns the folder and the notes."""
-    notes = []
+    """Resumes `run` as far as its files go, by default from its own config.yaml."""
     with RunFolder(load_config("run/config.yaml", ["output_dir=run"], rewards), True) as folder:
         kept = {"parameters": folder.facts["parameters"], "training_prompts": 1}
         Resume(folder, allow_changes).begin(kept)
         with pytest.raises(grpo.RunError), folder.recording_outcome():
             raise grpo.RunError(error)
-    return folder, "\n".join(notes)
+    return folder
 
 
 def saved_rewards():
@@ -63,7 +63,7 @@ def test_variables_declared_fields_and_the_processs_tokens_never_reach_the_folde
         HTTP | {"url": "https://me:${JUDGE}@judge.invalid/?k=${JUDGE}", "label": "third"},
     ]
     error = " ".join(f"open-sesame-{n}" for n in range(9))
-    folder, _ = start(rewards, error, allow_changes=True)
+    folder = start(rewards, error, allow_changes=True)
     assert b"sesame" not in on_disk()
     assert json.loads(Path("run/run.json").read_text())["error"] == " ".join(["[hidden]"] * 9)
     saved = saved_rewards()
@@ -105,7 +105,7 @@ def test_a_declaration_that_would_hide_nothing_is_refused(settings, message):
         load_config("run/config.yaml", rewards=[OWN | {"settings": settings, "secrets": ["kye"]}])
 
 
-def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in():
+def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in(notes):
     def rewards(key, argument, header):
         return [
             OWN | {"settings": {"api_key": key, "arguments": ["--api-key", argument], "size": "large"}},
@@ -116,11 +116,12 @@ def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in()
     theirs = rewards("${GRPO_API_KEY}", "${GRPO_ARGUMENTS_API_KEY}", "${GRPO_AUTHORIZATION}")
     as_an_earlier_release_saved(theirs)
     for config in (original, None, original):
-        _, notes = start(config, "open-sesame-0 open-sesame-1 open-sesame-2" * bool(config))
+        notes.clear()
+        start(config, "open-sesame-0 open-sesame-1 open-sesame-2" * bool(config))
         assert b"sesame" not in on_disk()
         assert all(saved.items() >= entry.items() for saved, entry in zip(saved_rewards()[1:], theirs[1:], strict=True))
         assert saved_rewards()[0]["settings"] == theirs[0]["settings"]
-        assert ("rewards.0.settings.api_key: the run kept its value secret" in notes) == bool(config)
+        assert ("rewards.0.settings.api_key: the run kept its value secret" in "\n".join(notes)) == bool(config)
     start(original[::-1], allow_changes=True)
     assert b"sesame" not in on_disk()
 
@@ -135,7 +136,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
     rollouts = [SimpleNamespace(text="a", score=score, sample=sample) for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
-    folder, _ = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
+    folder = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
     folder.logs.add_step(3, {}, groups, [])
     config = load_config("run/config.yaml")
     write_pass_rates(Path("run/out.jsonl"), groups, config.eval, find_secrets(config))

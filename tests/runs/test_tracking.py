@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from importlib.util import find_spec
 
 import pytest
@@ -17,7 +16,7 @@ from grpo.runs.trackers import Trackers
 from tests.support.reports import sample_row, write_run
 from tests.support.runs import tiny_config, write_jsonl
 
-pytestmark = pytest.mark.skipif(not (find_spec("wandb") and find_spec("tensorboard")), reason="needs both loggers")
+pytestmark = pytest.mark.skipif(not (find_spec("wandb") and find_spec("tensorboard")), reason="needs both trackers")
 KEY = "0123456789abcdef" * 2 + "01234567"
 
 
@@ -55,17 +54,19 @@ def wandb_records(folder):
         place = end
 
 
-def test_tensorboard_follows_the_logs_and_a_resume_doubles_nothing(run):
+def test_tensorboard_follows_the_logs_and_a_resume_doubles_nothing(run, notes):
     for step in (5, 6):
         with Trackers(LoggingSettings(tensorboard=True), run), (run / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, "reward/mean": step / 4, "entropy": None}) + "\n")
     assert scalars(run, "reward/mean") == [(step, step / 4) for step in range(1, 7)]
     assert scalars(run, "eval/reward/mean") == [(0, 0), (2, 0.5), (4, 1)]
+    assert not notes
 
 
-def test_wandb_gets_the_metrics_and_the_group_and_the_folder_gets_no_key(run):
+def test_wandb_gets_the_metrics_and_the_group_and_the_folder_gets_no_key(run, notes):
     with Trackers(LoggingSettings(wandb=True), run):
         pass
+    assert not notes
     records = list(wandb_records(run))
     assert {(r.run.project, r.run.run_group, r.run.display_name) for r in records if r.HasField("run")} == {
         ("grpo", "sweep", "run")
@@ -98,9 +99,10 @@ def sampled(run):
     return run
 
 
-def test_wandb_gets_completions_for_each_evaluation_and_for_some_steps(sampled):
+def test_wandb_gets_completions_for_each_evaluation_and_for_some_steps(sampled, notes):
     with Trackers(LoggingSettings(wandb=True), sampled):
         pass
+    assert not notes
     assert [table[0]["step"] for table in logged_tables(sampled, "completions")] == [1, 50]
     tables = logged_tables(sampled, "eval/completions")
     assert [table[0]["step"] for table in tables] == [0, 2, 4]
@@ -130,10 +132,10 @@ def test_a_resume_sends_no_table_that_wandb_already_has(sampled, monkeypatch):
     monkeypatch.setattr(wandb, "init", resumed)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     try:
-        logger = tracker_process.WeightsAndBiases(sampled)
+        tracker = tracker_process.WeightsAndBiases(sampled)
         for prefix, step in (("eval/", 0), ("", 1), ("eval/", 2), ("eval/", 4), ("", 50)):
-            logger.add(prefix, step, {"reward/mean": 0.5})
-        logger.close(finished=True)
+            tracker.add(prefix, step, {"reward/mean": 0.5})
+        tracker.close(finished=True)
     finally:
         wandb.teardown()
     assert [table[0]["step"] for table in logged_tables(sampled, "completions")] == [50]
@@ -148,24 +150,24 @@ def test_a_table_is_bounded_and_is_spread_over_the_whole_file(tmp_path):
     assert rows[0]["completion"] == f"{'x' * 1500}\n[2,000 characters left out]\n{'x' * 1500}"
 
 
-def test_an_ablations_runs_share_a_group(tmp_path):
+def test_an_ablations_runs_share_a_group(tmp_path, notes):
     runs = plan_runs(load_spec("kl-placement", ["logging.wandb=true"]))
     placed = [run.placed_in(tmp_path / "mine").logging for run in runs]
     assert {logging.group for logging in placed} == {"mine"}
     assert len({logging.name for logging in placed}) == 9
+    assert not notes
 
 
-def test_a_logger_that_hangs_is_ended(run, monkeypatch, notes):
+def test_a_tracker_that_hangs_is_ended(run, monkeypatch, notes):
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.5)
-    with Trackers(LoggingSettings(tensorboard=True), run) as both:
-        os.kill((process := both.processes["tensorboard"]).pid, signal.SIGSTOP)
-        time.sleep(0.1)
-        both.check()
+    with Trackers(LoggingSettings(tensorboard=True), run) as running:
+        os.kill((process := running.processes["tensorboard"]).pid, signal.SIGSTOP)
+        running.check()
     assert process.poll() == -signal.SIGKILL
     assert "did not finish in time" in notes[0]
 
 
-def test_a_logger_that_fails_does_not_stop_training(tiny, tmp_path, capsys):
+def test_a_tracker_that_fails_does_not_stop_training(tiny, tmp_path, capsys, warm_processes):
     config = tiny_config(tiny(), tmp_path) | {"logging": {"tensorboard": True, "wandb": True, "project": "a/b"}}
     result = grpo.train(config, ["rollout.engine=transformers"])
     assert "logging.wandb: wandb failed: see" in capsys.readouterr().err
