@@ -17,7 +17,7 @@ from grpo.experiments.ablation.command import run_ablation
 from grpo.rollout.evaluation import diversity
 from tests.support import naive
 from tests.support.ablations import BROKEN, summary_without_times, write_spec
-from tests.support.runs import needs_vllm, read_jsonl, unexplained
+from tests.support.runs import needs_vllm, read_jsonl, unexplained, write_jsonl
 from tests.support.survival import outcome
 
 pytestmark = needs_vllm
@@ -83,6 +83,12 @@ def test_the_held_out_kl_is_to_the_original_reference(folder, tiny, arm):
     assert [last["kl/per_token"], last["kl/per_sequence"], last["entropy"]] == pytest.approx(expected, rel=1e-3)
     assert abs(first["kl/per_sequence"]) < 1e-6 < 1e-3 < last["kl/per_sequence"]
     assert unexplained(last) == []
+
+
+def test_a_note_that_every_arm_gives_is_shown_once(folder, notes):
+    long = write_jsonl(folder / "long.jsonl", [{"prompt": "1" * length} for length in (1, 2, 3, 200)])
+    ablate(folder, "output_dir=unused", f"data.train={long}", "data.max_prompt_tokens=150", dry=True)
+    assert sum("long.jsonl" in note for note in notes) == 1
 
 
 def test_diversity_by_hand():

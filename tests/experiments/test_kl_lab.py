@@ -1,15 +1,17 @@
 import json
-import subprocess
 
 import pytest
+import torch
 from matplotlib.image import imread
+from typer.testing import CliRunner
 
 from grpo import InputError
+from grpo.cli import app
 from grpo.config.algorithm import KLSettings
 from grpo.experiments.kl_lab import convergence
 from grpo.experiments.kl_lab.command import run_lab
 from grpo.experiments.kl_lab.convergence import Language
-from tests.support.runs import GRPO, SHARED_DATA
+from tests.support.runs import SHARED_DATA
 
 REACH_THE_OPTIMUM = {
     ("k1-in-reward", "sequence", False),
@@ -21,13 +23,29 @@ REACH_THE_OPTIMUM = {
 COIN = {"vocabulary_size": 2, "response_length": 1, "smoothing": 1, "prompts": [{"target": 1, "counts": {"": [2, 0]}}]}
 
 
+@pytest.fixture(params=[160, pytest.param(convergence.STEPS, marks=pytest.mark.slow)])
+def steps(request, monkeypatch):
+    """The terms that have an optimum are at it after a tenth of the lab's steps. The slow tests take them all."""
+    monkeypatch.setattr(convergence, "STEPS", request.param)
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path_with_threads_restored(tmp_path, monkeypatch):
+    """The command sets torch's number of threads for the whole process."""
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 def by_arm(rows):
     return {(row["term"], row["level"], row["importance_weighted"]): row for row in rows}
 
 
-def test_the_command_prints_where_each_term_ends_and_draws_it(tmp_path):
-    printed = subprocess.check_output([GRPO, "kl-lab", "--json", "--out", "lab.png"], cwd=tmp_path)
-    rows = by_arm(json.loads(printed))
+def test_the_command_prints_where_each_term_ends_and_draws_it(tmp_path, steps):
+    done = CliRunner().invoke(app, ["kl-lab", "--json", "--out", "lab.png"])
+    assert done.exit_code == 0, done.stderr
+    rows = by_arm(json.loads(done.stdout))
     assert {arm for arm, row in rows.items() if row["kl_to_optimum"] < 1e-3} == REACH_THE_OPTIMUM
     assert rows["none", None, False]["reward"] > 0.995
     for level in ("token", "sequence"):
@@ -37,7 +55,7 @@ def test_the_command_prints_where_each_term_ends_and_draws_it(tmp_path):
 
 
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="the toy language is not beside the checkout")
-def test_the_toy_language_matches_its_independent_table():
+def test_the_toy_language_matches_its_independent_table(steps):
     found = by_arm(run_lab(SHARED_DATA / "toy_language.json", 0.5, None))
     lines = [line for line in (SHARED_DATA / "README.md").read_text().splitlines() if line.count("|") == 7][2:]
     assert len(lines) == 13
@@ -49,7 +67,7 @@ def test_the_toy_language_matches_its_independent_table():
         assert ours[:count] == pytest.approx([float(figure) for figure in figures[:count]], abs=0.005), line
 
 
-def test_a_coin_by_hand(tmp_path):
+def test_a_coin_by_hand(tmp_path, steps):
     (tmp_path / "coin.json").write_text(json.dumps(COIN))
     language = Language.read(tmp_path / "coin.json")
     reverse, forward = (
@@ -79,6 +97,6 @@ def test_a_bad_language_is_refused(tmp_path, change, message):
 @pytest.mark.parametrize(
     "arguments", [["--beta", "0"], ["--beta", "nan"], ["--out", "missing/lab.png"], ["--language", "missing.json"]]
 )
-def test_bad_arguments_exit_with_2(tmp_path, arguments):
-    done = subprocess.run([GRPO, "kl-lab", *arguments], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr[:6]) == (2, "", "error:")
+def test_bad_arguments_exit_with_2(arguments):
+    done = CliRunner().invoke(app, ["kl-lab", *arguments])
+    assert (done.exit_code, done.stdout, done.stderr[:6]) == (2, "", "error:")

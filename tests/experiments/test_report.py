@@ -8,25 +8,21 @@ from xml.etree import ElementTree
 
 import pytest
 from scipy import stats
+from typer.testing import CliRunner
 
+from grpo.cli import app
 from grpo.errors import InputError
 from grpo.experiments.report.command import run_report
 from grpo.experiments.report.measures import curve
 from grpo.experiments.report.study import read_study
 from grpo.experiments.report.summary import summarise
-from tests.support.reports import browser, needs_browser, write_run
-from tests.support.runs import ROOT, command, read_jsonl, write_jsonl
+from tests.support.reports import write_run
+from tests.support.runs import ROOT, read_jsonl, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("no_notes")
 HOSTILE = "</pre><script>document.title='ran'</script><img src='beacon.png'>{{ 7 * 7 }} &amp;"
 NAMES = ["=1+1", "<b>$\\x$</b>\x1b[31m"]
 NONE = "algorithm.kl.term=none"
-
-
-@pytest.fixture(autouse=True)
-def no_notes(notes):
-    """Reading these runs warns of nothing."""
-    yield
-    assert not notes
 
 
 def summary_of(*folders):
@@ -44,13 +40,12 @@ def hostile(tmp_path_factory):
             entries.append(entry | {"steps": 4, "error": None})
     entries.append(entries[-1] | {"seed": 3, "path": "runs/1/seed-3", "error": HOSTILE})
     (folder / "ablation.json").write_text(json.dumps({"format_version": 1, "name": "<i>a</i>", "runs": entries}))
-    result = command("report", ".", cwd=folder)
-    assert result.returncode == 0, result.stderr
+    result = CliRunner().invoke(app, ["report", str(folder)])
+    assert result.exit_code == 0, result.stderr
     return folder, result.stdout
 
 
-@needs_browser
-def test_the_page_asks_for_nothing_and_text_stays_text(hostile, tmp_path):
+def test_the_page_asks_for_nothing_and_text_stays_text(hostile, tmp_path, visit):
     page = hostile[0] / "report.html"
     unguarded, control = tmp_path / "unguarded.html", tmp_path / "control.html"
     unguarded.write_text(re.sub("<meta http-equiv.*", "", page.read_text()))
@@ -58,13 +53,12 @@ def test_the_page_asks_for_nothing_and_text_stays_text(hostile, tmp_path):
     look = """({title: document.title, markup: document.querySelectorAll("script, b, i").length,
         drawn: [...document.images].map(image => image.naturalWidth > 0),
         texts: [...document.querySelectorAll(".completion, #runs pre")].map(node => node.textContent)})"""
-    with browser(tmp_path / "profile") as visit:
-        for path in (page, unguarded):
-            asked, seen = visit(path, look)
-            assert asked == [path.as_uri()]
-            assert seen == {"title": "<i>a</i>", "markup": 0, "drawn": [True] * 4, "texts": [HOSTILE] * 9}
-        asked, seen = visit(control, look)  # the test can see both faults
-        assert (seen["title"], asked[1:]) == ("ran", [(tmp_path / "beacon.png").as_uri()])
+    for path in (page, unguarded):
+        asked, seen = visit(path, look)
+        assert asked == [path.as_uri()]
+        assert seen == {"title": "<i>a</i>", "markup": 0, "drawn": [True] * 4, "texts": [HOSTILE] * 9}
+    asked, seen = visit(control, look)  # the test can see both faults
+    assert (seen["title"], asked[1:]) == ("ran", [(tmp_path / "beacon.png").as_uri()])
 
 
 def test_a_name_stays_text_in_the_csv_files_the_figures_and_the_terminal(hostile):

@@ -15,9 +15,10 @@ from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.study import read_study
 from grpo.experiments.report.summary import summarise
 from grpo.experiments.report.tables import for_terminal, format_estimate
-from tests.support.reports import browser, needs_browser, write_manifest, write_mixed_run
+from tests.support.reports import write_manifest, write_mixed_run
 from tests.support.runs import read_jsonl, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("no_notes")
 # pass@1 on easy and hard, by seed. Every arm starts at STARTS.
 STARTS = [(0.2, 0.1), (0.3, 0.1), (0.1, 0.1)]
 ENDS = {
@@ -25,13 +26,6 @@ ENDS = {
     "random": [(0.3, 0.1), (0.45, 0.2), (0.15, 0.0)],  # gains 0.1, 0.15 and 0.05 on easy
     "format": [(0.7, 0.1), (0.7, 0.1), (0.7, 0.1)],  # gains 0.5, 0.4 and 0.6 on easy
 }
-
-
-@pytest.fixture(autouse=True)
-def no_notes(notes):
-    """Reading these runs warns of nothing."""
-    yield
-    assert not notes
 
 
 def summary_of(*folders):
@@ -158,27 +152,23 @@ def test_a_controls_blind_reward_is_never_shown_as_the_real_one(report, tmp_path
     assert control.metrics["train/reward/math"].mean == pytest.approx(0.75 * 0.6 + 0.25 * 0.3)
 
 
-@needs_browser
-def test_a_browser_shows_each_set_and_the_controls(report, tmp_path):
+def test_a_browser_shows_each_set_and_the_controls(report, visit):
     look = """[...document.querySelectorAll("#summary-2 tr, #controls tr")]
         .map(row => [...row.cells].map(cell => cell.innerText))"""
-    with browser(tmp_path / "profile") as visit:
-        rows = visit(report[0] / "report.html", look)[1]
+    rows = visit(report[0] / "report.html", look)[1]
     assert rows[0][:7] == ["arm", "seeds", "prompts", "reward", "pass@1", "math reward", "tidy reward"]
     assert rows[2][:7] == ["base", "3", "10", "0.250 ± 0.124", "0.050 ± 0.124", "0.050 ± 0.124", "0.400 ± 0.000"]
     gains = ["+0.500 ± 0.248", "+0.100 ± 0.124", "+0.400 ± 0.329\nhigher", "80%"]
     assert ["base", "random", "pass@1 on easy", "3", *gains] in rows
 
 
-@needs_browser
-def test_the_names_of_sets_and_rewards_and_the_gold_answer_stay_text(tmp_path):
+def test_the_names_of_sets_and_rewards_and_the_gold_answer_stay_text(tmp_path, visit):
     folder, markup = write_mixed_run(tmp_path / "a"), "<img src=beacon.png><b>$x^$"
     for path in (folder / "eval.jsonl", *folder.glob("samples/eval-*")):
         path.write_text(re.sub(r'easy|tidy|(?<="answer": ")\d+', markup, path.read_text()))
     run_report([folder], page := tmp_path / "r.html")
     look = """({markup: document.querySelectorAll("b, img[src$=png]").length, text: document.body.innerText})"""
-    with browser(tmp_path / "profile") as visit:
-        asked, seen = visit(page, look)
+    asked, seen = visit(page, look)
     assert (asked, seen["markup"]) == ([page.as_uri()], 0)
     for text in (
         f"Evaluation set {markup}",

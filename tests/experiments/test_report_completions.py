@@ -9,15 +9,7 @@ from grpo.experiments.report.study import read_study
 from tests.support.reports import sample_row, write_mixed_run, write_run
 from tests.support.runs import write_jsonl
 
-
-pytestmark = pytest.mark.quick
-
-
-@pytest.fixture(autouse=True)
-def no_notes(notes):
-    """Reading these runs warns of nothing."""
-    yield
-    assert not notes
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("no_notes")]
 
 
 def picked(folder):

@@ -119,7 +119,9 @@ def test_a_path_is_relative_to_where_it_was_written(plan, tmp_path):
     base = {"model": {"name": "./model"}, "data": {"train": "b.csv"}, "rewards": ["math"], "output_dir": "ignored"}
     (tmp_path / "bases" / "b.yaml").write_text(yaml.safe_dump(base))
     arms = {"a": {}, "b": {"data.train": "s.csv"}}
-    runs = plan("arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out", may_note=True)
+    runs = plan(
+        "arms.c.data.train=c.csv", base="../bases/b.yaml", arms=arms, seeds=[0], output_dir="out", may_note=True
+    )
     found = [run.config.data.train[0].path for run in runs]
     assert found == [str(tmp_path / name) for name in ("bases/b.csv", "specs/s.csv", "c.csv")]
     assert load_spec("specs/a.yaml", []).output_dir == tmp_path / "specs" / "out"

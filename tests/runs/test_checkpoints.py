@@ -7,7 +7,6 @@ import pytest
 from grpo import InputError
 from grpo.runs.checkpoints import Checkpoints, RunState
 
-
 pytestmark = pytest.mark.quick
 
 

@@ -5,16 +5,11 @@ import itertools
 import json
 import os
 import select
-import shutil
 import subprocess
-
-import pytest
 
 from grpo.config.loading import load_config
 from grpo.config.yaml_text import dump_yaml
 from tests.support.runs import write_jsonl
-
-needs_browser = pytest.mark.skipif(not (shutil.which("chromium") and shutil.which("bwrap")), reason="needs both")
 
 
 def write_run(folder, *overrides, seed=0, reward=0.5, steps=4, status="finished", completion="5", held_out=True):

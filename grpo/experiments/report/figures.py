@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
@@ -59,10 +60,17 @@ def save_figures(study: Study, folder: Path) -> list[SavedFigure]:
             if figure:
                 number = sum(other.kind == kind for other in saved)  # a source's name may not do for a file's
                 svg = folder / (f"{kind}.svg" if source is None else f"{kind}-{number}.svg")
-                figure.savefig(svg, bbox_inches="tight", metadata={"Date": None, "Creator": None})
-                figure.savefig(svg.with_suffix(".png"), bbox_inches="tight", dpi=200)
+                _save(figure, svg)
                 saved.append(SavedFigure(kind, source, svg))
     return saved
+
+
+def _save(figure: Figure, svg: Path) -> None:
+    """Lays the figure out once for both files. Left to `savefig`, that would take longer than drawing them."""
+    ConstrainedLayoutEngine().execute(figure)
+    bounds = figure.get_tightbbox().padded(0.1)
+    figure.savefig(svg, bbox_inches=bounds, metadata={"Date": None, "Creator": None})
+    figure.savefig(svg.with_suffix(".png"), bbox_inches=bounds, dpi=200)
 
 
 def _figures(study: Study) -> Iterator[tuple[str, str | None, Figure | None]]:
@@ -97,7 +105,7 @@ def _curves(study: Study, log: str, titles: Titles, source: str | None) -> Figur
         return None
     across = 3 if len(titles) <= 6 else 4
     down = math.ceil(len(titles) / across)
-    figure = Figure(figsize=(11, 2.8 * down), layout="constrained")
+    figure = Figure(figsize=(11, 2.8 * down))
     if source is not None:
         figure.suptitle(_label(source), fontweight="bold")
     for place, (key, title) in enumerate(titles.items(), start=1):
@@ -126,7 +134,7 @@ def _reward_against_kl(study: Study, held_out: bool) -> Figure | None:
     log, key, samples = (
         ("evaluations", "kl/per_sequence", "held-out") if held_out else ("metrics", "kl/mean", "training")
     )
-    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    figure = Figure(figsize=(6.4, 4.2))
     unit = "sequence" if held_out else "token"
     axes = figure.add_subplot(xlabel=f"KL to the reference (nats per {unit})", ylabel=f"{samples} reward")
     for number, arm in enumerate(study.arms):
@@ -150,7 +158,7 @@ def _margin(value: Estimate) -> float | None:
 def _time(arms: list[Arm]) -> Figure | None:
     if not arms:
         return None
-    figure = Figure(figsize=(9, 1.2 + 0.35 * len(arms)), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.35 * len(arms)))
     axes, spent, left = figure.add_subplot(xlabel="seconds a run"), list(map(seconds, arms)), [0.0] * len(arms)
     for phase, colour in zip(PHASES, ("#999999", *COLOURS), strict=False):
         axes.barh(range(len(arms)), [times[phase] for times in spent], left=left, color=colour, label=phase)
