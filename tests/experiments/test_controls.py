@@ -14,15 +14,19 @@ from rewards.records import RewardInput, Score
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config
 
 
-def blind(control, rewards, completion, finished=True, real=0.0, seed=0):
-    settings = {reward.title: reward for reward in load_config("quickstart", rewards=rewards).rewards}
-    attempt = RewardInput(completion, (), finished, "q", "12", {}, completion, "q", "", "", tuple(settings), seed)
-    return under_control(control, settings, attempt, Score(real, dict.fromkeys(settings, real))).total
+def by_title(*rewards):
+    return {reward.title: reward for reward in load_config("quickstart", rewards=list(rewards)).rewards}
+
+
+def blind(control, settings, completion, finished=True, real=0.0, seed=0):
+    sample = RewardInput(completion, (), finished, "q", "12", {}, completion, "q", "", "", tuple(settings), seed)
+    return under_control(control, settings, sample, Score(real, dict.fromkeys(settings, real))).total
 
 
 def test_the_random_reward_is_a_fair_coin_that_depends_on_the_seed_alone():
+    math = by_title("math")
     right, wrong = (
-        [blind("random", ["math"], text, real=r, seed=n) for n in range(400)] for text, r in (("12", 1), ("", 0))
+        [blind("random", math, text, real=r, seed=n) for n in range(400)] for text, r in (("12", 1), ("", 0))
     )
     assert right == wrong
     assert set(right) == {0, 1}
@@ -47,11 +51,11 @@ def test_the_random_reward_is_a_fair_coin_that_depends_on_the_seed_alone():
     ],
 )
 def test_the_format_reward_pays_a_finished_answer_be_it_right_or_wrong(reward, completion, finished, expected):
-    assert [blind("format", [reward], completion, finished, real) for real in (0.0, 1.0)] == [expected] * 2
+    assert [blind("format", by_title(reward), completion, finished, real) for real in (0.0, 1.0)] == [expected] * 2
 
 
 def test_the_format_reward_keeps_the_rewards_that_never_see_the_answer():
-    rewards = ["math", {"name": "format", "weight": 0.5}, {"name": "regex", "pattern": "(.)", "compare": True}]
+    rewards = by_title("math", {"name": "format", "weight": 0.5}, {"name": "regex", "pattern": "(.)", "compare": True})
     assert [blind("format", rewards, "7", real=real) for real in (0.0, 1.0)] == [2, 2.5]
 
 

@@ -166,6 +166,7 @@ def test_the_names_of_sets_and_rewards_and_the_gold_answer_stay_text(tmp_path, v
     folder, markup = write_mixed_run(tmp_path / "a"), "<img src=beacon.png><b>$x^$"
     for path in (folder / "eval.jsonl", *folder.glob("samples/eval-*")):
         path.write_text(re.sub(r'easy|tidy|(?<="answer": ")\d+', markup, path.read_text()))
+    (folder / "metrics.jsonl").unlink()  # it has none of these names, and its figures are slow to draw
     run_report([folder], page := tmp_path / "r.html")
     look = """({markup: document.querySelectorAll("b, img[src$=png]").length, text: document.body.innerText})"""
     asked, seen = visit(page, look)
