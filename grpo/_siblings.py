@@ -10,7 +10,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-# With what they import, all that `grpo` uses.
+# These, with the modules that they import, must cover every module of `rewards` that `grpo` imports.
 _DRIVER_MODULES = ("rewards.scorer", "rewards.controls")
 
 

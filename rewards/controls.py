@@ -1,4 +1,7 @@
-"""Rewards that are blind to the answer. What a model gains from one is not owed to being told right from wrong."""
+"""The rewards of control runs, which never look at the answer.
+
+What a model gains from a control is not owed to being told right from wrong.
+"""
 
 import math
 import random
@@ -14,40 +17,40 @@ from rewards.settings import RewardSettings
 
 Control = Literal["random", "format"]
 LABEL = "control"
-BLIND = ("format", "length", "repetition")  # built-ins that never look at the answer
+ANSWER_BLIND = ("format", "length", "repetition")  # built-ins that never look at the answer
 
 
-def under_control(control: Control, rewards: Mapping[str, RewardSettings], attempt: RewardInput, score: Score) -> Score:
+def under_control(control: Control, rewards: Mapping[str, RewardSettings], sample: RewardInput, score: Score) -> Score:
     """The score with the control's reward as its total. The real rewards stay among its parts, to be logged."""
     if control == "random":
-        total = float(random.Random(f"{LABEL} {attempt.seed}").random() < 0.5)
+        total = float(random.Random(f"{LABEL} {sample.seed}").random() < 0.5)
     else:
         # A reward that failed, perhaps by hanging, is not run again here, where there is no deadline.
         parts = ((rewards[label], value) for label, value in score.parts.items() if label not in score.failures)
-        total = math.fsum(reward.weight * _for_form(reward, attempt, value) for reward, value in parts)
+        total = math.fsum(reward.weight * _format_reward(reward, sample, value) for reward, value in parts)
     return replace(score, total=total, parts=score.parts | {LABEL: total})
 
 
 def of_unknown_form(rewards: Iterable[RewardSettings]) -> list[str]:
-    """The labels of those for which the format control can only ask that a sample is finished and not blank."""
-    known = (*BLIND, "regex", "math", "multiple_choice")
+    """The labels of the rewards for which the format control can only ask that a sample is finished and not blank."""
+    known = (*ANSWER_BLIND, "regex", "math", "multiple_choice")
     return [reward.title for reward in rewards if reward.weight > 0 and reward.name not in known]
 
 
-def _for_form(reward: RewardSettings, attempt: RewardInput, value: float | None) -> float:
+def _format_reward(reward: RewardSettings, sample: RewardInput, value: float | None) -> float:
     """What the reward would pay if any answer in the right form were right."""
     settings, name = reward.arguments(), reward.name if reward.implementation else None
-    if name in BLIND or (name == "regex" and not settings["compare"]):
+    if name in ANSWER_BLIND or (name == "regex" and not settings["compare"]):
         return value or 0.0
-    if not attempt.finished or reward.weight < 0:  # a penalty must not fall on good form
+    if not sample.finished or reward.weight < 0:  # a penalty must not fall on good form
         return 0.0
-    sample = (attempt.completion, attempt.prompt, attempt.rendered_prompt)
+    texts = (sample.completion, sample.prompt, sample.rendered_prompt)
     if name == "math":
-        text, question = conclusion(*sample), question_of(attempt.prompt)
+        text, question = conclusion(*texts), question_of(sample.prompt)
         return float(any(final_answer(text, numeric, question, settings["require_box"]) for numeric in (True, False)))
     if name == "multiple_choice":
-        return float(MultipleChoice(**settings).chosen(*sample) is not None)
+        return float(MultipleChoice(**settings).chosen(*texts) is not None)
     if name == "regex":
         matches = Regex(settings["pattern"], settings["full_match"], compare=False, ignore_case=settings["ignore_case"])
-        return float(matches(attempt.completion))
-    return float(bool(attempt.completion.strip()))
+        return float(matches(sample.completion))
+    return float(bool(sample.completion.strip()))

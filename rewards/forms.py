@@ -1,6 +1,6 @@
-"""MERGED: Reading what a reward returned.
+"""The forms in which a reward can be called: our own, TRL's, verl's two and OpenRLHF's.
 
-The ways to call a reward: our own, TRL's, verl's two and OpenRLHF's.
+A form makes the function's arguments from samples, and reads what it returns into an outcome for each sample.
 """
 
 import inspect
@@ -12,17 +12,23 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 from rewards.records import FIELDS, Outcome, Progress, RewardInput, Signature, find_column
 
+MAX_MAGNITUDE = 1e18  # squares of rewards must stay finite in float32
+MAX_TEXTS = 16  # of one reward for one sample
+MAX_NAME_LENGTH = 100
+MAX_TEXT_LENGTH = 10_000  # more than is kept, so that secrets are removed before the final cut
 
-class Sample:
-    """Our own form: one sample, with parameters asked for by name."""
+
+
+class SampleForm:
+    """Our own form, and the base of the others. The function scores one sample, and asks for its fields by name."""
 
     name, batched = "sample", False
-    # The form's own parameters, and the fields of an attempt that each cannot be made without.
-    made_from: dict[str, tuple[str, ...]] = {name: (name,) for name in FIELDS}  # noqa: RUF012
+    # The form's own parameters, and the fields of `RewardInput` that each is made from.
+    made_from: ClassVar[dict[str, tuple[str, ...]]] = {name: (name,) for name in FIELDS}
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -37,25 +43,27 @@ class Sample:
             return tuple(source for name in names for source in self.made_from.get(name, (name,)))
 
         gold = getattr(self.function, "gold", "answer") if hasattr(self.function, "readable") else None
-        needs = sources([p.name for p in self.named if p.default is p.empty] + [gold] * bool(gold))  # type: ignore[list-item]
+        required = [p.name for p in self.named if p.default is p.empty]
+        needs = sources([*required, gold] if gold else required)
         wants = needs + sources([p.name for p in self.named])
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         advice = str(getattr(self.function, "gold_advice", ""))
-        return Signature(self.name, needs, wants, self.takes_all, self.batched or is_async, gold, advice, self.batched)
+        return Signature(self.name, needs, wants, self.takes_all, self.batched, is_async, gold, advice)
 
-    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
-        (attempt,) = attempts
-        own = {name: getattr(attempt, name) for name in FIELDS}
+    def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
+        (sample,) = samples
+        own = {name: getattr(sample, name) for name in FIELDS}
         # The rendered prompt is given only by name, and a data column of that name comes first.
-        if all(p.name != "rendered_prompt" for p in self.named) or find_column("rendered_prompt", attempt.columns):
+        if all(p.name != "rendered_prompt" for p in self.named) or find_column("rendered_prompt", sample.columns):
             del own["rendered_prompt"]
-        return self.call_with(attempt.columns, own)
+        return self.call_with(sample.columns, own)
 
     def read(self, result: Any, count: int) -> list[Outcome]:
-        return [read_result(result)]
+        return [_read_result(result)]
 
     def call_with(self, columns: Any, own: dict[str, Any]) -> Any:
+        """Gives each parameter the form's `own` value of that name, or else the column's."""
         everything = {**columns, **own} if self.takes_all else {}
         keywords, positional = {name: value for name, value in everything.items() if name not in self.bound}, []
         for parameter in self.named:
@@ -68,37 +76,37 @@ class Sample:
         return self.function(*positional, **keywords)
 
 
-class Trl(Sample):
-    """A list for each parameter and each column, and a list back."""
+class TrlForm(SampleForm):
+    """The function gets a list for each parameter and each column, and returns a list."""
 
     name, batched = "trl", True
-    made_from = {  # noqa: RUF012
+    made_from: ClassVar = {
         "prompts": ("prompt",),
         "completions": ("completion",),
         "completion_ids": ("completion_ids",),
         **dict.fromkeys(["trainer_state", "log_metric", "log_extra"], ()),
     }
 
-    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
+    def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         self.logged: dict[str, Any] = {}
-        names = dict.fromkeys(name for attempt in attempts for name in attempt.columns)
-        columns = {name: [a.columns.get(name) for a in attempts] for name in names}
+        names = dict.fromkeys(name for sample in samples for name in sample.columns)
+        columns = {name: [s.columns.get(name) for s in samples] for name in names}
         columns = {name.lower(): cells for name, cells in columns.items()} | columns  # for kwargs["solution"]
-        for taken in ("prompt", *FIELDS[:2]):
+        for taken in ("prompt", "completion", "completion_ids"):
             columns.pop(taken, None)
-        if "answer" not in columns and any(a.answer is not None for a in attempts):
-            columns["answer"] = [a.answer for a in attempts]
+        if "answer" not in columns and any(s.answer is not None for s in samples):
+            columns["answer"] = [s.answer for s in samples]
         if any(p.name == "finished" for p in self.named):
-            columns["finished"] = [a.finished for a in attempts]
+            columns["finished"] = [s.finished for s in samples]
         own = {
-            "prompts": [a.prompt for a in attempts],
+            "prompts": [s.prompt for s in samples],
             "completions": [
-                [{"role": "assistant", "content": a.plain_completion}]
-                if isinstance(a.prompt, list)
-                else a.plain_completion
-                for a in attempts
+                [{"role": "assistant", "content": s.plain_completion}]
+                if isinstance(s.prompt, list)
+                else s.plain_completion
+                for s in samples
             ],
-            "completion_ids": [list(a.completion_ids) for a in attempts],
+            "completion_ids": [list(s.completion_ids) for s in samples],
             "trainer_state": SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps),
             "log_metric": lambda name, value: self.logged.update({name: value}),
             "log_extra": lambda column, values: self.logged.update({column: values}),
@@ -106,12 +114,14 @@ class Trl(Sample):
         return self.call_with(columns, own)
 
     def read(self, result: Any, count: int) -> list[Outcome]:
-        return read_results(result, count, self.logged)
+        return _read_results(result, count, self.logged)
 
 
-class Verl(Sample):
+class VerlForm(SampleForm):
+    """The function scores one sample, and gets verl's four parameters."""
+
     name = "verl"
-    made_from = {"data_source": (), "solution_str": ("completion",), "ground_truth": ("answer",), "extra_info": ()}  # noqa: RUF012
+    made_from: ClassVar = {"data_source": (), "solution_str": ("completion",), "ground_truth": ("answer",), "extra_info": ()}
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -127,82 +137,103 @@ class Verl(Sample):
         needs = tuple(name for name in found.needs if name != "answer")
         return replace(found, needs=needs, wants_all=True, gold=None)
 
-    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
-        (attempt,) = attempts
-        return self.call_with(*self.arguments(attempt))
+    def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
+        (sample,) = samples
+        return self.call_with(*self.arguments(sample))
 
-    def arguments(self, attempt: RewardInput) -> tuple[dict[str, Any], dict[str, Any]]:
+    def arguments(self, sample: RewardInput) -> tuple[dict[str, Any], dict[str, Any]]:
         """The columns that the function cannot do without, and verl's own four."""
-        source, extra = (attempt.columns.get(name) for name in ("data_source", "extra_info"))
+        source, extra = (sample.columns.get(name) for name in ("data_source", "extra_info"))
         own = (
             "default" if source is None else source,
-            attempt.plain_completion,
-            attempt.answer,
-            dict(attempt.columns) if extra is None else extra,
+            sample.plain_completion,
+            sample.answer,
+            dict(sample.columns) if extra is None else extra,
         )
         # verl passes no columns, so one that is called `score` or `method` must not replace a default.
-        required = (find_column(p.name, attempt.columns) for p in self.named if p.default is p.empty)
-        return {name: attempt.columns[name] for name in required if name}, dict(zip(self.made_from, own, strict=True))
+        required = (find_column(p.name, sample.columns) for p in self.named if p.default is p.empty)
+        return {name: sample.columns[name] for name in required if name}, dict(zip(self.made_from, own, strict=True))
 
 
-class VerlBatch(Verl):
-    """That of verl's batch reward manager: the same names in the plural, a list for each, and a list back."""
+class VerlBatchForm(VerlForm):
+    """As in verl's batch reward manager, the four names are in the plural and hold lists, and a list comes back."""
 
     batched = True
-    made_from = {f"{name}s": fields for name, fields in Verl.made_from.items()}  # noqa: RUF012
+    made_from: ClassVar = {f"{name}s": fields for name, fields in VerlForm.made_from.items()}
 
-    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
+    def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         def as_lists(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
             return {name: [row.get(name) for row in rows] for name in rows[0]}
 
-        columns, own = zip(*map(self.arguments, attempts), strict=True)
+        columns, own = zip(*map(self.arguments, samples), strict=True)
         return self.call_with(as_lists(columns), as_lists(own))
 
     def read(self, result: Any, count: int) -> list[Outcome]:
-        return read_results(result, count, {})
+        return _read_results(result, count, {})
 
 
-class OpenRlhf(Sample):
-    """Three lists, by position. They hold one sample each, as they do in OpenRLHF."""
+class OpenRlhfForm(SampleForm):
+    """The function gets three lists by position. They hold one sample each, as they do in OpenRLHF."""
 
     name = "openrlhf"
 
     def signature(self) -> Signature:
-        return Signature(self.name, ("prompt",), ("transcript", "answer"), False, super().signature().together, None)
+        is_async = super().signature().is_async
+        return Signature(self.name, ("prompt",), ("transcript", "answer"), False, is_async=is_async)
 
-    def call(self, attempts: Sequence[RewardInput], progress: Progress) -> Any:
-        (attempt,) = attempts
-        lists = [[attempt.transcript], [attempt.rendered_prompt], [attempt.answer]]
+    def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
+        (sample,) = samples
+        lists = [[sample.transcript], [sample.rendered_prompt], [sample.answer]]
         return self.function(*lists[: 2 if len(self.named) == 2 else 3])
 
     def read(self, result: Any, count: int) -> list[Outcome]:
         logs: dict[str, Any] = {}
         if isinstance(result, dict) and "rewards" in result:
             result, logs = result["rewards"], result.get("extra_logs") or {}
-        return read_results([result] if _as_list(result) is None else result, count, logs)
+        return _read_results([result] if _as_list(result) is None else result, count, logs)
 
 
-FORMS = {"sample": Sample, "trl": Trl, "verl": Verl, "verl_batch": VerlBatch, "openrlhf": OpenRlhf}
+FORMS = {"sample": SampleForm, "trl": TrlForm, "verl": VerlForm, "verl_batch": VerlBatchForm, "openrlhf": OpenRlhfForm}
 # The parameter by which each other trainer's form is known.
-MARKS = {"completions": "trl", "solution_str": "verl", "solution_strs": "verl_batch", "queries": "openrlhf"}
+FORM_BY_PARAMETER = {"completions": "trl", "solution_str": "verl", "solution_strs": "verl_batch", "queries": "openrlhf"}
 
 
-def adapt(function: Callable[..., Any], form: str) -> Sample:
+def form_of(function: Callable[..., Any], form: str) -> SampleForm:
+    """Wraps the function in the named form. For "auto", the names of its parameters decide."""
     names = inspect.signature(function).parameters
     if form == "verl" and "solution_strs" in names:
         form = "verl_batch"
     if form == "auto":
         # Beside `completion`, "queries" is only a column.
-        form = next((kind for mark, kind in MARKS.items() if mark in names and "completion" not in names), "sample")
+        recognised = [kind for name, kind in FORM_BY_PARAMETER.items() if name in names and "completion" not in names]
+        form = recognised[0] if recognised else "sample"
         if form == "sample" and {"prompts", "completion_ids"} <= names.keys():
             form = "trl"
     return FORMS[form](function)
 
 
-LARGEST = 1e18  # squares of rewards must stay finite in float32
-MAX_TEXTS = 16  # of one reward for one sample
-MAX_NAME_LENGTH = 100
-MAX_TEXT_LENGTH = 10_000  # more than is kept, so that secrets are removed before the final cut
+def _read_result(result: Any, logged: Mapping[str, Any] | None = None) -> Outcome:
+    """Reads a number, None, or a mapping with one of those as `score`, whose other numbers and texts are kept."""
+    value, others = result, dict(logged or {})
+    if isinstance(result, Mapping) and (key := next((k for k in ("score", "reward") if k in result), None)):
+        value, others = result[key], others | {name: item for name, item in result.items() if name != key}
+    if value is not None and _number(value) is None:
+        return _invalid(result, 'a finite number, None, or {"score": number, ...}')
+    extras = {str(name): number for name, item in others.items() if (number := _number(item)) is not None}
+    texts = ((str(name)[:MAX_NAME_LENGTH], text) for name, item in others.items() if (text := _text(item)))
+    return Outcome(_number(value), extras, texts=dict(islice(texts, MAX_TEXTS)))
+
+
+def _read_results(results: Any, count: int, logged: Mapping[str, Any]) -> list[Outcome]:
+    """Reads a batch's results. A logged value is one for the whole batch, or a list with one for each sample."""
+    items = _as_list(results)
+    if items is None or len(items) != count:
+        return [_invalid(results, f"a list of {count}, with one result for each completion")] * count
+    lists = {name: values for name, value in logged.items() if len(values := _as_list(value) or []) == count}
+    return [
+        _read_result(item, {**logged, **{name: values[i] for name, values in lists.items()}})
+        for i, item in enumerate(items)
+    ]
 
 
 def _as_list(value: Any) -> list[Any] | None:
@@ -219,11 +250,11 @@ def _number(value: Any) -> float | None:
         number = float(value)
     except (TypeError, ValueError, OverflowError):  # a complex number, a symbol, a vast integer
         return None
-    return number if math.isfinite(number) and abs(number) <= LARGEST else None
+    return number if math.isfinite(number) and abs(number) <= MAX_MAGNITUDE else None
 
 
 def _text(value: Any) -> str | None:
-    """A text, or as JSON a list or a mapping that holds one."""
+    """The value if it is a text, or its JSON if it is a list or a mapping that holds a text."""
 
     def has_text(item: Any) -> bool:
         inner = item.values() if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else ()
@@ -238,29 +269,7 @@ def _text(value: Any) -> str | None:
     return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode()
 
 
-def _wrong(result: Any, expected: str) -> Outcome:
+def _invalid(result: Any, expected: str) -> Outcome:
     return Outcome(failure="value", detail=f"It returned {reprlib.repr(result)}, and must return {expected}.")
 
 
-def read_result(result: Any, logged: Mapping[str, Any] | None = None) -> Outcome:
-    """A number, None, or a mapping with one of those as `score`. Its other numbers and its texts are kept too."""
-    value, others = result, dict(logged or {})
-    if isinstance(result, Mapping) and (key := next((k for k in ("score", "reward") if k in result), None)):
-        value, others = result[key], others | {name: item for name, item in result.items() if name != key}
-    if value is not None and _number(value) is None:
-        return _wrong(result, 'a finite number, None, or {"score": number, ...}')
-    extras = {str(name): number for name, item in others.items() if (number := _number(item)) is not None}
-    texts = ((str(name)[:MAX_NAME_LENGTH], text) for name, item in others.items() if (text := _text(item)))
-    return Outcome(_number(value), extras, texts=dict(islice(texts, MAX_TEXTS)))
-
-
-def read_results(results: Any, count: int, logged: Mapping[str, Any]) -> list[Outcome]:
-    """A batch's results. A logged value is one for the batch, or a list with one for each sample."""
-    items = _as_list(results)
-    if items is None or len(items) != count:
-        return [_wrong(results, f"a list of {count}, with one result for each completion")] * count
-    lists = {name: values for name, value in logged.items() if len(values := _as_list(value) or []) == count}
-    return [
-        read_result(item, {**logged, **{name: values[i] for name, values in lists.items()}})
-        for i, item in enumerate(items)
-    ]

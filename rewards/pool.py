@@ -1,6 +1,6 @@
-"""MERGED: The driver's handle on one reward process.
+"""The driver's side of one reward's processes, which start when there is work and are replaced when they are lost.
 
-The processes of one reward: started when there is work for them, and replaced when they are lost.
+The pools of `multiprocessing` and `concurrent.futures` cannot kill one call that hangs and carry on with the others.
 """
 
 import logging
@@ -28,11 +28,81 @@ from rewards.worker import kill_process_tree
 logger = logging.getLogger("grpo.rewards")
 
 MAX_DEFAULT_WORKERS = 8
-GRACE_SECONDS = 1.0  # for an async reward, whose process ends a late sample itself
+GRACE_SECONDS = 1.0  # beyond the timeout, as the process of an async reward cancels a late sample itself
+# Our folder goes first on the import path, as a `rewards` module of the user's own may be on it too.
+_START_SCRIPT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); from rewards.worker import main; "
+    "numbers = map(int, sys.argv[2:]); del sys.argv[1:]; main(*numbers)"
+)
+
+
+class ProcessLostError(Exception):
+    """A process crashed or timed out. `was_signalled` means that it was killed or stopped, perhaps from outside."""
+
+    def __init__(self, failure: str, detail: str = "", was_signalled: bool = False) -> None:
+        self.was_signalled = was_signalled
+        self.outcome = Outcome(failure=failure, detail=detail)
+
+
+class RewardProcess:
+    """One process that runs `rewards.worker`, and the connection to it."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        # Writing must not block for ever on a process that has been stopped.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 60, 0))
+        # Nothing is written to this pipe. It closes when the driver ends in any way, which wakes the watchdog.
+        watched, held = os.pipe()
+        self._watchdog_pipe = os.fdopen(held, "wb")
+        self._connection = Connection(ours.detach())
+        shared = (theirs.fileno(), watched)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _START_SCRIPT, str(Path(__file__).parent.parent), *map(str, shared)],
+            pass_fds=shared,
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # stdout is for results
+            env=environment,
+            start_new_session=True,  # one group to kill, which Ctrl-C does not reach
+        )
+        theirs.close()
+        os.close(watched)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def request(self, message: Any, timeout: float) -> Any:
+        """Sends a message and returns the reply. If none comes, it ends the process and raises ProcessLostError."""
+        try:
+            self._connection.send(message)
+            # In short polls, so that a suspension of the whole job uses up one second of the timeout at most.
+            polls = math.ceil(timeout)
+            if any(self._connection.poll(timeout / polls) for _ in range(polls)):
+                return self._connection.recv()
+        except (EOFError, OSError) as error:
+            self.close()
+            status = self._process.returncode
+            how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+            was_killed = -status in (signal.SIGKILL, signal.SIGTERM)
+            raise ProcessLostError("crash", f"Its process ended {how}.", was_signalled=was_killed) from error
+        was_stopped = self.alive and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        self.close()
+        raise ProcessLostError("timeout", was_signalled=was_stopped)
+
+    def kill(self) -> None:
+        """May be called while another thread waits in `request`, which then ends."""
+        if not self._watchdog_pipe.closed:  # until then the watchdog keeps the group's number from being reused
+            kill_process_tree(self._process.pid)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._watchdog_pipe.close()
+        self._connection.close()
 
 
 class ProcessPool:
-    """Each thread of `threads` waits on one process, so a call's deadline runs only while the call does."""
+    """One reward's processes. Each of `threads` waits on one of them, so time in the queue counts for no timeout."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self.settings = settings
@@ -40,8 +110,8 @@ class ProcessPool:
         workers = settings.workers or min(cores, MAX_DEFAULT_WORKERS)
         self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
         self._environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": str(max(1, cores // workers)), **os.environ}
-        self._order = _order(settings)
-        self._text = _source_text(self._order)
+        self._request = _load_request(settings)
+        self._source = _read_source(self._request)
         self._lock, self._closed = threading.Lock(), False
         self._all: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
@@ -53,14 +123,17 @@ class ProcessPool:
         return self._first.result()
 
     def call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
-        """From one of `threads`. Raises ProcessLostError, unless there is one item, whose failure that then is."""
+        """Runs the task "score" or "readable" in a process. Call it from one of `threads`.
+
+        If the process is lost, a single item gets that failure as its outcome. For several, it raises ProcessLostError.
+        """
         try:
             try:
                 return self._call(task, items, progress)
             except ProcessLostError as lost:
-                if not lost.was_killed:
+                if not lost.was_signalled:
                     raise
-                outcomes = self._call(task, items, progress)  # it may have been someone else's doing
+                outcomes = self._call(task, items, progress)  # the signal may not have been the sample's doing
                 logger.warning(
                     f"a process of the reward {self.settings.title} was killed or stopped. Another has done its work."
                 )
@@ -73,14 +146,14 @@ class ProcessPool:
     def _call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
         with self._lock:
             process = self._idle.pop() if self._idle else None
-        if process and not process.alive:  # while idle, so no sample is to blame
+        if process and not process.alive:  # it died while idle, so no sample is to blame
             process.close()
             process = None
         process = process or self._start()[0]
-        timeout = self.settings.timeout + GRACE_SECONDS * self.signature.together
-        outcomes = [Outcome(**fields) for fields in process.ask((task, items, vars(progress)), timeout)]
+        timeout = self.settings.timeout + (GRACE_SECONDS if self.signature.takes_many else 0)
+        outcomes = [Outcome(**fields) for fields in process.request((task, items, vars(progress)), timeout)]
         if any(outcome.failure in ("memory", "timeout") for outcome in outcomes):
-            process.close()  # it may still hold what it took, or a thread that hangs
+            process.close()  # it may still hold the memory, or a thread that hangs
         else:
             self._idle.append(process)
         return outcomes
@@ -90,22 +163,22 @@ class ProcessPool:
         self._idle.append(process)
         return signature
 
-    def _start(self, again: bool = True) -> tuple["RewardProcess", Signature]:
+    def _start(self, may_retry: bool = True) -> tuple[RewardProcess, Signature]:
         with self._lock:
             if self._closed:
                 raise RewardSetupError(f"The reward {self.settings.title} has been closed.")
             process = RewardProcess(self._environment)
             self._all = [*(other for other in self._all if other.alive or other in self._idle), process]
-        if (text := _source_text(self._order)) != self._text:
-            self._text = text
+        if (source := _read_source(self._request)) != self._source:
+            self._source = source
             logger.warning(
                 f"the file of the reward {self.settings.title} has changed, and a new process has loaded that."
             )
         try:
-            answer = process.ask(self._order, self.settings.start_timeout)
+            answer = process.request(self._request, self.settings.start_timeout)
         except ProcessLostError as lost:
-            if lost.was_killed and again:
-                return self._start(again=False)
+            if lost.was_signalled and may_retry:
+                return self._start(may_retry=False)
             answer = lost.outcome.detail or f"it did not load within start_timeout, {self.settings.start_timeout:g} s"
         if isinstance(answer, str):
             process.close()
@@ -123,13 +196,14 @@ class ProcessPool:
             process.close()
 
 
-def _source_text(order: dict[str, Any]) -> bytes | None:
-    file = Path(order["source"].rpartition(":")[0] if order["kind"] == "function" else "")
+def _read_source(request: dict[str, Any]) -> bytes | None:
+    """The content of the reward's file, if the config names one."""
+    file = Path(request["source"].rpartition(":")[0] if request["kind"] == "function" else "")
     return file.read_bytes() if file.suffix == ".py" and file.is_file() else None
 
 
-def _order(settings: RewardSettings) -> dict[str, Any]:
-    """What a new process is told."""
+def _load_request(settings: RewardSettings) -> dict[str, Any]:
+    """The first message to a new process, which says what to load and within which limits."""
     source: Any
     if not isinstance(settings, OwnSettings):
         kind, source = "built-in", settings.implementation
@@ -156,68 +230,3 @@ def _order(settings: RewardSettings) -> dict[str, Any]:
     }
 
 
-# By its place, as a `rewards` of the user's own may come first on the import path.
-_START = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from rewards.worker import main; "
-    "numbers = map(int, sys.argv[2:]); del sys.argv[1:]; main(*numbers)"
-)
-
-
-class ProcessLostError(Exception):
-    def __init__(self, failure: str, detail: str = "", was_killed: bool = False) -> None:
-        self.was_killed = was_killed
-        self.outcome = Outcome(failure=failure, detail=detail)
-
-
-class RewardProcess:
-    def __init__(self, environment: dict[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        # Writing must not block for ever on a process that has been stopped.
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 60, 0))
-        watched, lifeline = os.pipe()  # never written to: it closes when this process ends, however it ends
-        self._lifeline = os.fdopen(lifeline, "wb")
-        self._connection = Connection(ours.detach())
-        shared = (theirs.fileno(), watched)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _START, str(Path(__file__).parent.parent), *map(str, shared)],
-            pass_fds=shared,
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # stdout is for results
-            env=environment,
-            start_new_session=True,  # one group to kill, which Ctrl-C does not reach
-        )
-        theirs.close()
-        os.close(watched)
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, message: Any, timeout: float) -> Any:
-        """Raises ProcessLostError, with the process ended, if no answer comes in time."""
-        try:
-            self._connection.send(message)
-            turns = math.ceil(timeout)  # so that time in which the whole job was suspended counts for one at most
-            if any(self._connection.poll(timeout / turns) for _ in range(turns)):
-                return self._connection.recv()
-        except (EOFError, OSError) as error:
-            self.close()
-            status = self._process.returncode
-            how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-            raise ProcessLostError(
-                "crash", f"Its process ended {how}.", -status in (signal.SIGKILL, signal.SIGTERM)
-            ) from error
-        was_stopped = self.alive and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
-        self.close()
-        raise ProcessLostError("timeout", was_killed=was_stopped)
-
-    def kill(self) -> None:
-        """May be called while another thread waits in `ask`, which then ends."""
-        if not self._lifeline.closed:  # until then the watchdog keeps the group's number from being reused
-            kill_process_tree(self._process.pid)
-
-    def close(self) -> None:
-        self.kill()
-        self._process.wait()
-        self._lifeline.close()
-        self._connection.close()

@@ -1,4 +1,4 @@
-"""What a reward sees, what it gives, and how it fails."""
+"""The records and errors that the driver and the reward processes share. It imports nothing heavy."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
 @dataclass(frozen=True)
 class RewardInput:
-    """One completion of one prompt."""
+    """One completion of one prompt, with everything about it that a reward may ask for."""
 
     completion: str
     completion_ids: tuple[int, ...]
@@ -23,47 +23,56 @@ class RewardInput:
     columns: Mapping[str, Any]
     plain_completion: str  # without any special token, as TRL and verl decode it
     rendered_prompt: str  # what the model read
-    transcript: str  # that and the completion, with its stop token, as OpenRLHF decodes it
+    transcript: str  # the rendered prompt and the completion with its stop token, as OpenRLHF decodes them
     origin: str  # the file and row, for messages
-    rewards: tuple[str, ...]  # the labels of those that score it
+    rewards: tuple[str, ...]  # the labels of the rewards that score it
     seed: int = 0
 
 
 @dataclass(frozen=True)
 class Progress:
+    """How far the run has come. A reward in TRL's form sees it as `trainer_state`."""
+
     steps_done: int = 0
     steps: int = 1
 
 
 @dataclass(frozen=True)
 class Signature:
-    """What a loaded reward asks for, in the names of `RewardInput` and of the data's columns."""
+    """What a loaded reward asks for, in the names of `RewardInput`'s fields and of the data's columns."""
 
-    form: str
-    needs: tuple[str, ...]
-    wants: tuple[str, ...]  # those, and the ones that it can do without
-    wants_all: bool
-    together: bool  # whether it gains from several samples in one call
-    gold: str | None  # what it can check at load
-    gold_advice: str = ""  # what to do about golds that it cannot read
+    form: str  # how it is called: sample, trl, verl or openrlhf
+    needs: tuple[str, ...]  # the names that it cannot be called without
+    wants: tuple[str, ...]  # all the names that it asks for, optional ones included
+    wants_all: bool  # whether it takes every column, as through **kwargs
     batched: bool = False  # whether one call of its function scores several samples, and so fails for all of them
+    is_async: bool = False
+    gold: str | None = None  # "answer", or the column, whose values it can check when the data loads
+    gold_advice: str = ""  # what the user can do about golds that it cannot read
+
+    @property
+    def takes_many(self) -> bool:
+        """Whether it is faster when its process is sent several samples at once."""
+        return self.batched or self.is_async
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one reward made of one sample."""
+    """The result of one reward for one sample."""
 
     value: float | None = None
-    extras: dict[str, float] = field(default_factory=dict)
+    extras: dict[str, float] = field(default_factory=dict)  # the other numbers that it returned
     failure: str | None = None  # exception, value, timeout, memory or crash
-    detail: str = ""
-    texts: dict[str, str] = field(default_factory=dict)  # what it said beside its score
+    detail: str = ""  # the failure's traceback or cause
+    texts: dict[str, str] = field(default_factory=dict)  # the texts that it returned
 
 
 @dataclass(frozen=True)
 class Score:
-    total: float | None  # None is unscored
-    parts: dict[str, float | None]  # before weighting
+    """The result of all rewards for one sample."""
+
+    total: float | None  # None if the sample is unscored
+    parts: dict[str, float | None]  # each reward's value by its label, before weighting
     extras: dict[str, float] = field(default_factory=dict)  # as LABEL/NAME
     failures: dict[str, str] = field(default_factory=dict)  # by label: the kind, and a line on the cause
     texts: dict[str, str] = field(default_factory=dict)  # as LABEL/NAME. They may hold secrets.
@@ -80,8 +89,10 @@ class RewardError(RuntimeError):
 def find_column(name: str, columns: Iterable[str]) -> str | None:
     """The column of that name, else the only one that differs from it just in case, spaces or hyphens."""
 
-    def plain(text: str) -> str:
+    def normalised(text: str) -> str:
         return "_".join(text.casefold().replace("-", " ").split())
 
-    close = [column for column in columns if plain(column) == plain(name)]
-    return name if name in close else close[0] if len(close) == 1 else None
+    close = [column for column in columns if normalised(column) == normalised(name)]
+    if name in close:
+        return name
+    return close[0] if len(close) == 1 else None

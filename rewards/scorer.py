@@ -1,9 +1,4 @@
-"""MERGED: What becomes of a reward's failures: they are shown once, given a score, and may stop the run.
-
-One reward over many samples: how they are put into calls, and how a failed call is traced to its sample.
-
-The weighted sum of a config's rewards.
-"""
+"""Scores samples with the weighted sum of a config's rewards, and decides what happens when a reward fails."""
 
 import contextlib
 import logging
@@ -26,23 +21,31 @@ from rewards.records import (
 )
 from rewards.settings import RewardSettings
 
-Groups = Sequence[Sequence[RewardInput]]
+logger = logging.getLogger("grpo.rewards")
+
+Groups = Sequence[Sequence[RewardInput]]  # a group is the samples of one prompt
+
+GOLDS_PER_CALL = 64
+MAX_FAILED_BATCHES = 3  # in a row
+MAX_FAILED_PROMPTS = 10  # in a row, so that a large evaluation need not time out to its end
+# A completion can cause these failures on purpose to dodge a low score, so they never leave it unscored.
+EXPLOITABLE_FAILURES = ("timeout", "memory", "crash")
 
 
 class Scorer:
-    """A context manager. The rewards load in the background, each in processes of its own.
+    """All the rewards of a config, as a context manager. They load in the background, each in processes of its own.
 
-    A `keep_going` scorer goes on whatever fails.
+    A reward that keeps failing raises RewardError, unless `keep_going` is set.
     """
 
     def __init__(self, settings: Sequence[RewardSettings], keep_going: bool = False) -> None:
-        self.settings = {entry.title: entry for entry in settings}
-        self.parts: dict[str, Part] = {}
-        self.watches = {entry.title: Watch(entry, keep_going) for entry in settings}
+        self.settings = {reward.title: reward for reward in settings}
+        self._monitors = {reward.title: FailureMonitor(reward, keep_going) for reward in settings}
+        self._runners: dict[str, RewardRunner] = {}
         with contextlib.ExitStack() as stack:
-            for entry in settings:
-                self.parts[entry.title] = Part(entry)
-                stack.callback(self.parts[entry.title].pool.close)
+            for reward in settings:
+                pool = stack.enter_context(contextlib.closing(ProcessPool(reward)))
+                self._runners[reward.title] = RewardRunner(pool)
             self._closing = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -51,8 +54,28 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._closing.close()
 
+    def score(self, groups: Groups, progress: Progress) -> list[list[Score]]:
+        """The score of each sample, in the shape of `groups`."""
+        sent = {label: [[s for s in group if self._is_sent(label, s)] for group in groups] for label in self.settings}
+        # Every reward is started before any is waited for.
+        pending = {label: runner.score(sent[label], progress) for label, runner in self._runners.items()}
+        batches = {label: self._collect(label, sent[label], pending[label]) for label in self.settings}
+        outcomes = {label: iter(_with_fallbacks(self.settings[label], batch)) for label, batch in batches.items()}
+        unfinished = {label: Outcome(_worst(self.settings[label], batch)) for label, batch in batches.items()}
+
+        def next_score(sample: RewardInput) -> Score:
+            parts = {
+                label: next(outcomes[label]) if self._is_sent(label, sample) else unfinished[label]
+                for label in self.settings
+                if label in sample.rewards
+            }
+            return self._weighted_sum(parts)
+
+        return [[next_score(sample) for sample in group] for group in groups]
+
     def signatures(self, labels: Collection[str] | None = None) -> dict[str, Signature]:
-        return {label: part.pool.signature for label, part in self.parts.items() if labels is None or label in labels}
+        """What those rewards, or all of them, ask for. It waits until they have loaded."""
+        return {label: r.pool.signature for label, r in self._runners.items() if labels is None or label in labels}
 
     def check_columns(self, labels: Collection[str], columns: Collection[str], source: str) -> None:
         """Refuses a reward that asks for something that this data cannot give it."""
@@ -67,14 +90,17 @@ class Scorer:
                     )
 
     def unreadable(self, labels: Collection[str], rows: Sequence[tuple[Any, Mapping[str, Any]]]) -> dict[int, str]:
-        """Of answers with their rows' columns: where some reward has no gold that it can use, and that gold's name."""
+        """Finds the rows in which one of those rewards has no gold that it can use.
+
+        Each row is an answer and its columns. The result maps a row's index to the name of its faulty field.
+        """
         found: dict[int, str] = {}
         for label, signature in self.signatures(labels).items():
             if "answer" in signature.needs:
                 found |= {i: "answer" for i, (answer, _) in enumerate(rows) if answer is None}
             if name := signature.gold:
                 golds = [answer if name == "answer" else row.get(find_column(name, row) or "") for answer, row in rows]
-                found |= {i: name for i, fine in enumerate(self.parts[label].readable(golds)) if not fine}
+                found |= {i: name for i, fine in enumerate(self._runners[label].readable(golds)) if not fine}
         return dict(sorted(found.items()))
 
     def gold_advice(self, labels: Collection[str]) -> str:
@@ -82,47 +108,26 @@ class Scorer:
         advice = (signature.gold_advice for signature in self.signatures(labels).values())
         return " ".join(dict.fromkeys(filter(None, advice)))
 
-    def score(self, groups: Groups, progress: Progress) -> list[list[Score]]:
-        """A group is the samples of one prompt."""
-        asked = {label: [[a for a in group if self._asks(label, a)] for group in groups] for label in self.parts}
-        coming = {label: part.score(asked[label], progress) for label, part in self.parts.items()}
-        outcomes = {label: self._collect(label, asked[label], coming[label]) for label in self.parts}
-        results = {label: iter(self._with_stand_ins(label, batch)) for label, batch in outcomes.items()}
-        unfinished = {label: Outcome(worst(self.parts[label].settings, batch)) for label, batch in outcomes.items()}
+    def _is_sent(self, label: str, sample: RewardInput) -> bool:
+        return label in sample.rewards and (sample.finished or not self.settings[label].require_finished)
 
-        def result(label: str, attempt: RewardInput) -> Outcome:
-            return next(results[label]) if self._asks(label, attempt) else unfinished[label]
-
-        return [
-            [self._total({label: result(label, a) for label in self.parts if label in a.rewards}) for a in group]
-            for group in groups
-        ]
-
-    def _asks(self, label: str, attempt: RewardInput) -> bool:
-        return label in attempt.rewards and (attempt.finished or not self.parts[label].settings.require_finished)
-
-    def _collect(self, label: str, groups: Groups, coming: Iterator[Outcome]) -> list[Outcome]:
+    def _collect(self, label: str, groups: Groups, pending: Iterator[Outcome]) -> list[Outcome]:
+        """Waits for one reward group by group, so that a run can stop before a failing batch has ended."""
         batch: list[Outcome] = []
         for group in groups:
-            outcomes = list(islice(coming, len(group)))
-            self.watches[label].group(group, outcomes)
+            outcomes = list(islice(pending, len(group)))
+            self._monitors[label].record_group(group, outcomes)
             batch += outcomes
-        self.watches[label].batch(batch)
+        self._monitors[label].record_batch(batch)
         return batch
 
-    def _with_stand_ins(self, label: str, batch: list[Outcome]) -> list[Outcome]:
-        settings = self.parts[label].settings
-        examples = {outcome.failure: outcome for outcome in batch if outcome.failure}
-        values = {kind: stand_in(settings, example, batch) for kind, example in examples.items()}
-        return [Outcome(values[o.failure], {}, o.failure, explain(settings, o)) if o.failure else o for o in batch]
-
-    def _total(self, outcomes: dict[str, Outcome]) -> Score:
-        counted = [(w, outcome) for label, outcome in outcomes.items() if (w := self.parts[label].settings.weight)]
+    def _weighted_sum(self, outcomes: dict[str, Outcome]) -> Score:
+        counted = [(weight, outcome) for label, outcome in outcomes.items() if (weight := self.settings[label].weight)]
         weighted = [weight * outcome.value for weight, outcome in counted if outcome.value is not None]
-        withdrawn = any(outcome.failure and outcome.value is None for _, outcome in counted)
-        evasive = any(outcome.failure in EVASIVE for _, outcome in counted)
+        left_unscored = any(outcome.failure and outcome.value is None for _, outcome in counted)
+        exploitable = any(outcome.failure in EXPLOITABLE_FAILURES for _, outcome in counted)
         return Score(
-            total=math.fsum(weighted) if weighted and (evasive or not withdrawn) else None,
+            total=math.fsum(weighted) if weighted and (exploitable or not left_unscored) else None,
             parts={label: outcome.value for label, outcome in outcomes.items()},
             extras={f"{label}/{name}": v for label, outcome in outcomes.items() for name, v in outcome.extras.items()},
             failures={label: outcome.detail for label, outcome in outcomes.items() if outcome.failure},
@@ -130,31 +135,27 @@ class Scorer:
         )
 
 
-logger = logging.getLogger("grpo.rewards")
+class RewardRunner:
+    """Divides one reward's samples into calls to its processes, and traces a failed call to the sample at fault."""
 
-GOLDS_PER_CALL = 64
+    def __init__(self, pool: ProcessPool) -> None:
+        self.pool, self.settings = pool, pool.settings
+        self._warned_of_splitting = False
 
-
-class Part:
-    def __init__(self, settings: RewardSettings) -> None:
-        self.settings = settings
-        self.pool = ProcessPool(settings)
-        self._told_of_splitting = False
-
-    def score(self, groups: Sequence[Sequence[RewardInput]], progress: Progress) -> Iterator[Outcome]:
-        """Starts on all of them at once, and yields the outcomes in order."""
+    def score(self, groups: Groups, progress: Progress) -> Iterator[Outcome]:
+        """Starts on all the samples at once, and yields their outcomes in order."""
         calls: list[list[Sequence[RewardInput]]] = []
-        if not self.pool.signature.together:
-            calls = [[[attempt]] for group in groups for attempt in group]
+        if not self.pool.signature.takes_many:
+            calls = [[[sample]] for group in groups for sample in group]
         else:
             for group in filter(None, groups):
                 if not calls or sum(map(len, calls[-1])) + len(group) > self.settings.batch_size:
                     calls.append([])
                 calls[-1].append(group)
-        return chain.from_iterable(self.pool.threads.map(lambda call: self._settle(call, progress), calls))
+        return chain.from_iterable(self.pool.threads.map(lambda call: self._call_or_split(call, progress), calls))
 
     def readable(self, golds: Sequence[Any]) -> list[bool]:
-        """A gold that hangs or crashes the check is unreadable."""
+        """Whether the reward can use each gold. One that hangs or crashes the check is unreadable."""
 
         def check(chunk: Sequence[Any]) -> list[bool]:
             try:
@@ -165,122 +166,93 @@ class Part:
         chunks = (golds[start : start + GOLDS_PER_CALL] for start in range(0, len(golds), GOLDS_PER_CALL))
         return list(chain.from_iterable(self.pool.threads.map(check, chunks)))
 
-    def _settle(self, groups: Sequence[Sequence[RewardInput]], progress: Progress) -> list[Outcome]:
-        """A call that fails as a whole is repeated by group, then by sample, so that it costs only the culprit."""
-        attempts = [attempt for group in groups for attempt in group]
-        whole = self._try(attempts, progress)
+    def _call_or_split(self, groups: Groups, progress: Progress) -> list[Outcome]:
+        """A call that fails as a whole is repeated by group, then by sample, so that a fault costs only one sample."""
+        samples = [sample for group in groups for sample in group]
+        whole = self._call(samples, progress)
         if not isinstance(whole, Outcome):
             return whole
         if len(groups) > 1:
-            outcomes = [outcome for group in groups for outcome in self._settle([group], progress)]
+            outcomes = [outcome for group in groups for outcome in self._call_or_split([group], progress)]
         else:
-            outcomes = [self._settle([[attempt]], progress)[0] for attempt in attempts]
-            sound = [i for i, outcome in enumerate(outcomes) if not outcome.failure]
-            if self.pool.signature.batched and 1 < len(sound) < len(attempts):
-                again = self._try([attempts[i] for i in sound], progress)  # it may compare a group's samples
-                for i, outcome in zip(sound, [] if isinstance(again, Outcome) else again, strict=False):
-                    outcomes[i] = outcome
-        if not any(outcome.failure for outcome in outcomes) and not self._told_of_splitting:
-            self._told_of_splitting = True
+            outcomes = [self._call_or_split([[sample]], progress)[0] for sample in samples]
+            scored = [i for i, outcome in enumerate(outcomes) if not outcome.failure]
+            # A batch reward may compare a group's samples, so the rest of the group is scored together again.
+            if self.pool.signature.batched and 1 < len(scored) < len(samples):
+                again = self._call([samples[i] for i in scored], progress)
+                if not isinstance(again, Outcome):
+                    for i, outcome in zip(scored, again, strict=True):
+                        outcomes[i] = outcome
+        if not any(outcome.failure for outcome in outcomes) and not self._warned_of_splitting:
+            self._warned_of_splitting = True
             logger.warning(
-                f"the reward {self.settings.title} failed ({whole.failure}) on {len(attempts)} samples at once, and "
+                f"the reward {self.settings.title} failed ({whole.failure}) on {len(samples)} samples at once, and "
                 f"scored them in smaller calls. Mend it, lower its batch_size or raise its limits. {whole.detail}"
             )
         return outcomes
 
-    def _try(self, attempts: Sequence[RewardInput], progress: Progress) -> list[Outcome] | Outcome:
-        """Each sample's outcome, or the one failure that befell several."""
+    def _call(self, samples: Sequence[RewardInput], progress: Progress) -> list[Outcome] | Outcome:
+        """Each sample's outcome, or a single outcome if a call with several samples failed as a whole."""
         try:
-            outcomes = self.pool.call("score", [self._message(attempt) for attempt in attempts], progress)
+            outcomes = self.pool.call("score", [self._message(sample) for sample in samples], progress)
         except ProcessLostError as lost:
             return lost.outcome
-        shared = self.pool.signature.batched and len(attempts) > 1 and all(o.failure for o in outcomes)
-        return outcomes[0] if shared else outcomes
+        failed_as_one = self.pool.signature.batched and len(samples) > 1 and all(o.failure for o in outcomes)
+        return outcomes[0] if failed_as_one else outcomes
 
-    def _message(self, attempt: RewardInput) -> dict[str, Any]:
+    def _message(self, sample: RewardInput) -> dict[str, Any]:
+        """The sample's fields, without the columns that the reward does not ask for, which may be large."""
         signature = self.pool.signature
         if signature.wants_all:
-            return vars(attempt)
-        wanted = filter(None, (find_column(name, attempt.columns) for name in signature.wants))
-        return vars(attempt) | {"columns": {name: attempt.columns[name] for name in wanted}}
+            return vars(sample)
+        wanted = filter(None, (find_column(name, sample.columns) for name in signature.wants))
+        return vars(sample) | {"columns": {name: sample.columns[name] for name in wanted}}
 
 
-logger = logging.getLogger("grpo.rewards")
-
-PATIENCE = 3  # batches
-FAILED_PROMPTS = 10  # in a row, so that a large evaluation need not time out to its end
-# A completion can bring these about on purpose, so they never leave it unscored.
-EVASIVE = ("timeout", "memory", "crash")
-
-
-def explain(settings: RewardSettings, outcome: Outcome) -> str:
-    """One line."""
-    last = outcome.detail.rpartition("\n")[2][:300]
-    return {
-        "exception": f"raised {last}",
-        "value": f"gave no score. {last}",
-        "timeout": f"timed out: {last}" if last else f"timed out after {settings.timeout:g} s (its `timeout`)",
-        "memory": f"ran out of memory at {settings.memory_gib:g} GiB (its `memory_gib`)",
-        "crash": f"crashed. {last}",
-    }[str(outcome.failure)]
-
-
-def stand_in(settings: RewardSettings, failed: Outcome, batch: Iterable[Outcome]) -> float | None:
-    """The value that a failed sample gets. By default it gains nothing over any sample of its batch."""
-    if not isinstance(settings.on_failure, str):
-        return settings.on_failure
-    if settings.on_failure == "unscored" and failed.failure not in EVASIVE:
-        return None
-    return worst(settings, batch)
-
-
-def worst(settings: RewardSettings, batch: Iterable[Outcome]) -> float:
-    values = [0.0, *(outcome.value for outcome in batch if outcome.value is not None)]
-    return max(values) if settings.weight < 0 else min(values)
-
-
-class Watch:
-    """Follows one reward's outcomes. Unless it is `keep_going`, it raises RewardError when the run should stop."""
+class FailureMonitor:
+    """Logs each kind of one reward's failures once, and raises RewardError when the run should stop."""
 
     def __init__(self, settings: RewardSettings, keep_going: bool) -> None:
         self.settings, self.keep_going = settings, keep_going
-        self.shown: set[str] = set()
+        self.logged_kinds: set[str] = set()
         self.latest = ""
         self.has_worked = False
-        self.bad_batches = self.bad_prompts = 0
+        self.failed_batches = self.failed_prompts = 0  # in a row
 
-    def group(self, attempts: Sequence[RewardInput], outcomes: Sequence[Outcome]) -> None:
-        for attempt, outcome in zip(attempts, outcomes, strict=True):
+    def record_group(self, samples: Sequence[RewardInput], outcomes: Sequence[Outcome]) -> None:
+        for sample, outcome in zip(samples, outcomes, strict=True):
             if outcome.failure:
-                self._show(attempt, outcome)
-        if outcomes:
-            worked = not all(outcome.failure for outcome in outcomes)
-            self.has_worked, self.bad_prompts = self.has_worked or worked, 0 if worked else self.bad_prompts + 1
-        if self.bad_prompts >= FAILED_PROMPTS:
-            self._stop(f"every sample of {FAILED_PROMPTS} prompts in a row")
+                self._log(sample, outcome)
+        if any(not outcome.failure for outcome in outcomes):
+            self.has_worked, self.failed_prompts = True, 0
+        elif outcomes:
+            self.failed_prompts += 1
+        if self.failed_prompts >= MAX_FAILED_PROMPTS:
+            self._stop(f"every sample of {MAX_FAILED_PROMPTS} prompts in a row")
 
-    def batch(self, outcomes: Sequence[Outcome]) -> None:
+    def record_batch(self, outcomes: Sequence[Outcome]) -> None:
         if not outcomes:
             return
         rate = sum(bool(outcome.failure) for outcome in outcomes) / len(outcomes)
-        self.bad_batches = self.bad_batches + 1 if rate > self.settings.max_failure_rate else 0
-        if self.bad_batches >= PATIENCE:
-            self._stop(f"over {self.settings.max_failure_rate:.0%} of the samples of {PATIENCE} batches in a row")
+        limit = self.settings.max_failure_rate
+        self.failed_batches = self.failed_batches + 1 if rate > limit else 0
+        if self.failed_batches >= MAX_FAILED_BATCHES:
+            self._stop(f"over {limit:.0%} of the samples of {MAX_FAILED_BATCHES} batches in a row")
         if not self.has_worked and len(outcomes) > 1:
             self._stop(f"all {len(outcomes)} samples so far")
 
-    def _show(self, attempt: RewardInput, outcome: Outcome) -> None:
+    def _log(self, sample: RewardInput, outcome: Outcome) -> None:
         trace = [outcome.detail] if outcome.detail.startswith("Traceback") else []
-        sample = [f"{name}: {_cut(repr(getattr(attempt, name)))}" for name in ("prompt", "answer", "completion")]
-        headline = f"the reward {self.settings.title} {explain(self.settings, outcome)}"
-        self.latest = "\n".join([headline, *trace, f"sample: {attempt.origin}", *sample])
+        fields = [f"{name}: {_shorten(repr(getattr(sample, name)))}" for name in ("prompt", "answer", "completion")]
+        headline = f"the reward {self.settings.title} {_describe_failure(self.settings, outcome)}"
+        self.latest = "\n".join([headline, *trace, f"sample: {sample.origin}", *fields])
         if self.settings.on_failure == "stop" and not self.keep_going:
             raise RewardError(f"on_failure is stop, and {self.latest}")
         # An exception is new if it is raised at a new place, whatever its message quotes of the sample.
         places = [line for line in outcome.detail.splitlines() if line.startswith("  File ")]
         kind = f"{outcome.failure} {places[-1:]}"
-        if kind not in self.shown:
-            self.shown.add(kind)
+        if kind not in self.logged_kinds:
+            self.logged_kinds.add(kind)
             logger.warning(f"{self.latest}\nFurther failures of this kind are only counted.")
 
     def _stop(self, extent: str) -> None:
@@ -291,5 +263,37 @@ class Watch:
             )
 
 
-def _cut(text: str) -> str:
+def _with_fallbacks(settings: RewardSettings, batch: list[Outcome]) -> list[Outcome]:
+    """The batch, in which each failed sample has the value that `on_failure` gives it, and its cause in one line."""
+    worst = _worst(settings, batch)
+
+    def fallback(failed: Outcome) -> Outcome:
+        value: float | None = worst
+        if not isinstance(settings.on_failure, str):
+            value = settings.on_failure
+        elif settings.on_failure == "unscored" and failed.failure not in EXPLOITABLE_FAILURES:
+            value = None
+        return Outcome(value, failure=failed.failure, detail=_describe_failure(settings, failed))
+
+    return [fallback(outcome) if outcome.failure else outcome for outcome in batch]
+
+
+def _worst(settings: RewardSettings, batch: Iterable[Outcome]) -> float:
+    """A value that gains nothing over 0 or over any sample of the batch."""
+    values = [0.0, *(outcome.value for outcome in batch if outcome.value is not None)]
+    return max(values) if settings.weight < 0 else min(values)
+
+
+def _describe_failure(settings: RewardSettings, outcome: Outcome) -> str:
+    last = outcome.detail.rpartition("\n")[2][:300]
+    return {
+        "exception": f"raised {last}",
+        "value": f"gave no score. {last}",
+        "timeout": f"timed out: {last}" if last else f"timed out after {settings.timeout:g} s (its `timeout`)",
+        "memory": f"ran out of memory at {settings.memory_gib:g} GiB (its `memory_gib`)",
+        "crash": f"crashed. {last}",
+    }[str(outcome.failure)]
+
+
+def _shorten(text: str) -> str:
     return text if len(text) <= 1000 else f"{text[:500]} … {text[-500:]}"

@@ -1,9 +1,4 @@
-"""MERGED: What a reward's secret fields hold: `${NAME}`, or a secret that is written out.
-
-The settings of each built-in reward, and the choice between them.
-
-One entry of a config's `rewards` list: what all have in common, and an entry for a user's own.
-"""
+"""The entries of a config's `rewards` list: the common keys, those of each built-in, and which hold secrets."""
 
 import difflib
 import os
@@ -19,21 +14,24 @@ from rewards.records import VARIABLE
 
 ENTRY_POINTS = "grpo.rewards"
 OBJECT_MARK = "<python object>"
+Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
+# A word may say what kind of secret follows, as in "Bearer ${KEY}".
+_ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
 
 
-def timeout_field(seconds: float) -> Any:
+def _timeout(seconds: float) -> Any:
     return Field(seconds, gt=0, le=10**6, description="Seconds for one call, not counting its time in the queue.")
 
 
-def workers_field(count: int | None) -> Any:
+def _workers(count: int | None) -> Any:
     return Field(count, ge=1, description="The most processes that run it. `null` is one for each core, up to 8.")
 
 
-def start_timeout_field(seconds: float) -> Any:
+def _start_timeout(seconds: float) -> Any:
     return Field(seconds, gt=0, le=10**6, description="Seconds for a process to load it.")
 
 
-def batch_size_field(count: int) -> Any:
+def _batch_size(count: int) -> Any:
     return Field(count, ge=1, description="Samples in one call of a batch or async reward. A group is never divided.")
 
 
@@ -41,7 +39,7 @@ class RewardSettings(BaseModel):
     """One part of the reward. A sample's reward is the weighted sum of the parts."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-    implementation: ClassVar[str] = ""  # what makes a built-in from its settings, as module:name
+    implementation: ClassVar[str] = ""  # a built-in's class or factory in `rewards.builtin`, as module:name
 
     name: str | None = Field(
         None, description="A built-in reward, or an installed package's `grpo.rewards` entry point."
@@ -59,15 +57,16 @@ class RewardSettings(BaseModel):
     max_failure_rate: float = Field(
         0.5, ge=0, le=1, description="A larger share of failures in 3 batches running stops the run. 1 never does."
     )
-    timeout: float = timeout_field(30.0)
-    start_timeout: float = start_timeout_field(120.0)
+    timeout: float = _timeout(30.0)
+    start_timeout: float = _start_timeout(120.0)
     memory_gib: float = Field(2.0, gt=0, le=10**6, description="What a process may allocate once it has loaded.")
-    workers: int | None = workers_field(None)
-    batch_size: int = batch_size_field(64)
+    workers: int | None = _workers(None)
+    batch_size: int = _batch_size(64)
 
     @field_validator("on_failure", mode="before")
     @classmethod
-    def _one_message(cls, value: Any) -> Any:
+    def _check_on_failure(cls, value: Any) -> Any:
+        """Gives one message, where pydantic would give one for each member of the union."""
         finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
         if not finite and value not in ("worst", "unscored", "stop"):
             raise ValueError(f"must be a number, worst, unscored or stop, but is {value!r}")
@@ -78,7 +77,7 @@ class RewardSettings(BaseModel):
         return self.label or str(self.name)
 
     def arguments(self) -> dict[str, Any]:
-        """What the reward's class is made with."""
+        """The keyword arguments for the reward's class, factory or function."""
         return self.model_dump(exclude=set(RewardSettings.model_fields))
 
     def secret_fields(self) -> list[str]:
@@ -103,7 +102,7 @@ class OwnSettings(RewardSettings):
 
     @field_validator("function")
     @classmethod
-    def _usable(cls, function: Any) -> Any:
+    def _check_function(cls, function: Any) -> Any:
         if isinstance(function, str) and function.startswith(OBJECT_MARK):
             raise ValueError("this reward was a Python object. Pass it to grpo.train again, or name its file here")
         named = isinstance(function, str) and re.fullmatch(r".+:[^\W\d][\w.]*", function)
@@ -112,7 +111,7 @@ class OwnSettings(RewardSettings):
         return function
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_entry(self) -> Self:
         if (self.name is None) == (self.function is None):
             raise ValueError("give exactly one of name (a built-in) and function (your own)")
         for name in self.secrets:
@@ -124,7 +123,7 @@ class OwnSettings(RewardSettings):
         return self
 
     @field_serializer("function")
-    def _as_text(self, function: Any) -> str | None:
+    def _serialize_function(self, function: Any) -> str | None:
         """An object is saved as the place that it can be loaded from, if there is one."""
         if not callable(function):
             return function
@@ -150,21 +149,22 @@ class OwnSettings(RewardSettings):
 
 class Math(RewardSettings):
     implementation = "math_reward:Math"
-    timeout: float = timeout_field(5.0)
+    timeout: float = _timeout(5.0)
     require_box: bool = Field(False, description="Score 0 without a `\\boxed{}` answer.")
 
 
-class _Quick(RewardSettings):
-    timeout: float = timeout_field(5.0)
-    workers: int | None = workers_field(1)
+class _TextReward(RewardSettings):
+    # These are so fast that one process is enough.
+    timeout: float = _timeout(5.0)
+    workers: int | None = _workers(1)
 
 
-class ExactMatch(_Quick):
+class ExactMatch(_TextReward):
     implementation = "text:ExactMatch"
     ignore_case: bool = Field(False, description="Upper and lower case are the same.")
 
 
-class Format(_Quick):
+class Format(_TextReward):
     implementation = "text:Format"
     think_tag: str = Field("think", pattern=r"^\w+$", description="The tag around the reasoning.")
     answer_tag: str | None = Field(
@@ -172,7 +172,7 @@ class Format(_Quick):
     )
 
 
-class Regex(_Quick):
+class Regex(_TextReward):
     implementation = "text:Regex"
     pattern: str = Field(description="A Python regular expression, in which `.` also matches a line break.")
     full_match: bool = Field(False, description="It must match the whole completion, outer white space aside.")
@@ -181,7 +181,7 @@ class Regex(_Quick):
 
     @field_validator("pattern")
     @classmethod
-    def _compiles(cls, pattern: str) -> str:
+    def _check_pattern(cls, pattern: str) -> str:
         try:
             re.compile(pattern)
         except re.error as error:
@@ -189,20 +189,20 @@ class Regex(_Quick):
         return pattern
 
 
-class MultipleChoice(_Quick):
+class MultipleChoice(_TextReward):
     implementation = "multiple_choice:MultipleChoice"
     letters: str = Field("ABCDEFGHIJ", pattern=r"^[A-Z]{2,}$", description="The options' letters.")
     first_index: Literal[0, 1] | None = Field(None, description="If golds are numbers: that of the first option.")
 
 
-class Length(_Quick):
+class Length(_TextReward):
     implementation = "text:length"
     limit: int = Field(ge=1, description="The length at which it reaches 0.")
     free: int = Field(0, ge=0, description="The length up to which it is 1.")
     unit: Literal["tokens", "characters"] = Field("tokens", description="What is counted.")
 
 
-class Repetition(_Quick):
+class Repetition(_TextReward):
     implementation = "text:repetition"
     ngram: int = Field(3, ge=1, description="The length of the runs that are compared.")
     unit: Literal["words", "tokens"] = Field("words", description="Use `tokens` for a script without spaces.")
@@ -214,11 +214,11 @@ class ReasoningGym(RewardSettings):
 
 class RewardModel(RewardSettings):
     implementation = "reward_model:RewardModel"
-    timeout: float = timeout_field(300.0)
-    start_timeout: float = start_timeout_field(3600.0)
+    timeout: float = _timeout(300.0)
+    start_timeout: float = _start_timeout(3600.0)
     memory_gib: float = Field(16.0, gt=0, le=10**6, description=RewardSettings.model_fields["memory_gib"].description)
-    workers: int | None = workers_field(1)
-    batch_size: int = batch_size_field(8)
+    workers: int | None = _workers(1)
+    batch_size: int = _batch_size(8)
     model: str = Field(min_length=1, description="A sequence classifier's hub id or folder.")
     device: str = Field("cpu", description="Where it runs, such as `cuda:3`.")
     dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of its weights and arithmetic.")
@@ -227,9 +227,9 @@ class RewardModel(RewardSettings):
 
 class Http(RewardSettings):
     implementation = "endpoint:Endpoint"
-    timeout: float = timeout_field(120.0)
-    workers: int | None = workers_field(1)
-    batch_size: int = batch_size_field(16)
+    timeout: float = _timeout(120.0)
+    workers: int | None = _workers(1)
+    batch_size: int = _batch_size(16)
     url: str = Field(
         pattern=r"^(https?://|\$\{)", description="Where each sample is posted. Its login and query are secret."
     )
@@ -238,12 +238,13 @@ class Http(RewardSettings):
     retries: int = Field(3, ge=0, le=20, description="After a time-out, a lost connection, or status 429 or 5xx.")
 
     def secret_fields(self) -> list[str]:
-        return ["headers", *["url"] * any(map(is_written_out, url_credentials(self.url)))]
+        url_has_secret = any(map(is_written_out, url_credentials(self.url)))
+        return ["headers", "url"] if url_has_secret else ["headers"]
 
 
 class Code(RewardSettings):
     implementation = "code:Code"
-    timeout: float = timeout_field(300.0)
+    timeout: float = _timeout(300.0)
     tests_field: str = Field("tests", description="The column with the tests.")
     partial: bool = Field(False, description="Give the share of tests passed, instead of 1 for all and 0 otherwise.")
     time_limit: float = Field(5.0, gt=0, description="Seconds for one test.")
@@ -268,13 +269,14 @@ BUILT_INS: dict[str, type[RewardSettings]] = {
 
 
 def spell_out_reward(entry: Any) -> Any:
-    """An entry may be cut down to its name or its function."""
+    """Expands an entry that is only a name or a function into a mapping."""
     if callable(entry) or isinstance(entry, str):
         return {"function" if callable(entry) or ":" in entry else "name": entry}
     return entry
 
 
 def parse_reward(entry: Any) -> RewardSettings:
+    """Validates an entry with the settings class of the built-in that it names, or as a reward of the user's own."""
     if isinstance(entry, RewardSettings):
         return entry
     name = entry.get("name") if isinstance(entry, dict) and entry.get("function") is None else None
@@ -287,13 +289,8 @@ def parse_reward(entry: Any) -> RewardSettings:
     return OwnSettings.model_validate(entry)
 
 
-Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
-
-# A word may say what kind of secret follows, as in "Bearer ${KEY}".
-_ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
-
-
 def is_written_out(value: Any) -> bool:
+    """Whether a secret field holds the secret itself, and not only references such as ${NAME}."""
     return isinstance(value, str) and bool(value) and not _ONLY_VARIABLES.fullmatch(value)
 
 
@@ -306,6 +303,7 @@ def url_credentials(url: str) -> list[str]:
 
 
 def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Each plain value in nested mappings and lists, with its place."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*place, key))
@@ -314,7 +312,7 @@ def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
 
 
 def dotted_keys(place: Place) -> str:
-    """Without the list positions, so that one name stands for all of a list's items."""
+    """Joins the keys and leaves out the list positions, so that one name stands for all of a list's items."""
     return ".".join(key for key in place if isinstance(key, str))
 
 

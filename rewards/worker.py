@@ -1,8 +1,7 @@
-"""MERGED: In a reward process: from where a reward is said to be, to something that can be called.
+"""The program of a reward process, which loads one reward and answers calls until it is killed.
 
-The program of a reward process: loads one reward, and answers calls until it is killed.
-
-Only built-in types cross the connection, as the name `rewards` may be the user's own in here.
+Only built-in types cross the connection, as the name `rewards` may belong to the user's own module in here. Processes
+start often, so this module must not import `rewards.settings`, which brings pydantic.
 """
 
 import asyncio
@@ -30,12 +29,13 @@ from typing import Any
 
 import psutil
 
-from rewards.forms import MARKS, Sample, adapt
+from rewards.forms import FORM_BY_PARAMETER, SampleForm, form_of
 from rewards.records import VARIABLE, Outcome, Progress, RewardInput, RewardSetupError
 
 
-def main(channel: int, lifeline: int) -> None:
-    _start_watchdog(channel, lifeline)
+def main(channel: int, driver_pipe: int) -> None:
+    """Takes the file descriptors of the connection, and of a pipe that closes when the driver ends."""
+    _start_watchdog(channel, driver_pipe)
     os.set_inheritable(channel, False)
     for stream in (sys.stdout, sys.stderr):  # whole lines, as a reward's processes all write to one place
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
@@ -44,26 +44,25 @@ def main(channel: int, lifeline: int) -> None:
 
 
 def _serve(connection: Connection) -> None:
-    order = connection.recv()
-    sys.path[:] = order["path"]
+    request = connection.recv()
+    sys.path[:] = request["path"]
     try:
-        form = adapt(load_reward(order["kind"], order["source"], order["arguments"]), order["form"])
+        form = form_of(load_reward(request["kind"], request["source"], request["arguments"]), request["form"])
         signature = form.signature()
     except BaseException as error:
         is_explained = isinstance(error, RewardSetupError)
-        _reply(connection, str(error) if is_explained else f"loading it failed:\n{_trace(error)}")
+        _reply(connection, str(error) if is_explained else f"loading it failed:\n{_traceback(error)}")
         return
-    _limit_memory(order["memory"])
+    _limit_memory(request["memory"])
     _reply(connection, vars(signature))
-    loop = asyncio.new_event_loop()  # one for good, as a reward may keep a client that is bound to it
+    loop = asyncio.new_event_loop()  # one for all calls, as a reward may keep a client that is bound to it
     while True:
         task, items, progress = connection.recv()
         if task == "readable":
             outcomes = [Outcome(float(form.function.readable(gold))) for gold in items]  # type: ignore[attr-defined]
         else:
-            outcomes = _score(
-                form, [RewardInput(**item) for item in items], Progress(**progress), loop, order["timeout"]
-            )
+            samples = [RewardInput(**item) for item in items]
+            outcomes = _score(form, samples, Progress(**progress), loop, request["timeout"])
         _reply(connection, [vars(outcome) for outcome in outcomes])
 
 
@@ -74,16 +73,16 @@ def _reply(connection: Connection, message: object) -> None:
     connection.send(message)
 
 
-def _start_watchdog(channel: int, lifeline: int) -> None:
+def _start_watchdog(channel: int, driver_pipe: int) -> None:
     """Ends this process, and all that it has started, when the driver is gone.
 
-    It is a process and no thread, as a reward that hangs in big-number arithmetic never lets a thread run.
+    The watchdog is a process and not a thread, as a reward that hangs in big-number arithmetic never lets a thread run.
     """
     if os.fork() == 0:
         os.close(channel)
-        os.read(lifeline, 1)
+        os.read(driver_pipe, 1)
         kill_process_tree(os.getpgrp())
-    os.close(lifeline)
+    os.close(driver_pipe)
 
 
 def kill_process_tree(leader: int) -> None:
@@ -111,9 +110,9 @@ def _limit_memory(allowance: int) -> None:
 
 
 def _score(
-    form: Sample, attempts: list[RewardInput], progress: Progress, loop: asyncio.AbstractEventLoop, timeout: float
+    form: SampleForm, samples: list[RewardInput], progress: Progress, loop: asyncio.AbstractEventLoop, timeout: float
 ) -> list[Outcome]:
-    calls = [attempts] if form.batched else [[attempt] for attempt in attempts]
+    calls = [samples] if form.batched else [[sample] for sample in samples]
     results: list[Any] = []
     for call in calls:
         _seed(call[0].seed)
@@ -123,35 +122,36 @@ def _score(
             results.append(_Failed(error))
     if any(map(inspect.isawaitable, results)):
         results = loop.run_until_complete(_await_all(results, timeout))
-    return [
-        outcome
-        for call, result in zip(calls, results, strict=True)
-        for outcome in ([result.outcome] * len(call) if isinstance(result, _Failed) else form.read(result, len(call)))
-    ]
+    outcomes: list[Outcome] = []
+    for call, result in zip(calls, results, strict=True):
+        outcomes += [result.outcome] * len(call) if isinstance(result, _Failed) else form.read(result, len(call))
+    return outcomes
 
 
 async def _await_all(results: Sequence[Any], timeout: float) -> list[Any]:
-    async def settle(result: Any) -> Any:
+    async def wait_for(result: Any) -> Any:
         try:
             async with asyncio.timeout(timeout) as deadline:
                 return await result if inspect.isawaitable(result) else result
         except BaseException as error:
             return _Failed(error, late=deadline.expired())
 
-    return await asyncio.gather(*map(settle, results))
+    return await asyncio.gather(*map(wait_for, results))
 
 
 class _Failed:
+    """Takes the place of the result of a call that raised, or that was cancelled for being `late`."""
+
     def __init__(self, error: BaseException, late: bool = False) -> None:
         # torch reports a refused allocation as a RuntimeError.
         memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
         traceback.clear_frames(error.__traceback__)  # gives back what the reward was holding
         gave_up = isinstance(error, TimeoutError | subprocess.TimeoutExpired)  # at a deadline of the reward's own
         kind = "timeout" if late or gave_up else "memory" if memory else "exception"
-        self.outcome = Outcome(failure=kind, detail="" if late else _trace(error))
+        self.outcome = Outcome(failure=kind, detail="" if late else _traceback(error))
 
 
-def _trace(error: BaseException) -> str:
+def _traceback(error: BaseException) -> str:
     """The traceback, without the frames that only call the reward."""
     report = traceback.TracebackException.from_exception(error)
     ours = os.path.dirname(__file__)
@@ -162,45 +162,48 @@ def _trace(error: BaseException) -> str:
 
 
 def _seed(seed: int) -> None:
-    """So that a reward which draws random numbers gives the same whichever process runs it."""
+    """A reward that draws random numbers must give the same result whichever process runs it."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
 
 
 def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
-    """`source` is a built-in's module:name, an entry point's group and name, a pickle, or a config's `function`."""
+    """Returns the callable that scores, with `arguments` bound or given to its class or factory.
+
+    `source` is a built-in's module:name, an entry point's group and name, a pickle, or a config's `function`.
+    """
     arguments = _with_environment(arguments)
     if kind == "built-in":
         module, _, name = source.partition(":")
         return getattr(importlib.import_module(f"rewards.builtin.{module}"), name)(**arguments)
-    # From here on the name `rewards` is free for the user's own file or package. Ours stays in use.
+    # From here on the name `rewards` is free for the user's own file or package. Our modules are loaded already.
     for name in [name for name in sys.modules if name.partition(".")[0] == "rewards"]:
         del sys.modules[name]
     if kind == "entry point":
         found = entry_points(group=source[0])[source[1]].load()
     else:
-        found = pickle.loads(source) if kind == "object" else _find(source)
+        found = pickle.loads(source) if kind == "object" else _find_function(source)
     signature = inspect.signature(found)
-    makes_it = inspect.isclass(found) or "Callable" in str(signature.return_annotation)  # as TRL's get_* functions do
-    if not makes_it and (made := _try_as_factory(found, arguments)) is not None:
+    is_factory = inspect.isclass(found) or "Callable" in str(signature.return_annotation)  # as TRL's get_* functions do
+    if not is_factory and (made := _try_as_factory(found, arguments)) is not None:
         return made
-    if not makes_it and not arguments:
+    if not is_factory and not arguments:
         return found
     try:
-        (signature.bind if makes_it else signature.bind_partial)(**arguments)
+        (signature.bind if is_factory else signature.bind_partial)(**arguments)
     except TypeError as error:
         raise RewardSetupError(f"its `settings` do not fit {signature}: {error}") from error
-    reward = found(**arguments) if makes_it else partial(found, **arguments)
+    reward = found(**arguments) if is_factory else partial(found, **arguments)
     if not callable(reward):
         raise RewardSetupError("the class has no __call__ method. Add one, which scores a sample")
     return reward
 
 
 def _try_as_factory(found: Any, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-    """The reward that a function makes, if it is one that makes a reward without saying so in an annotation.
+    """The reward that a function returns, if it is a factory that does not say so in an annotation.
 
-    Only a call can tell. It is tried if the settings are all that the function needs, and it asks for no completion.
+    Only a call can tell. One is made if the settings are all that the function needs, and it asks for no completion.
     """
     inner = inspect.unwrap(found.func if isinstance(found, partial) else found)
     if not (inspect.isfunction(inner) or inspect.ismethod(inner)) or inspect.iscoroutinefunction(inner):
@@ -210,7 +213,7 @@ def _try_as_factory(found: Any, arguments: dict[str, Any]) -> Callable[..., Any]
         signature.bind(**arguments)
     except TypeError:
         return None
-    if (signature.parameters.keys() - arguments.keys()) & {"completion", "completion_ids", "finished", *MARKS}:
+    if (signature.parameters.keys() - arguments.keys()) & {"completion", "completion_ids", "finished", *FORM_BY_PARAMETER}:
         return None
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     nested = (constant.co_name for constant in inner.__code__.co_consts if inspect.iscode(constant))
@@ -241,9 +244,9 @@ def _with_environment(value: Any) -> Any:
     return VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
 
-def _find(function: str) -> Any:
+def _find_function(function: str) -> Any:
     source, _, name = function.rpartition(":")
-    module = _run_file(Path(source)) if source.endswith(".py") else _import(source)
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -253,7 +256,7 @@ def _find(function: str) -> Any:
     return found
 
 
-def _import(name: str) -> ModuleType:
+def _import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -263,18 +266,19 @@ def _import(name: str) -> ModuleType:
 
 
 def _put_on_path(folders: list[Path]) -> None:
-    """Neighbours come before installed packages, as for a script, but never before the standard library."""
+    """A file's neighbours come before installed packages, as for a script, but never before the standard library."""
     library = os.path.dirname(sysconfig.get_path("stdlib"))
     standard = [entry for entry in sys.path if entry.startswith(f"{library}/python") and "-packages" not in entry]
     sys.path[:] = dict.fromkeys([*standard, *map(str, folders), *sys.path])
-    # A folder without __init__.py is a package only if no other has its name, and ours does.
+    # Python prefers our `rewards` to a user's folder of that name without __init__.py, so that one is set up here.
     for folder in (folders[0] / "rewards", folders[0]):
         loose = folder.name == "rewards" and folder.is_dir() and not (folder / "__init__.py").exists()
         if loose and not (folders[0] / "rewards.py").exists():
             sys.modules.setdefault("rewards", ModuleType("rewards")).__path__ = [str(folder)]
 
 
-def _run_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
+    """Imports a user's file, under its own name where that is possible."""
     if not path.is_file():
         raise RewardSetupError(f"the file {path} does not exist. Check the path in `function`")
     root, names = path.parent, [] if path.stem == "__init__" else [path.stem]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from rewards.builtin.final_answer import answer_part
-from rewards.forms import adapt
+from rewards.forms import form_of
 from rewards.records import Progress
 from tests.support.scoring import reward_input
 
@@ -31,7 +31,7 @@ def test_the_answer_is_what_lies_outside_the_reasoning(completion, rendered_prom
 
 
 def test_a_reward_can_ask_for_the_rendered_prompt_and_a_column_of_that_name_comes_first():
-    form = adapt(lambda rendered_prompt: rendered_prompt, "auto")
+    form = form_of(lambda rendered_prompt: rendered_prompt, "auto")
     sample = replace(reward_input("x"), rendered_prompt="read")
     assert form.call([sample], Progress()) == "read"
     assert form.call([replace(sample, columns={"Rendered prompt": "cell"})], Progress()) == "cell"
