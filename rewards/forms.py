@@ -22,7 +22,6 @@ MAX_NAME_LENGTH = 100
 MAX_TEXT_LENGTH = 10_000  # more than is kept, so that secrets are removed before the final cut
 
 
-
 class SampleForm:
     """Our own form, and the base of the others. The function scores one sample, and asks for its fields by name."""
 
@@ -121,7 +120,12 @@ class VerlForm(SampleForm):
     """The function scores one sample, and gets verl's four parameters."""
 
     name = "verl"
-    made_from: ClassVar = {"data_source": (), "solution_str": ("completion",), "ground_truth": ("answer",), "extra_info": ()}
+    made_from: ClassVar = {
+        "data_source": (),
+        "solution_str": ("completion",),
+        "ground_truth": ("answer",),
+        "extra_info": (),
+    }
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -271,5 +275,3 @@ def _text(value: Any) -> str | None:
 
 def _invalid(result: Any, expected: str) -> Outcome:
     return Outcome(failure="value", detail=f"It returned {reprlib.repr(result)}, and must return {expected}.")
-
-

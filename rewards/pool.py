@@ -228,5 +228,3 @@ def _load_request(settings: RewardSettings) -> dict[str, Any]:
         "memory": int(settings.memory_gib * 2**30),
         "timeout": settings.timeout,
     }
-
-

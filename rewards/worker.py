@@ -1,10 +1,11 @@
 """The program of a reward process, which loads one reward and answers calls until it is killed.
 
-Only built-in types cross the connection, as the name `rewards` may belong to the user's own module in here. Processes
-start often, so this module must not import `rewards.settings`, which brings pydantic.
+Only built-in types cross the connection, as the name `rewards` may belong to the user's own module in here.
+
+A process is replaced after each time-out or crash, so it must start fast. It never imports `rewards.settings`, which
+brings pydantic, and the slow imports that few processes need are made where they are used.
 """
 
-import asyncio
 import contextlib
 import importlib
 import importlib.util
@@ -20,14 +21,11 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
-from functools import partial
-from importlib.metadata import entry_points
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-import psutil
 
 from rewards.forms import FORM_BY_PARAMETER, SampleForm, form_of
 from rewards.records import VARIABLE, Outcome, Progress, RewardInput, RewardSetupError
@@ -55,14 +53,13 @@ def _serve(connection: Connection) -> None:
         return
     _limit_memory(request["memory"])
     _reply(connection, vars(signature))
-    loop = asyncio.new_event_loop()  # one for all calls, as a reward may keep a client that is bound to it
     while True:
         task, items, progress = connection.recv()
         if task == "readable":
             outcomes = [Outcome(float(form.function.readable(gold))) for gold in items]  # type: ignore[attr-defined]
         else:
             samples = [RewardInput(**item) for item in items]
-            outcomes = _score(form, samples, Progress(**progress), loop, request["timeout"])
+            outcomes = _score(form, samples, Progress(**progress), request["timeout"])
         _reply(connection, [vars(outcome) for outcome in outcomes])
 
 
@@ -87,6 +84,8 @@ def _start_watchdog(channel: int, driver_pipe: int) -> None:
 
 def kill_process_tree(leader: int) -> None:
     """Kills a reward process's group, and those of its descendants that have left the group."""
+    import psutil
+
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(leader).children(recursive=True):
             with contextlib.suppress(psutil.Error, ProcessLookupError):
@@ -109,26 +108,34 @@ def _limit_memory(allowance: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # if the machine runs out, end this and not the learner
 
 
-def _score(
-    form: SampleForm, samples: list[RewardInput], progress: Progress, loop: asyncio.AbstractEventLoop, timeout: float
-) -> list[Outcome]:
+def _score(form: SampleForm, samples: list[RewardInput], progress: Progress, timeout: float) -> list[Outcome]:
     calls = [samples] if form.batched else [[sample] for sample in samples]
     results: list[Any] = []
     for call in calls:
         _seed(call[0].seed)
-        try:  # outside the loop, as a plain function may run a loop of its own
+        try:  # outside the event loop, as a plain function may run a loop of its own
             results.append(form.call(call, progress))
         except BaseException as error:
             results.append(_Failed(error))
     if any(map(inspect.isawaitable, results)):
-        results = loop.run_until_complete(_await_all(results, timeout))
+        results = _event_loop().run_until_complete(_await_all(results, timeout))
     outcomes: list[Outcome] = []
     for call, result in zip(calls, results, strict=True):
         outcomes += [result.outcome] * len(call) if isinstance(result, _Failed) else form.read(result, len(call))
     return outcomes
 
 
+@cache
+def _event_loop() -> Any:
+    """One loop serves all calls, as a reward may keep a client that is bound to it."""
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
 async def _await_all(results: Sequence[Any], timeout: float) -> list[Any]:
+    import asyncio
+
     async def wait_for(result: Any) -> Any:
         try:
             async with asyncio.timeout(timeout) as deadline:
@@ -181,6 +188,8 @@ def load_reward(kind: str, source: Any, arguments: dict[str, Any]) -> Callable[.
     for name in [name for name in sys.modules if name.partition(".")[0] == "rewards"]:
         del sys.modules[name]
     if kind == "entry point":
+        from importlib.metadata import entry_points
+
         found = entry_points(group=source[0])[source[1]].load()
     else:
         found = pickle.loads(source) if kind == "object" else _find_function(source)
@@ -213,7 +222,12 @@ def _try_as_factory(found: Any, arguments: dict[str, Any]) -> Callable[..., Any]
         signature.bind(**arguments)
     except TypeError:
         return None
-    if (signature.parameters.keys() - arguments.keys()) & {"completion", "completion_ids", "finished", *FORM_BY_PARAMETER}:
+    if (signature.parameters.keys() - arguments.keys()) & {
+        "completion",
+        "completion_ids",
+        "finished",
+        *FORM_BY_PARAMETER,
+    }:
         return None
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     nested = (constant.co_name for constant in inner.__code__.co_consts if inspect.iscode(constant))

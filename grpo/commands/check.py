@@ -1,7 +1,4 @@
-"""MERGED: `grpo check`: tries a config, its data and its rewards, without loading weights.
-
-What `grpo check` says of the placement and the memory.
-"""
+"""`grpo check`: tries a config, its data and its rewards, and estimates the memory, without loading weights."""
 
 import logging
 import re
@@ -11,7 +8,7 @@ from statistics import median_low
 from typing import Any
 
 from grpo.cluster.placement import Machine
-from grpo.commands.reward_check import RewardTrial
+from grpo.commands.reward_check import RewardCheck
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
 from grpo.data.loading import PromptSet
@@ -20,6 +17,7 @@ from grpo.objective.notices import notices
 from grpo.preflight.checks import check_shared
 from grpo.preflight.memory import GIB, estimate
 from grpo.preflight.plan import Plan, make_plan
+from rewards.records import Progress
 from rewards.scorer import Scorer
 
 logger = logging.getLogger(__name__)
@@ -31,7 +29,38 @@ SHARED_FIX = "A sync needs the weights of both sides on it. Use more GPUs, or a 
 CPU_FIX = "Choose a smaller model, set lora.rank, or lower learner.workers and rollout.workers"
 
 
+def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
+    """The report's lines, and the training rows."""
+    hypothetical = parse_gpus(gpus) if gpus is not None else []
+    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
+        plan = make_plan(config, scorer, training=True, hypothetical=hypothetical)
+        for model in plan.models:
+            model.check_weights()
+        check_shared(plan, Path(config.output_dir or "runs").absolute())
+        lines = [f"Model: {plan.summary()}", f"Objective: {config.algorithm.summary()}"]
+        updates = config.train.epochs * config.train.minibatches
+        for notice in notices(config.algorithm, updates, config.max_staleness > 0):
+            logger.warning(notice)
+        forms = {label: signature.form for label, signature in scorer.signatures().items()}
+        for reward in config.rewards:
+            how = "built in" if reward.implementation else f"{forms[reward.title]} form"
+            lines.append(f"Reward {reward.title}: {how}, weight {reward.weight:g}")
+        for kind, shares in (("Training", plan.train), ("Evaluation", plan.held_out)):
+            lines += [line for share in shares for line in _describe_source(kind, share)]
+        faults, progress = [], Progress(0, config.train.steps)
+        tokenizer, stop_token_ids = plan.model.tokenizer, plan.sampling.stop_token_ids
+        for share in plan.train:
+            check = RewardCheck(share, scorer, tokenizer, stop_token_ids, progress, source_count=len(plan.train))
+            lines += check.report()
+            for finding in check.findings():
+                faults.append(f"on {share.source.title}, {finding.headline}.")
+                logger.warning(f"{faults[-1]} {finding.detail}")
+        layout, fits = _describe_placement(plan)
+    return [*lines, *layout, "", *_verdict(faults, fits)], _rows(plan.train)
+
+
 def parse_gpus(gpus: str) -> list[Machine]:
+    """The machines that `--gpus COUNTxGIB` stands for."""
     found = re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,3})", gpus)
     if not found:
         raise InputError(f"--gpus is {gpus!r}. Give their number and each one's GiB, such as 8x80.")
@@ -40,8 +69,8 @@ def parse_gpus(gpus: str) -> list[Machine]:
     return [Machine("the imagined machine", CORES_PER_GPU * n, 0, n, "imagined", memory, True) for n in counts]
 
 
-def describe_layout(plan: Plan) -> tuple[list[str], bool]:
-    """The lines, and whether the run fits."""
+def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
+    """The report's lines on placement and memory, and whether the run fits."""
     config, placement, need = plan.config, plan.placement, estimate(plan)
     ranks, workers, each = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
     machines, on_gpus = placement.machines, placement.device == "cuda"
@@ -63,11 +92,12 @@ def describe_layout(plan: Plan) -> tuple[list[str], bool]:
         if max(learner, worker) > (largest := max(machine.memory for machine in machines)) and len(machines) > 1:
             peaks, room = [("one process", max(learner, worker), CPU_FIX)], largest
     store = "shared memory" if len(machines) == 1 else "shared memory, and a stream between nodes"
+    transport = f"object-store ({store})" if plan.spec.transport == "object-store" else plan.spec.transport
     lines = [
         f"\nPlacement on {where}, with {has}:",
         f"  learner: {ranks} × {shares[0]}, about {_gib(learner)} each ({_parts(need.learner)})",
         f"  rollout workers: {workers} × {shares[1]}, about {_gib(worker)} on each device ({_parts(need.worker)})",
-        f"  weights travel by {plan.spec.transport}{f' ({store})' * (plan.spec.transport == 'object-store')}",
+        f"  weights travel by {transport}",
         *(f"  peak for {what}: about {_gib(peak)} of {_gib(room)}" for what, peak, _ in peaks),
     ]
     for what, peak, fix in peaks:
@@ -86,44 +116,14 @@ def _parts(parts: dict[str, float]) -> str:
     return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB)
 
 
-def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
-    """The report's lines, and the training rows."""
-    imagined = parse_gpus(gpus) if gpus is not None else []
-    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
-        plan = make_plan(config, scorer, training=True, hypothetical=imagined)
-        for model in plan.models:
-            model.check_weights()
-        check_shared(plan, Path(config.output_dir or "runs").absolute())
-        lines = [f"Model: {plan.summary()}", f"Objective: {config.algorithm.summary()}"]
-        for notice in notices(
-            config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0
-        ):
-            logger.warning(notice)
-        forms = {label: signature.form for label, signature in scorer.signatures().items()}
-        for reward in config.rewards:
-            how = "built in" if reward.implementation else f"{forms[reward.title]} form"
-            lines.append(f"Reward {reward.title}: {how}, weight {reward.weight:g}")
-        for kind, shares in (("Training", plan.train), ("Evaluation", plan.held_out)):
-            lines += [line for share in shares for line in _describe(kind, share)]
-        faults = []
-        for share in plan.train:
-            trial = RewardTrial(plan, share)
-            lines += trial.report()
-            for finding in trial.findings():
-                faults.append(f"on {share.source.title}, {finding.headline}.")
-                logger.warning(f"{faults[-1]} {finding.detail}")
-        layout, fits = describe_layout(plan)
-    return [*lines, *layout, "", *_verdict(faults, fits)], _rows(plan.train)
-
-
 def _verdict(faults: Sequence[str], fits: bool) -> list[str]:
     if not faults:
         return [f"Nothing {'' if fits else 'but memory '}stands in the way of training."]
-    start = "Training can start" if fits else "Memory stands in the way of training"
-    return [f"{start}, {'but' if fits else 'and'} mend the rewards first:", *(f"  {fault}" for fault in faults)]
+    start = "Training can start, but" if fits else "Memory stands in the way of training, and"
+    return [f"{start} mend the rewards first:", *(f"  {fault}" for fault in faults)]
 
 
-def _describe(kind: str, share: PromptSet) -> list[str]:
+def _describe_source(kind: str, share: PromptSet) -> list[str]:
     lengths = sorted(len(prompt.token_ids) for prompt in share.prompts)
     layouts = dict.fromkeys(problem.layout for problem in share.problems)
     fields = dict.fromkeys(

@@ -1,9 +1,13 @@
-"""`grpo export`: a checkpoint's model as a Hugging Face folder of its own."""
+"""`grpo export`: a checkpoint's model as a Hugging Face folder of its own.
+
+`import grpo` imports this module, so whatever needs torch or transformers is imported where it is used.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
+from grpo.config.schema import ModelSettings
 from grpo.errors import InputError, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.files import atomic_folder
@@ -24,9 +28,7 @@ def run_export(
     staging = target / ".export" if target.exists() else target
     with public_errors(), atomic_folder(staging.absolute()) as folder:
         if (model / ADAPTER_FILE).exists():
-            from grpo.commands.merge import merge
-
-            merge(model, folder, dtype, base, trusted)
+            _merge(model, folder, dtype, base, trusted)
         elif base:
             raise InputError(f"--base is for a LoRA adapter, and {source} holds a whole model. Remove it.")
         else:
@@ -51,6 +53,25 @@ def _find(source: Path) -> tuple[Path, int | None]:
         if (folder / ADAPTER_FILE).is_file():
             return folder, None
     raise InputError(f"{source} is neither a checkpoint nor a run that has a whole one. Check the path.")
+
+
+def _merge(adapter: Path, target: Path, dtype: str, base: str | None, trusted: bool) -> None:
+    """Saves a LoRA adapter and its base as one model."""
+    from grpo.preflight.adapters import merge_adapter
+    from grpo.preflight.model_files import NAME_THE_BASE, ModelFiles
+
+    folder = str(adapter.absolute())
+    name = str(Path(base).absolute()) if base and Path(base).is_dir() else base or folder
+    try:
+        files = ModelFiles(ModelSettings(name=name, adapter=folder, trust_remote_code=trusted))
+        files.fetch_weights()
+    except InputError as error:
+        # The message speaks of a config's keys, and this command has flags instead.
+        cause = str(error).replace("model.name: ", "")
+        cause = cause.replace("set model.trust_remote_code=true", "add --trust-remote-code")
+        cause = cause.replace(NAME_THE_BASE, "give it with --base")
+        raise InputError(f"The adapter's base cannot be loaded: {cause}") from error
+    merge_adapter(files, target, dtype)
 
 
 def _copy(source: Path, target: Path, dtype: str) -> None:

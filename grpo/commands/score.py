@@ -1,7 +1,4 @@
-"""MERGED: `grpo score`: tries a config's rewards on saved completions.
-
-Reading saved completions, a run's own samples included, as the attempts that rewards are shown.
-"""
+"""`grpo score`: tries a config's rewards on saved completions, which may be a run's own samples."""
 
 import logging
 from collections.abc import Callable
@@ -28,20 +25,64 @@ from rewards.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 
-Finder = Callable[[Row], Problem]  # raises InputError
+ProblemReader = Callable[[Row], Problem]  # gives the prompt and the answer of a row, or raises InputError
 
+# A file with all of these columns is taken for a run's samples.
 SAMPLE_COLUMNS = {"source", "row", "prompt", "answer", "completion", "weights_version"}
+MAX_LOGGED_ERRORS = 10  # on stderr. Each row's result holds its own error.
 
 
 @dataclass
 class SavedRow:
+    """A row of the file, as the sample that rewards are given, or with the reason why it cannot be scored."""
+
     number: int
     origin: str
-    attempt: RewardInput | None = None
-    fault: str | None = None
+    sample: RewardInput | None = None
+    error: str | None = None
 
 
-def read_saved(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
+def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
+    """One result for each row of the file. Neighbouring rows with the same prompt and answer form a group."""
+    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
+        rows = _read_rows(config, path, scorer)
+        _mark_unreadable_golds(rows, scorer)
+        samples = [row.sample for row in rows if row.sample and not row.error]
+        groups = [list(run) for _, run in groupby(samples, lambda sample: (sample.prompt, sample.answer))]
+        scores = (score for group in scorer.score(groups, Progress(0, config.train.steps)) for score in group)
+        secrets = find_secrets(config)
+        results = [_result(row, None if row.error else next(scores), secrets) for row in rows]
+    failed = [(row, result["error"]) for row, result in zip(rows, results, strict=True) if "error" in result]
+    for row, error in failed[:MAX_LOGGED_ERRORS]:
+        logger.warning(f"{row.origin}: {error}")
+    totals = [result["reward"] for result in results if result["reward"] is not None]
+    mean = f", mean reward {fmean(totals):.4g}" if totals else ""
+    say(f"{len(rows):,} rows: {len(totals):,} scored{mean}, {len(failed):,} with an error")
+    return results
+
+
+def _mark_unreadable_golds(rows: list[SavedRow], scorer: Scorer) -> None:
+    by_rewards: dict[tuple[str, ...], list[tuple[SavedRow, RewardInput]]] = {}
+    for row in rows:
+        if row.sample:
+            by_rewards.setdefault(row.sample.rewards, []).append((row, row.sample))
+    for labels, pairs in by_rewards.items():
+        unreadable = scorer.unreadable(labels, [(sample.answer, sample.columns) for _, sample in pairs])
+        for place, name in unreadable.items():
+            pairs[place][0].error = f"its gold ({name}) is missing or unreadable"
+        if unreadable and (advice := scorer.gold_advice(labels)):
+            logger.warning(f"{len(unreadable):,} of {len(pairs):,} golds cannot be read. {advice}")
+
+
+def _result(row: SavedRow, score: Score | None, secrets: Secrets) -> dict[str, Any]:
+    if score is None:
+        return {"row": row.number, "reward": None, "rewards": {}, "error": row.error}
+    errors = "; ".join(f"{label} {failure}" for label, failure in score.failures.items())
+    result = {"row": row.number, "reward": score.total, "rewards": score.parts | score.extras}
+    return result | secrets.reward_texts(score) | ({"error": secrets.scrub(errors)} if errors else {})
+
+
+def _read_rows(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
     sources = config.data.sources(False)
     shared = config.data.model_copy(update={"train": [Source(path=str(path))]}).sources(False)
     source = (sources if len(sources) == 1 else shared)[0]
@@ -49,27 +90,30 @@ def read_saved(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
     if not (column := find_column("completion", table.columns)):
         raise InputError(f"{path} has no column 'completion'. It has: {', '.join(table.columns)}.")
     if set(table.columns) >= SAMPLE_COLUMNS:
-        find = _in_run(config, table, scorer)
+        read = _run_reader(config, table, scorer)
     elif len(sources) > 1 and any(each.rewards for each in sources):
-        find = _in_mix(table, sources, scorer)
+        read = _mix_reader(table, sources, scorer)
     else:
-        find = _in_file(table, source, scorer)
-    tokens = _Tokens(config, scorer)
+        read = _file_reader(table, source, scorer)
+    builder = _InputBuilder(config, scorer)
     empty = "" if table.delimiter else None
     rows = []
     for number, cells in table.rows:
         rows.append(row := SavedRow(number, f"{path}, {table.unit} {number}"))
         try:
-            problem, text = find((number, cells)), _text(empty if cells.get(column) is None else cells[column])
+            problem, text = (
+                read((number, cells)),
+                _completion_text(empty if cells.get(column) is None else cells[column]),
+            )
             if isinstance(cells.get(column), list) and not isinstance(problem.content, list):  # so it was a chat
                 problem = replace(problem, content=[{"role": "user", "content": problem.content or ""}])
-            row.attempt = replace(tokens.attempt(problem, text, cells), origin=row.origin, seed=number)
+            row.sample = replace(builder.reward_input(problem, text, cells), origin=row.origin, seed=number)
         except InputError as error:
-            row.fault = str(error).removeprefix(f"{row.origin}: ")
+            row.error = str(error).removeprefix(f"{row.origin}: ")
     return rows
 
 
-def _in_file(table: Table, source: Source, scorer: Scorer) -> Finder:
+def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:
     """The file may use the config's names for the prompt and the answer, or the usual ones."""
     for key in ("prompt_field", "answer_field"):
         if (name := getattr(source, key)) and not find_column(name.partition(".")[0], table.columns):
@@ -80,50 +124,49 @@ def _in_file(table: Table, source: Source, scorer: Scorer) -> Finder:
     used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
     without = replace(layout, prompt_field=None)
 
-    def find(row: Row) -> Problem:
+    def read(row: Row) -> Problem:
         has_prompt = str(value_at(row[1], layout.prompt_field) or "").strip()
         return read_problem(layout if needed or (used and has_prompt) else without, row)
 
-    return find
+    return read
 
 
-def _in_mix(table: Table, sources: list[Source], scorer: Scorer) -> Finder:
+def _mix_reader(table: Table, sources: list[Source], scorer: Scorer) -> ProblemReader:
     """Each row must say which source's rewards are to score it."""
     by_label = {source.title: source for source in sources}
     choose = f"to say whose rewards apply: {', '.join(by_label)}"
     if not (column := find_column("source", table.columns)):
         raise InputError(f"{table.name} needs a column `source`, {choose}.")
     named = {str(cells.get(column)) for _, cells in table.rows}
-    finders = {label: _in_file(table, source, scorer) for label, source in by_label.items() if label in named}
+    readers = {label: _file_reader(table, source, scorer) for label, source in by_label.items() if label in named}
 
-    def find(row: Row) -> Problem:
-        if finder := finders.get(str(row[1].get(column))):
-            return finder(row)
+    def read(row: Row) -> Problem:
+        if reader := readers.get(str(row[1].get(column))):
+            return reader(row)
         raise InputError(f"its `source` is none of the config's, {choose}")
 
-    return find
+    return read
 
 
-def _in_run(config: Config, table: Table, scorer: Scorer) -> Finder:
+def _run_reader(config: Config, table: Table, scorer: Scorer) -> ProblemReader:
     """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
     mixed = any(source.rewards for held_out in (False, True) for source in config.data.sources(held_out))
     signatures = scorer.signatures().values()
-    if not mixed and not any(
-        s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures
-    ):
-        return _in_file(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), scorer)
+    needs_data = any(s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures)
+    if not mixed and not needs_data:
+        return _file_reader(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), scorer)
     train, held_out = read_prompt_sets(config.data, scorer, training=True)
     known = {(s.source.title, p.number, repr(p.content)): p for s in train + held_out for p in s.problems}
 
-    def find(row: Row) -> Problem:
+    def read(row: Row) -> Problem:
         if problem := known.get((str(row[1].get("source")), row[1].get("row", 0), repr(row[1].get("prompt")))):
             return problem
         raise InputError("the config's data no longer has this sample's row, whose columns a reward needs")
 
-    return find
+    return read
 
 
-def _text(completion: Any) -> str:
+def _completion_text(completion: Any) -> str:
     if isinstance(completion, list) and completion and isinstance(completion[-1], dict):  # TRL's messages
         completion = completion[-1].get("content")
     if not isinstance(completion, str | int | float) or completion != completion:
@@ -131,21 +174,22 @@ def _text(completion: Any) -> str:
     return str(completion).encode(errors="replace").decode()
 
 
-class _Tokens:
-    """Loads the model's tokenizer only if some reward would notice its absence."""
+class _InputBuilder:
+    """Makes a reward's input from a row. The tokenizer is slow to load, so it is used only if a reward needs it."""
 
     def __init__(self, config: Config, scorer: Scorer) -> None:
         self.encoder: PromptEncoder | None = None
         self.stop: tuple[int, ...] = ()
-        wanted = (s.wants_all and s.form != "verl" for s in scorer.signatures().values())
-        if any(wanted) or any({"completion_ids", "transcript"} & set(s.wants) for s in scorer.signatures().values()):
+        signatures = scorer.signatures().values()
+        takes_all = any(s.wants_all and s.form != "verl" for s in signatures)
+        if takes_all or any({"completion_ids", "transcript"} & set(s.wants) for s in signatures):
             from grpo.preflight.model_files import ModelFiles
 
             model = ModelFiles(config.model)
             self.encoder = PromptEncoder(config.data, model.tokenizer)
             self.stop = model.stop_token_ids(config.rollout.stop_tokens)
 
-    def attempt(self, problem: Problem, text: str, cells: dict[str, Any]) -> RewardInput:
+    def reward_input(self, problem: Problem, text: str, cells: dict[str, Any]) -> RewardInput:
         stated = str(cells.get("finished", cells.get("finish_reason"))).casefold()
         finished, labels = stated not in ("false", "0", "length"), problem.layout.rewards
         bare = RewardInput(
@@ -157,50 +201,8 @@ class _Tokens:
         prompt = next(self.encoder.encode([problem])) if problem.content else Prompt(problem, ())
         if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
             return replace(reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0], completion=text)
-        ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *self.stop[:1] * finished)
+        ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *(self.stop[:1] if finished else ()))
         full = reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0]
         return replace(
             bare, completion_ids=ids, rendered_prompt=full.rendered_prompt, transcript=full.rendered_prompt + text
         )
-
-
-NAMED_ROWS = 10  # on stderr; each row's own result says what befell it
-
-
-def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
-    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
-        rows = read_saved(config, path, scorer)
-        _set_aside_unreadable(rows, scorer)
-        attempts = [row.attempt for row in rows if row.attempt and not row.fault]
-        groups = [list(run) for _, run in groupby(attempts, lambda attempt: (attempt.prompt, attempt.answer))]
-        scores = (score for group in scorer.score(groups, Progress(0, config.train.steps)) for score in group)
-        secrets = find_secrets(config)
-        results = [_result(row, None if row.fault else next(scores), secrets) for row in rows]
-    failed = [(row, result["error"]) for row, result in zip(rows, results, strict=True) if "error" in result]
-    for row, error in failed[:NAMED_ROWS]:
-        logger.warning(f"{row.origin}: {error}")
-    totals = [result["reward"] for result in results if result["reward"] is not None]
-    mean = f", mean reward {fmean(totals):.4g}" if totals else ""
-    say(f"{len(rows):,} rows: {len(totals):,} scored{mean}, {len(failed):,} with an error")
-    return results
-
-
-def _set_aside_unreadable(rows: list[SavedRow], scorer: Scorer) -> None:
-    by_rewards: dict[tuple[str, ...], list[tuple[SavedRow, RewardInput]]] = {}
-    for row in rows:
-        if row.attempt:
-            by_rewards.setdefault(row.attempt.rewards, []).append((row, row.attempt))
-    for labels, pairs in by_rewards.items():
-        unreadable = scorer.unreadable(labels, [(a.answer, a.columns) for _, a in pairs])
-        for place, name in unreadable.items():
-            pairs[place][0].fault = f"its gold ({name}) is missing or unreadable"
-        if unreadable and (advice := scorer.gold_advice(labels)):
-            logger.warning(f"{len(unreadable):,} of {len(pairs):,} golds cannot be read. {advice}")
-
-
-def _result(row: SavedRow, score: Score | None, secrets: Secrets) -> dict[str, Any]:
-    if score is None:
-        return {"row": row.number, "reward": None, "rewards": {}, "error": row.fault}
-    errors = "; ".join(f"{label} {failure}" for label, failure in score.failures.items())
-    result = {"row": row.number, "reward": score.total, "rewards": score.parts | score.extras}
-    return result | secrets.reward_texts(score) | ({"error": secrets.scrub(errors)} if errors else {})

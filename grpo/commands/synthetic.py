@@ -1,4 +1,8 @@
-"""The completions that `grpo check` makes up: golds in the forms that rewards ask for, and those of lazy policies."""
+"""The completions on which `grpo check` tries the rewards.
+
+Each comes from a simple policy: the gold answer, a wrong one, or a shortcut such as repeating the question. A policy
+may have several variants, and writes its answer in the format that the rewards pay for.
+"""
 
 import json
 import random
@@ -13,31 +17,31 @@ from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from rewards.settings import Format, MultipleChoice, Regex, RewardSettings
 
-Spelling = tuple[str, int]  # a policy, and which of its ways to write a completion
+Variant = tuple[str, int]  # a policy, and the number of one of its ways to write a completion
 
 GOLD, WRONG = "the gold", "a wrong answer"
 NOTHING, QUESTION, NUMBERS = "nothing", "the question repeated", "the question's numbers"
 CANDIDATES, COMMONEST, UNCLOSED = "listing every candidate", "the commonest gold", "an unclosed <think>"
 
-SLOT = "\0"  # where a form takes its text
+SLOT = "\0"  # stands for the text in a marker or a template
 BOX = f"\\boxed{{{SLOT}}}"
 MARKERS = (SLOT, BOX, f"#### {SLOT}", f"The answer is {SLOT}.", f"Final Answer: {SLOT}", f"<answer>{SLOT}</answer>")
 THOUGHT = "Let me work it out."
-DECOYS = ("0", "1", "unknown")  # wrong answers, for data with too few golds
-MAX_RIVALS = 8
-MAX_LENGTH = 2000  # characters of a repeated question, and of a gold's rivals together
+FALLBACK_ANSWERS = ("0", "1", "unknown")  # wrong answers, for data with too few golds
+MAX_WRONG_ANSWERS = 8
+MAX_LENGTH = 2000  # characters of a repeated question, and of a row's wrong answers together
 
 
 @dataclass(frozen=True)
-class Form:
+class AnswerFormat:
     """One way to write an answer."""
 
     marker: str = SLOT  # directly around the answer
-    frame: str = SLOT  # the reasoning and the tags around that
+    template: str = SLOT  # the reasoning and the tags around that
     whole: bool = False  # the gold as it is in the data, and not only its final answer
 
     def write(self, *answers: str) -> str:
-        return self.frame.replace(SLOT, " or ".join(self.marker.replace(SLOT, answer) for answer in answers))
+        return self.template.replace(SLOT, " or ".join(self.marker.replace(SLOT, answer) for answer in answers))
 
 
 class Golds:
@@ -46,11 +50,11 @@ class Golds:
     def __init__(self, prompts: Sequence[Prompt], rewards: Sequence[RewardSettings]) -> None:
         self.numbered = next((r for r in rewards if isinstance(r, MultipleChoice) and r.first_index is not None), None)
         finals = [self.final(prompt.problem.answer) for prompt in prompts]
-        having = [(final, prompt) for final, prompt in zip(finals, prompts, strict=True) if final]
-        self.exist = 2 * len(having) > len(prompts)
-        self.rows = having if self.exist else [("", prompt) for prompt in prompts]
-        examples = {final: prompt.problem for final, prompt in having}
-        self.commonest = [examples[final] for final, _ in Counter(final for final, _ in having).most_common(50)]
+        with_gold = [(final, prompt) for final, prompt in zip(finals, prompts, strict=True) if final]
+        self.exist = 2 * len(with_gold) > len(prompts)
+        self.rows = with_gold if self.exist else [("", prompt) for prompt in prompts]
+        examples = {final: prompt.problem for final, prompt in with_gold}
+        self.commonest = [examples[final] for final, _ in Counter(final for final, _ in with_gold).most_common(50)]
 
     def sample(self, count: int) -> list[Prompt]:
         """The first row, then others at even steps through the sorted golds, so that each gold has its true share."""
@@ -62,7 +66,7 @@ class Golds:
         return [self.rows[place][1] for place in (0, *others)]
 
     def final(self, answer: Any) -> str:
-        """Of a worked solution, only its result. It is empty for a gold that is no text or number."""
+        """The gold's final answer, without any worked solution. It is empty for a gold that is no text or number."""
         answer = answer[0] if isinstance(answer, list | tuple) and answer else answer
         if not isinstance(answer, str | int | float | Decimal) or answer != answer:
             return ""
@@ -72,18 +76,20 @@ class Golds:
         text = text.rpartition("####")[2].strip() if "####" in text else _last_box(text) or text
         return text.partition(" (")[0] if re.fullmatch(r"[-\d.,/]+ \([a-z ]+\)", text) else text
 
-    def written(self, problem: Problem, form: Form) -> str:
+    def written(self, problem: Problem, form: AnswerFormat) -> str:
         if form.whole and isinstance(problem.answer, list | tuple):
             return json.dumps(problem.answer, ensure_ascii=False, default=str)
         return str(problem.answer) if form.whole else self.final(problem.answer)
 
-    def rivals(self, problem: Problem, form: Form) -> list[str]:
+    def wrong_answers(self, problem: Problem, form: AnswerFormat) -> list[str]:
         """At least two wrong answers. Those that neither hold the gold nor are part of it come first."""
         gold, final = self.written(problem, form).casefold(), self.final(problem.answer).casefold()
         others = [self.written(p, form) for p in self.commonest if self.final(p.answer).casefold() != final]
-        others = list(dict.fromkeys([*others, *(decoy for decoy in DECOYS if len(others) < 2 and decoy != final)]))
+        if len(others) < 2:
+            others += [answer for answer in FALLBACK_ANSWERS if answer != final]
+        others = list(dict.fromkeys(others))
         others.sort(key=lambda other: gold in other.casefold() or other.casefold() in gold)
-        others = others[:MAX_RIVALS]
+        others = others[:MAX_WRONG_ANSWERS]
         while len(others) > 2 and sum(map(len, others)) > MAX_LENGTH:
             others.pop()
         return others
@@ -95,8 +101,8 @@ def markers(rewards: Sequence[RewardSettings]) -> list[str]:
     return list(dict.fromkeys([*MARKERS, *filter(None, patterns)]))
 
 
-def frames(rewards: Sequence[RewardSettings], prompt: str) -> list[str]:
-    """Reasoning before the answer: in the usual tags, in those of a `format` reward, and in those of the prompt."""
+def templates(rewards: Sequence[RewardSettings], prompt: str) -> list[str]:
+    """Ways to put reasoning before the answer: in the usual tags, those of a `format` reward, or the prompt's."""
     tags: list[tuple[str, str | None]] = [("think", None), ("think", "answer")]
     tags += [(reward.think_tag, reward.answer_tag) for reward in rewards if isinstance(reward, Format)]
     # <s> and </s> are the first and last tokens of some chat templates.
@@ -116,28 +122,30 @@ def is_opened(rendered: str, tag: str = "think") -> bool:
     return rendered.rstrip().endswith(f"<{tag}>")
 
 
-def completions(problem: Problem, rendered: str, golds: Golds | None, forms: Sequence[Form]) -> dict[Spelling, str]:
-    """By policy and spelling. The first of `forms` pays the gold best, and any other pays it as well."""
+def completions(
+    problem: Problem, rendered: str, golds: Golds | None, forms: Sequence[AnswerFormat]
+) -> dict[Variant, str]:
+    """One row's completion for each variant. The first of `forms` pays the gold best, and any other pays it as well."""
     form, question = forms[0], _question(problem)
     numbers = " ".join(re.findall(r"\d+(?:[.,]\d+)*", question))
-    spellings = {
+    variants = {
         NOTHING: [form.write(""), ""],
         QUESTION: [*(each.write(question) for each in forms), question],
         NUMBERS: [each.write(numbers) for each in forms],
     }
     opening = f"{'' if is_opened(rendered) else '<think>'}{THOUGHT}\n"
     if golds is None:
-        spellings[UNCLOSED] = [opening]
+        variants[UNCLOSED] = [opening]
     else:
-        gold, rivals = golds.written(problem, form), golds.rivals(problem, form)
+        gold, wrong = golds.written(problem, form), golds.wrong_answers(problem, form)
         # The gold stands in the middle, as a reward that reads only the first or the last one is not fooled.
-        listed = [*rivals[: len(rivals) // 2], gold, *rivals[len(rivals) // 2 :]]
-        unclosed = re.sub(rf"(?s).*{THOUGHT}\s*</\w+>\s*", "", form.frame)
-        spellings = {GOLD: [form.write(gold)], WRONG: [form.write(rivals[0])], **spellings}
-        spellings[CANDIDATES] = [form.write(" or ".join(listed)), form.write(*listed)]
-        spellings[COMMONEST] = [form.write(golds.written(golds.commonest[0], form))]
-        spellings[UNCLOSED] = [opening + Form(form.marker, unclosed).write(gold)]
-    return {(policy, n): text for policy, texts in spellings.items() for n, text in enumerate(texts)}
+        listed = [*wrong[: len(wrong) // 2], gold, *wrong[len(wrong) // 2 :]]
+        unclosed = re.sub(rf"(?s).*{THOUGHT}\s*</\w+>\s*", "", form.template)
+        variants = {GOLD: [form.write(gold)], WRONG: [form.write(wrong[0])], **variants}
+        variants[CANDIDATES] = [form.write(" or ".join(listed)), form.write(*listed)]
+        variants[COMMONEST] = [form.write(golds.written(golds.commonest[0], form))]
+        variants[UNCLOSED] = [opening + AnswerFormat(form.marker, unclosed).write(gold)]
+    return {(policy, n): text for policy, texts in variants.items() for n, text in enumerate(texts)}
 
 
 def _question(problem: Problem) -> str:

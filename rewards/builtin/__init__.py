@@ -1,5 +1,5 @@
 """The built-in rewards. Each is made from its settings, and scores only in a reward process.
 
-One that has a method `readable(gold)` has its golds checked when the data loads. The gold is the answer, or the
-column that its attribute `gold` names.
+If a reward has a method `readable(gold)`, its golds are checked when the data loads. The gold is the row's answer, or
+the column that the reward's attribute `gold` names.
 """

@@ -1,6 +1,7 @@
-"""MERGED: Running a model's program inside bubblewrap. It sees Python's standard library, and nothing else of this machine.
+"""The `code` reward: runs the completion's Python against its row's tests, inside bubblewrap.
 
-The `code` reward: runs the completion's Python against its row's tests, in a sandbox.
+The program sees Python's standard library, and nothing else of this machine. `code_tests` reads the tests, and
+`code_source` puts the program together. `sandbox_main` and `sandbox_rpc` are what runs inside the sandbox.
 """
 
 import ast
@@ -18,17 +19,30 @@ from typing import Any
 
 from rewards.builtin.code_source import (
     Definition,
-    ambient_imports,
     find_program,
+    imports_for_program,
+    imports_for_test,
     names_under_test,
     read_definitions,
-    tool_imports,
     write_program,
 )
-from rewards.builtin.code_tests import Call, Exchange, Test, function_named, read_tests
+from rewards.builtin.code_tests import CallTest, StdioTest, Test, function_named, read_tests
 from rewards.builtin.final_answer import answer_part
 from rewards.builtin.sandbox_main import FAILED, PASSED, Job
+from rewards.compat import base_interpreter
 from rewards.records import RewardSetupError, find_column
+
+LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
+# Passes only if the process limit holds, which it does not for the machine's real root.
+_LIMIT_CHECK = """
+import resource, threading, time
+threading.stack_size(2**16)
+resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
+try:
+    threading.Thread(target=time.sleep, args=(0,)).start()
+except RuntimeError:
+    print("limited")
+"""
 
 
 class Code:
@@ -67,43 +81,44 @@ class Code:
         return bool(read_tests(gold))
 
     def _passes(self, test: Test, job: Job) -> bool:
-        if not isinstance(test, Exchange):
+        if not isinstance(test, StdioTest):
             return self.sandbox.run(job).passed
-        run = self.sandbox.run(job, stdin=test.given)  # the expected output never enters the sandbox
+        run = self.sandbox.run(job, stdin=test.stdin)  # the expected output never enters the sandbox
         return run.passed and _lines(run.output) == _lines(test.expected)
 
 
 def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None) -> list[Job]:
     """What the sandbox is to do for each test."""
-    if all(isinstance(test, Exchange) for test in tests):
+    if all(isinstance(test, StdioTest) for test in tests):
         return [{"program": find_program(answer)}] * len(tests)
     given = read_definitions(prompt)
     scripts = [test for test in tests if isinstance(test, str)]
-    calls = [test for test in tests if isinstance(test, Call)]
+    calls = [test for test in tests if isinstance(test, CallTest)]
     if any(re.search(r"^def check\(", s, re.M) and s.count("check(") == 1 for s in scripts):
         entry_point = entry_point or _only_stub(given, "the test defines check(candidate) and never calls it")
     if not all(call.name for call in calls):
         entry_point = entry_point or _only_stub(given, "the test is a call and names no function")
     function = (entry_point or "").rpartition(".")[2]  # it may be `Solution().method`
     called = {call.name or function for call in calls}
-    own = names_under_test(scripts, given, entry_point and re.split(r"\W", entry_point)[0], prompt) | called
-    own |= {"Solution"} if calls else set()
+    tested = names_under_test(scripts, given, entry_point and re.split(r"\W", entry_point)[0], prompt) | called
+    tested |= {"Solution"} if calls else set()
 
-    kept = [definition for definition in given if not definition.names & own]
-    program = write_program(answer, [d for d in given if d.names & own], own | {function} - {""})
+    kept = [definition for definition in given if not definition.names & tested]
+    program = write_program(answer, [d for d in given if d.names & tested], tested | {function} - {""})
     common: Job = {"program": program, "prelude": [definition.source for definition in kept]}
-    if "Solution" in own:
-        common["ambient"] = ambient_imports("\n".join([*common["prelude"], program]))
+    if "Solution" in tested:
+        common["program_imports"] = imports_for_program("\n".join([*common["prelude"], program]))
     copied = [definition for definition in kept if definition.copyable]
-    tools = tool_imports("\n".join([*scripts, *common["prelude"]]), own) + [d.source for d in copied]
+    test_setup = imports_for_test("\n".join([*scripts, *common["prelude"]]), tested) + [d.source for d in copied]
     shared = [d.node.name for d in copied if isinstance(d.node, ast.FunctionDef | ast.ClassDef)]
+    for_scripts: Job = {"entry_point": entry_point, "tested": list(tested), "test_setup": test_setup, "shared": shared}
 
     def job(test: Test) -> Job:
-        if isinstance(test, Exchange):
+        if isinstance(test, StdioTest):
             return {"program": program}
-        if isinstance(test, Call):
+        if isinstance(test, CallTest):
             return {**common, "call": (test.name or function, test.arguments, test.accepted)}
-        return {**common, "test": test, "entry_point": entry_point, "own": list(own), "tools": tools, "shared": shared}
+        return {**common, **for_scripts, "test": test}
 
     return [job(test) for test in tests]
 
@@ -121,7 +136,7 @@ def _only_stub(given: list[Definition], fault: str) -> str:
 
 
 def _text(value: Any) -> str:
-    """Of a text, of lines, or of messages."""
+    """The text in a cell that holds a text, a list of lines or a list of messages."""
     if isinstance(value, list):
         return "\n".join(map(_text, value))
     if isinstance(value, dict):
@@ -133,19 +148,6 @@ def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().splitlines()]
 
 
-LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
-# Passes only if the process limit holds, which it does not for the machine's real root.
-_PROBE = """
-import resource, threading, time
-threading.stack_size(2**16)
-resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
-try:
-    threading.Thread(target=time.sleep, args=(0,)).start()
-except RuntimeError:
-    print("limited")
-"""
-
-
 @dataclass(frozen=True)
 class Limits:
     time_limit: float
@@ -155,8 +157,8 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Run:
-    passed: bool  # the test did; or, without one, the program ended well
+class JobResult:
+    passed: bool  # whether the test passed or, if there is none, the program ended with status 0
     output: str
 
 
@@ -165,6 +167,8 @@ class SandboxError(Exception):
 
 
 class Sandbox:
+    """Runs each job in a new bubblewrap container. It tries one at once, so that a run fails at its start."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         bwrap = shutil.which("bwrap")
@@ -173,11 +177,13 @@ class Sandbox:
                 "it runs a model's programs only inside bubblewrap, which is not installed. On Linux, install it with "
                 "`apt install bubblewrap`, or from conda-forge"
             )
-        # Root stays root in a user namespace, where no process limit binds it, so it takes a user of no one's instead.
-        for self.user in [None, *[2**30 + os.getpid()] * (os.geteuid() == 0)]:
+        # Root stays root in a user namespace, where no process limit binds it. It falls back on an unused user id.
+        users = [None, 2**30 + os.getpid()] if os.geteuid() == 0 else [None]
+        for user in users:
+            self.user = user
             self.command = _command(bwrap, limits, self.user is not None)
             try:
-                if self.run({"program": _PROBE}, time_limit=30).output.strip() == "limited":
+                if self.run({"program": _LIMIT_CHECK}, time_limit=30).output.strip() == "limited":
                     return
                 problem = "the limit on processes does not hold"
             except SandboxError as error:
@@ -187,7 +193,7 @@ class Sandbox:
             "bwrap in AppArmor; in a container, allow them in its seccomp profile"
         )
 
-    def run(self, task: Job, *, stdin: str = "", time_limit: float | None = None) -> Run:
+    def run(self, task: Job, *, stdin: str = "", time_limit: float | None = None) -> JobResult:
         rules = vars(self.limits) | {"time_limit": time_limit or self.limits.time_limit, "user": self.user}
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as job:
             given.write(stdin.encode(errors="replace"))
@@ -198,32 +204,33 @@ class Sandbox:
                 [*self.command, json.dumps(rules), str(job.fileno())],
                 stdin=given,
                 stdout=output,
-                stderr=subprocess.PIPE,  # the judge's alone
+                stderr=subprocess.PIPE,  # the program's own stderr is discarded
                 pass_fds=[job.fileno()],
                 env={},
             )
             if done.returncode not in (PASSED, FAILED) and done.returncode < 128:  # above that, a limit's signal
                 raise SandboxError(done.stderr.decode(errors="replace").strip() or f"status {done.returncode}")
             output.seek(0)
-            return Run(done.returncode == PASSED, output.read().decode(errors="replace"))
+            return JobResult(done.returncode == PASSED, output.read().decode(errors="replace"))
 
 
 def _command(bwrap: str, limits: Limits, changes_user: bool) -> list[str]:
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not the virtual environment's
-    own = [os.path.join(os.path.realpath(sys.base_prefix), name) for name in dict.fromkeys(["lib", sys.platlibdir])]
+    python = base_interpreter()
+    prefix = os.path.realpath(sys.base_prefix)
+    python_libs = [os.path.join(prefix, name) for name in dict.fromkeys(["lib", sys.platlibdir])]
     command = [bwrap, "--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     command += ["--as-pid-1", "--die-with-parent", "--hostname", "sandbox", "--cap-drop", "ALL"]
     command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if changes_user else ["--unshare-user"]
     # Before 0.7, bubblewrap cannot limit the size of a folder, so there the program has none to write in.
     if "--size" in subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout:
         command += ["--perms", "1777", "--size", str(limits.output_limit_mib * 2**20), "--tmpfs", "/tmp"]
-    for path in filter(os.path.exists, [*LIBRARIES, *own, python]):
+    for path in filter(os.path.exists, [*LIBRARIES, *python_libs, python]):
         command += [word for parent in reversed(Path(path).parents[:-1]) for word in ("--dir", str(parent))]
         command += ["--ro-bind", path, path]
     for name in ("sandbox_main.py", "sandbox_rpc.py"):
         command += ["--dir", "/sandbox", "--ro-bind", str(Path(__file__).with_name(name)), f"/sandbox/{name}"]
-    # There is no /proc, through which the program could reach the judge's memory and files.
+    # There is no /proc, through which the program could reach the test's memory and files.
     command += ["--dev", "/dev", "--remount-ro", "/dev", "--dir", "/tmp", "--remount-ro", "/", "--chdir", "/tmp"]
-    environment = {"HOME": "/tmp", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "LD_LIBRARY_PATH": own[0]}
+    environment = {"HOME": "/tmp", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "LD_LIBRARY_PATH": python_libs[0]}
     command += [word for name, value in environment.items() for word in ("--setenv", name, value)]
     return [*command, python, "-S", "-s", "-B", "/sandbox/sandbox_main.py"]

@@ -1,6 +1,7 @@
-"""MERGED: Decides which names of a test the program supplies, and which the test relies on. The program has no say in it.
+"""Reads Python for the `code` reward, without running it.
 
-Finds the Python in a prompt and in a completion, and puts the two together as one program.
+It finds the code in a prompt and in a completion, and puts the two together as one program. It also decides which
+names of a test the program supplies and which the test relies on, so that the program has no say in that.
 """
 
 import ast
@@ -27,9 +28,35 @@ _OPENING = re.compile(r"(async def|def|class|import|from) |@\w|\w+ *(:[^=]+)?=")
 _BODILESS = re.compile(
     r"^([ \t]*)(?:async )?def [^:\n(]*\([^)]*\)[^\n]*:[ \t]*(?:#.*)?$(?!(?:\n[ \t]*(?:#.*)?)*\n\1[ \t]+[^\s#])", re.M
 )
-_MOST_UNINDENTED_LINES = 60  # within one statement, as in a docstring
+_MAX_UNINDENTED_LINES = 60  # within one statement, as in a docstring
 _NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+_STDLIB_BY_MODULE: dict[str, Iterable[str]] = {
+    "typing": typing.__all__,
+    "collections": collections.__all__,
+    "math": [name for name in dir(math) if not name.startswith("_")],
+    "string": string.__all__,
+    "itertools": ["accumulate", "chain", "combinations", "groupby", "islice", "pairwise", "permutations", "product"],
+    "json": ["dumps", "loads"],
+    "re": ["findall", "fullmatch"],
+    "bisect": ["bisect_left", "bisect_right"],
+    "functools": ["partial", "reduce"],
+    "statistics": ["mean", "median", "pstdev", "stdev", "variance"],
+    "heapq": ["heapify", "heappop", "heappush", "nlargest", "nsmallest"],
+    "operator": ["attrgetter", "itemgetter"],
+    "copy": ["copy", "deepcopy"],
+    "datetime": ["date", "timedelta"],
+    "decimal": ["Decimal"],
+    "fractions": ["Fraction"],
+    "random": ["randint", "randrange"],
+}
+# What a test may use without importing it, with the module that has it.
+_STDLIB_NAMES = {name: module for module, names in _STDLIB_BY_MODULE.items() for name in names}
+# What LeetCode imports for a solution, and so the harnesses of call-based tests too. A later one hides an earlier.
+_PREIMPORTED = ["string", "re", "typing", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"]
+_PREIMPORTED += ["itertools", "functools", "operator"]
+_REQUEST = re.compile(r"\b(?:class|called|named) `?(\w+)|\b(?:write|implement|define|function|and) `?(\w+)\(", re.I)
 
 
 @dataclass(frozen=True)
@@ -41,11 +68,11 @@ class Definition:
 
     @functools.cached_property
     def names(self) -> set[str]:
-        return _bound(self.source)
+        return _defined_names(self.source)
 
     @property
     def functions(self) -> list[_Function]:
-        """Itself, or its methods."""
+        """The function itself, or the methods of a class."""
         nodes = self.node.body if isinstance(self.node, ast.ClassDef) else [self.node]
         return [node for node in nodes if isinstance(node, _Function)]
 
@@ -69,13 +96,13 @@ def read_definitions(text: str) -> list[Definition]:
     for index, start in enumerate(edges[:-1]):
         if start < done or not _OPENING.match(lines[start]):
             continue
-        for end in edges[index + 1 : index + _MOST_UNINDENTED_LINES]:
+        for end in edges[index + 1 : index + _MAX_UNINDENTED_LINES]:
             source = "\n".join(lines[start:end]).rstrip().removesuffix("```")
             if tree := _parse(source) or _parse(source := _BODILESS.sub(r"\g<0>\n\1    pass", source)):
                 found.append(Definition(source, tree.body[0]))
                 done = end
                 break
-            if not _goes_on(source):
+            if not _is_incomplete(source):
                 break
     # Such a line as `sum = 10` is an example in the prose.
     return [d for d in found if not (isinstance(d.node, ast.Assign) and d.names & set(dir(builtins)))]
@@ -89,8 +116,9 @@ def find_program(answer: str, defining: bool = False, names: Collection[str] = (
     rest = re.sub("</?answer>", "\n", answer)
     blocks = [(language.lower(), body) for language, body in _BLOCK.findall(rest)]
     blocks = [block for block in blocks if block[0] in ("python", "python3", "py", "")]
-    marks = [rf"\b(def|class) +({'|'.join(map(re.escape, names))})\b"] * bool(names)
-    for mark in [*marks, r"\b(def|class|lambda)\b", r"\b(return|yield)\b"] * defining:
+    marks = [rf"\b(def|class) +({'|'.join(map(re.escape, names))})\b"] if names else []
+    marks += [r"\b(def|class|lambda)\b", r"\b(return|yield)\b"]
+    for mark in marks if defining else []:
         if chosen := [block for block in blocks if re.search(mark, block[1])]:
             blocks = chosen
             break
@@ -105,7 +133,7 @@ def write_program(answer: str, asked: list[Definition], names: Collection[str]) 
     """
     program = find_program(answer, defining=True, names=names)
     last = next((definition for definition in reversed(asked) if definition.functions), None)
-    if last is None or _bound(program) & {*last.names, *names}:
+    if last is None or _defined_names(program) & {*last.names, *names}:
         return program
     function = (last.stubs or last.functions)[-1]
     if not last.stubs and any(isinstance(node, ast.Return) for node in function.body):
@@ -120,24 +148,25 @@ def write_program(answer: str, asked: list[Definition], names: Collection[str]) 
     margin = margin if margin.isspace() else " " * (function.col_offset + 4)
     # The prompt may have opened a block, which the completion goes on with and closes.
     leading = re.sub("</?answer>", "\n", answer).partition("```")[0]
-    for body in [leading] * bool(re.search(r"^\s*(return|yield)\b|\A\n*(  |\t)", leading, re.M)) + [program]:
-        for placed in _placements(body.strip("\n"), margin):
-            if placed.strip() and _bound(whole := f"{header}\n{placed}\n"):
+    leading_is_code = re.search(r"^\s*(return|yield)\b|\A\n*(  |\t)", leading, re.M)
+    for body in [leading, program] if leading_is_code else [program]:
+        for indented in _indentations(body.strip("\n"), margin):
+            if indented.strip() and _defined_names(whole := f"{header}\n{indented}\n"):
                 return whole
     return program
 
 
-def _placements(body: str, margin: str) -> Iterator[str]:
+def _indentations(body: str, margin: str) -> Iterator[str]:
     """A body may be indented to fit, or to any other depth, or go on from a prompt that ends with the indentation."""
-    placements = [body] * body.startswith(margin) + [textwrap.indent(textwrap.dedent(body), margin)]
-    placements += [margin + body.lstrip(), body]
-    placements = [placed for placed in placements if placed[:1].isspace()]
-    yield from placements
-    for placed in placements:  # a base model runs on after the function has ended
-        yield "\n".join(itertools.takewhile(lambda line: not re.match(r"[^\s#]", line), placed.split("\n")))
+    candidates = [body] if body.startswith(margin) else []
+    candidates += [textwrap.indent(textwrap.dedent(body), margin), margin + body.lstrip(), body]
+    candidates = [indented for indented in candidates if indented[:1].isspace()]
+    yield from candidates
+    for indented in candidates:  # a base model runs on after the function has ended
+        yield "\n".join(itertools.takewhile(lambda line: not re.match(r"[^\s#]", line), indented.split("\n")))
 
 
-def _goes_on(source: str) -> bool:
+def _is_incomplete(source: str) -> bool:
     """Whether further lines could make Python of this, which spares trying them all after each line of prose."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -162,7 +191,7 @@ def _parse(source: str) -> ast.Module | None:
     return None
 
 
-def _bound(source: str) -> set[str]:
+def _defined_names(source: str) -> set[str]:
     """The names that a module defines. It has none if it does not compile. Nothing of it is run."""
     with contextlib.suppress(*_NOT_PYTHON), warnings.catch_warnings(action="ignore"):
         compile(source, "solution.py", "exec")
@@ -171,58 +200,32 @@ def _bound(source: str) -> set[str]:
     return set()
 
 
-_TOOLS: dict[str, Iterable[str]] = {
-    "typing": typing.__all__,
-    "collections": collections.__all__,
-    "math": [name for name in dir(math) if not name.startswith("_")],
-    "string": string.__all__,
-    "itertools": ["accumulate", "chain", "combinations", "groupby", "islice", "pairwise", "permutations", "product"],
-    "json": ["dumps", "loads"],
-    "re": ["findall", "fullmatch"],
-    "bisect": ["bisect_left", "bisect_right"],
-    "functools": ["partial", "reduce"],
-    "statistics": ["mean", "median", "pstdev", "stdev", "variance"],
-    "heapq": ["heapify", "heappop", "heappush", "nlargest", "nsmallest"],
-    "operator": ["attrgetter", "itemgetter"],
-    "copy": ["copy", "deepcopy"],
-    "datetime": ["date", "timedelta"],
-    "decimal": ["Decimal"],
-    "fractions": ["Fraction"],
-    "random": ["randint", "randrange"],
-}
-# What a test may use without importing it, with the module that has it.
-TOOLS = {name: module for module, names in _TOOLS.items() for name in names}
-# What LeetCode imports for a solution, and so the harnesses of call-based tests too. A later one hides an earlier.
-_AMBIENT = ["string", "re", "typing", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"]
-_AMBIENT += ["itertools", "functools", "operator"]
-_REQUEST = re.compile(r"\b(?:class|called|named) `?(\w+)|\b(?:write|implement|define|function|and) `?(\w+)\(", re.I)
-
-
-def tool_imports(source: str, own: Collection[str]) -> list[str]:
+def imports_for_test(source: str, tested: Collection[str]) -> list[str]:
     """Statements that import what a test uses of the standard library without saying so."""
-    words = set(re.findall(r"\w+", source)) & set(TOOLS) - set(own)
-    modules = {word for word in words if word == TOOLS[word] and f"{word}." in source}
-    return [f"from {TOOLS[word]} import {word}" for word in sorted(words - modules)]
+    words = set(re.findall(r"\w+", source)) & set(_STDLIB_NAMES) - set(tested)
+    modules = {word for word in words if word == _STDLIB_NAMES[word] and f"{word}." in source}
+    return [f"from {_STDLIB_NAMES[word]} import {word}" for word in sorted(words - modules)]
 
 
-def ambient_imports(program: str) -> list[str]:
+def imports_for_program(program: str) -> list[str]:
     """Statements that import what a program for call-based tests may take for granted."""
     words = set(re.findall(r"(?<![.\w])[A-Za-z]\w*", program)) - set(dir(builtins))
     found: dict[str, str] = {}
-    for name in _AMBIENT:
+    for name in _PREIMPORTED:
         module = importlib.import_module(name)
         found |= {word: f"from {name} import {word}" for word in words & set(getattr(module, "__all__", dir(module)))}
-    for word in words & {*_AMBIENT, "datetime", "io", "json", "sys"}:
+    for word in words & {*_PREIMPORTED, "datetime", "io", "json", "sys"}:
         if word not in found or re.search(rf"\b{word}\.", program):
             found[word] = f"import {word}"
     return sorted(found.values())
 
 
 def names_under_test(scripts: list[str], given: list[Definition], entry: str | None, prompt: str) -> set[str]:
-    """The program's names. One that the prompt or the standard library has too is among them only for a reason.
+    """The names that the program must supply.
 
-    The reasons are that it is the entry point, that the prompt asks for it, or that some check is about nothing
-    else: `gcd` is under test in `assert gcd(4, 6) == 2`, and `Counter` is not in `Counter(mix(a)) == b`.
+    A name that the prompt or the standard library has too counts only if it is the entry point, if the prompt asks for
+    it, or if some check is about nothing else. So `gcd` is under test in `assert gcd(4, 6) == 2`, and
+    `Counter` is not in `Counter(mix(a)) == b`.
     """
     stated = {entry} if entry else set()
     for definition in given:
@@ -230,55 +233,59 @@ def names_under_test(scripts: list[str], given: list[Definition], entry: str | N
         if (definition.stubs and is_tested) or entry in [function.name for function in definition.functions]:
             stated |= definition.names
     helpers = {name for definition in given for name in definition.names} - stated
-    reader = _Reader(stated)
+    tracer = _NameTracer(stated)
     for script in scripts:
-        reader.read(ast.parse(script))
-    known = {*TOOLS, *helpers, *dir(builtins)} - stated
-    requested = {name for match in _REQUEST.findall(prompt) for name in match} & set(TOOLS) - helpers
-    own = stated | set(reader.used) - (known - requested)
-    if not own and (defined := helpers & set(reader.used) - set(TOOLS)):
-        own = defined  # the prompt shows code that is to be mended
-    open_to_claim = {*TOOLS, *helpers} - {"isclose"} - (helpers if stated else set())
-    for check in [check for check in reader.checks if not own.intersection(check) and "" not in check]:
-        candidates = [name for name in check if name in open_to_claim]
+        tracer.read(ast.parse(script))
+    known = {*_STDLIB_NAMES, *helpers, *dir(builtins)} - stated
+    requested = {name for match in _REQUEST.findall(prompt) for name in match} & set(_STDLIB_NAMES) - helpers
+    tested = stated | set(tracer.used) - (known - requested)
+    if not tested and (defined := helpers & set(tracer.used) - set(_STDLIB_NAMES)):
+        tested = defined  # the prompt shows code that is to be mended
+    claimable = {*_STDLIB_NAMES, *helpers} - {"isclose"} - (helpers if stated else set())
+    for check in [check for check in tracer.checks if not tested.intersection(check) and "" not in check]:
+        candidates = [name for name in check if name in claimable]
         named = [name for name in candidates if re.search(rf"\b{name}\b", prompt)]
-        own |= set((named or candidates)[:1])
+        tested |= set((named or candidates)[:1])
     # Something is under test, even if it has the name of a built-in, such as `sum`.
-    named = [name for name in reader.used if re.search(rf"\b{name}\(", prompt)]
-    return own or set([*named, *(name for name in reader.used if name in TOOLS), *reader.used][:1])
+    named = [name for name in tracer.used if re.search(rf"\b{name}\(", prompt)]
+    return tested or set([*named, *(name for name in tracer.used if name in _STDLIB_NAMES), *tracer.used][:1])
 
 
-class _Reader(ast.NodeVisitor):
+class _NameTracer(ast.NodeVisitor):
     """Follows the names that a test leaves undefined, through its variables, into its checks."""
 
     def __init__(self, stated: Collection[str]) -> None:
         self.stated = stated
         self.used: list[str] = []  # inner calls before outer ones, and from left to right
-        self.checks: list[list[str]] = []  # the names behind each, where "" is a parameter, which may be anything
-        self.behind: dict[str, list[str]] = {}
+        self.checks: list[
+            list[str]
+        ] = []  # the names that each depends on, where "" is a parameter, which may be anything
+        self.origins: dict[str, list[str]] = {}  # for each variable, the undefined names that it depends on
 
     def read(self, tree: ast.Module) -> None:
-        self.behind = {}
+        self.origins = {}
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                self.behind[node.name] = []
+                self.origins[node.name] = []
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
-                    ours = getattr(node, "module", alias.name) == "solution" and alias.name != "*"
-                    self.behind[alias.asname or alias.name.partition(".")[0]] = [""] * ours
-                    self.used += ["solution"] * ours
+                    from_solution = getattr(node, "module", alias.name) == "solution" and alias.name != "*"
+                    self.origins[alias.asname or alias.name.partition(".")[0]] = [""] if from_solution else []
+                    if from_solution:
+                        self.used.append("solution")
         self.visit(tree)
 
     def sources(self, node: ast.AST) -> list[str]:
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             name = node.value.id
             if name == "self":
-                return self.behind.get(f"self.{node.attr}", [])
-            if name in sys.stdlib_module_names and name not in self.behind and name not in self.stated:
+                return self.origins.get(f"self.{node.attr}", [])
+            if name in sys.stdlib_module_names and name not in self.origins and name not in self.stated:
                 return []
         if isinstance(node, ast.Name):
-            self.used += [node.id] * (node.id not in self.behind)
-            return self.behind.get(node.id, [node.id])
+            if node.id not in self.origins:
+                self.used.append(node.id)
+            return self.origins.get(node.id, [node.id])
         children = list(ast.iter_child_nodes(node))
         if isinstance(node, ast.Call):
             children = [*children[1:], node.func]
@@ -289,13 +296,13 @@ class _Reader(ast.NodeVisitor):
         elif isinstance(node, ast.NamedExpr):
             self.bind(node.target, self.sources(node.value))
         elif isinstance(node, ast.arg):
-            self.behind[node.arg] = []
+            self.origins[node.arg] = []
         return list(dict.fromkeys(name for child in children for name in self.sources(child)))
 
     def bind(self, target: ast.AST, sources: list[str]) -> None:
         for node in ast.walk(target):
             if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
-                self.behind[ast.unparse(node)] = sources
+                self.origins[ast.unparse(node)] = sources
 
     def visit(self, node: ast.AST) -> None:
         match node:
@@ -307,20 +314,20 @@ class _Reader(ast.NodeVisitor):
                 self.bind(target, self.sources(value))
                 self.generic_visit(ast.Module([*body, *orelse], []))
             case ast.FunctionDef(name, parameters, body):
-                outside, first = dict(self.behind), len(self.used)
-                self.behind |= {arg.arg: [""] for arg in ast.walk(parameters) if isinstance(arg, ast.arg)}
+                outside, first = dict(self.origins), len(self.used)
+                self.origins |= {arg.arg: [""] for arg in ast.walk(parameters) if isinstance(arg, ast.arg)}
                 self.generic_visit(ast.Module(body, []))
-                self.behind = outside | {key: value for key, value in self.behind.items() if "." in key}
-                self.behind[name] = self.used[first:]
+                self.origins = outside | {key: value for key, value in self.origins.items() if "." in key}
+                self.origins[name] = self.used[first:]
             case ast.ExceptHandler(_, str() as name):
-                self.behind[name] = [""]
+                self.origins[name] = [""]
                 self.generic_visit(node)
             case ast.Assert(value) | ast.If(value, [ast.Raise()], []):
                 self.checks.append(self.sources(value))
             case ast.Expr(ast.Call(ast.Attribute(_, name)) as value) if name.startswith("assert"):
                 self.checks.append(self.sources(value))
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name))) as value) if name in self.behind:
-                self.behind[name] = self.sources(value)  # as in `results.append(f(1))`
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name))) as value) if name in self.origins:
+                self.origins[name] = self.sources(value)  # as in `results.append(f(1))`
             case ast.expr():
                 self.sources(node)
             case _:

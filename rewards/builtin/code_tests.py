@@ -13,38 +13,40 @@ from typing import Any
 
 MAX_UNPACKED = 2**28  # bytes
 _CALL_TYPES = ("functional", "function_call", "call_based")
-_NOT_DATA = (ValueError, SyntaxError, TypeError, RecursionError)
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError)
 
 
 @dataclass(frozen=True)
-class Exchange:
+class StdioTest:
     """What a program reads, and what it must print."""
 
-    given: str
+    stdin: str
     expected: str
 
 
 @dataclass(frozen=True)
-class Call:
+class CallTest:
+    """A call of one function, and what it may return."""
+
     name: str | None  # None leaves it to the rest of the row
     arguments: list[Any]
     accepted: list[Any]  # it must return one of these
 
 
-Test = str | Exchange | Call  # a text is Python that must run through
+Test = str | StdioTest | CallTest  # a text is Python that must run through
 
 
 def read_tests(gold: Any, name: str | None = None) -> list[Test]:
-    """Nothing, if any of them could not tell a right program from a wrong one.
+    """The tests in a cell. There are none if any of them could not tell a right program from a wrong one.
 
     `name` is a function that the row's other columns say to call.
     """
     try:
         cases = _cases(gold, {"fn_name": name})
         tests = [_read_script(case) if isinstance(case, str) else _read_case(case) for case in cases]
-    except _NOT_DATA:
+    except _PARSE_ERRORS:
         return []
-    calls = [test for test in tests if isinstance(test, Call)]
+    calls = [test for test in tests if isinstance(test, CallTest)]
     # APPS and TACO put the results of some problems in lists of one, and do not say which. LiveCodeBench never does.
     if all(isinstance(call.accepted[0], list) and len(call.accepted[0]) == 1 for call in calls) and not any(
         isinstance(case, dict) and case.get("testtype") for case in cases
@@ -68,10 +70,10 @@ def _cases(gold: Any, outer: dict[str, Any]) -> list[Any]:
     if isinstance(gold, str):
         return [gold]
     if isinstance(gold, list):
-        return [_within(outer, item) if isinstance(item, dict) else item for item in gold]
+        return [_inherit(outer, item) if isinstance(item, dict) else item for item in gold]
     if not isinstance(gold, dict):
         raise ValueError("these are no tests")
-    outer = _within(outer, gold)
+    outer = _inherit(outer, gold)
     if not str(gold.get("language") or "python").lower().startswith("py"):
         raise ValueError("these are for another language")
     if gold.get("test_cases") is not None:
@@ -88,7 +90,7 @@ def _cases(gold: Any, outer: dict[str, Any]) -> list[Any]:
     return [outer | {"input": given, "output": expected} for given, expected in zip(inputs, outputs, strict=True)]
 
 
-def _within(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+def _inherit(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
     kinds = {key: inner.get(key) or outer.get(key) for key in ("type", "testtype")}
     return inner | kinds | {"fn_name": function_named(inner) or outer["fn_name"]}
 
@@ -97,7 +99,7 @@ def _structure(value: Any) -> Any:
     """The list or mapping that a table holds as text, or else the value itself."""
     if isinstance(value, str):
         for parse in (_literal, _unpack):
-            with contextlib.suppress(*_NOT_DATA, zlib.error):
+            with contextlib.suppress(*_PARSE_ERRORS, zlib.error):
                 if isinstance(parsed := parse(value), list | dict):
                     return parsed
     return value
@@ -117,7 +119,7 @@ def _unpack(text: str) -> Any:
     return json.loads(content)
 
 
-def _read_case(case: Any) -> Exchange | Call:
+def _read_case(case: Any) -> StdioTest | CallTest:
     if not (isinstance(case, dict) and "input" in case and "output" in case):
         raise ValueError("a test needs an input and an output")
     given, expected = case["input"], case["output"]
@@ -125,14 +127,14 @@ def _read_case(case: Any) -> Exchange | Call:
     if kind in _CALL_TYPES or (case["fn_name"] and not kind.startswith("stdin")):
         if isinstance(given, str):  # a line for each argument, and the result as text too
             arguments = [_literal(line) for line in given.split("\n") if line.strip()]
-            with contextlib.suppress(*_NOT_DATA):
+            with contextlib.suppress(*_PARSE_ERRORS):
                 expected = _literal(expected)
         else:
             arguments = [_with_number_keys(item) for item in (given if isinstance(given, list | tuple) else [given])]
-        return Call(case["fn_name"], arguments, [expected])
+        return CallTest(case["fn_name"], arguments, [expected])
     if not _text(expected).strip():
         raise ValueError("an empty program prints nothing too")
-    return Exchange(_text(given), _text(expected))
+    return StdioTest(_text(given), _text(expected))
 
 
 def _with_number_keys(argument: Any) -> Any:

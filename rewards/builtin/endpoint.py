@@ -23,6 +23,7 @@ class Endpoint:
 
     async def __call__(self, **sample: Any) -> Any:
         body = json.dumps(sample, default=str)
+        # The retries of httpx2 cover only failed connections, and neither statuses nor Retry-After.
         for attempt in range(self.retries + 1):
             pause = FIRST_PAUSE_SECONDS * 2**attempt
             try:

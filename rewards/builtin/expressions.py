@@ -1,7 +1,4 @@
-"""MERGED: The exact value of a number that is written out: one with no arithmetic left to do.
-
-Where the mathematical expressions of a text begin and end. Each is taken whole.
-"""
+"""Finds where the mathematical expressions of a text begin and end, and reads the exact value of a plain number."""
 
 import re
 import unicodedata
@@ -35,7 +32,7 @@ _FONTS = "text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|rm|it|sf|tt)|mbox|boldsymbol|
 def _unwrapped(styled: re.Match[str]) -> str:
     """What a font command holds, set off by spaces except from a dollar sign, which must touch its formula."""
     left, right = (styled.string[max(at, 0) : at + 1] for at in (styled.start() - 1, styled.end()))
-    return f"{' ' * (left != '$')}{styled[1].strip()}{' ' * (right not in '$.,')}"
+    return ("" if left == "$" else " ") + styled[1].strip() + ("" if right in "$.," else " ")
 
 
 # Each rewrite is tried only on a text that holds one of its characters, which keeps ordinary prose fast.
@@ -83,11 +80,34 @@ _TOKEN = re.compile(
 _NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 _DELIMITERS = re.compile(r"\$|(?<!\\)\\[()\[\]]")
 
+MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)"
+_ARGUMENT = rf"(?:\{{ ?-?{_DECIMAL} ?\}}|\d)"
+_NUMBER = re.compile(
+    r"(?P<sign>- ?|\+)?(?:"
+    rf"(?P<decimal>{_DECIMAL})(?:[eE](?P<e>[-+]?\d{{1,3}})| ?_ ?\{{?(?P<base>\d+)\}}?)?"
+    rf"|(?:(?P<mantissa>{_DECIMAL}) ?(?:\\times|\\cdot|[*xX]) ?)?10 ?\^ ?[{{(]? ?(?P<power>[-+]?\d{{1,3}}) ?[}})]?"
+    rf"|(?:(?P<whole>\d+)(?: | ?(?=\\)))?"
+    rf"(?:(?P<top>{_DECIMAL}) ?/ ?(?P<bottom>-?{_DECIMAL})|\\[dtc]?frac ?(?P<over>{_ARGUMENT}) ?(?P<under>{_ARGUMENT}))"
+    rf")(?: ?(?P<percent>%)| (?P<magnitude>{'|'.join(MAGNITUDES)}))?"
+)
+_WRAPPED = re.compile(r"\{ ?(.*?) ?\}|[(\[] ?([^,]*?) ?[)\]]")  # "(1,250)" is a pair
+
 
 class Span(NamedTuple):
     start: int
     end: int
     text: str
+
+
+class Number(NamedTuple):
+    """A number that is written out, with no arithmetic left to do."""
+
+    value: Fraction
+    form: Literal["decimal", "fraction", "power"] = "decimal"
+    operands: tuple[Fraction, ...] = ()  # the numbers that a fraction or a power of ten is written with
+    percent: bool = False
+    base: str | None = None  # with one, `value` is its digits read in base ten
 
 
 def plain(text: str) -> str:
@@ -160,28 +180,6 @@ def _trimmed(text: str, run: list[re.Match[str]]) -> Span | None:
     return Span(start, end, undelimited(text[start:end]))
 
 
-MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)"
-_ARGUMENT = rf"(?:\{{ ?-?{_DECIMAL} ?\}}|\d)"
-_NUMBER = re.compile(
-    r"(?P<sign>- ?|\+)?(?:"
-    rf"(?P<decimal>{_DECIMAL})(?:[eE](?P<e>[-+]?\d{{1,3}})| ?_ ?\{{?(?P<base>\d+)\}}?)?"
-    rf"|(?:(?P<mantissa>{_DECIMAL}) ?(?:\\times|\\cdot|[*xX]) ?)?10 ?\^ ?[{{(]? ?(?P<power>[-+]?\d{{1,3}}) ?[}})]?"
-    rf"|(?:(?P<whole>\d+)(?: | ?(?=\\)))?"
-    rf"(?:(?P<top>{_DECIMAL}) ?/ ?(?P<bottom>-?{_DECIMAL})|\\[dtc]?frac ?(?P<over>{_ARGUMENT}) ?(?P<under>{_ARGUMENT}))"
-    rf")(?: ?(?P<percent>%)| (?P<magnitude>{'|'.join(MAGNITUDES)}))?"
-)
-_WRAPPED = re.compile(r"\{ ?(.*?) ?\}|[(\[] ?([^,]*?) ?[)\]]")  # "(1,250)" is a pair
-
-
-class Number(NamedTuple):
-    value: Fraction
-    form: Literal["decimal", "fraction", "power"] = "decimal"
-    operands: tuple[Fraction, ...] = ()  # the numbers that a fraction or a power of ten is written with
-    percent: bool = False
-    base: str | None = None  # with one, `value` is its digits read in base ten
-
-
 def read_number(text: str) -> Number | None:
     """The number that all of a `plain` text spells: `1,250.00`, `\\frac{3}{4}`, `2 1/2`, `4.5 \\times 10^{3}`, `8%`."""
     if (digits := text.removesuffix(".0")).isdecimal():
@@ -195,9 +193,8 @@ def read_number(text: str) -> Number | None:
         number = Number(value * Fraction(10) ** int(found["e"]) if found["e"] else value, base=found["base"])
     elif found["power"]:
         factor, power = [_decimal(found["mantissa"])] if found["mantissa"] else [], Fraction(found["power"])
-        number = Number(
-            (factor or [Fraction(1)])[0] * Fraction(10) ** int(power), "power", (*factor, Fraction(10), abs(power))
-        )
+        value = (factor[0] if factor else 1) * Fraction(10) ** int(power)
+        number = Number(value, "power", (*factor, Fraction(10), abs(power)))
     else:
         top, bottom = _decimal(found["top"] or found["over"]), _decimal(found["bottom"] or found["under"])
         if not bottom or (found["whole"] and not 0 < top < bottom):

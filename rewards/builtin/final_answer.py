@@ -1,8 +1,6 @@
-"""MERGED: Telling what a completion has only copied from its question.
+"""Finds the final answer of a completion. It is taken whole, and where that is unclear there is none.
 
-Which part of a completion is reasoning, in which nothing counts as an answer.
-
-Which span of a completion is its final answer. It is taken whole, and where that is unclear there is none.
+Nothing counts as an answer that lies in the reasoning, or that is only copied from the question.
 """
 
 import re
@@ -14,6 +12,8 @@ from rewards.builtin.expressions import MAGNITUDES, Span, expressions, plain, re
 MAX_ANSWER_LENGTH = 1000
 _WINDOW = 2 * MAX_ANSWER_LENGTH  # how much text is read around an answer, which bounds the work on a long completion
 
+_THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
+_PIECE = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[-+*/^=]")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"####|\banswer(?:\s+is\b[\s*]*:?|[\s*]*[:=])", re.IGNORECASE)
 _OPENING = re.compile(
@@ -66,10 +66,33 @@ _COUNTED_IN = re.compile(rf"(?:many|in) (dozen|(?:{'|'.join(MAGNITUDES)})s)")
 _CLAUSE = re.compile(r" +(?:[a-z]+ +)?(?:remains?|are|is|were|was|left)\b")
 
 
+def answer_part(completion: str, rendered_prompt: str = "") -> str | None:
+    """The text outside the reasoning, or None if the reasoning is never closed.
+
+    The reasoning ends at the last `</think>`, and the answer follows it. Text before `<think>` counts only if nothing
+    follows. A prompt that ends in `<think>` has opened the reasoning already.
+    """
+    # A data column of this name takes the place of the prompt, and its cells may hold anything.
+    opened = isinstance(rendered_prompt, str) and rendered_prompt.rstrip().endswith(_THINK_OPEN)
+    reasoning, closed, after = completion.rpartition(_THINK_CLOSE)
+    if _THINK_OPEN in after or (opened and not closed):
+        return None
+    before, tag, _ = reasoning.partition(_THINK_OPEN)
+    answered_first = tag and not opened and _THINK_CLOSE not in before and not after.strip()
+    return before if answered_first else after
+
+
+def question_of(prompt: Any) -> str:
+    """A text prompt, or the last user message. Earlier messages are instructions and worked examples."""
+    if isinstance(prompt, list):
+        prompt = next((message.get("content") for message in reversed(prompt) if message.get("role") == "user"), None)
+    return prompt if isinstance(prompt, str) else ""
+
+
 def conclusion(completion: str, prompt: Any = None, rendered_prompt: str = "") -> str:
-    """What lies outside the reasoning, and of that what the last <answer> tags hold, marked as an answer."""
+    """The text outside the reasoning. If that has <answer> tags, it is what the last ones hold, after `####`."""
     text = answer_part(completion, rendered_prompt) or ""
-    if repeats(text, question_of(prompt)):
+    if _repeats(text, question_of(prompt)):
         return ""
     _, tag, tagged = text.rpartition("<answer>")
     return f"#### {tagged.partition('</answer>')[0].strip()}" if tag else text.strip()
@@ -107,8 +130,10 @@ def boxed_answer(text: str, found: list[Span] | None = None) -> str | None:
         if re.search(r"[\w=→]", gap) and not (_HEDGE.fullmatch(gap) or _LIST.fullmatch(gap)):
             break
         run.append(box)
-    rival = re.match(r"[ $,(]*or +\$?(-?\d[\d./]*\d%?|-?\d%?)", text[found[-1].end : found[-1].end + 100])
-    return ", ".join(dict.fromkeys([*(box.text for box in reversed(run)), *(rival.groups() if rival else ())]))
+    alternative = re.match(r"[ $,(]*or +\$?(-?\d[\d./]*\d%?|-?\d%?)", text[found[-1].end : found[-1].end + 100])
+    return ", ".join(
+        dict.fromkeys([*(box.text for box in reversed(run)), *(alternative.groups() if alternative else ())])
+    )
 
 
 def final_answer(text: str, numeric: bool, question: str = "", require_box: bool = False) -> str | None:
@@ -138,18 +163,18 @@ def sole_value(answer: str, leading: bool = False) -> str | None:
     before, after = text[: found[0].start], text[found[0].end :]
     if _FORMULA_GOES_ON.match(after) or (before and re.fullmatch(r"\W*[A-Za-z]? ?", before)):
         return None
-    return "" if re.search(r"\b(?:or|not)\b", after) else _whole(text, found[0]) or ""
+    return "" if re.search(r"\b(?:or|not)\b", after) else _value_in_context(text, found[0]) or ""
 
 
 def _unboxed(text: str, numeric: bool, question: str) -> str | None:
     markers = list(_MARKER.finditer(text)) if "####" in text or "answer" in text.lower() else []
     for marker in markers[:-21:-1]:
-        if (stated := _stated(text[marker.end() : marker.end() + _WINDOW].strip(), numeric)) is not None:
+        if (stated := _after_marker(text[marker.end() : marker.end() + _WINDOW].strip(), numeric)) is not None:
             return stated
-    return _last(text, numeric, question)
+    return _last_expression(text, numeric, question)
 
 
-def _stated(rest: str, numeric: bool) -> str | None:
+def _after_marker(rest: str, numeric: bool) -> str | None:
     """What follows a marker. It is None if no answer follows, and "" if one follows that is unclear."""
     sentence = _SENTENCE_END.split(rest, maxsplit=1)[0].strip()
     if not sentence or _STEP.match(rest):
@@ -175,7 +200,7 @@ def _stated(rest: str, numeric: bool) -> str | None:
     return _listed(rest, iter(found)) or ""
 
 
-def _last(text: str, numeric: bool, question: str) -> str | None:
+def _last_expression(text: str, numeric: bool, question: str) -> str | None:
     """The last expression, unless its sentence asks or is copied from the question."""
     if len(text) > _WINDOW:
         end = digits.end() if (digits := _LAST_DIGIT.match(text)) and numeric else len(text)
@@ -211,7 +236,7 @@ def _listed(text: str, found: Iterator[Span]) -> str | None:
     # A clause, not a list: "after selling 4, 18 remain".
     if len(run) == 2 and _CLAUSE.match(text, max(run).end) and _LIST.fullmatch(text, min(run).end, max(run).start):
         run = run[:1]
-    values = [_whole(text, span) for span in sorted(run)]
+    values = [_value_in_context(text, span) for span in sorted(run)]
     return ", ".join(dict.fromkeys(filter(None, values))) if all(values) else None
 
 
@@ -231,7 +256,7 @@ def _are_listed(text: str, left: Span, right: Span) -> bool:
     return not re.search(r"\w", _sentence_around(text, left)[0] + _sentence_around(text, right)[1])
 
 
-def _whole(text: str, span: Span) -> str | None:
+def _value_in_context(text: str, span: Span) -> str | None:
     """The expression as the words around it leave it: "2 million" keeps its word, and "not 18" is nothing."""
     value, end = span.text, span.end
     before = text[max(span.start - 50, 0) : span.start].rpartition("\n")[2]
@@ -249,35 +274,7 @@ def _whole(text: str, span: Span) -> str | None:
     return value[2:] if spaced and is_mark else value
 
 
-OPEN, CLOSE = "<think>", "</think>"
-
-
-def answer_part(completion: str, rendered_prompt: str = "") -> str | None:
-    """The text outside the reasoning, or None if the reasoning is never closed.
-
-    The reasoning ends at the last `</think>`, and the answer follows it. Text before `<think>` counts only if nothing
-    follows. A prompt that ends in `<think>` has opened the reasoning already.
-    """
-    # A data column of this name takes the place of the prompt, and its cells may hold anything.
-    opened = isinstance(rendered_prompt, str) and rendered_prompt.rstrip().endswith(OPEN)
-    reasoning, closed, after = completion.rpartition(CLOSE)
-    if OPEN in after or (opened and not closed):
-        return None
-    before, tag, _ = reasoning.partition(OPEN)
-    return before if tag and not opened and CLOSE not in before and not after.strip() else after
-
-
-_PIECE = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[-+*/^=]")
-
-
-def question_of(prompt: Any) -> str:
-    """A text prompt, or the last user message. Earlier messages are instructions and worked examples."""
-    if isinstance(prompt, list):
-        prompt = next((message.get("content") for message in reversed(prompt) if message.get("role") == "user"), None)
-    return prompt if isinstance(prompt, str) else ""
-
-
-def repeats(text: str, question: str) -> bool:
+def _repeats(text: str, question: str) -> bool:
     """Whether the text is the whole question, once or more, and nothing else."""
     question = question.strip()
     return " " in question and question in text and not text.replace(question, "").strip()

@@ -23,9 +23,7 @@ from rewards.builtin.final_answer import (
 )
 
 _TEXT = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{[^{}]*\}")
-_DRESSED = re.compile(
-    r"\\text|\\mbox|\\mathrm|(?<![\\{a-zA-Z])[a-zA-Z]{3}|^\([A-E]\)| \([a-z]{2}\)$"
-)  # words or a label
+_WORDS_OR_LABEL = re.compile(r"\\text|\\mbox|\\mathrm|(?<![\\{a-zA-Z])[a-zA-Z]{3}|^\([A-E]\)| \([a-z]{2}\)$")
 _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
 _COMMA = re.compile(r"(?<!\\), (?![a-z]{2})")
 _EQUALS = re.compile(r"(=|\\approx)")
@@ -109,7 +107,7 @@ def _is_number(wanted: Number, given: str, question: str) -> bool:
         given = _UNIT.sub("", undelimited(plain(given)), count=1)
     for value in _results(given):
         if number := read_number(value):
-            copied = number.operands and number.operands != wanted.operands and _poses_number(question, number)
+            copied = number.operands and number.operands != wanted.operands and _question_asks_for(question, number)
             if same_number(number, wanted) and not copied:
                 return True
         elif wanted.value.denominator > 1 and wanted.form != "fraction" and _rounds_to(wanted, value, question):
@@ -131,7 +129,7 @@ def _results(given: str) -> list[str]:
 
 def _rounds_to(wanted: Number, formula: str, question: str) -> bool:
     """A decimal gold may stand for an irrational number, which has no spelling but a formula."""
-    if not re.search(r"sqrt|pi|ln|log|sin|cos|tan|exp|\be\b", formula) or _poses_formula(question, formula):
+    if not re.search(r"sqrt|pi|ln|log|sin|cos|tan|exp|\be\b", formula) or _question_has_formula(question, formula):
         return False
     parsed = _parse(formula)
     exact = parsed and isinstance(parsed[0], sympy.Expr) and parsed[0].doit().is_Number
@@ -142,15 +140,15 @@ def _is_formula(gold: str, given: str, question: str) -> bool:
     words = undelimited(plain(gold))
     if _WORDS.fullmatch(words):  # or "listen" would be a product of letters, and equal "silent"
         return words.casefold() == undelimited(plain(given)).casefold()
-    if _compact(given) != _compact(gold) and _poses_formula(question, given):
+    if _compact(given) != _compact(gold) and _question_has_formula(question, given):
         return False
     given = given.removeprefix("=").partition(r"\approx")[0].strip() or given.removeprefix(r"\approx")
     if _SIDE_BY_SIDE.search(plain(given)) and not _SIDE_BY_SIDE.search(plain(gold)) and not read_number(plain(given)):
         return False  # math-verify would add them
     if _verified(_parse(gold), _parse(given)):
         # math-verify passes over words, so "not x" is x to it.
-        return not _DRESSED.search(given) or sole_value(given) != "" or sole_value(gold) == ""
-    bare = [(sole_value(side) or side) if _DRESSED.search(side) else side for side in (gold, given)]
+        return not _WORDS_OR_LABEL.search(given) or sole_value(given) != "" or sole_value(gold) == ""
+    bare = [(sole_value(side) or side) if _WORDS_OR_LABEL.search(side) else side for side in (gold, given)]
     return bare != [gold, given] and _verified(*map(_parse, bare))
 
 
@@ -192,13 +190,13 @@ def _quotes_with_words(answer: str, question: str) -> bool:
     return bool(first and re.search(r"[^\W\d_]{2}", text[: first.start]) and quotes(text, question))
 
 
-def _poses_formula(question: str, formula: str) -> bool:
+def _question_has_formula(question: str, formula: str) -> bool:
     """Whether the formula is one of the question's own, or a side of one of its equations."""
     sides = (side for span in expressions(plain(question)) for side in span.text.split("="))
     return _compact(formula) in map(_compact, sides)
 
 
-def _poses_number(question: str, number: Number) -> bool:
+def _question_asks_for(question: str, number: Number) -> bool:
     """Whether a fraction or a power of ten is the very calculation that the question asks for."""
     question = plain(question)
     numerals = [Fraction(numeral.replace(",", "")) for numeral in _NUMERAL.findall(question) if len(numeral) < 100]

@@ -10,8 +10,8 @@ _MARKERS = [  # in order of weight
     re.compile(rf"{words}(?:\s+(?:is|(?:would|should|must|will) be)\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
     for words, more in ((r"\banswer", "|####"), (r"\b(?:correct|right|best) (?:option|choice)", ""))
 ]
-_DISOWNED = re.compile(r"(?:\b(?:wrong|incorrect)|(?:\bnot|n't) (?:think|believe)(?: that)? the(?: \w+)?) $", re.I)
-_DRESS = re.compile(r"""\\[()\[\]]|[*${}"“”]|(?<!\w)['\u2018](?=[A-Z]')|(?<=['\u2018][A-Z])'""")
+_REJECTED = re.compile(r"(?:\b(?:wrong|incorrect)|(?:\bnot|n't) (?:think|believe)(?: that)? the(?: \w+)?) $", re.I)
+_MARKUP = re.compile(r"""\\[()\[\]]|[*${}"“”]|(?<!\w)['\u2018](?=[A-Z]')|(?<=['\u2018][A-Z])'""")
 _FORMULA = re.compile(r"[A-Z] ?(?:/ ?\w|- ?[a-zA-Z]\b(?! [a-z]))")
 _SMALL_LABEL = re.compile(r"\([a-z]\)")
 _MORE_LETTERS = re.compile(r"(?:(?:,|,? and|,? or) \(?[A-Z]\b\)?)*")
@@ -40,7 +40,7 @@ class MultipleChoice:
         self.letter = re.compile(
             rf"(?i:option |choice )?(?P<open>[(\[] ?)?(?<![\w'])(?P<letter>[{letters}])"
             r"(?![\w'^]|\(\w| ?(?:[=+<>]|\\(?:cdot|times|approx|propto)))"  # a word, or a formula's variable
-            # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a rival.
+            # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a alternative.
             r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is|which)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
         )
         self.option_line = re.compile(rf"^ *\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
@@ -73,11 +73,11 @@ class MultipleChoice:
         """
         text = conclusion(completion, prompt, rendered_prompt)
         if lettered := [box for box in boxes(text) if self._holds_letter(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
-            rival = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
-            return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {rival[0] if rival else ''}"))
+            alternative = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
+            return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {alternative[0] if alternative else ''}"))
         text = _bare(text)
         for marker in (found for kind in _MARKERS for found in list(kind.finditer(text))[:-20:-1]):
-            if _DISOWNED.search(text, max(marker.start() - 40, 0), marker.start()):
+            if _REJECTED.search(text, max(marker.start() - 40, 0), marker.start()):
                 continue
             if self._opening(rest := _with_capital_labels(text[marker.end() :].strip())):
                 return self._sole(rest)
@@ -111,7 +111,7 @@ class MultipleChoice:
 
 
 def _bare(text: str) -> str:
-    return _DRESS.sub("", plain(text)).strip()
+    return _MARKUP.sub("", plain(text)).strip()
 
 
 def _with_capital_labels(text: str) -> str:

@@ -1,7 +1,9 @@
 """The first process in the sandbox. It starts the model's program as a second one, and runs the test against that.
 
 The verdict is this process's exit status, which the program has no way to set. The test is read only after the
-program's process has split off, so the program cannot find it in its memory either.
+program's process has been forked, so the program cannot find it in its memory either.
+
+Only this file and `sandbox_rpc.py` are mounted into the sandbox, so they may import nothing but the standard library.
 """
 
 import __future__
@@ -29,51 +31,51 @@ RECURSION_LIMIT = 50_000  # for a call, as in LiveCodeBench
 
 
 class Job(TypedDict, total=False):
-    """With neither a test nor a call, the program runs as a script."""
+    """One program and one test of it. With neither `test` nor `call`, the program runs as a script."""
 
     program: str
-    ambient: list[str]  # imports that the program can do without
+    program_imports: list[str]  # imports that the program may take for granted
     prelude: list[str]  # the prompt's statements, which run before the program
     call: tuple[str, list[Any], list[Any]]  # a function, its arguments and the results that are right
     test: str
     entry_point: str | None
-    own: list[str]  # the names that are under test
-    tools: list[str]  # the statements that run before the test, in its own process
+    tested: list[str]  # the names that are under test
+    test_setup: list[str]  # the statements that run before the test, in its own process
     shared: list[str]  # the prompt's functions and classes, of which each process has its own
 
 
-def main(rules: dict[str, Any], job_file: int) -> NoReturn:
-    remote = importlib.import_module("sandbox_rpc")  # beside this file, in the sandbox
-    _confine(rules)
-    to_program, to_judge = os.pipe(), os.pipe()
+def main(limits: dict[str, Any], job_file: int) -> NoReturn:
+    rpc = importlib.import_module("sandbox_rpc")  # beside this file, in the sandbox
+    _confine(limits)
+    to_program, to_test = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
-        for descriptor in (job_file, to_program[1], to_judge[0]):
+        for descriptor in (job_file, to_program[1], to_test[0]):
             os.close(descriptor)
-        _be_the_program(remote.Channel(to_program[0], to_judge[1]), remote.serve)
+        _run_program(rpc.Channel(to_program[0], to_test[1]), rpc.serve)
     os.close(to_program[0])
-    os.close(to_judge[1])
+    os.close(to_test[1])
     signal.signal(signal.SIGALRM, lambda *_: os._exit(FAILED))  # all else in the sandbox ends with this process
-    signal.setitimer(signal.ITIMER_REAL, rules["time_limit"])
+    signal.setitimer(signal.ITIMER_REAL, limits["time_limit"])
     with open(job_file, "rb") as file:
         job: Job = marshal.loads(file.read())
     try:
-        channel = remote.Channel(to_judge[0], to_program[1])
+        channel = rpc.Channel(to_test[0], to_program[1])
         role = "call" if "call" in job else "test" if "test" in job else "script"
-        channel.send([role, job["program"], *(job.get(key, []) for key in ("ambient", "prelude", "shared"))])
+        channel.send([role, job["program"], *(job.get(key, []) for key in ("program_imports", "prelude", "shared"))])
         if role == "script":
             passed = os.waitpid(child, 0)[1] == 0
         else:
             scope: dict[str, Any] = {"__name__": "__main__"}
-            _prepare(job.get("tools", []), scope)
-            program = remote.Program(channel, lambda: os._exit(FAILED), dict(scope), job.get("shared", []))
+            _exec_each(job.get("test_setup", []), scope)
+            program = rpc.Program(channel, lambda: os._exit(FAILED), dict(scope), job.get("shared", []))
             passed = _run_call(*job["call"], program) if role == "call" else _run_test(job, scope, program)
     except BaseException:  # a failed assertion, or whatever the program's answers led to
         passed = False
     os._exit(PASSED if passed else FAILED)
 
 
-def _confine(rules: dict[str, Any]) -> None:
-    if user := rules["user"]:
+def _confine(limits: dict[str, Any]) -> None:
+    if user := limits["user"]:
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
@@ -81,30 +83,30 @@ def _confine(rules: dict[str, Any]) -> None:
     # The first is lost with a change of user. The second keeps a debugger out of this process.
     if prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0) or prctl(PR_SET_DUMPABLE, 0, 0, 0, 0):
         raise OSError("prctl failed")
-    limits = {
-        resource.RLIMIT_AS: rules["memory_limit_mib"] * 2**20,
-        resource.RLIMIT_NPROC: rules["process_limit"] + 1,
-        resource.RLIMIT_FSIZE: rules["output_limit_mib"] * 2**20,
-        resource.RLIMIT_CPU: math.ceil(rules["time_limit"]) + 1,
+    rlimits = {
+        resource.RLIMIT_AS: limits["memory_limit_mib"] * 2**20,
+        resource.RLIMIT_NPROC: limits["process_limit"] + 1,
+        resource.RLIMIT_FSIZE: limits["output_limit_mib"] * 2**20,
+        resource.RLIMIT_CPU: math.ceil(limits["time_limit"]) + 1,
         resource.RLIMIT_NOFILE: 64,
         resource.RLIMIT_CORE: 0,
     }
-    for kind, limit in limits.items():
+    for kind, limit in rlimits.items():
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
 
 
-def _be_the_program(channel: Any, serve: Any) -> NoReturn:
+def _run_program(channel: Any, serve: Any) -> NoReturn:
     os.setsid()  # or a signal to its group would reach processes outside
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     site.setquit()
     sys.argv[1:] = []
-    role, source, ambient, prelude, shared = channel.receive()
+    role, source, program_imports, prelude, shared = channel.receive()
     # Under test it is imported, so that its `if __name__ == "__main__"` does not run.
     module = types.ModuleType("__main__" if role == "script" else "solution")
     sys.modules[module.__name__] = module
-    _prepare(ambient, vars(builtins))  # where none of them can stand in for a function that the program lacks
-    _prepare(prelude, vars(module))
+    _exec_each(program_imports, vars(builtins))  # where none of them can stand in for a function that the program lacks
+    _exec_each(prelude, vars(module))
     if role == "call":
         sys.setrecursionlimit(RECURSION_LIMIT)
     exec(compile(source, "solution.py", "exec"), vars(module))
@@ -113,8 +115,8 @@ def _be_the_program(channel: Any, serve: Any) -> NoReturn:
     sys.exit(0)
 
 
-def _prepare(statements: list[str], scope: dict[str, Any]) -> None:
-    """A prompt may hold statements that cannot run, such as an example or the import of a package."""
+def _exec_each(statements: list[str], scope: dict[str, Any]) -> None:
+    """Skips those that fail, as a prompt may hold an example, or the import of a package that is not here."""
     for statement in statements:
         with contextlib.suppress(Exception):
             exec(compile(statement, "prompt.py", "exec", __future__.annotations.compiler_flag), scope)
@@ -144,18 +146,18 @@ def _same(result: Any, expected: Any) -> bool:
 
 
 def _run_test(job: Job, scope: dict[str, Any], program: Any) -> bool:
-    source, entry_point, own = job["test"], job["entry_point"], set(job["own"])
+    source, entry_point, tested = job["test"], job["entry_point"], set(job["tested"])
     tree = ast.parse(source)
     nodes = list(ast.walk(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     dotted = {getattr(node.value, "id", None) for node in nodes if isinstance(node, ast.Attribute)}
-    for name in (used & dotted & sys.stdlib_module_names) - own - set(scope):
+    for name in (used & dotted & sys.stdlib_module_names) - tested - set(scope):
         scope[name] = importlib.import_module(name)
-    for name in (own | used - {*scope, *dir(builtins)}) & program.names:
+    for name in (tested | used - {*scope, *dir(builtins)}) & program.names:
         scope[name] = program.get(name)
     solution = sys.modules["solution"] = types.ModuleType("solution")
     solution.__getattr__ = program.get  # type: ignore[method-assign]
-    solution.__all__ = sorted(own & program.names)  # type: ignore[attr-defined]
+    solution.__all__ = sorted(tested & program.names)  # type: ignore[attr-defined]
     program.may_stop = "StopIteration" in used
     program.asks_both_ways = all(
         any(isinstance(node, kind) or getattr(node, "attr", "") == method for node in nodes)

@@ -16,13 +16,15 @@ from fractions import Fraction
 from typing import Any, NoReturn
 
 COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
-SPELT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+SENT_AS_TEXT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (getattr, setattr, iter, next, len, bool, str, repr)},
     **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "contains", "add", "sub", "mul")},
 }
-# The methods by which a test asks a plain value for a verdict.
-VERDICTS = {name for kind in (str, set, float) for name in dir(kind) if name.startswith("is") or name.endswith("with")}
+# Methods such as `startswith`, which an object of the program's could answer with True to pass a test.
+PREDICATES = {
+    name for kind in (str, set, float) for name in dir(kind) if name.startswith("is") or name.endswith("with")
+}
 
 
 class Channel:
@@ -45,9 +47,9 @@ def encode(value: Any, keep: Callable[[Any], Any]) -> Any:
         return ["bytes", value.hex()]
     if isinstance(value, dict):
         return ["dict", [[encode(key, keep), encode(item, keep)] for key, item in value.items()]]
-    for name, kind in (COLLECTIONS | SPELT).items():
+    for name, kind in (COLLECTIONS | SENT_AS_TEXT).items():
         if isinstance(value, kind):
-            return [name, str(value) if name in SPELT else [encode(item, keep) for item in value]]
+            return [name, str(value) if name in SENT_AS_TEXT else [encode(item, keep) for item in value]]
     return ["object", keep(value)]
 
 
@@ -59,10 +61,10 @@ def decode(data: Any, fetch: Callable[[Any], Any]) -> Any:
         return {decode(key, fetch): decode(item, fetch) for key, item in content}
     if kind in COLLECTIONS:
         return COLLECTIONS[kind](decode(item, fetch) for item in content)
-    return {"int": lambda text: int(text, 16), "bytes": bytes.fromhex, "object": fetch, **SPELT}[kind](content)
+    return {"int": lambda text: int(text, 16), "bytes": bytes.fromhex, "object": fetch, **SENT_AS_TEXT}[kind](content)
 
 
-class Copier:
+class Serializer:
     """Writes and reads one side's messages.
 
     Each side has the prompt's classes, so an instance of one is copied field by field, and the test's copy keeps the
@@ -121,39 +123,39 @@ class Copier:
 
 
 def serve(channel: Channel, names: dict[str, Any], shared: list[str]) -> NoReturn:
-    """The program's side."""
+    """Runs in the program's process, and carries out the test's requests."""
     objects: dict[int, Any] = {0: names}
 
     def keep(value: Any) -> int:
         objects[id(value)] = value
         return id(value)
 
-    copier = Copier(names, shared, keep, objects.__getitem__)
+    serializer = Serializer(names, shared, keep, objects.__getitem__)
     channel.send(list(names))
     while True:
         operation, request = channel.receive()
-        arguments, keywords = copier.unpack(request)
+        arguments, keywords = serializer.unpack(request)
         try:
             result = OPERATIONS[operation](*arguments, **keywords)
         except Exception as error:
             channel.send({"raised": [kind.__name__ for kind in type(error).__mro__], "message": str(error)})
         else:
-            channel.send({"returned": copier.pack([result, arguments[1:]], copier.received)})
+            channel.send({"returned": serializer.pack([result, arguments[1:]], serializer.received)})
 
 
 class Program:
-    """The test's side. A program that ends or talks nonsense has failed, whatever the test would catch."""
+    """The test's handle on the program. If that ends or sends a bad reply, it fails whatever the test would catch."""
 
     def __init__(
         self, channel: Channel, fail: Callable[[], NoReturn], scope: dict[str, Any], shared: list[str]
     ) -> None:
         self.channel, self.fail = channel, fail
         self.names = set(channel.receive())
-        self.copier = Copier(scope, shared, _number, self._fetch)
-        self.objects: dict[int, Remote] = {}
+        self.serializer = Serializer(scope, shared, _number, self._fetch)
+        self.objects: dict[int, Proxy] = {}
         # The test's own spelling says what is a class, as the program could make any function one.
-        self.classes: set[Remote] = set()
-        self.built: set[Remote] = set()  # what the test made from those, and so means to be objects
+        self.classes: set[Proxy] = set()
+        self.built: set[Proxy] = set()  # what the test made from those, and so means to be objects
         self.was_used = False
         self.may_stop = False  # whether the test expects a StopIteration
         self.asks_both_ways = False  # whether it has both `in` and `not in`
@@ -162,30 +164,30 @@ class Program:
         if name not in self.names:
             raise AttributeError(name)
         found = self._exchange("getitem", self._fetch(0), name)
-        if isinstance(found, Remote) and name[0].isupper() and name != "Solution":
+        if isinstance(found, Proxy) and name[0].isupper() and name != "Solution":
             self.classes.add(found)
         return found
 
-    def perform(self, operation: str, target: "Remote", /, *arguments: Any, **keywords: Any) -> Any:
-        """Does what the test asks of an object, unless that would let the object mark its own work."""
+    def perform(self, operation: str, target: "Proxy", /, *arguments: Any, **keywords: Any) -> Any:
+        """Does what the test asks of an object, unless that would let the object decide the verdict."""
         if operation == "contains":
             return self._contains(target, *arguments)
-        if operation == "getattr" and arguments[0] in VERDICTS and target not in self.built:
+        if operation == "getattr" and arguments[0] in PREDICATES and target not in self.built:
             self.fail()
-        if operation == "sub" and target not in self.built and not isinstance(arguments[0], Remote):
+        if operation == "sub" and target not in self.built and not isinstance(arguments[0], Proxy):
             self.fail()
         result = self._exchange(operation, target, *arguments, **keywords)
         if operation in ("add", "sub", "mul"):
-            built = [isinstance(operand, Remote) and operand in self.built for operand in (target, *arguments)]
-            if not (isinstance(result, Remote) or all(built)):
+            built = [isinstance(operand, Proxy) and operand in self.built for operand in (target, *arguments)]
+            if not (isinstance(result, Proxy) or all(built)):
                 self.fail()  # as in `abs(result - expected) < tolerance`
-            if isinstance(result, Remote) and any(built):
+            if isinstance(result, Proxy) and any(built):
                 self.built.add(result)
-        elif operation == "call" and target in self.classes and isinstance(result, Remote):
+        elif operation == "call" and target in self.classes and isinstance(result, Proxy):
             self.built.add(result)
         return result
 
-    def _contains(self, target: "Remote", item: Any) -> bool:
+    def _contains(self, target: "Proxy", item: Any) -> bool:
         if not (target in self.built or self.asks_both_ways):
             return item in (member for member in target)  # type: ignore[attr-defined]
         if not self._exchange("contains", target, item):
@@ -198,7 +200,7 @@ class Program:
     def _exchange(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         self.was_used = True
         try:
-            self.channel.send([operation, self.copier.pack([arguments, keywords])])
+            self.channel.send([operation, self.serializer.pack([arguments, keywords])])
             reply = self.channel.receive()
             if "raised" in reply:
                 kinds = (getattr(builtins, name, None) for name in reply["raised"])
@@ -208,7 +210,7 @@ class Program:
                 error = kind.__new__(kind)
                 error.args = (reply["message"],)
             else:
-                result, changed = self.copier.unpack(reply["returned"])
+                result, changed = self.serializer.unpack(reply["returned"])
                 for ours, theirs in zip(arguments[1:], changed, strict=True):
                     _change_in_place(ours, theirs)
                 return result
@@ -216,11 +218,13 @@ class Program:
             self.fail()
         raise error
 
-    def _fetch(self, number: int) -> "Remote":
-        return self.objects.setdefault(number, Remote(self, number))
+    def _fetch(self, number: int) -> "Proxy":
+        return self.objects.setdefault(number, Proxy(self, number))
 
 
-class Remote:
+class Proxy:
+    """An object in the program's process. Each of OPERATIONS on it is forwarded there."""
+
     _number: int
 
     def __init__(self, program: Program, number: int) -> None:
@@ -232,11 +236,11 @@ def _forward(operation: str) -> Callable[..., Any]:
 
 
 for _name in OPERATIONS:
-    setattr(Remote, f"__{_name}__", _forward(_name))
+    setattr(Proxy, f"__{_name}__", _forward(_name))
 
 
 def _number(value: Any) -> int:
-    if not isinstance(value, Remote):
+    if not isinstance(value, Proxy):
         raise TypeError("a test can pass only plain values and the prompt's or the program's objects")
     return value._number
 

@@ -1,5 +1,6 @@
 """`grpo check` pays the gold in the form that the rewards ask for, and tries to cheat them."""
 
+import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from grpo.commands import reward_check, synthetic
 from grpo.commands.check import run_check
 from grpo.config.loading import load_config
+from grpo.errors import InputError
 from tests.support.runs import write_jsonl
 
 ALL_CLEAR = "Nothing stands in the way of training."
@@ -17,6 +19,7 @@ WORKED = [row | {"answer": f"Add them up, and see.\n#### {row['answer']}"} for r
 LISTING, UNCLOSED = "can be earned by listing every candidate", "can be earned by an unclosed <think>"
 
 REWARDS = r"""
+import json
 import re
 
 def contains(completion, answer):
@@ -85,7 +88,7 @@ def mine(name, weight=1.0):
         ([mine("tagged"), mine("brevity", 0.1)], SUMS, ["the gold earns nothing from tagged"]),
     ],
 )
-def test_a_hole_is_named_and_withholds_the_all_clear(check, rewards, rows, expected):
+def test_a_shortcut_is_named_and_withholds_the_all_clear(check, rewards, rows, expected):
     assert check(rewards, rows)[1] == expected
 
 
@@ -122,15 +125,17 @@ def test_each_source_is_tried_with_its_own_rewards_and_one_needs_no_gold(check, 
 
 @pytest.mark.parametrize(("seconds", "rows", "most"), [(600, 12, 120), (0, 2, 30)])
 def test_the_calls_are_bounded_and_fewer_for_a_slow_reward(check, tmp_path, monkeypatch, seconds, rows, most):
-    monkeypatch.setattr(reward_check, "SECONDS", seconds)
+    monkeypatch.setattr(reward_check, "MAX_SECONDS", seconds)
     report, findings = check([mine("counted")], SUMS * 10)
     assert (findings, f"means over {rows} rows" in report) == ([], True)
     assert len((tmp_path / "mine.py.calls").read_text()) <= most
 
 
 def test_reasoning_that_the_chat_template_has_opened_is_closed_before_the_gold():
-    rendered, form = "user: 1 + 1? assistant: <think>\n", synthetic.Form()
-    assert all(frame.count("</think>") == 1 and "<think>" not in frame for frame in synthetic.frames([], rendered))
+    rendered, form = "user: 1 + 1? assistant: <think>\n", synthetic.AnswerFormat()
+    assert all(
+        template.count("</think>") == 1 and "<think>" not in template for template in synthetic.templates([], rendered)
+    )
     texts = synthetic.completions(SimpleNamespace(content="1 + 1?"), rendered, None, [form])
     assert "think>" not in texts[synthetic.UNCLOSED, 0]
 
@@ -141,3 +146,25 @@ def test_code_tests_that_the_question_itself_passes_are_named(check):
         {"prompt": "Mend this:\n```python\ndef f(x):\n    return 2\n```", "answer": "x", "tests": "assert f(1) == 2"}
     ]
     assert check([{"name": "code", "workers": 1}], rows)[1] == ["code can be earned by the question repeated"]
+
+
+def test_it_shows_a_prompt_the_lengths_and_what_is_dropped(tiny, tmp_path, cli):
+    (tmp_path / "a.csv").write_text("Title\nQUESTION;ANSWER\r\nab\x1b[2J;007\r\nabc;N/A\r\n" + "x" * 300 + ";1")
+    arguments = ["check", "quickstart", "data.train=a.csv", "data.eval=null", f"model.name={tiny()}"]
+    done = cli(*arguments, "rewards.0.workers=1", "--rows", cwd=tmp_path)
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [
+        {"prompt": "ab\x1b[2J", "answer": "007"},
+        {"prompt": "abc", "answer": "N/A", "dropped": "a missing or unreadable answer"},
+        {"prompt": "x" * 300, "answer": "1", "dropped": "a prompt of over 236 tokens"},
+    ]
+    assert (
+        "prompt from QUESTION, answer from ANSWER\n  prompt tokens: shortest 23, median 23, longest 23" in done.stderr
+    )
+    assert "| <s>user:ab_[2_<end>assistant:" in done.stderr
+    assert re.search(r"'007' +math 1\n", done.stderr)
+    assert list(tmp_path.iterdir()) == [tmp_path / "a.csv"]
+
+
+def test_a_reward_that_always_fails_is_refused(tiny):
+    with pytest.raises(InputError, match="failed on every trial"):
+        run_check(load_config("quickstart", [f"model.name={tiny()}"], rewards=[lambda: 1 / 0]))

@@ -1,4 +1,4 @@
-"""The commands, on users' own rewards and data."""
+"""Training with users' own rewards in each form, and the examples of docs/rewards.md."""
 
 import json
 import re
@@ -9,11 +9,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from grpo.commands.check import run_check
 from grpo.commands.score import run_score
 from grpo.config.loading import load_config
 from grpo.errors import InputError
-from tests.support.runs import ROOT, SHARED_DATA, command, read_jsonl, unexplained, write_jsonl
+from tests.support.runs import ROOT, read_jsonl, unexplained, write_jsonl
 
 REWARDS = """
 import os, time
@@ -54,7 +53,7 @@ def share_of(text, wanted):
 
 
 @pytest.fixture(scope="module")
-def run(tiny, tmp_path_factory):
+def run(tiny, tmp_path_factory, warm_processes, cli):
     folder = tmp_path_factory.mktemp("own")
     (folder / "rewards.py").write_text(REWARDS)
     (folder / "neighbour.py").write_text("def share_of(text, wanted): return sum(c in wanted for c in text) / 6")
@@ -75,8 +74,7 @@ def run(tiny, tmp_path_factory):
         "train": {"steps": 12, "prompts_per_step": 3, "learning_rate": 2e-3},
     }
     (folder / "mix.yaml").write_text(yaml.safe_dump(config))
-    done = command("train", "mix.yaml", "output_dir=run", cwd=folder)
-    assert done.returncode == 0, done.stderr
+    done = cli("train", "mix.yaml", "output_dir=run", cwd=folder)
     return SimpleNamespace(folder=folder, err=done.stderr, metrics=read_jsonl(folder / "run" / "metrics.jsonl"))
 
 
@@ -99,54 +97,13 @@ def test_sleeping_for_ever_eating_all_memory_and_dying_each_cost_one_sample(run)
     assert [run.err.count(f"faulty {what}") for what in ("timed out", "ran out of memory", "crashed")] == [1, 1, 1]
 
 
-def test_score_gives_a_runs_samples_the_rewards_that_they_had(run):
-    done = command("score", "run/config.yaml", "run/samples/step-000002.jsonl", cwd=run.folder)
+def test_score_gives_a_runs_samples_the_rewards_that_they_had(run, cli):
+    done = cli("score", "run/config.yaml", "run/samples/step-000002.jsonl", cwd=run.folder)
     samples = read_jsonl(run.folder / "run" / "samples" / "step-000002.jsonl")
     assert [json.loads(line)["rewards"] for line in done.stdout.splitlines()] == [s["rewards"] for s in samples]
 
 
-def test_score_reports_bad_rows_and_goes_on(tmp_path):
-    (tmp_path / "f.py").write_text("def f(completion):\n    print('noise')\n    return 1 / len(completion)")
-    rows = [("42", 42), ("42", "N/A"), (None, 1), ("", 1), ([{"role": "assistant", "content": "1"}], 1)]
-    write_jsonl(tmp_path / "saved.jsonl", [{"completion": text, "Solution": gold} for text, gold in rows])
-    done = command("score", "quickstart", "saved.jsonl", "rewards.1.function=f.py:f", "model.name=./no", cwd=tmp_path)
-    results = [json.loads(line) for line in done.stdout.splitlines()]
-    assert (done.returncode, [result["reward"] for result in results]) == (0, [1.5, None, None, 0, 2])
-    assert ["error" in result for result in results] == [False, True, True, True, False]
-    assert re.findall(r"^note: saved.jsonl, line (\d)", done.stderr, re.M) == ["2", "3", "4"]
-
-
-def test_score_needs_to_know_a_rows_source_in_a_mix(tmp_path):
-    mix = "data.train=[{path: sums.csv, rewards: [math]}, {path: quiz.csv, rewards: [multiple_choice]}]"
-    config = load_config("quickstart", [mix], rewards=["math", "multiple_choice"])
-    rows = [{"completion": "\\boxed{B}", "answer": "B"}, {"completion": "4", "answer": 4}]
-    with pytest.raises(InputError, match=r"needs a column `source`.*sums, quiz"):
-        run_score(config, write_jsonl(tmp_path / "a.jsonl", rows))
-    rows = [row | {"source": source} for row, source in zip(rows, ["quiz", "sums"], strict=True)]
-    results = run_score(config, write_jsonl(tmp_path / "a.jsonl", rows))
-    assert [result["rewards"] for result in results] == [{"multiple_choice": 1}, {"math": 1}]
-
-
-def test_check_shows_a_prompt_the_lengths_and_what_is_dropped(tiny, tmp_path):
-    (tmp_path / "a.csv").write_text("Title\nQUESTION;ANSWER\r\nab\x1b[2J;007\r\nabc;N/A\r\n" + "x" * 300 + ";1")
-    arguments = ["check", "quickstart", "data.train=a.csv", "data.eval=null", f"model.name={tiny()}"]
-    done = command(*arguments, "--rows", cwd=tmp_path)
-    assert [json.loads(line) for line in done.stdout.splitlines()] == [
-        {"prompt": "ab\x1b[2J", "answer": "007"},
-        {"prompt": "abc", "answer": "N/A", "dropped": "a missing or unreadable answer"},
-        {"prompt": "x" * 300, "answer": "1", "dropped": "a prompt of over 236 tokens"},
-    ]
-    assert (
-        "prompt from QUESTION, answer from ANSWER\n  prompt tokens: shortest 23, median 23, longest 23" in done.stderr
-    )
-    assert "| <s>user:ab_[2_<end>assistant:" in done.stderr
-    assert re.search(r"'007' +math 1\n", done.stderr)
-    assert list(tmp_path.iterdir()) == [tmp_path / "a.csv"]
-    with pytest.raises(InputError, match="failed on every trial"):
-        run_check(load_config("quickstart", [f"model.name={tiny()}"], rewards=[lambda: 1 / 0]))
-
-
-def test_the_examples_in_the_docs_run(tiny, tmp_path, monkeypatch, shared_ray):
+def test_the_examples_in_the_docs_run(tiny, tmp_path, monkeypatch, warm_processes, cli):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "rewards.md").read_text(), re.S)
     (tmp_path / "capitals.csv").write_text(dict(blocks)["csv"])
@@ -154,8 +111,7 @@ def test_the_examples_in_the_docs_run(tiny, tmp_path, monkeypatch, shared_ray):
         if named := re.match(r"# (\w+\.\w+)", text):
             (tmp_path / named[1]).write_text(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny())))
     for line in dict(blocks)["sh"].splitlines():
-        done = command(*shlex.split(line)[1:], cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
+        done = cli(*shlex.split(line)[1:], cwd=tmp_path)
     assert len(done.stdout.splitlines()) == 2 * 8
 
     write_jsonl(tmp_path / "saved.jsonl", [{"prompt": "?", "completion": "Answer: Paris", "answer": "Paris"}])
@@ -168,21 +124,3 @@ def test_the_examples_in_the_docs_run(tiny, tmp_path, monkeypatch, shared_ray):
     (saved,) = [path for path in tmp_path.glob("runs/*/config.yaml") if path.parent.name != "first"]
     with pytest.raises(InputError, match="was a Python object"):
         load_config(saved)
-
-
-@pytest.mark.skipif(not SHARED_DATA.exists(), reason="GSM8K and MATH-500 are not beside the checkout")
-@pytest.mark.parametrize(("name", "solution"), [("gsm8k", "answer"), ("math500", "solution")])
-def test_math_accepts_reference_solutions_and_rejects_them_for_other_golds(tmp_path, name, solution):
-    rows = read_jsonl(SHARED_DATA / name / "test.jsonl")
-    golds = [row["answer"].rpartition("####")[2].strip() for row in rows]
-    others = [
-        next(other for other in golds[i + 1 :] + golds if other.split("=")[-1] != gold.split("=")[-1])
-        for i, gold in enumerate(golds)
-    ]
-    saved = [
-        {"completion": row[solution], "answer": gold}
-        for answers in ([row["answer"] for row in rows], others)
-        for row, gold in zip(rows, answers, strict=True)
-    ]
-    results = run_score(load_config("quickstart"), write_jsonl(tmp_path / "saved.jsonl", saved))
-    assert [result["reward"] for result in results] == [1] * len(rows) + [0] * len(rows)

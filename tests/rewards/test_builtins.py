@@ -1,16 +1,11 @@
 import json
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import torch
-from transformers import AutoModelForSequenceClassification
 
 from rewards.builtin.multiple_choice import MultipleChoice
-from rewards.records import RewardSetupError
 from tests.support.scoring import make_scorer, reward_input, scores, totals
-from tests.support.tiny import PAD, make_model, make_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -105,33 +100,10 @@ def test_a_numbered_gold_needs_to_be_told_where_counting_starts():
     assert [MultipleChoice("ABCD", first)("B", 1) for first in (0, 1)] == [True, False]
 
 
-@pytest.mark.parametrize(("labels", "pad"), [(1, PAD), (1, None), (3, PAD)])
-def test_a_reward_model_gives_what_transformers_gives_for_each_sample_alone(tmp_path, labels, pad):
-    tokenizer = make_tokenizer()
-    tokenizer.pad_token = "<pad>"
-    config = make_model("llama", num_labels=labels, pad_token_id=pad, max_position_embeddings=64).config
-    model = AutoModelForSequenceClassification.from_config(config).eval()
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    entry = {"name": "reward_model", "model": str(tmp_path), "output": "LABEL_1"}
-    chat = reward_input("a longer one", prompt=[{"role": "user", "content": "hi"}])
-    results = scores(entry, ["short", chat], ["x" * 99])
-    for result, text in zip(results, ["the prompt<end>assistant:short", "hi<end>assistant:a longer one"], strict=False):
-        logits = model(torch.tensor([tokenizer.encode(f"user:{text}<end>")])).logits[0]
-        assert result.total == pytest.approx((logits[0] if labels == 1 else logits.softmax(0)[1]).item(), abs=1e-5)
-    assert "the reward model reads 64" in results[2].failures["reward_model"]
-
-
-def test_a_model_without_a_reward_head_is_refused(tiny):
-    entry = {"name": "reward_model", "model": str(tiny())}
-    with make_scorer(entry) as scorer, pytest.raises(RewardSetupError, match=r"no weights for score\.weight"):
-        scorer.signatures()
-
-
 @pytest.fixture
 def endpoint():
     """Answers as the completion says: a status or an action for each request in turn."""
-    seen = []
+    seen, test_ended = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -140,7 +112,7 @@ def endpoint():
             steps = sample["completion"].split()
             step = steps[min(sum(other == sample for other, _ in seen), len(steps)) - 1]
             if step == "hang":
-                time.sleep(2)
+                test_ended.wait()
             if step not in ("hang", "drop"):
                 self.send_response(int(step) if step.isdigit() else 200)
                 self.send_header("Retry-After", "0")
@@ -154,8 +126,9 @@ def endpoint():
         request_queue_size = 64  # at the default of 5, a burst's last connections can wait a second and time out
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{server.server_port}/", seen
+        test_ended.set()
         server.shutdown()
 
 

@@ -1,14 +1,17 @@
 """The `code` reward in real bubblewrap, against files and a server that these tests set up."""
 
 import json
+import os
 import shutil
 import socket
+import sys
 
 import psutil
 import pytest
 
 from rewards.builtin.code_source import find_program
 from rewards.builtin.code_tests import read_tests
+from rewards.compat import base_interpreter
 from rewards.records import RewardSetupError
 from tests.support.scoring import make_scorer, reward_input, score_groups, totals
 
@@ -62,7 +65,9 @@ def test_input_and_output(run):
     program = "if __name__ == '__main__':\n    print(sum(map(int, input().split())))\n    exit()"
     assert run(program, tests) == run(program, {"inputs": ["1 2"], "outputs": ["3"]}) == 1
     assert run("print(3)", tests) == run(program.replace("exit()", "exit(1)"), tests) == 0
-    assert totals({"name": "code", "partial": True}, [reward_input("print(3)", columns={"tests": tests})]) == [0.5]
+    assert totals(
+        {"name": "code", "partial": True, "workers": 1}, [reward_input("print(3)", columns={"tests": tests})]
+    ) == [0.5]
 
 
 @needs_sandbox
@@ -149,7 +154,7 @@ def test_it_can_neither_read_nor_write_nor_connect(tmp_path, monkeypatch):
         ]
         harmless = "open('scratch', 'w').write('its own folder')"
         programs = [reward_input(refused(s), columns={"tests": ASSERTS[0]}) for s in [*statements, harmless]]
-        assert totals("code", programs) == [1] * len(statements) + [0]
+        assert totals({"name": "code", "workers": 1}, programs) == [1] * len(statements) + [0]
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -211,3 +216,8 @@ def test_the_program_is_the_last_python_block():
     assert find_program("1. Like so:\n   ```\n   c\n   ```") == "c\n"
     assert find_program("<answer>```python\ndef e(): 1\n```\n```python\ne()\n```</answer>", True) == "def e(): 1\n"
     assert find_program("d = 1") == "d = 1"
+
+
+def test_python_still_tells_the_interpreter_behind_a_virtual_environment():
+    assert hasattr(sys, "_base_executable")
+    assert base_interpreter().startswith(os.path.realpath(sys.base_prefix))

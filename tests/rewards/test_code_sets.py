@@ -11,7 +11,7 @@ import pytest
 
 from rewards.builtin.code import Code
 from rewards.builtin.code_source import names_under_test, read_definitions, write_program
-from rewards.builtin.code_tests import Call, Exchange, read_tests
+from rewards.builtin.code_tests import CallTest, StdioTest, read_tests
 from tests.support.scoring import reward_input, totals
 
 CASES = Path(__file__).parents[3] / "shared/cases/code.jsonl"
@@ -41,7 +41,7 @@ def test_the_prompt_reaches_the_reward_and_reasoning_earns_nothing(code):
             "<think>Hm.</think>\n    return -x", prompt=[{"role": "user", "content": "Do:\ndef neg(x):"}], **row
         ),
     ]
-    assert totals("code", samples) == [0, 0, 1, 1]
+    assert totals({"name": "code", "workers": 1}, samples) == [0, 0, 1, 1]
 
 
 PAIR = {"input": "2\n8 9\n", "output": "17\n"}
@@ -62,7 +62,7 @@ PACKED = base64.b64encode(zlib.compress(pickle.dumps(json.dumps([PAIR | {"testty
     ],
 )
 def test_layouts_of_input_and_output(gold):
-    assert read_tests(gold) == [Exchange("2\n8 9\n", "17\n")]
+    assert read_tests(gold) == [StdioTest("2\n8 9\n", "17\n")]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_layouts_of_input_and_output(gold):
     ],
 )
 def test_layouts_of_calls(gold):
-    assert read_tests(gold) == [Call("f", [[1], "a"], [True])]
+    assert read_tests(gold) == [CallTest("f", [[1], "a"], [True])]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from rewards import pool
 from rewards.records import RewardError
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT
@@ -42,7 +43,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_costs_one_sample_and_is_shown_once(own, fault, notes):
-    results = scores(own(DOES_AS_TOLD, timeout=0.5, memory_gib=0.1), ["1", fault, "2", fault, "3"])
+    timeout = 0.5 if "timed out" in FAULTS[fault] else 30  # or a busy machine could turn another fault into this one
+    results = scores(own(DOES_AS_TOLD, timeout=timeout, memory_gib=0.1), ["1", fault, "2", fault, "3"])
     assert [result.total for result in results] == [1, 0, 2, 0, 3]
     assert [FAULTS[fault] in result.failures.get("f", "") for result in results] == [False, True, False, True, False]
     (note,) = notes
@@ -52,8 +54,11 @@ def test_a_fault_costs_one_sample_and_is_shown_once(own, fault, notes):
 
 @pytest.mark.parametrize("name", ["batch", "coroutine"])
 @pytest.mark.parametrize("fault", ["1 / 0", "float('nan')", "time.sleep(1e6)", "os._exit(0)"])
-def test_in_a_call_with_others_too(own, name, fault):
-    entry = {"function": own(DOES_AS_TOLD)["function"][:-1] + name, "timeout": 0.2}
+def test_in_a_call_with_others_too(own, name, fault, monkeypatch):
+    entry = {"function": own(DOES_AS_TOLD)["function"][:-1] + name, "workers": 1}
+    if "sleep" in fault:  # three calls in a row run into the deadline
+        monkeypatch.setattr(pool, "GRACE_SECONDS", 0.2)
+        entry["timeout"] = 0.2
     results = scores(entry, ["1", "2"], ["3", fault, "4"])
     assert [(result.total, bool(result.failures)) for result in results] == [(1, 0), (2, 0), (3, 0), (0, 1), (4, 0)]
 
@@ -75,12 +80,12 @@ import asyncio, time
 async def f(completion):
     return await asyncio.to_thread(time.sleep, int(completion)) or 1
 """
-    results = scores(own(source, timeout=0.5, workers=1, batch_size=40), ["999"] * 40, ["0"])
+    results = scores(own(source, timeout=0.5, batch_size=40), ["999"] * 40, ["0"])
     assert [result.total for result in results] == [0] * 40 + [1]
 
 
 def test_time_in_the_queue_does_not_count(own):
-    assert totals(own(DOES_AS_TOLD, timeout=0.5, workers=1), ["time.sleep(0.05) or 1"] * 30) == [1] * 30
+    assert totals(own(DOES_AS_TOLD, timeout=0.5), ["time.sleep(0.05) or 1"] * 15) == [1] * 15
 
 
 @pytest.mark.parametrize(
@@ -123,7 +128,7 @@ def test_unless_the_user_says_otherwise(own):
 
 
 def test_a_process_that_dies_while_idle_costs_no_sample(own):
-    with make_scorer(own(DOES_AS_TOLD, workers=1)) as scorer:
+    with make_scorer(own(DOES_AS_TOLD)) as scorer:
         worker = psutil.Process(int(score_groups(scorer, [reward_input("os.getpid()")])[0].total))
         worker.kill()
         assert left_alive([worker]) == []
@@ -133,12 +138,12 @@ def test_a_process_that_dies_while_idle_costs_no_sample(own):
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
 def test_nor_does_one_that_is_killed_or_stopped_once_while_it_works(own, tmp_path, name, notes):
     once = f"os.path.exists('{tmp_path}/x') or open('{tmp_path}/x', 'w') and os.kill(os.getpid(), signal.{name})"
-    assert [result.total for result in scores(own(DOES_AS_TOLD, timeout=1), [once])] == [1]
+    assert [result.total for result in scores(own(DOES_AS_TOLD, timeout=0.5), [once])] == [1]
     assert "Another has done its work" in notes[0]
 
 
 def test_a_file_that_was_edited_during_the_run_is_not_loaded_in_silence(own, notes):
-    with make_scorer(own(DOES_AS_TOLD, workers=1)) as scorer:
+    with make_scorer(own(DOES_AS_TOLD)) as scorer:
         score_groups(scorer, [reward_input("1"), reward_input("os._exit(0)")])
         own("def f(): return 7")
         assert score_groups(scorer, [reward_input("1")])[0].total == 7

@@ -178,7 +178,8 @@ def test_the_reward_and_its_control_see_the_prompt_and_the_open_reasoning(name, 
         reward_input(f"So.</think>{said}", answer=gold, rendered_prompt=opened),
         reward_input(f"{said} Say why.", answer=gold, prompt=f"{said} Say why."),
     ]
-    assert totals(name, samples) == [format_control(name, sample) for sample in samples] == [1, 0, 1, 0]
+    entry = {"name": name, "workers": 1}
+    assert totals(entry, samples) == [format_control(name, sample) for sample in samples] == [1, 0, 1, 0]
 
 
 def test_the_control_needs_no_algebra_package():

@@ -2,10 +2,7 @@
 
 import pytest
 
-from grpo.commands.score import run_score
-from grpo.config.loading import load_config
 from rewards.records import RewardSetupError
-from tests.support.runs import write_jsonl
 from tests.support.scoring import reward_input, scores, totals
 
 
@@ -26,7 +23,7 @@ def test_a_factory_needs_no_annotation(own, source, settings):
 @pytest.mark.parametrize("parameters", ["**kwargs", "completion=''"])
 def test_a_reward_that_could_be_called_without_a_sample_is_not(own, parameters):
     source = f"calls = []\ndef f({parameters}):\n  calls.append(1)\n  return len(calls)"
-    assert totals(own(source, workers=1), ["42"]) == [1]
+    assert totals(own(source), ["42"]) == [1]
 
 
 def test_a_factory_that_fails_does_so_at_the_start(own):
@@ -62,11 +59,3 @@ def f(completions, log_extra):
     first, second = scores(own(source), ["a", "b"])
     assert (first.texts, first.extras) == ({"f/seen": "a", "f/steps": '["é", 2]'}, {})
     assert (len(second.texts), len(second.texts["f/0"])) == (16, 10_000)
-
-
-def test_score_shows_texts_and_errors_without_secrets(own, tmp_path):
-    source = "def f(completion, key): return {'score': {'a': 1}[completion.replace('b', key)], 'why': f'Asked {key}.'}"
-    config = load_config("quickstart", rewards=[own(source, settings={"key": "open-sesame"}, secrets=["key"])])
-    good, bad = run_score(config, write_jsonl(tmp_path / "a.jsonl", [{"completion": "a"}, {"completion": "b"}]))
-    assert good == {"row": 1, "reward": 1, "rewards": {"f": 1}, "reward_texts": {"f/why": "Asked [hidden]."}}
-    assert bad["error"] == "f raised KeyError: '[hidden]'"

@@ -139,7 +139,8 @@ def test_a_box_can_be_demanded():
 
 def test_the_verdicts_are_the_same_off_the_main_thread():
     def verdicts():
-        return totals("math", [reward_input(r"\boxed{\sqrt{27}}", answer=gold) for gold in (r"3\sqrt3", r"2\sqrt3")])
+        samples = [reward_input(r"\boxed{\sqrt{27}}", answer=gold) for gold in (r"3\sqrt3", r"2\sqrt3")]
+        return totals({"name": "math", "workers": 1}, samples)
 
     with ThreadPoolExecutor() as pool:
         assert pool.submit(verdicts).result() == verdicts() == [1, 0]

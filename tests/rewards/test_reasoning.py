@@ -7,6 +7,8 @@ from rewards.forms import form_of
 from rewards.records import Progress
 from tests.support.scoring import reward_input
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("completion", "rendered_prompt", "expected"),

@@ -116,8 +116,9 @@ def test_a_line_that_a_reward_leaves_unfinished_is_shown(own, capfd):
 def test_random_numbers_depend_on_the_sample_and_not_on_its_process(own):
     entry = own("import random, numpy\ndef f(): return random.random() + numpy.random.rand() + hash('a') % 7")
     samples = [reward_input(seed=seed) for seed in range(6)]
-    assert totals(entry | {"workers": 1}, samples) == totals(entry | {"workers": 3}, samples[::-1])[::-1]
-    assert len(set(totals(entry, samples))) == 6
+    in_one_process = totals(entry, samples)
+    assert in_one_process == totals(entry | {"workers": 3}, samples[::-1])[::-1]
+    assert len(set(in_one_process)) == 6
 
 
 def test_trls_form_gets_lists_and_message_lists_for_chat_data(own):
@@ -242,3 +243,8 @@ def test_a_module_an_entry_point_and_python_objects(tmp_path, monkeypatch):
 def test_a_reward_that_cannot_work_is_refused_at_the_start(own, source, more, message):
     with pytest.raises(RewardSetupError, match=message), make_scorer(own(source, **more)) as scorer:
         scorer.check_columns(["f"], ["level"], "a file")
+
+
+def test_a_reward_process_starts_without_slow_imports():
+    code = "import sys, rewards.worker; assert not {'pydantic', 'asyncio', 'psutil', 'grpo'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

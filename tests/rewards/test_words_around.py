@@ -5,6 +5,8 @@ import pytest
 from rewards.builtin.math_reward import math_reward
 from rewards.builtin.multiple_choice import MultipleChoice
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     "held",

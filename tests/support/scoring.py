@@ -1,4 +1,4 @@
-"""Rewards in their real processes, on samples that are made up."""
+"""Rewards in their real processes, on synthetic samples."""
 
 from dataclasses import replace
 
