@@ -66,15 +66,15 @@ def measure(folder: str, rank: int | None, budget: int, sparse: bool) -> str:
         learner.set_phase(phase)
     start = time.perf_counter()
     learner.set_phase(Phase.SAMPLE)
-    left = torch.cuda.memory_reserved() / 2**30
+    offloaded = torch.cuda.memory_reserved() / 2**30
     learner.set_phase(Phase.LEARN)
-    turns = time.perf_counter() - start
-    return f"{median(rates[1:]):,.0f} | {seconds[0]:.1f} | {peak:.1f} | {left:.2f} | {turns:.2f}"
+    round_trip = time.perf_counter() - start
+    return f"{median(rates[1:]):,.0f} | {seconds[0]:.1f} | {peak:.1f} | {offloaded:.2f} | {round_trip:.2f}"
 
 
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| model | LoRA | budget | sparse | tokens/s | first step, s | peak GiB | GiB when away | away and back, s |")
+    print("| model | LoRA | budget | sparse | tokens/s | first step, s | peak GiB | GiB offloaded | round trip, s |")
     for name, shape in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
             config = Qwen2Config(vocab_size=VOCABULARY, tie_word_embeddings=True, **dict(zip(KEYS, shape, strict=True)))

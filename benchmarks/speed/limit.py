@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from grpo.learner.cpu_kernels import by_onednn, has_onednn
+from grpo.learner.compat import onednn_linear
+from grpo.learner.cpu_kernels import has_onednn
 from grpo.learner.loading import find_blocks, meta_model
 from grpo.learner.packing import build_pack
 from grpo.types import ScoredGroup, Trajectory
@@ -52,7 +53,7 @@ def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_bytes())
     model = meta_model(AutoConfig.from_pretrained(job["model"]))
     needed = fmean(flops(groups, model) for groups in batches(job, Path(sys.argv[2]))[1:])
-    rates = {"torch.mm": rate(torch.mm)} | ({"oneDNN": rate(by_onednn)} if has_onednn() else {})
+    rates = {"torch.mm": rate(torch.mm)} | ({"oneDNN": rate(onednn_linear)} if has_onednn() else {})
     print(json.dumps({"flops": needed, "rates": rates}))
 
 

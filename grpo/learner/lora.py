@@ -1,7 +1,7 @@
-"""Low-rank adapters, through peft. An adapted layer's own weight is never written to: a merged one is a new tensor.
+"""Low-rank adapters (LoRA), through peft. The base weight of an adapted layer is never written to.
 
-`modules_to_save` are trained in place, where peft would wrap a copy, so the sync and the output head see plain layers.
-They are saved as peft saves them.
+The modules in `modules_to_save` are trained in place, where peft would wrap a copy, so that the weight sync and the
+output head see plain layers. They are saved under the names that peft uses.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from grpo.config.training import LoraSettings
+from grpo.learner.compat import set_adapter_enabled
 from grpo.learner.loading import find_blocks
 from grpo.learner.ranks import full_tensor
 
@@ -21,8 +22,81 @@ ADAPTER_NAME = "default"
 SAVED_PREFIX = "base_model.model."
 
 
+def add_adapter(model: Any, settings: LoraSettings, seed: int, saved: str | None = None) -> None:
+    """Adds an adapter in place and freezes the base. The policy starts out equal to the base.
+
+    If `saved` is an adapter's folder, its config replaces `settings`. `checkpoint.load_adapter` loads its weights.
+    """
+    from peft import LoraConfig, inject_adapter_in_model  # slow, so only a run with an adapter imports it
+
+    if saved:
+        config = LoraConfig.from_pretrained(saved)
+        config.inference_mode, config.init_lora_weights, config.ensure_weight_tying = False, True, False
+    else:
+        names = list(layers_to_adapt(model, settings))
+        config = LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=names)
+    fully_trained = fully_trained_modules(model, config.modules_to_save if saved else settings.modules_to_save)
+    config.modules_to_save = None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft handles GPT-2's transposed weights itself
+        inject_adapter_in_model(config, model, ADAPTER_NAME)
+    model.peft_config[ADAPTER_NAME].modules_to_save = list(fully_trained) or None
+    for module in fully_trained.values():
+        module.requires_grad_(True)
+    generator = torch.Generator().manual_seed(seed)
+    for layer in adapted_layers(model).values():
+        # This is peft's initialisation, made the same on every rank and extended to layers that are not loaded yet.
+        down, up = layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
+        initial = nn.init.kaiming_uniform_(torch.empty(down.weight.shape), a=5**0.5, generator=generator)
+        down.weight, up.weight = nn.Parameter(initial), nn.Parameter(torch.zeros(up.weight.shape))
+    model.eval()
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+@contextlib.contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    layers = adapted_layers(model).values()
+    for layer in layers:
+        set_adapter_enabled(layer, False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            set_adapter_enabled(layer, True)
+
+
+@torch.no_grad()
+def merged_weight(layer: Any) -> Tensor:
+    delta = (
+        full_tensor(layer.lora_B[ADAPTER_NAME].weight)
+        @ full_tensor(layer.lora_A[ADAPTER_NAME].weight)
+        * layer.scaling[ADAPTER_NAME]
+    )
+    return (delta.T if layer.fan_in_fan_out else delta).add_(full_tensor(layer.base_layer.weight))
+
+
+def adapter_weights(model: Any) -> dict[str, Tensor]:
+    """Returns the trained tensors, by the names that peft gives them in a file."""
+    fully_trained = model.peft_config[ADAPTER_NAME].modules_to_save or []
+    return {
+        SAVED_PREFIX + name.replace(f".{ADAPTER_NAME}.", "."): parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if ".lora_" in name or _is_within(name, fully_trained)
+    }
+
+
+def layers_to_adapt(model: Any, settings: LoraSettings) -> dict[str, Any]:
+    """Returns the target layers, except for those that are fully trained."""
+    fully_trained = fully_trained_modules(model, settings.modules_to_save)
+    layers = target_layers(model, settings.targets)
+    return {name: layer for name, layer in layers.items() if not _is_within(f"{name}.weight", fully_trained)}
+
+
 def target_layers(model: Any, targets: list[str] | None) -> dict[str, Any]:
-    """Linear layers inside the blocks. The head is no place for an adapter, as the reference shares it."""
+    """Returns the linear layers in the blocks that `targets` names. The head is never one: the reference shares it."""
     prefix, blocks = find_blocks(model)
     linear = {
         name: layer for name, layer in blocks.named_modules(prefix=prefix) if isinstance(layer, nn.Linear | Conv1D)
@@ -36,7 +110,7 @@ def target_layers(model: Any, targets: list[str] | None) -> dict[str, Any]:
 
 
 def fully_trained_modules(model: Any, endings: list[str] | None) -> dict[str, nn.Module]:
-    """Those that `modules_to_save` names, by peft's rule, and those that are tied to one of them."""
+    """Returns the modules that `modules_to_save` names, by peft's rule, and any that are tied to one of them."""
     modules = {
         name: module
         for name, module in model.named_modules()
@@ -54,83 +128,9 @@ def fully_trained_modules(model: Any, endings: list[str] | None) -> dict[str, nn
     return {name: modules[name] for name in sorted(found) if not _is_within(name, found)}
 
 
-def layers_to_adapt(model: Any, settings: LoraSettings) -> dict[str, Any]:
-    """The targets, but for those that are trained whole."""
-    full = fully_trained_modules(model, settings.modules_to_save)
-    layers = target_layers(model, settings.targets)
-    return {name: layer for name, layer in layers.items() if not _is_within(f"{name}.weight", full)}
-
-
 def is_named(module: str, endings: Iterable[str]) -> bool:
     return any(f".{module}".endswith(f".{ending}") for ending in endings)
 
 
 def _is_within(name: str, modules: Iterable[str]) -> bool:
     return any(name.startswith(f"{module}.") for module in modules)
-
-
-def add_adapter(model: Any, settings: LoraSettings, seed: int, saved: str | None = None) -> None:
-    """In place. It freezes the base, and the policy starts out equal to it.
-
-    The adapter in the folder `saved` gives the shape in place of `settings`. `state.load_adapter` gives the weights.
-    """
-    from peft import LoraConfig, inject_adapter_in_model  # slow, so only a run with an adapter imports it
-
-    if saved:
-        config = LoraConfig.from_pretrained(saved)
-        config.inference_mode, config.init_lora_weights, config.ensure_weight_tying = False, True, False
-    else:
-        names = list(layers_to_adapt(model, settings))
-        config = LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=settings.alpha, target_modules=names)
-    full = fully_trained_modules(model, config.modules_to_save if saved else settings.modules_to_save)
-    config.modules_to_save = None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sees to GPT-2's transposed weights itself
-        inject_adapter_in_model(config, model, ADAPTER_NAME)
-    model.peft_config[ADAPTER_NAME].modules_to_save = list(full) or None
-    for module in full.values():
-        module.requires_grad_(True)
-    generator = torch.Generator().manual_seed(seed)
-    for layer in adapted_layers(model).values():
-        # peft's own start, but the same on every rank, and also in layers that have not been read yet.
-        down, up = layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
-        start = nn.init.kaiming_uniform_(torch.empty(down.weight.shape), a=5**0.5, generator=generator)
-        down.weight, up.weight = nn.Parameter(start), nn.Parameter(torch.zeros(up.weight.shape))
-    model.eval()
-
-
-def adapted_layers(model: Any) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
-
-
-@contextlib.contextmanager
-def adapter_off(model: Any) -> Iterator[None]:
-    # peft's public switch also freezes the adapter, and FSDP decides once, in the first pass, what is trained.
-    layers = adapted_layers(model).values()
-    for layer in layers:
-        layer._disable_adapters = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer._disable_adapters = False
-
-
-@torch.no_grad()
-def merged_weight(layer: Any) -> Tensor:
-    change = (
-        full_tensor(layer.lora_B[ADAPTER_NAME].weight)
-        @ full_tensor(layer.lora_A[ADAPTER_NAME].weight)
-        * layer.scaling[ADAPTER_NAME]
-    )
-    return (change.T if layer.fan_in_fan_out else change).add_(full_tensor(layer.base_layer.weight))
-
-
-def adapter_weights(model: Any) -> dict[str, Tensor]:
-    """By the names that peft gives them in a file."""
-    full = model.peft_config[ADAPTER_NAME].modules_to_save or []
-    return {
-        SAVED_PREFIX + name.replace(f".{ADAPTER_NAME}.", "."): parameter
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        if ".lora_" in name or _is_within(name, full)
-    }

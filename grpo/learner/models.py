@@ -1,6 +1,7 @@
-"""MERGED: The policy and its reference: loaded, tried, adapted and sharded as a run's settings ask.
+"""The policy and its reference: loaded, checked, adapted and sharded as a run's settings ask.
 
-Whether the learner's shortcuts give this model's own results.
+The learner applies the output head itself and packs samples into prefix trees. Neither is right for every
+architecture, so both are first tested against the model's own forward pass.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.attention import allow_sparse_attention
 from grpo.learner.checkpoint import load_adapter
+from grpo.learner.compat import is_recurrent
 from grpo.learner.cpu_kernels import use_onednn
 from grpo.learner.loading import Backbone, Parts, open_model, place_model, recompute_activations, two_layer_copy
 from grpo.learner.lora import add_adapter
@@ -22,9 +24,13 @@ from grpo.learner.ranks import Ranks
 from grpo.types import Trajectory
 from rollout_workers.types import Transport
 
+TOLERANCE = 1e-3  # on logits and log-probs, in float32
+
 
 @dataclass(frozen=True)
 class LearnerSpec:
+    """All that a rank needs to build its learner."""
+
     model: str
     device: str
     dtype: str
@@ -34,33 +40,80 @@ class LearnerSpec:
     algorithm: AlgorithmSettings
     train: TrainSettings
     settings: LearnerSettings
-    reference: str | None = None  # if it is not the model itself
+    reference: str | None = None  # the reference's folder, if it is not the model's
     trust_remote_code: bool = False
     lora: LoraSettings = field(default_factory=LoraSettings)
     transport: Transport = "object-store"
     bucket_bytes: int = 2**27
-    checkpoint_names: bool = True  # for the engines, and not those of transformers' model in memory
-    adapter: str | None = None  # the folder of one to start from
+    checkpoint_names: bool = True  # whether a sync names tensors as the files do (vLLM) or as the loaded model does
+    adapter: str | None = None  # the folder of an adapter to start from
 
 
-TOLERANCE = 1e-3
+class Models:
+    def __init__(self, spec: LearnerSpec, ranks: Ranks) -> None:
+        self.spec, self.ranks, self.dtype = spec, ranks, getattr(torch, spec.dtype)
+        self.no_packing_reason: str | None = None
+        self._is_sparse: dict[str, bool] = {}  # for each folder whose model has been checked
+        if spec.reference:  # It is checked now, even if only an evaluation will load it.
+            self._open(spec.reference)
+        model, parts = self._open(spec.model)
+        if spec.lora.rank:
+            add_adapter(model, spec.lora, spec.train.seed, spec.adapter)
+        if spec.settings.recomputes(spec.device):
+            recompute_activations(model)
+        self.policy = self._policy(place_model(model, parts, ranks, self.dtype))
+        if spec.adapter:
+            load_adapter(Path(spec.adapter), model)
+        embeddings = model.get_input_embeddings()
+        if spec.device == "cpu" and not ranks.mesh and embeddings.weight is model.get_output_embeddings().weight:
+            embeddings.sparse = True  # The few rows of its gradient are then added to the head's in place.
+        self.reference = self.starting_reference() if spec.algorithm.kl.needs_reference else None
 
+    def starting_reference(self) -> Policy:
+        """Returns the reference as it was at step 0. For a new adapter, that is the policy with the adapter off."""
+        spec = self.spec
+        if spec.lora.starts_as_its_base(spec.adapter) and not spec.reference:
+            return self._policy(self.policy.backbone, without_adapter=True)
+        model, parts = self._open(spec.reference or spec.model)
+        adapter = None if spec.reference else spec.adapter
+        if adapter:
+            add_adapter(model, spec.lora, spec.train.seed, adapter)
+        is_refreshed = bool(spec.algorithm.reference.refresh_every)
+        backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=is_refreshed)
+        if adapter:
+            load_adapter(Path(adapter), model)
+        return self._policy(backbone)
 
-def _branching_trajectories(model: Any) -> list[Trajectory]:
-    vocabulary = model.get_input_embeddings().num_embeddings
-    sequences = [(3, 4, 5, 6, 7), (3, 4, 8, 9, 10), (3, 11, 12, 13, 14)]
-    return [Trajectory(tuple(t % vocabulary for t in tokens), (1, 2, 3, 4), (0.0,) * 4) for tokens in sequences]
+    def reshard(self) -> None:
+        for policy in filter(None, (self.policy, self.reference)):
+            policy.backbone.reshard()
 
+    def _open(self, folder: str) -> tuple[Any, Parts]:
+        spec = self.spec
+        model, parts = open_model(folder, spec.trust_remote_code)
+        if folder not in self._is_sparse:
+            small_copy = two_layer_copy(model, spec.device)
+            check_head(small_copy)
+            if spec.settings.prefix_tree:
+                self.no_packing_reason = self.no_packing_reason or why_no_packing(small_copy, spec.max_length)
+            wanted = spec.settings.prefix_tree and spec.settings.sparse_attention and not self.no_packing_reason
+            self._is_sparse[folder] = wanted and _takes_sparse_attention(small_copy)
+        if self._is_sparse[folder]:
+            allow_sparse_attention(model)
+        return model, parts
 
-def _in_float32(model: Any) -> Policy:
-    return Policy(Backbone(model), temperature=1.0, dtype=torch.float32, chunk=16)
+    def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
+        if self.spec.device == "cpu" and self.dtype == torch.float32:
+            use_onednn(backbone)
+        chunk = self.spec.settings.logit_chunk_tokens
+        return Policy(backbone, self.spec.temperature, self.dtype, chunk, without_adapter)
 
 
 @torch.no_grad()
 def check_head(model: Any) -> None:
-    """Refuses a model whose logits are not what `Policy` makes from its body and its head."""
+    """Refuses a model whose own logits differ from those that `Policy` computes from its backbone and head."""
     pack = build_pack(_branching_trajectories(model), [0])
-    policy = _in_float32(model)
+    policy = _float32_policy(model)
     ours = policy.logits(policy.hidden_states(pack))
     theirs = model(pack.token_ids[None].to(model.device), use_cache=False).logits[0]
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), atol=TOLERANCE, rtol=TOLERANCE):
@@ -71,27 +124,27 @@ def check_head(model: Any) -> None:
 
 
 def why_no_packing(model: Any, max_length: int) -> str | None:
-    """Why a prefix tree would give this model wrong results, or None."""
-    return _declared_obstacle(model, max_length) or _measured_obstacle(model)
+    """Returns the reason why a prefix tree would give this model wrong results, or None if there is none."""
+    return _problem_in_config(model, max_length) or _problem_in_test_pass(model)
 
 
-def takes_sparse_attention(trial: Any) -> bool:
-    """Not every model hands further arguments on to its attention. This changes the one that it is given."""
-    return not _measured_obstacle(trial, sparse=True)
+def _takes_sparse_attention(small_copy: Any) -> bool:
+    """Not every model passes extra arguments on to its attention. The test changes the model that it is given."""
+    return not _problem_in_test_pass(small_copy, sparse=True)
 
 
-def _declared_obstacle(model: Any, max_length: int) -> str | None:
-    """What shows only in long sequences, and so must be read from the config."""
+def _problem_in_config(model: Any, max_length: int) -> str | None:
+    """Finds what would show only in long sequences, which a short test pass cannot reveal."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or [])
-    if getattr(model, "_is_stateful", False) or layers - {"full_attention", "sliding_attention"}:
+    if is_recurrent(model) or layers - {"full_attention", "sliding_attention"}:
         return "it has recurrent, convolutional or chunked layers"
     window = getattr(config, "sliding_window", None)
     if window and window < max_length and (not layers or "sliding_attention" in layers):
         return f"its sliding window of {window} tokens is shorter than the longest sample"
     rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings", 0)
-    if rope.get("rope_type") == "longrope" and switch < max_length:
+    short_context = rope.get("original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and short_context < max_length:
         return "its rotary embedding depends on the longest sequence in a batch"
     if not model.is_backend_compatible():  # such a model may add masks or biases by index, not by position
         return "its attention is not transformers' standard one"
@@ -99,9 +152,9 @@ def _declared_obstacle(model: Any, max_length: int) -> str | None:
 
 
 @torch.no_grad()
-def _measured_obstacle(model: Any, sparse: bool = False) -> str | None:
+def _problem_in_test_pass(model: Any, sparse: bool = False) -> str | None:
     trajectories = _branching_trajectories(model)
-    policy = _in_float32(model)
+    policy = _float32_policy(model)
     tree = build_pack(trajectories, range(len(trajectories)))
     alone = [policy.score(build_pack(trajectories, [member]), 4).logprobs for member in tree.members]
     if sparse:
@@ -115,58 +168,11 @@ def _measured_obstacle(model: Any, sparse: bool = False) -> str | None:
     return None
 
 
-class Models:
-    def __init__(self, spec: LearnerSpec, ranks: Ranks) -> None:
-        self.spec, self.ranks, self.dtype = spec, ranks, getattr(torch, spec.dtype)
-        self.no_packing_reason: str | None = None
-        self._is_sparse: dict[str, bool] = {}  # for each folder that has been tried
-        if spec.reference:  # now, even if only an evaluation will load it
-            self._open(spec.reference)
-        model, parts = self._open(spec.model)
-        if spec.lora.rank:
-            add_adapter(model, spec.lora, spec.train.seed, spec.adapter)
-        if spec.settings.recomputes(spec.device):
-            recompute_activations(model)
-        self.policy = self._policy(place_model(model, parts, ranks, self.dtype))
-        if spec.adapter:
-            load_adapter(Path(spec.adapter), model)
-        embeddings = model.get_input_embeddings()
-        if spec.device == "cpu" and not ranks.mesh and embeddings.weight is model.get_output_embeddings().weight:
-            embeddings.sparse = True  # its few rows are then added to the head's gradient, in place
-        self.reference = self.starting_reference() if spec.algorithm.kl.needs_reference else None
+def _branching_trajectories(model: Any) -> list[Trajectory]:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    sequences = [(3, 4, 5, 6, 7), (3, 4, 8, 9, 10), (3, 11, 12, 13, 14)]
+    return [Trajectory(tuple(t % vocabulary for t in tokens), (1, 2, 3, 4), (0.0,) * 4) for tokens in sequences]
 
-    def starting_reference(self) -> Policy:
-        spec = self.spec
-        if spec.lora.starts_as_its_base(spec.adapter) and not spec.reference:
-            return self._policy(self.policy.backbone, without_adapter=True)
-        model, parts = self._open(spec.reference or spec.model)
-        if adapter := None if spec.reference else spec.adapter:
-            add_adapter(model, spec.lora, spec.train.seed, adapter)
-        moves = bool(spec.algorithm.reference.refresh_every)
-        backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=moves)
-        if adapter:
-            load_adapter(Path(adapter), model)
-        return self._policy(backbone)
 
-    def reshard(self) -> None:
-        for policy in filter(None, (self.policy, self.reference)):
-            policy.backbone.release()
-
-    def _open(self, folder: str) -> tuple[Any, Parts]:
-        spec = self.spec
-        model, parts = open_model(folder, spec.trust_remote_code)
-        if folder not in self._is_sparse:
-            check_head(trial := two_layer_copy(model, spec.device))
-            if spec.settings.prefix_tree:
-                self.no_packing_reason = self.no_packing_reason or why_no_packing(trial, spec.max_length)
-            wanted = spec.settings.prefix_tree and spec.settings.sparse_attention and not self.no_packing_reason
-            self._is_sparse[folder] = wanted and takes_sparse_attention(trial)
-        if self._is_sparse[folder]:
-            allow_sparse_attention(model)
-        return model, parts
-
-    def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
-        if self.spec.device == "cpu" and self.dtype == torch.float32:
-            use_onednn(backbone)
-        chunk = self.spec.settings.logit_chunk_tokens
-        return Policy(backbone, self.spec.temperature, self.dtype, chunk, without_adapter)
+def _float32_policy(model: Any) -> Policy:
+    return Policy(Backbone(model), temperature=1.0, dtype=torch.float32, chunk=16)

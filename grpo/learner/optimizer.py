@@ -16,8 +16,8 @@ def make_optimizer(model: torch.nn.Module, settings: TrainSettings) -> torch.opt
     ]
     betas = (settings.adam_beta1, settings.adam_beta2)
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.adam_epsilon, fused=True)
-    # Made at the first update, the moments would take the pages that the activations had just freed, and the second
-    # step would wait for new ones. Now, the learner is waiting for the engines anyway.
+    # On a CPU the moments are allocated now, while the engines are still starting. At the first update they would take
+    # the memory that the activations had just freed, and the second step would have to wait for new pages.
     for parameter in (parameter for parameter in trained if parameter.is_cpu):
         moments = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter] = {"step": torch.zeros(()), **moments}
@@ -29,5 +29,5 @@ def learning_rate(settings: TrainSettings, step: int) -> float:
     if step <= settings.warmup_steps:
         return settings.learning_rate * step / settings.warmup_steps
     progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
-    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.learning_rate * (1 - (1 - settings.final_rate_fraction) * (1 - left[settings.schedule]))
+    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.learning_rate * (1 - (1 - settings.final_rate_fraction) * (1 - remaining[settings.schedule]))

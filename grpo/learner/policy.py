@@ -1,4 +1,4 @@
-"""A language model as a function from a pack to the log-probs of its choices."""
+"""A language model as a function from a pack to the log-probs of its choices, the tokens that were sampled."""
 
 import contextlib
 import math
@@ -13,14 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from grpo.learner.attention import tree_masks
-from grpo.learner.cpu_kernels import Linear, read_head
+from grpo.learner.cpu_kernels import Linear, tiled_logprobs
 from grpo.learner.loading import Backbone
 from grpo.learner.lora import adapter_off
 from grpo.learner.packing import Pack
 from grpo.objective.kl import exact_kl
 from grpo.objective.loss import Scores
 
-NEVER = -1e9  # a logit whose probability is exactly 0. Minus infinity would make the entropy and the KL NaN.
+MASKED_LOGIT = -1e9  # Its probability is exactly 0. Minus infinity would make the entropy and the KL NaN.
 
 
 @dataclass
@@ -28,19 +28,22 @@ class Policy:
     backbone: Backbone
     temperature: float
     dtype: torch.dtype
-    chunk: int
+    chunk: int  # the most positions whose logits are held at once
     without_adapter: bool = False
 
     def __post_init__(self) -> None:
         self.model: Any = self.backbone.model
         config = self.model.config.get_text_config()
-        # What some model families do after their head. `check_head` proves it complete.
+        # Some model families scale or cap their logits. `check_head` refuses a model that does anything else.
         factors = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
         self.scale = math.prod((getattr(config, name, None) or 1) ** power for name, power in factors.items())
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def score(self, pack: Pack, width: int, entropy_gradient: bool = False) -> Scores:
-        """[members, width], of the distribution that was sampled, in the pack's order and with zeros after each end."""
+        """Scores the pack under the sampling distribution, that is, with the temperature and any truncation.
+
+        Each tensor is [members, width], in the pack's order, with zeros after a sample's end.
+        """
 
         def read(chunk: Tensor, rows: Tensor, choices: Tensor) -> list[Tensor]:
             logprobs, rows, choices = self.distributions_at(chunk, rows, choices)
@@ -56,7 +59,7 @@ class Policy:
     def compare(
         self, reference: "Policy", pack: Pack, width: int, entropy_gradient: bool = False
     ) -> tuple[Scores, Tensor, Tensor]:
-        """`score` with the exact KL, then the reference's log-probs and the exact KL in the other direction."""
+        """Returns `score` with the exact KL(π ‖ π_ref), the reference's log-probs, and the exact KL(π_ref ‖ π)."""
 
         def read(chunk: Tensor, reference_chunk: Tensor, rows: Tensor, choices: Tensor) -> list[Tensor]:
             theirs, _, _ = reference.distributions_at(reference_chunk, rows, choices)
@@ -65,8 +68,8 @@ class Policy:
             return [ours[rows, choices], theirs[rows, choices], *(values[rows] for values in by_row)]
 
         with torch.no_grad():
-            theirs = reference.hidden_states(pack)
-        states = self.hidden_states(pack), theirs
+            reference_states = reference.hidden_states(pack)
+        states = self.hidden_states(pack), reference_states
         logprobs, reference_logprobs, entropy, reverse, forward = self._in_chunks(read, pack, width, *states)
         return Scores(logprobs, entropy, reverse), reference_logprobs.detach(), forward.detach()
 
@@ -78,27 +81,27 @@ class Policy:
     def _in_tiles(self, pack: Pack, width: int, hidden: Tensor) -> list[Tensor]:
         nodes, rows = pack.predictors.unique(return_inverse=True)
         weight, scale = self.model.get_output_embeddings().weight, self.scale / self.temperature
-        most, in_place = self.chunk * len(weight), not isinstance(self.backbone, FSDPModule)
-        found = read_head(hidden[nodes].to(self.dtype), weight, rows, pack.choices, scale, most, in_place)
+        max_logits, in_place = self.chunk * len(weight), not isinstance(self.backbone, FSDPModule)
+        found = tiled_logprobs(hidden[nodes].to(self.dtype), weight, rows, pack.choices, scale, max_logits, in_place)
         return [_padded(values, pack, width) for values in found]
 
     def _in_chunks(self, read: Callable[..., list[Tensor]], pack: Pack, width: int, *states: Tensor) -> list[Tensor]:
-        """Calls `read` on a chunk of each of `states`, the row of each choice in it, and the choices or kept tokens."""
+        """Calls `read` with a chunk of each of `states`, the row of each choice in that chunk, and the choices."""
         device = self.model.device
         # Logits are made only where a token was chosen, and once for a prefix that several samples share.
         nodes, rows = pack.predictors.to(device).unique(return_inverse=True)
         choices = (pack.choices if pack.kept is None else pack.kept).to(device)
-        places, results = [], []
+        indices, results = [], []
         for number, chunks in enumerate(zip(*(state[nodes].split(self.chunk) for state in states), strict=True)):
             (here,) = torch.where(rows // self.chunk == number)
-            places.append(here)
+            indices.append(here)
             # The backward pass makes the chunk's logits again, so that only one chunk's are ever held.
             results.append(checkpoint(read, *chunks, rows[here] % self.chunk, choices[here], use_reentrant=False))
-        order = torch.cat(places).argsort()
+        order = torch.cat(indices).argsort()
         return [_padded(torch.cat(parts)[order], pack, width) for parts in zip(*results, strict=True)]
 
     def hidden_states(self, pack: Pack) -> Tensor:
-        """[N, hidden]. A lone sequence goes through the model's own masks: that is the plain path."""
+        """Returns [N, hidden]. A single sequence uses the model's own masks, which is right for any architecture."""
         device = self.model.device
         inputs: dict[str, Any] = {"input_ids": pack.token_ids[None].to(device)}
         if len(pack.members) > 1:
@@ -118,18 +121,19 @@ class Policy:
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
 
     def distributions_at(self, hidden: Tensor, rows: Tensor, choices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probs, and each choice's row and column in them. `choices` is [M] tokens, or [M, K] as in `Pack.kept`.
+        """Returns a table of log-probs, and each choice's row and column in it.
 
-        In the second case each choice has a row of its own, renormalised over the tokens that the sampler kept.
+        `choices` is [M] tokens, or [M, K] as in `Pack.kept`. In the second case each choice has a row of its own,
+        renormalised over the tokens that the sampler kept.
         """
         if choices.ndim == 1:
             return self.distributions(hidden), rows, choices
         logits = self.logits(hidden)[rows[:, None], choices.clamp(min=0)] / self.temperature
-        own = torch.arange(len(rows), device=rows.device)
-        return logits.masked_fill(choices < 0, NEVER).log_softmax(-1), own, torch.zeros_like(own)
+        own_rows = torch.arange(len(rows), device=rows.device)
+        return logits.masked_fill(choices < 0, MASKED_LOGIT).log_softmax(-1), own_rows, torch.zeros_like(own_rows)
 
     def _autocast(self) -> torch.autocast:
-        """Its cache would hold a second copy of every weight for the length of a pass."""
+        """Autocast's cache is off, as it would hold a second copy of every weight throughout a pass."""
         return torch.autocast(
             self.model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16, cache_enabled=False
         )

@@ -1,4 +1,4 @@
-"""The learner's processes as one of them sees them, and tensors that are divided among them by rows."""
+"""The learner's process group, and tensors that are sharded among its ranks by rows."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor
 class RankSpec:
     rank: int
     size: int
-    init_method: str  # file://… or tcp://…
-    timeout: float = 600.0  # for each collective
+    init_method: str  # where the ranks find each other: file://… or tcp://…
+    timeout: float = 600.0  # in seconds, for each collective
 
 
 class Ranks:
-    """Every method is a collective: all ranks call it, in the same order. Without a seat there is one rank."""
+    """Every method is a collective: all ranks call it, in the same order. Without a spec there is one rank."""
 
     def __init__(self, device: str, spec: RankSpec | None = None) -> None:
         self.device = torch.device(device)
@@ -37,7 +37,7 @@ class Ranks:
             self.mesh = init_device_mesh(device, (spec.size,))
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sums the tensor over the ranks, in place."""
         if self.mesh:
             dist.all_reduce(tensor)
         return tensor
@@ -51,12 +51,12 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """A collective, if the tensor is sharded."""
+    """Gathers a sharded tensor, which is a collective. Any other tensor is returned as it is."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def load_shard(target: Tensor, source: Tensor) -> None:
-    """Copies this rank's rows of `source`. If that is mapped from a file, no others are read."""
+    """Copies this rank's rows of `source` into `target`. If `source` is memory-mapped, no other rows are read."""
     if target.shape != source.shape:
         raise ValueError(f"a saved tensor has the shape {tuple(source.shape)}, and the model's {tuple(target.shape)}")
     if isinstance(target, DTensor):

@@ -1,6 +1,7 @@
-"""MERGED: Changes to all of a model's weights. Each rank makes them to its own part.
+"""Operations on all of a sharded model's weights, none of which holds the full model on one rank.
 
-A model's weights, a few layers at a time, so that no rank gathers more than that.
+`Weights` gathers them a few layers at a time, for a sync or a checkpoint. `blend` and `Perturbation` change each
+rank's shard where it is.
 """
 
 import math
@@ -16,10 +17,49 @@ from grpo.learner.lora import adapted_layers, merged_weight
 from grpo.learner.ranks import full_tensor, local_shard
 
 Name = TypeVar("Name")
+NOISE_LENGTH = 65_537  # A tensor's noise repeats after this many numbers. It is prime, so that rows differ.
+
+
+class Weights:
+    """A model's weights under the names of the plain model, with any adapter merged in."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.adapted = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
+        # Not `named_parameters()`: it leaves out a tied head, and vLLM on a CPU would keep its old copy of it.
+        tensors = model.state_dict(keep_vars=True)
+        self.tensors = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
+        owners: dict[Tensor, str] = {}  # Tied tensors have several names, of which the first is their owner.
+        self.owner = {name: owners.setdefault(tensor, name) for name, tensor in self.tensors.items()}
+
+    def units(self) -> list[tuple[list[str], int]]:
+        """Returns the names of the tensors that are gathered together, and their number of elements.
+
+        A layer is one unit, as transformers and vLLM both fuse some of its tensors. So is each other tensor, together
+        with those that are tied to it.
+        """
+        prefix = f"{find_blocks(self.model)[0]}."
+        units: dict[str, list[str]] = {}
+        for name, owner in self.owner.items():
+            key = owner.removeprefix(prefix).partition(".")[0] if owner.startswith(prefix) else owner
+            units.setdefault(key, []).append(name)
+        return [(names, sum(self.tensors[n].numel() for n in names if self.owner[n] == n)) for names in units.values()]
+
+    @torch.no_grad()
+    def gather(self, names: Sequence[str], dtype: torch.dtype, checkpoint_names: bool) -> dict[str, Tensor]:
+        """A collective. `checkpoint_names` undoes transformers' renaming and fusing, as vLLM and the files need."""
+        gathered: dict[str, Tensor] = {}
+        for name in names:
+            if self.owner[name] in gathered:
+                gathered[name] = gathered[self.owner[name]]
+            else:
+                tensor = merged_weight(self.adapted[name]) if name in self.adapted else self.tensors[name].detach()
+                gathered[name] = full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        return revert_weight_conversion(self.model, gathered) if checkpoint_names else gathered
 
 
 def in_buckets(units: Iterable[tuple[Sequence[Name], int]], limit: float) -> list[list[Name]]:
-    """Joins units, each given with its size, up to the limit. A larger one has a bucket to itself."""
+    """Joins units, each given with its size, into buckets up to the limit. A larger unit has a bucket to itself."""
     buckets: list[list[Name]] = []
     filled = math.inf
     for names, size in units:
@@ -31,53 +71,14 @@ def in_buckets(units: Iterable[tuple[Sequence[Name], int]], limit: float) -> lis
     return buckets
 
 
-class Weights:
-    """Those of the plain model, with an adapter merged in."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.adapted = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
-        # Not `named_parameters()`: it leaves out a tied head, and vLLM on a CPU would keep its old copy of it.
-        tensors = model.state_dict(keep_vars=True)
-        self.tensors = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
-        owners: dict[Tensor, str] = {}
-        self.owner = {name: owners.setdefault(tensor, name) for name, tensor in self.tensors.items()}
-
-    def units(self) -> list[tuple[list[str], int]]:
-        """Each layer, and each other tensor with those tied to it, and its number of elements.
-
-        A layer stays together, as transformers and vLLM both fuse some of its tensors.
-        """
-        prefix, units = f"{find_blocks(self.model)[0]}.", dict[str, list[str]]()
-        for name, owner in self.owner.items():
-            key = owner.removeprefix(prefix).partition(".")[0] if owner.startswith(prefix) else owner
-            units.setdefault(key, []).append(name)
-        return [(names, sum(self.tensors[n].numel() for n in names if self.owner[n] == n)) for names in units.values()]
-
-    @torch.no_grad()
-    def gather(self, names: Sequence[str], dtype: torch.dtype, checkpoint_names: bool) -> dict[str, Tensor]:
-        """A collective. vLLM wants a checkpoint's names and layout, which transformers may change on loading."""
-        gathered: dict[str, Tensor] = {}
-        for name in names:
-            if self.owner[name] in gathered:
-                gathered[name] = gathered[self.owner[name]]
-            else:
-                tensor = merged_weight(self.adapted[name]) if name in self.adapted else self.tensors[name].detach()
-                gathered[name] = full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
-        return revert_weight_conversion(self.model, gathered) if checkpoint_names else gathered
-
-
-NOISE = 65_537  # numbers that are drawn for a tensor, and then repeated. A prime, so that no two rows get the same.
-
-
 def blend(reference: Any, policy: Any, mix: float) -> None:
-    """Moves the reference a share `mix` of the way to the policy. At 1 it becomes an exact copy."""
+    """Moves the reference the fraction `mix` of the way to the policy. At 1 it becomes an exact copy."""
     for ours, theirs in zip(reference.parameters(), policy.parameters(), strict=True):
         local_shard(ours).lerp_(local_shard(theirs), mix)
 
 
 class Perturbation:
-    """A change to every trained weight of a model, which can be undone to the bit."""
+    """A change to every trained weight, which can be undone exactly. The sync check uses it."""
 
     def __init__(self, model: Any) -> None:
         self.parameters = [local_shard(parameter) for parameter in model.parameters() if parameter.requires_grad]
@@ -89,11 +90,11 @@ class Perturbation:
         device = self.parameters[0].device
         generator = torch.Generator(device).manual_seed(0)
         for parameter in self.parameters:
-            spread = float(parameter.norm()) / max(parameter.numel(), 1) ** 0.5 or 0.02  # a zero bias moves too
-            noise = torch.empty(min(parameter.numel(), NOISE), device=device)
+            rms = float(parameter.norm()) / max(parameter.numel(), 1) ** 0.5 or 0.02  # a zero bias moves too
+            noise = torch.empty(min(parameter.numel(), NOISE_LENGTH), device=device)
             noise.uniform_(-(3**0.5), 3**0.5, generator=generator)
-            for part in parameter.view(-1).split(NOISE):
-                part.add_(noise[: len(part)], alpha=size * spread)
+            for part in parameter.view(-1).split(NOISE_LENGTH):
+                part.add_(noise[: len(part)], alpha=size * rms)
 
     def undo(self) -> None:
         for parameter, original in zip(self.parameters, self.originals, strict=True):

@@ -10,9 +10,9 @@ DEVIATION_FLOOR = 1e-6
 
 
 def centre(values: Tensor, valid: Tensor, baseline: Baseline) -> Tensor:
-    """[G, K, T] values less their baseline over K. `valid` is [G, K, 1]. Zero for a sample that is alone."""
+    """Subtracts the baseline over K from [G, K, T] values. `valid` is [G, K, 1]. A lone sample gets zero."""
     count = valid.sum(1, keepdim=True).to(values.dtype)
-    # Measured from one of the values, equal values are exactly zero. Their mean can be off in the last bit.
+    # Subtracting one of the values first makes equal values exactly zero. Their mean could be off in the last bit.
     origin = values.take_along_dim(valid.int().argmax(1, keepdim=True), dim=1)
     shifted = torch.where(valid, values - origin, 0)
     centred = torch.where(valid, shifted - shifted.sum(1, keepdim=True) / count.clamp(min=1), 0)
@@ -40,7 +40,7 @@ def advantages(settings: AlgorithmSettings, rewards: Tensor, penalties: Tensor, 
     result = centre(returns, valid, settings.baseline)
     if settings.scale != "none":
         peers = (returns, valid) if settings.scale == "group" else (x.flatten(0, 1)[None] for x in (returns, valid))
-        # By token, the largest deviation of any position. That of the totals can be far smaller.
+        # Where returns differ by position, this takes the largest deviation. That of the totals can be far smaller.
         result = result / (deviation(*peers).amax(-1, keepdim=True) + DEVIATION_FLOOR)
     return torch.where(mask, result if before else result - penalties, 0).to(penalties.dtype)
 

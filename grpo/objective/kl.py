@@ -1,6 +1,4 @@
-"""MERGED: β from step to step.
-
-The KL terms. With u = π_ref / π for a token, or for a whole sequence:
+"""The KL terms, and the schedule of their coefficient β. With u = π_ref / π for a token, or for a whole sequence:
 
     k1 = −log u        k2 = ½ log² u        k3 = u − 1 − log u
 
@@ -22,7 +20,7 @@ def k1(policy: Tensor, reference: Tensor) -> Tensor:
 
 
 def k2(policy: Tensor, reference: Tensor) -> Tensor:
-    """A biased estimate, whose gradient is an unbiased one of the KL's."""
+    """A biased estimate of the KL, whose gradient is an unbiased estimate of the KL's gradient."""
     return k1(policy, reference).square() / 2
 
 
@@ -37,7 +35,7 @@ def exact_kl(policy: Tensor, reference: Tensor) -> Tensor:
 
 
 def sequence_sum(values: Tensor, mask: Tensor) -> Tensor:
-    """[…, T] to […, 1]."""
+    """[…, T] to […, 1]: the sum over each sample's unmasked tokens."""
     return torch.where(mask, values, 0).sum(-1, keepdim=True)
 
 
@@ -51,9 +49,9 @@ def kl_in_loss(
         return torch.zeros_like(policy)
     if not settings.by_sequence:
         return _estimate(settings, policy, old, reference)
-    whole = _estimate(settings, *(sequence_sum(logprobs, mask) for logprobs in (policy, old, reference)))
-    # Spread over its tokens, which the aggregation adds up again with the surrogate's own denominator.
-    return (whole / mask.sum(-1, keepdim=True).clamp(min=1)).expand_as(policy)
+    per_sequence = _estimate(settings, *(sequence_sum(logprobs, mask) for logprobs in (policy, old, reference)))
+    # It is spread over the tokens, so that the aggregation gives it the same denominator as the surrogate.
+    return (per_sequence / mask.sum(-1, keepdim=True).clamp(min=1)).expand_as(policy)
 
 
 def _estimate(settings: KLSettings, policy: Tensor, old: Tensor, reference: Tensor) -> Tensor:
@@ -69,7 +67,7 @@ def _estimate(settings: KLSettings, policy: Tensor, old: Tensor, reference: Tens
 
 
 def kl_in_reward(settings: KLSettings, old: Tensor, reference: Tensor, exact: Tensor, mask: Tensor) -> Tensor:
-    """[…, T]: the penalty that each token answers for, before β. It has no gradient.
+    """[…, T]: the penalty that is subtracted from each token's reward, before β. It has no gradient.
 
     It is defined after a sample's end too, so that a baseline at any position can count every sample.
     """
@@ -92,5 +90,5 @@ def next_beta(settings: KLSettings, beta: float, kl: float, step: int, steps: in
     if settings.final_beta is None:
         return beta
     progress = min(step / max(steps - 1, 1), 1)
-    share = progress if settings.schedule == "linear" else (1 - math.cos(math.pi * progress)) / 2
-    return settings.beta + (settings.final_beta - settings.beta) * share
+    fraction = progress if settings.schedule == "linear" else (1 - math.cos(math.pi * progress)) / 2
+    return settings.beta + (settings.final_beta - settings.beta) * fraction

@@ -1,9 +1,4 @@
-"""MERGED: The loss of one micro-batch.
-
-Importance weights from the sampler, which drew the tokens, to the old policy, which the loss assumes.
-
-How token losses add up to one loss.
-"""
+"""The loss of one micro-batch: the surrogate, the KL term and the entropy bonus, weighted and added up."""
 
 from dataclasses import dataclass
 
@@ -16,36 +11,9 @@ from grpo.objective.ratios import ratio
 from grpo.objective.surrogates import surrogate
 
 
-def sample_weights(aggregation: Aggregation, mask: Tensor, max_new_tokens: int) -> Tensor:
-    """[S, T] to [S]: what each of a sample's token losses is multiplied by.
-
-    Give it the mask of the whole update. The loss is then a plain weighted sum, which is the same under any
-    split into micro-batches. Masked tokens and samples are in no denominator.
-    """
-    lengths = mask.sum(-1).double()
-    valid = (lengths > 0).double()
-    samples = valid.sum().clamp(min=1)
-    if aggregation == "token-mean":
-        return valid / lengths.sum().clamp(min=1)
-    if aggregation == "sample-mean":
-        return valid / (samples * lengths.clamp(min=1))
-    return valid / (samples * max_new_tokens)
-
-
-def mismatch_weights(settings: MismatchSettings, old: Tensor, sampler: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """[S, T] factors for the token losses, and where a bound took effect."""
-    if settings.correction == "none":
-        return torch.ones_like(old), torch.zeros_like(mask)
-    log_weights = sequence_sum(old - sampler, mask) if settings.level == "sequence" else old - sampler
-    weights = ratio(log_weights).expand_as(old)
-    bounded = weights.clamp(settings.min_weight, settings.max_weight)
-    outside = bounded != weights
-    return bounded if settings.correction == "truncate" else torch.where(outside, 0, weights), outside
-
-
 @dataclass(frozen=True)
 class Scores:
-    """What the weights that are being trained say of each token. Each is [S, T]."""
+    """What the policy that is being trained computes for each token. Each tensor is [S, T]."""
 
     logprobs: Tensor
     entropy: Tensor  # of the whole distribution that the token was drawn from
@@ -54,7 +22,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Targets:
-    """All that the loss holds constant. Each is [S, T], but for `weights`, which is [S]."""
+    """All that the loss holds constant. Each tensor is [S, T], except `weights`, which is [S]."""
 
     sampler: Tensor
     old: Tensor
@@ -81,3 +49,33 @@ def policy_loss(settings: AlgorithmSettings, beta: float, scores: Scores, target
     correction, _ = mismatch_weights(settings.mismatch, old, targets.sampler, mask)
     per_sample = torch.where(mask, correction * losses, 0).sum(-1)
     return Loss((per_sample * targets.weights.to(policy.dtype)).sum(), gain.below & mask, gain.above & mask)
+
+
+def sample_weights(aggregation: Aggregation, mask: Tensor, max_new_tokens: int) -> Tensor:
+    """[S, T] to [S]: what each of a sample's token losses is multiplied by.
+
+    Give it the mask of the whole update. The loss is then a plain weighted sum, which is the same under any
+    split into micro-batches. Masked tokens and samples are in no denominator.
+    """
+    lengths = mask.sum(-1).double()
+    valid = (lengths > 0).double()
+    samples = valid.sum().clamp(min=1)
+    if aggregation == "token-mean":
+        return valid / lengths.sum().clamp(min=1)
+    if aggregation == "sample-mean":
+        return valid / (samples * lengths.clamp(min=1))
+    return valid / (samples * max_new_tokens)
+
+
+def mismatch_weights(settings: MismatchSettings, old: Tensor, sampler: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """[S, T] importance weights for the token losses, and where a bound took effect.
+
+    They correct for the gap between the sampler, which drew the tokens, and the old policy, which the loss assumes.
+    """
+    if settings.correction == "none":
+        return torch.ones_like(old), torch.zeros_like(mask)
+    log_weights = sequence_sum(old - sampler, mask) if settings.level == "sequence" else old - sampler
+    weights = ratio(log_weights).expand_as(old)
+    bounded = weights.clamp(settings.min_weight, settings.max_weight)
+    outside = bounded != weights
+    return bounded if settings.correction == "truncate" else torch.where(outside, 0, weights), outside

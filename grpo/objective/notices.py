@@ -4,9 +4,9 @@ from grpo.config.algorithm import AlgorithmSettings, KLSettings
 
 
 def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> list[str]:
-    """`updates` is how many a batch gets. GRPO's own KL term gets no notice: docs/kl.md has its bias."""
+    """`updates` is the number of updates for each batch. GRPO's own KL term gets no notice; see docs/kl.md."""
     kl = settings.kl
-    step_limits = (settings.clip.dual, settings.old_kl.penalty, settings.old_kl.limit)
+    update_limits = (settings.clip.dual, settings.old_kl.penalty, settings.old_kl.limit)
     checks = {
         "the settings under algorithm.kl do nothing without a term. Set algorithm.kl.term.": (
             kl.term == "none" and (kl.beta not in (0, KLSettings().beta) or kl.schedule != "constant" or kl.level)
@@ -41,8 +41,9 @@ def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> l
         "stale samples bias the gradient without importance weights. Set algorithm.mismatch.correction=truncate.": (
             stale and settings.mismatch.correction == "none"
         ),
-        "the step limit does nothing with one update a batch. Raise train.epochs or train.minibatches.": (
-            updates == 1 and any(limit is not None for limit in step_limits)
+        "algorithm.clip.dual and algorithm.old_kl do nothing with one update a batch. "
+        "Raise train.epochs or train.minibatches.": (
+            updates == 1 and any(limit is not None for limit in update_limits)
         ),
         "reinforce is biased after a batch's first update, as it has no ratio. Try algorithm.surrogate=token-ratio.": (
             updates > 1 and settings.surrogate == "reinforce"

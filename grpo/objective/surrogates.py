@@ -1,4 +1,7 @@
-"""From advantages to token losses, within the step limit. All tensors are [S, T], and ρ = π / π_old."""
+"""From advantages to token losses, with a clip or penalty that keeps the policy near the old policy.
+
+All tensors are [S, T], and ρ = π / π_old.
+"""
 
 from dataclasses import dataclass
 
@@ -18,7 +21,7 @@ class Surrogate:
 
 
 def surrogate(settings: AlgorithmSettings, policy: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> Surrogate:
-    """While π = π_old, all four have the gradient of −A·log π."""
+    """While π = π_old, all four surrogates have the gradient of −A·log π."""
     clip, penalty = settings.clip, settings.old_kl.penalty
     low, high = (1 - clip.low, 1 + clip.high) if penalty is None else (0.0, torch.inf)
     if settings.surrogate == "reinforce":
@@ -28,17 +31,17 @@ def surrogate(settings: AlgorithmSettings, policy: Tensor, old: Tensor, advantag
     else:
         rho = sequence_ratio(policy, old, mask) if settings.surrogate == "sequence-ratio" else ratio(policy - old)
         result = clipped_ratio(rho, advantages, low, high, clip.dual or torch.inf)
-    if penalty:  # the samples come from old, so k3 estimates KL(old ‖ π), and its gradient too
+    if penalty:  # The samples come from the old policy, so k3 estimates KL(π_old ‖ π), and its gradient too.
         return Surrogate(result.losses + penalty * k3(old, policy), result.below, result.above)
     return result
 
 
 def clipped_ratio(rho: Tensor, advantages: Tensor, low: float, high: float, dual: float) -> Surrogate:
     """−min(ρ·A, clip(ρ)·A), as in PPO. Where A < 0, ρ is also held below `dual`."""
-    losing = advantages < 0
-    bounded = torch.where(losing, rho.clamp(low, dual), rho.clamp(max=high))
-    matters = advantages != 0
-    return Surrogate(-bounded * advantages, matters & (bounded > rho), matters & (bounded < rho))
+    is_negative = advantages < 0
+    bounded = torch.where(is_negative, rho.clamp(low, dual), rho.clamp(max=high))
+    has_advantage = advantages != 0
+    return Surrogate(-bounded * advantages, has_advantage & (bounded > rho), has_advantage & (bounded < rho))
 
 
 def sequence_ratio(policy: Tensor, old: Tensor, mask: Tensor) -> Tensor:
@@ -54,5 +57,7 @@ def sequence_ratio(policy: Tensor, old: Tensor, mask: Tensor) -> Tensor:
 def clipped_weight(policy: Tensor, old: Tensor, advantages: Tensor, low: float, high: float) -> Surrogate:
     """−clip(ρ)·A·log π with the weight held constant, as in CISPO. No token loses its gradient."""
     rho = ratio(policy - old).detach()
-    matters = advantages != 0
-    return Surrogate(-rho.clamp(low, high) * advantages * policy, matters & (rho < low), matters & (rho > high))
+    has_advantage = advantages != 0
+    return Surrogate(
+        -rho.clamp(low, high) * advantages * policy, has_advantage & (rho < low), has_advantage & (rho > high)
+    )

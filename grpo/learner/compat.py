@@ -1,0 +1,50 @@
+"""Every private name of torch, transformers and peft that the learner uses.
+
+A release of one of them may move these without notice. tests/learner/test_compat.py fails when that happens.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import modeling_utils
+
+
+def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Computes left @ right.T + bias with oneDNN, without a gradient."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+def attention_implementation(model: Any) -> str:
+    return model.config.get_text_config()._attn_implementation
+
+
+def set_attention_implementation(model: Any, name: str) -> None:
+    """The public setter would also switch the parts of a model that do not read text, and declines some models."""
+    model.config.get_text_config()._attn_implementation = name
+
+
+def is_recurrent(model: Any) -> bool:
+    return getattr(model, "_is_stateful", False)
+
+
+def has_remote_code(model: Any) -> bool:
+    return model._auto_class is not None
+
+
+@contextlib.contextmanager
+def without_device_hooks() -> Iterator[None]:
+    """Keeps `from_pretrained` from preparing a model to run across the devices of its `device_map`."""
+    dispatch = modeling_utils.accelerate_dispatch
+    modeling_utils.accelerate_dispatch = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        modeling_utils.accelerate_dispatch = dispatch
+
+
+def set_adapter_enabled(layer: Any, enabled: bool) -> None:
+    """peft's public switch also freezes the adapter, and FSDP decides only once, in the first pass, what is trained."""
+    layer._disable_adapters = not enabled
