@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 
 from grpo.learner import attention, policy
-from grpo.learner.attention import BLOCK, block_mask, path_mask, run_length
+from grpo.learner.attention import BLOCK, block_mask, path_mask, query_chunk_size
 from grpo.learner.packing import build_pack
 from tests.support.learning import assert_same_gradient, learn, long_groups, make_learner, record_gradients
 
@@ -34,17 +34,17 @@ def listed(counts, indices):
 def test_the_kernel_sees_the_dense_mask_and_visits_no_empty_block(seed, prompts, size, prompt_length, longest):
     pack = tree(seed, prompts, size, prompt_length, longest)
     length, dense, mask = len(pack.token_ids), pack.visibility("cpu"), block_mask(pack, "cpu")
-    partly, full = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    partial, full = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
 
     def by_token(blocks):
         return blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:length, :length]
 
     asked = create_mask(mask.mask_mod, 1, 1, length, length, "cpu")[0, 0]
-    assert torch.equal(by_token(full) | (by_token(partly) & asked), dense)
+    assert torch.equal(by_token(full) | (by_token(partial) & asked), dense)
     padded = torch.nn.functional.pad(dense, (0, -length % BLOCK) * 2)
     used = padded.view(len(full), BLOCK, len(full), BLOCK).any(3).any(1)
-    assert torch.equal(partly.int() + full.int(), used.int())
-    assert torch.equal(listed(mask.q_num_blocks, mask.q_indices), partly.T)  # for the backward pass
+    assert torch.equal(partial.int() + full.int(), used.int())
+    assert torch.equal(listed(mask.q_num_blocks, mask.q_indices), partial.T)  # for the backward pass
 
 
 def test_the_blocks_to_visit_grow_with_the_tree_and_not_with_its_square():
@@ -73,13 +73,13 @@ def test_a_model_gives_the_same_logprobs_under_either_mask(tiny, monkeypatch, ar
     prompt_length=st.sampled_from([1, 31, 32, 33, 200]),
     longest=st.sampled_from([1, 2, 40, 280]),
 )
-def test_runs_and_their_paths_see_the_dense_mask(seed, prompts, size, prompt_length, longest):
+def test_query_chunks_and_their_paths_see_the_dense_mask(seed, prompts, size, prompt_length, longest):
     pack = tree(seed, prompts, size, prompt_length, longest)
     (keys, bias), length = path_mask(pack, torch.float32), len(pack.token_ids)
-    columns = keys.repeat_interleave(run_length(pack), 0)[:length]
+    columns = keys.repeat_interleave(query_chunk_size(pack), 0)[:length]
     seen = torch.zeros(length, length).scatter_add_(1, columns, (bias.flatten(0, 2)[:length] == 0).float())
     assert torch.equal(seen, pack.visibility("cpu").float())
-    assert keys.shape[1] <= 3 * run_length(pack)
+    assert keys.shape[1] <= 3 * query_chunk_size(pack)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "granite", "gpt2"])

@@ -1,6 +1,7 @@
 """The tuned path against the naive one."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -37,21 +38,45 @@ algorithms = st.fixed_dictionaries(
 
 
 def drifted_learner(folder, *args, **kwargs):
-    """One whose policy has left its reference, and that reference loaded independently."""
+    """A learner whose policy has left its reference, in the same way each time."""
     learner = make_learner(folder, *args, **kwargs)
     learner.perturb(0.1)
-    return learner, AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    return learner
 
 
-def naive_gradient(learner, model, old, reference, groups, minibatch=slice(None)):
-    model = copy.deepcopy(model)
-    model.zero_grad()
-    model.get_input_embeddings().sparse = False
-    for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-        layer.__class__ = torch.nn.Linear  # torch's own products and their backward pass
-    models, temperature = (model, old, reference), learner.spec.temperature
-    naive.loss(models, groups, learner.algorithm, temperature, MAX_NEW_TOKENS, minibatch).backward()
-    return gradient(model)
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+class NaiveModels:
+    """transformers' own models for one folder, with none of the learner's kernels or attention."""
+
+    def __init__(self, folder):
+        old, self.policy = load(folder), load(folder)
+        self.drifted_weights = drifted_learner(folder).model.state_dict()
+        old.load_state_dict(self.drifted_weights)
+        self.old = naive.memoised(old.requires_grad_(False))
+        self.reference = naive.memoised(load(folder).requires_grad_(False))
+
+    def gradient(self, learner, groups, weights=None, minibatch=slice(None)):
+        """The gradient of a drifted learner's loss, at `weights` or else before its first update."""
+        self.policy.load_state_dict(weights or self.drifted_weights)
+        self.policy.zero_grad()
+        models, temperature = (naive.memoised(self.policy), self.old, self.reference), learner.spec.temperature
+        naive.loss(models, groups, learner.spec.algorithm, temperature, MAX_NEW_TOKENS, minibatch).backward()
+        return gradient(self.policy)
+
+
+naive_models = functools.cache(NaiveModels)
+
+
+def record_weights(learner):
+    """A list that receives the weights before each update."""
+    seen = []
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: seen.append({name: tensor.clone() for name, tensor in learner.model.state_dict().items()})
+    )
+    return seen
 
 
 def as_sampled(groups, model, temperature=1.0, noise=0.0):
@@ -75,7 +100,8 @@ def as_sampled(groups, model, temperature=1.0, noise=0.0):
     algorithm=algorithms,
 )
 def test_logprobs_and_gradient_equal_the_naive_ones(tiny, architecture, seed, budget, chunk, temperature, algorithm):
-    learner, reference = drifted_learner(
+    models = naive_models(tiny(architecture))
+    learner = drifted_learner(
         tiny(architecture),
         algorithm,
         {"max_grad_norm": None},
@@ -83,8 +109,8 @@ def test_logprobs_and_gradient_equal_the_naive_ones(tiny, architecture, seed, bu
         micro_batch_tokens=budget,
         logit_chunk_tokens=chunk,
     )
-    groups = as_sampled(random_groups(seed, unscored=0.15), learner.model, temperature)
-    expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
+    groups = as_sampled(random_groups(seed, unscored=0.15), models.old, temperature)
+    expected = models.gradient(learner, groups)
     seen = record_gradients(learner)
     metrics = learn(learner, groups, 1)
     assert metrics["sync/logprob_gap"] < 1e-5
@@ -99,7 +125,7 @@ def test_logprobs_and_gradient_equal_the_naive_ones(tiny, architecture, seed, bu
 def test_each_packed_logprob_and_entropy(tiny, architecture, seed, budget, chunk):
     learner = make_learner(tiny(architecture), temperature=0.7, logit_chunk_tokens=chunk)
     assert learner.no_packing_reason() is None
-    model = AutoModelForCausalLM.from_pretrained(tiny(architecture), attn_implementation="eager").eval()
+    model = naive_models(tiny(architecture)).reference
     trajectories = [t for group in random_groups(seed) for t in group.trajectories]
     for pack in plan_packs(trajectories, [range(len(trajectories))], budget):
         scores = learner.policy.score(pack, MAX_NEW_TOKENS)
@@ -114,9 +140,12 @@ def test_each_packed_logprob_and_entropy(tiny, architecture, seed, budget, chunk
 
 @pytest.mark.parametrize("architecture", ["gemma2", "mamba", "bloom"])
 def test_unusual_models_get_the_naive_gradient(tiny, architecture):
-    learner, reference = drifted_learner(tiny(architecture), train={"max_grad_norm": None})
+    learner, models = (
+        drifted_learner(tiny(architecture), train={"max_grad_norm": None}),
+        naive_models(tiny(architecture)),
+    )
     groups = random_groups(0)
-    expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
+    expected = models.gradient(learner, groups)
     seen = record_gradients(learner)
     learn(learner, groups, 1)
     assert_same_gradient(seen[0], expected)
@@ -149,15 +178,14 @@ VARIANTS = [
 def test_every_update_is_the_naive_one_under_any_micro_batching(tiny, algorithm):
     """Two epochs of two minibatches, so three of the four updates are off-policy."""
     train = {"epochs": 2, "minibatches": 2, "learning_rate": 1e-3, "max_grad_norm": None}
+    models = naive_models(tiny())
+    groups = as_sampled(random_groups(1, prompts=3, size=4, unscored=0.1), models.old, noise=0.2)
     for budget in (1, 20, 500):
-        learner, reference = drifted_learner(tiny(), algorithm, train, micro_batch_tokens=budget, logit_chunk_tokens=9)
-        groups = as_sampled(random_groups(1, prompts=3, size=4, unscored=0.1), learner.model, noise=0.2)
-        policies = []
-        learner.optimizer.register_step_pre_hook(lambda *_, m=learner.model, p=policies: p.append(copy.deepcopy(m)))
-        seen = record_gradients(learner)
+        learner = drifted_learner(tiny(), algorithm, train, micro_batch_tokens=budget, logit_chunk_tokens=9)
+        seen, policies = record_gradients(learner), record_weights(learner)
         assert learn(learner, groups, 1)["old_kl/max"] > 0.02
         for ours, policy, first in zip(seen, policies, [0, 1, 0, 1], strict=True):
-            expected = naive_gradient(learner, policy, policies[0], reference, groups, slice(first, None, 2))
+            expected = models.gradient(learner, groups, policy, slice(first, None, 2))
             # GSPO's own bounds are so tight that a later update can be clipped to exactly zero.
             assert (ours - expected).norm() <= 1e-4 * expected.norm()
         assert seen[0].norm() > 0
@@ -169,11 +197,12 @@ def test_every_update_is_the_naive_one_under_any_micro_batching(tiny, algorithm)
 )
 def test_only_groups_without_any_gradient_skip_the_backward_pass(tiny, algorithm, passes):
     algorithm = {"kl": {"term": "none"}} | algorithm
-    learner, reference = drifted_learner(tiny(), algorithm, {"max_grad_norm": None}, prefix_tree=False)
+    models = naive_models(tiny())
+    learner = drifted_learner(tiny(), algorithm, {"max_grad_norm": None}, prefix_tree=False)
     rewards = [(0.35,) * 4, (0.0, 1.0, 1.0, 1.0), (1.0, None, 1.0, 1.0)]
     groups = [ScoredGroup(g.trajectories, r) for g, r in zip(random_groups(0), rewards, strict=True)]
-    groups = as_sampled(groups, learner.model)
-    expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
+    groups = as_sampled(groups, models.old)
+    expected = models.gradient(learner, groups)
     seen, backward = record_gradients(learner), []
     learner.model.model.norm.weight.register_hook(backward.append)
     assert learn(learner, groups, 1)["sync/logprob_gap"] < 1e-5  # so every sample was still read
@@ -189,10 +218,10 @@ def test_a_batch_of_equal_groups_still_lets_momentum_act(tiny):
 
 
 def test_tokens_between_choices_are_context_and_are_not_trained_on(tiny):
-    learner, reference = drifted_learner(tiny(), train={"max_grad_norm": None})
+    learner, models = drifted_learner(tiny(), train={"max_grad_norm": None}), naive_models(tiny())
     turns = [Trajectory((1, 5, 6, 7, 8, 9, last), (2, 5, 6), (0.0,) * 3) for last in (10, 11)]
     groups = [ScoredGroup((*turns, Trajectory((1, 5, 8, 7, 8), (2,), (0.0,))), (1.0, 0.0, 0.2))]
-    expected = naive_gradient(learner, learner.model, learner.model, reference, groups)
+    expected = models.gradient(learner, groups)
     seen = record_gradients(learner)
     learn(learner, groups, 1)
     assert_same_gradient(seen[0], expected)
@@ -200,12 +229,12 @@ def test_tokens_between_choices_are_context_and_are_not_trained_on(tiny):
 
 @pytest.mark.parametrize("term", ["none", "k3-as-loss", "exact"])
 def test_kl_metrics_equal_the_naive_ones_whatever_the_term(tiny, term):
-    learner, reference = drifted_learner(tiny(), {"kl": {"term": term, "measure": "exact"}}, temperature=0.8)
+    old, reference = naive_models(tiny()).old, naive_models(tiny()).reference
+    learner = drifted_learner(tiny(), {"kl": {"term": term, "measure": "exact"}}, temperature=0.8)
     groups = random_groups(2)
     trajectories = [t for group in groups for t in group.trajectories]
-    with torch.no_grad():
-        samples = [naive.describe(t, 0, (learner.model, learner.model, reference), 0.8) for t in trajectories]
-        swapped = [naive.describe(t, 0, (reference, reference, learner.model), 0.8) for t in trajectories]
+    samples = [naive.describe(t, 0, (old, old, reference), 0.8) for t in trajectories]
+    swapped = [naive.describe(t, 0, (reference, reference, old), 0.8) for t in trajectories]
     expected = {
         "kl/exact_reverse": torch.cat([s.exact for s in samples]),
         "kl/exact_forward": torch.cat([s.exact for s in swapped]),
@@ -213,15 +242,15 @@ def test_kl_metrics_equal_the_naive_ones_whatever_the_term(tiny, term):
     }
     for name, key in (("k1", "kl/k1"), ("k2", "kl/k2"), ("k3", "kl/mean")):
         expected[key] = torch.cat([naive.estimate(name, s.old, s.reference) for s in samples])
-        whole = [naive.estimate(name, s.old.sum(), s.reference.sum()) for s in samples]
-        expected[f"kl/sequence_{name}"] = torch.stack(whole)
+        per_sequence = [naive.estimate(name, s.old.sum(), s.reference.sum()) for s in samples]
+        expected[f"kl/sequence_{name}"] = torch.stack(per_sequence)
     metrics = learn(learner, groups, 1)
     assert {key: metrics[key] for key in expected} == pytest.approx(
         {key: float(values.mean()) for key, values in expected.items()}, abs=2e-5
     )
 
 
-def test_step_limit_metrics_equal_the_naive_ones(tiny):
+def test_clip_and_old_kl_metrics_equal_the_naive_ones(tiny):
     learner = make_learner(tiny(), {"kl": {"term": "none"}}, {"epochs": 2, "learning_rate": 1e-3})
     groups, policies = random_groups(3), []
     learner.optimizer.register_step_pre_hook(lambda *_: policies.append(copy.deepcopy(learner.model)))

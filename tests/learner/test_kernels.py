@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo.learner import cpu_kernels
-from grpo.learner.cpu_kernels import Linear, read_head
+from grpo.learner.cpu_kernels import Linear, tiled_logprobs
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.fixture(autouse=True, scope="module", params=["default", "oneDNN"])
@@ -40,12 +42,12 @@ def test_the_tiled_head(seed, vocabulary, most, scale, trained):
     rows[0], choices[0] = rows[1], choices[1]  # as for two samples that open alike
     table = (scale * hidden.double() @ weight.double().T).log_softmax(-1)
     expected = table[rows, choices], torch.distributions.Categorical(logits=table).entropy()[rows]
-    found, leaves = read_head(hidden, weight, rows, choices, scale, most, False), [hidden, weight][: 1 + trained]
+    found, leaves = tiled_logprobs(hidden, weight, rows, choices, scale, most, False), [hidden, weight][: 1 + trained]
     assert_close(found, expected, 2e-5 * max(1, scale))
     gradients = (torch.autograd.grad((logprobs * given).sum(), leaves) for logprobs in (found[0], expected[0]))
     assert_close(wanted := next(gradients), next(gradients), 2e-5 * max(1, scale))
     for _ in range(2):
-        (read_head(hidden, weight, rows, choices, scale, most, True)[0] * given).sum().backward()
+        (tiled_logprobs(hidden, weight, rows, choices, scale, most, True)[0] * given).sum().backward()
     assert_close([leaf.grad / 2 for leaf in leaves], wanted)
     assert trained or weight.grad is None
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, LlamaModel
 
 from grpo.config.training import TrainSettings
 from grpo.learner import cpu_kernels, policy
+from grpo.learner.compat import attention_implementation
 from grpo.learner.learner import Learner
 from grpo.learner.models import check_head, why_no_packing
 from grpo.learner.optimizer import learning_rate
@@ -83,8 +84,14 @@ def test_logit_memory_is_bounded_by_a_chunk(tiny, algorithm, chunks):
 
 @pytest.mark.parametrize("length", [20, 200])
 def test_the_tiled_head_never_makes_more_logits_than_a_chunk(tiny, monkeypatch, length):
-    learner, sizes, product = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], cpu_kernels.product
-    monkeypatch.setattr(cpu_kernels, "product", lambda a, b: sizes.append(len(a) * len(b)) or product(a, b))
+    learner, sizes, tiles = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], cpu_kernels._tiles
+
+    def measured_tiles(*arguments):
+        for weights, logits, *rest in tiles(*arguments):
+            sizes.append(logits.numel())
+            yield weights, logits, *rest
+
+    monkeypatch.setattr(cpu_kernels, "_tiles", measured_tiles)
     with LogitWatch(5000, 64) as watch:
         learn(learner, [ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
     assert watch.peak == 0
@@ -124,7 +131,7 @@ def test_shared_tokens_are_computed_once_and_logits_only_for_choices(tiny, monke
     rows = {"body": [], "head": []}
     learner.model.model.norm.register_forward_hook(lambda _, args, __: rows["body"].append(args[0].shape[-2]))
     monkeypatch.setattr(
-        policy, "read_head", lambda *args: rows["head"].append(len(args[0])) or cpu_kernels.read_head(*args)
+        policy, "tiled_logprobs", lambda *args: rows["head"].append(len(args[0])) or cpu_kernels.tiled_logprobs(*args)
     )
     prompt = list(range(5, 15))
     samples = (trajectory(prompt, [20, 21, 22]), trajectory(prompt, [20, 21, 23]), trajectory(prompt, [24, 2]))
@@ -220,7 +227,7 @@ def test_the_schedule_reaches_the_optimiser(tiny):
     assert (weights(learner.model) - before).abs().max() == pytest.approx(1e-3, rel=1e-2)  # Adam's first step
 
 
-def test_a_disturbance_changes_every_tensor_and_is_undone_to_the_bit(tiny):
+def test_a_perturbation_changes_every_tensor_and_is_undone_to_the_bit(tiny):
     learner = make_learner(tiny("gpt2"))
     before = {name: tensor.clone() for name, tensor in learner.model.named_parameters()}
     learner.perturb(0.05)
@@ -259,8 +266,8 @@ def test_an_attention_that_ignores_the_mask_is_found_by_trying_it():
 def test_a_model_that_cannot_take_sparse_attention_keeps_its_dense_tree(tiny, monkeypatch):
     forward = LlamaModel.forward
     monkeypatch.setattr(LlamaModel, "forward", lambda *args, path_keys=None, **rest: forward(*args, **rest))
-    learner = make_learner(tiny("llama"))
-    assert (learner.no_packing_reason(), learner.model.config._attn_implementation) == (None, "sdpa")
+    learner = Learner(learner_spec(tiny("llama")))
+    assert (learner.no_packing_reason(), attention_implementation(learner.model)) == (None, "sdpa")
 
 
 def test_a_model_with_an_unknown_change_to_its_logits_is_refused():

@@ -8,16 +8,27 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.learner import loading
+from grpo.learner.learner import Learner
 from rollout_workers.types import Phase
 from tests.support import naive
-from tests.support.learning import exported, learn, make_learner, packed_buckets, random_groups, record_gradients
+from tests.support.learning import (
+    build_learner,
+    exported,
+    learn,
+    learner_spec,
+    make_learner,
+    packed_buckets,
+    random_groups,
+    record_gradients,
+)
 from tests.support.tiny import make_model
 
 
 @pytest.mark.parametrize(("architecture", "lora"), [("llama", None), ("qwen3_moe", None), ("qwen3_moe", {"rank": 2})])
 def test_a_model_that_is_read_in_parts_trains_and_resumes_as_one_read_whole(tmp_path, monkeypatch, architecture, lora):
     make_model(architecture, num_hidden_layers=11, tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
-    whole = make_learner(tmp_path, train={"learning_rate": 1e-3}, lora=lora)
+    spec = learner_spec(tmp_path, train={"learning_rate": 1e-3}, lora=lora)
+    at_once, second = build_learner(spec), build_learner(spec)
     monkeypatch.setattr(loading, "PART_ELEMENTS", 1)
     model, parts = loading.open_model(str(tmp_path))
     layers = [
@@ -25,12 +36,12 @@ def test_a_model_that_is_read_in_parts_trains_and_resumes_as_one_read_whole(tmp_
         for part in (loading.loaded_tensors(model), *parts)
     ]
     assert layers == [{0, 1}, {2, 3}, {4, 5}, {6, 7}, {8, 9}, {10}]
-    first, second = (make_learner(tmp_path, train={"learning_rate": 1e-3}, lora=lora) for _ in range(2))
-    assert learn(first, random_groups(1), 1) == learn(whole, random_groups(1), 1)
+    first = Learner(spec)
+    assert learn(first, random_groups(1), 1) == learn(at_once, random_groups(1), 1)
     first.save(str(tmp_path / "saved"))
     second.load(str(tmp_path / "saved"), 1)
-    assert learn(second, random_groups(2), 2) == learn(whole, random_groups(2), 2)
-    torch.testing.assert_close(exported(second), exported(whole), atol=0, rtol=0)
+    assert learn(second, random_groups(2), 2) == learn(at_once, random_groups(2), 2)
+    torch.testing.assert_close(exported(second), exported(at_once), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("stored", "declared"), [("bfloat16", "bfloat16"), ("float32", "bfloat16")])

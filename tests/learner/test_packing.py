@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo.learner.packing import build_pack
 from tests.support.learning import long_groups, plan_packs, random_groups
+
+pytestmark = pytest.mark.quick
 
 
 def flat(seed):

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from grpo.config.algorithm import KLSettings
 from grpo.learner.learner import Learner
 from rollout_workers.types import Phase
-from tests.support.learning import assert_same_gradient, learner_spec, plan_packs, random_groups
-from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, flat, held, train
+from tests.support.learning import assert_same_gradient, build_learner, learner_spec, plan_packs, random_groups
+from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, elements_held, flat, train
 
 TERMS = KLSettings.model_fields["term"].annotation.__args__
 
@@ -43,7 +43,7 @@ def test_two_ranks_give_the_gradients_and_weights_of_one(ranks, tiny, term):
         ("llama", {"reference": {"refresh_every": 1, "mix": 0.5}}, {"weight_decay": 0.1}, {}),
     ],
 )
-def test_three_ranks_with_uneven_and_empty_shares(ranks, tiny, architecture, algorithm, more, options):
+def test_three_ranks_with_uneven_and_empty_shards(ranks, tiny, architecture, algorithm, more, options):
     """No tensor divides by three, a rank-2 adapter leaves one with no rows, and the last batch has two samples."""
     spec = learner_spec(tiny(architecture, tie_word_embeddings=True), algorithm, TRAIN | more, **options)
     prompts = spec.train.minibatches
@@ -63,8 +63,8 @@ def test_each_rank_holds_half_of_the_policy_the_reference_and_the_optimiser(rank
     spec = learner_spec(tiny())
     ranks.build(spec, 2)
     ranks.run(train, [random_groups(1)])
-    total = Learner(spec).model.num_parameters()
-    assert ranks.each(held) == [[total / 2, total / 2, total]] * 2
+    total = build_learner(spec).model.num_parameters()
+    assert ranks.each(elements_held) == [[total / 2, total / 2, total]] * 2
 
 
 def test_bfloat16_ranks_keep_float32_weights_and_follow_the_float32_gradient(ranks, tiny):
@@ -73,7 +73,9 @@ def test_bfloat16_ranks_keep_float32_weights_and_follow_the_float32_gradient(ran
     metrics, gradients, _ = ranks.run(train, [random_groups(1)])
     assert metrics[0]["kl/mean"] == 0
     assert gradients[0].dtype == torch.float32
-    assert_same_gradient(gradients[0], train(Learner(replace(spec, dtype="float32")), [random_groups(1)])[1][0], 0.1)
+    assert_same_gradient(
+        gradients[0], train(build_learner(replace(spec, dtype="float32")), [random_groups(1)])[1][0], 0.1
+    )
 
 
 def test_ranks_that_gave_their_memory_back_go_on_to_the_bit(ranks, tiny):
@@ -98,7 +100,7 @@ def test_a_checkpoint_resumes_under_another_number_of_ranks(ranks, tiny, tmp_pat
 
     def runner(size):
         if size == 1:
-            learner = Learner(spec)
+            learner = build_learner(spec)
             return lambda function, *args: function(learner, *args)
         ranks.build(spec, size)
         return ranks.run

@@ -8,6 +8,8 @@ from grpo.objective.advantages import advantages
 from grpo.objective.kl import kl_in_reward
 from tests.support import naive
 
+pytestmark = pytest.mark.quick
+
 BASELINES = ["group-mean", "leave-one-out"]
 
 

@@ -9,6 +9,8 @@ from grpo.experiments.kl_lab.convergence import arms
 from grpo.objective.kl import k3
 from grpo.objective.loss import Scores, Targets, policy_loss, sample_weights
 
+pytestmark = pytest.mark.quick
+
 AGGREGATIONS = ["token-mean", "sample-mean", "constant"]
 
 
@@ -56,7 +58,7 @@ def test_each_region_of_the_clip(ratio, advantage, objective, slope):
         ({"old_kl": {"penalty": 0.5}}, 2.0, 1.0, -2 + 0.5 * (1 - math.log(2)), -2 + 0.5),
     ],
 )
-def test_the_other_step_limits_by_hand(settings, ratio, advantage, loss, slope):
+def test_the_other_clips_and_the_old_kl_penalty_by_hand(settings, ratio, advantage, loss, slope):
     value, gradient = loss_and_gradient([[math.log(ratio)]], advantage, **settings)
     assert (value, gradient.item()) == pytest.approx((loss, slope))
 

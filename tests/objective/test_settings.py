@@ -6,6 +6,8 @@ from grpo.config.algorithm import PRESETS, AlgorithmSettings, KLSettings
 from grpo.objective.kl import next_beta
 from grpo.objective.notices import notices
 
+pytestmark = pytest.mark.quick
+
 # baseline, scale, surrogate, aggregation, clip bounds, KL term, dynamic sampling, overlong penalty
 PAPERS = {
     "grpo": ("group-mean", "group", "token-ratio", "sample-mean", (0.8, 1.2), "k3-as-loss", False, 0),

@@ -1,23 +1,51 @@
 """Learners and batches for tests that need no Ray."""
 
+import copy
 import random
+from unittest import mock
 
 import torch
 
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
-from grpo.learner.models import LearnerSpec
+from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.packing import build_pack, plan_trees
 from grpo.learner.ranks import full_tensor
 from grpo.rollout.batches import compute_advantages
 from grpo.types import ScoredGroup, Trajectory
 
 MAX_NEW_TOKENS = 7
+_opened = {}
 
 
 def make_learner(*arguments, **options):
-    return Learner(learner_spec(*arguments, **options))
+    return build_learner(learner_spec(*arguments, **options))
+
+
+def build_learner(spec, rank_spec=None):
+    """Reading and checking a tiny model takes longer than a step, so that is done once and the model is copied.
+
+    A test of the loading itself, or one that changes a folder's files, calls `Learner` directly.
+    """
+    with mock.patch.object(Models, "_open", _open_once):
+        return Learner(spec, rank_spec)
+
+
+def _open_once(models, folder, real_open=Models._open):
+    spec, settings = models.spec, models.spec.settings
+    key = (
+        folder,
+        spec.device,
+        spec.max_length,
+        settings.prefix_tree,
+        settings.sparse_attention,
+        models.no_packing_reason,
+    )
+    if key not in _opened:
+        _opened[key] = real_open(models, folder)[0], models.no_packing_reason
+    model, models.no_packing_reason = _opened[key]
+    return copy.deepcopy(model), iter(())
 
 
 def learner_spec(

@@ -1,10 +1,17 @@
 """The objective written the obvious way: one sample at a time, full logits, no code of the trainer's."""
 
+import functools
 import statistics
 from types import SimpleNamespace
 
 import torch
 from torch.distributions import Categorical, kl_divergence
+
+
+def memoised(model):
+    """The model as a function that makes the pass over each sequence only once. Its weights must not change."""
+    forward = functools.cache(lambda token_ids: model(torch.tensor([token_ids])))
+    return lambda batch: forward(tuple(batch[0].tolist()))
 
 
 def distributions(model, token_ids, temperature=1.0):
@@ -34,7 +41,7 @@ def estimate(name, new, reference):
 
 
 def describe(trajectory, reward, models, temperature):
-    """A sample as the policy, old and the reference see it."""
+    """A sample as the policy, the old policy and the reference see it."""
     rows = [p - 1 for p in trajectory.chosen]
     picks = range(len(rows)), [trajectory.token_ids[p] for p in trajectory.chosen]
     new, old, reference = (distributions(model, trajectory.token_ids, temperature)[rows] for model in models)
@@ -92,22 +99,24 @@ def add_advantages(algorithm, groups):
 
 def surrogate(algorithm, sample):
     clip, gain, ratio = algorithm.clip, sample.advantages, (sample.new - sample.old).exp()
-    limit = 0
+    old_kl_penalty = 0
     clipped = (lambda r: r.clamp(1 - clip.low, 1 + clip.high)) if algorithm.old_kl.penalty is None else (lambda r: r)
     if algorithm.old_kl.penalty:
-        limit = algorithm.old_kl.penalty * (ratio - 1 - ratio.log())
+        old_kl_penalty = algorithm.old_kl.penalty * (ratio - 1 - ratio.log())
     if algorithm.surrogate == "reinforce":
-        return limit - gain * sample.new
+        return old_kl_penalty - gain * sample.new
     if algorithm.surrogate == "clipped-weight":
-        return limit - clipped(ratio).detach() * gain * sample.new
+        return old_kl_penalty - clipped(ratio).detach() * gain * sample.new
     if algorithm.surrogate == "sequence-ratio":
-        whole = ratio.prod() ** (1 / len(ratio))
+        geometric_mean = ratio.prod() ** (1 / len(ratio))
         plain = gain.min() == gain.max() and algorithm.mismatch.correction == "none"
-        ratio = whole.expand_as(ratio) if plain else whole.detach() * ratio / ratio.detach()  # GSPO, or GSPO-token
+        ratio = (
+            geometric_mean.expand_as(ratio) if plain else geometric_mean.detach() * ratio / ratio.detach()
+        )  # GSPO, or GSPO-token
     objective = torch.min(ratio * gain, clipped(ratio) * gain)
     if clip.dual:
         objective = torch.where(gain < 0, torch.max(objective, clip.dual * gain), objective)
-    return limit - objective
+    return old_kl_penalty - objective
 
 
 def sample_loss(algorithm, sample):
@@ -133,11 +142,14 @@ def sample_loss(algorithm, sample):
 
 
 def loss(models, groups, algorithm, temperature, max_new_tokens, minibatch=slice(None)):
-    """`models` are the policy, old and the reference."""
-    described = [
-        [describe(t, r, models, temperature) for t, r in zip(g.trajectories, g.rewards, strict=True) if r is not None]
-        for g in groups
-    ]
+    """`models` are the policy, the old policy and the reference."""
+    policy, old, reference = models
+    described = []
+    for number, group in enumerate(groups):
+        # The groups outside the minibatch count only for the advantages, which do not depend on the policy.
+        used = (policy if number in range(len(groups))[minibatch] else old, old, reference)
+        scored = ((t, r) for t, r in zip(group.trajectories, group.rewards, strict=True) if r is not None)
+        described.append([describe(t, r, used, temperature) for t, r in scored])
     add_advantages(algorithm, described)
     samples = [sample for group in described[minibatch] for sample in group]
     if algorithm.aggregation == "token-mean":

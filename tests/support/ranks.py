@@ -8,9 +8,8 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 import pytest
 import torch
 
-from grpo.learner.learner import Learner
 from grpo.learner.ranks import RankSpec, load_shard, local_shard
-from tests.support.learning import assert_same_gradient, exported, learn, record_gradients
+from tests.support.learning import assert_same_gradient, build_learner, exported, learn, record_gradients
 
 # With the default epsilon, Adam turns the rounding of a gradient near zero into a whole step.
 TRAIN = {"learning_rate": 1e-3, "adam_epsilon": 1e-4}
@@ -21,14 +20,17 @@ class RankProcesses:
     """Each function is given a rank's learner. `environment` is a function of the rank."""
 
     def __init__(self, size, environment=lambda rank: {}):
-        context, self.folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        # With a fork server, the ranks share one import of torch and transformers. CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload([__name__, "peft", "transformers.models.qwen3.modeling_qwen3"])
+        self.folder = tempfile.TemporaryDirectory()
         self.pools = [ProcessPoolExecutor(1, context, _start, (environment(rank),)) for rank in range(size)]
 
     def build(self, spec, size=None):
         self.size = size or len(self.pools)
-        point = f"file://{tempfile.mkdtemp(dir=self.folder.name)}/ranks"  # NCCL goes on reading it
-        seats = [RankSpec(rank, self.size, point, 60) for rank in range(self.size)]
-        _results([pool.submit(_build, spec, seat) for pool, seat in zip(self.pools, seats, strict=False)])
+        init_method = f"file://{tempfile.mkdtemp(dir=self.folder.name)}/ranks"  # NCCL goes on reading it
+        rank_specs = [RankSpec(rank, self.size, init_method, 60) for rank in range(self.size)]
+        _results([self.pools[rank_spec.rank].submit(_build, spec, rank_spec) for rank_spec in rank_specs])
 
     def each(self, function, *args):
         return _results([pool.submit(_call, function, *args) for pool in self.pools[: self.size]])
@@ -58,8 +60,8 @@ def _results(futures):
     return [future.result() for future in futures]
 
 
-def _build(spec, seat):
-    _state["learner"] = Learner(spec, seat)
+def _build(spec, rank_spec):
+    _state["learner"] = build_learner(spec, rank_spec)
 
 
 def _call(function, *args):
@@ -82,7 +84,7 @@ def train(learner, batches, first_step=1):
     return metrics, list(gradients), exported(learner)
 
 
-def held(learner):
+def elements_held(learner):
     """The elements that this rank holds of the policy, the reference and the optimiser's moments."""
     moments = [moment for state in learner.optimizer.state.values() for moment in state.values() if moment.ndim]
     kinds = learner.model.parameters(), learner.reference.model.parameters(), moments
@@ -96,8 +98,8 @@ def flat(weights):
 def assert_same_run(ours, theirs, start, tolerance=1e-4):
     """Two results of `train`. A group that is divided between ranks has its prompt in two packs."""
     for row, expected in zip(ours[0], theirs[0], strict=True):
-        aside = {"tokens/packed": 0}
-        assert row | aside == pytest.approx(expected | aside, rel=10 * tolerance, abs=tolerance / 10)
+        ignored = {"tokens/packed": 0}
+        assert row | ignored == pytest.approx(expected | ignored, rel=10 * tolerance, abs=tolerance / 10)
     for gradient, expected in zip(ours[1], theirs[1], strict=True):
         assert_same_gradient(gradient, expected, tolerance)
     assert_same_gradient(flat(ours[2]) - start, flat(theirs[2]) - start, 10 * tolerance)
@@ -105,7 +107,7 @@ def assert_same_run(ours, theirs, start, tolerance=1e-4):
 
 def compare(ranks, size, spec, batches):
     """Trains on `size` ranks and on one, which is returned."""
-    alone = Learner(spec)
+    alone = build_learner(spec)
     ranks.build(spec, size)
     drift_apart(alone)
     ranks.run(drift_apart)

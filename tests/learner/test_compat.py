@@ -1,0 +1,63 @@
+"""Each private name that the learner uses still exists in its library, and still does what the learner needs."""
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from transformers import AttentionInterface, AutoModelForCausalLM, LlamaForCausalLM, modeling_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from grpo.learner import compat
+from grpo.learner.cpu_kernels import has_onednn
+from tests.support.tiny import make_model
+
+pytestmark = pytest.mark.quick
+TOKENS = torch.tensor([[1, 9, 8]])
+
+
+@pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
+def test_onednn_computes_a_linear_layer():
+    left, right, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(5)
+    torch.testing.assert_close(compat.onednn_linear(left, right, bias), left @ right.T + bias)
+
+
+def test_each_layer_calls_the_attention_that_was_set():
+    model, calls = make_model("llama"), []
+    assert compat.attention_implementation(model) == "sdpa"
+    AttentionInterface.register("counted", lambda *a, **k: calls.append(1) or sdpa_attention_forward(*a, **k))
+    compat.set_attention_implementation(model, "counted")
+    model(TOKENS)
+    assert (compat.attention_implementation(model), len(calls)) == ("counted", 2)
+
+
+def test_a_recurrent_model_is_recognised():
+    assert compat.is_recurrent(make_model("mamba"))
+    assert not compat.is_recurrent(make_model("llama"))
+
+
+def test_a_model_with_remote_code_is_recognised():
+    class Custom(LlamaForCausalLM):
+        pass
+
+    model = make_model("llama")
+    Custom.register_for_auto_class(AutoModelForCausalLM)  # as transformers does when it loads such code
+    assert compat.has_remote_code(Custom(model.config))
+    assert not compat.has_remote_code(model)
+
+
+def test_a_partly_loaded_model_gets_no_device_hooks(tiny):
+    dispatch = modeling_utils.accelerate_dispatch
+    with compat.without_device_hooks():
+        model = AutoModelForCausalLM.from_pretrained(tiny("llama"), device_map={"": "cpu", "model.layers.1": "meta"})
+    assert [next(layer.parameters()).is_meta for layer in model.model.layers] == [False, True]
+    assert not any("forward" in vars(module) for module in model.modules())  # a hook replaces it
+    assert not hasattr(model, "hf_device_map")
+    assert modeling_utils.accelerate_dispatch is dispatch
+
+
+def test_an_adapter_that_is_off_adds_nothing_and_stays_trainable():
+    model = inject_adapter_in_model(LoraConfig(target_modules=["q_proj"], init_lora_weights=False), make_model("llama"))
+    layer, inputs = model.model.layers[0].self_attn.q_proj, torch.randn(2, 64)
+    for enabled in (False, True):
+        compat.set_adapter_enabled(layer, enabled)
+        assert torch.equal(layer(inputs), layer.base_layer(inputs)) != enabled
+        assert all(parameter.requires_grad for parameter in layer.lora_A.parameters())
