@@ -85,7 +85,7 @@ def _on_gpus(config: Config, machines: Sequence[Machine], ranks: int) -> Placeme
             f"The run needs {ranks if shared else ranks + workers * per_worker} GPUs ({', '.join(wanted)}), and {has}. "
             "Lower these. With as many learner ranks as rollout workers, the two can share each GPU."
         )
-    used = ranks if shared else ranks + workers * each
+    used = ranks if shared else ranks + workers * per_worker
     threads = max(1, min(machine.cores // min(machine.gpus, used) for machine in machines))
     learner = Resources(config.learner.threads or threads, 0.5 if shared else 1)
     worker = Resources(config.rollout.threads or threads, 0.5 if shared else per_worker)
