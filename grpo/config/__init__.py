@@ -8,5 +8,9 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Section(BaseModel):
+    """The base of every section. The docstring under a field describes it in docs/config.md and in error messages."""
+
     # Validation is strict, or `steps: true` would mean one step.
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )

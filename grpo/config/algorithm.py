@@ -1,11 +1,4 @@
-"""MERGED: The `algorithm` section of a config. Its settings are independent; a name is only a preset of them.
-
-Named algorithms. Each is only its differences from the settings' defaults, which are GRPO's.
-
-docs/algorithms.md gives the papers.
-
-The `algorithm.kl` section: the penalty for leaving the reference policy.
-"""
+"""The `algorithm` section. Its settings are independent, and an algorithm's name is only a preset of them."""
 
 from typing import Any, Literal, Self
 
@@ -13,37 +6,62 @@ from pydantic import Field, model_validator
 
 from grpo.config import Section
 
+Baseline = Literal["group-mean", "leave-one-out"]
+Aggregation = Literal["sample-mean", "token-mean", "constant"]
 Level = Literal["token", "sequence"]
 Term = Literal[
     "none", "k1-in-reward", "k3-in-reward", "k1-as-loss", "k2-as-loss", "k3-as-loss", "exact-as-loss", "exact"
 ]
 
 
-class KLSettings(Section):
-    """The penalty for leaving the reference policy."""
+_NO_KL = {"kl": {"term": "none"}}
+# DAPO's overlong penalty of 1 is for rewards of ±1. Rewards here are 0 or 1, so it is halved.
+_DAPO_BATCH = {"aggregation": "token-mean", "dynamic_sampling": {"enabled": True}, "overlong": {"penalty": 0.5}}
 
-    term: Term = Field("k3-as-loss", description="The estimator and its place. See [KL terms](kl.md).")
-    level: Level | None = Field(
-        None, description="By default, `sequence` for the two `-in-reward` terms and `token` for the others."
-    )
-    importance_weighted: bool = Field(False, description="Multiply `k2-as-loss` or `k3-as-loss` by π / π_old.")
-    enters: Literal["before-baseline", "after-scaling"] | None = Field(
-        None,
-        description="Where a penalty in the reward is subtracted. By default before the baseline, but after the "
-        "scaling for `exact`.",
-    )
-    beta: float = Field(0.04, ge=0, description="The term's coefficient, β, at the first step.")
-    schedule: Literal["constant", "linear", "cosine", "adaptive"] = Field(
-        "constant", description="How β changes between steps."
-    )
-    final_beta: float | None = Field(None, ge=0, description="`linear` and `cosine`: β at the last step.")
-    target: float | None = Field(None, gt=0, description="`adaptive`: the `kl/mean` to steer towards.")
-    adapt_rate: float = Field(0.1, gt=0, le=1, description="`adaptive`: β changes by at most a fifth of this a step.")
-    measure: Literal["auto", "estimates", "exact"] = Field(
-        "auto",
-        description="`estimates` loads a reference and logs the KL even with no term. `exact` also logs the "
-        "full-vocabulary KL in both directions. `auto` logs what the term computes anyway.",
-    )
+# Each preset lists only its differences from the defaults, which are GRPO's. docs/algorithms.md gives the papers.
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "rloo": {
+        "baseline": "leave-one-out",
+        "scale": "none",
+        "surrogate": "reinforce",
+        "aggregation": "constant",
+        "kl": {"term": "k1-in-reward"},
+    },
+    "dr_grpo": {"scale": "none", "aggregation": "constant", **_NO_KL},
+    "dapo": {"clip": {"high": 0.28}, **_DAPO_BATCH, **_NO_KL},
+    "gspo": {"surrogate": "sequence-ratio", "clip": {"low": 3e-4, "high": 4e-4}, **_NO_KL},
+    "cispo": {"surrogate": "clipped-weight", "clip": {"low": 1.0, "high": 4.0}, **_DAPO_BATCH, **_NO_KL},
+}
+
+
+class KLSettings(Section):
+    """The KL term: a penalty for moving away from the reference policy."""
+
+    term: Term = "k3-as-loss"
+    """Which estimator of the KL divergence is used, and whether it is added to the loss or subtracted from the reward.
+    See [KL terms](kl.md)."""
+    level: Level | None = None
+    """Whether the KL is estimated for each token or for the whole sample. The default is `sequence` for the two
+    `-in-reward` terms, and `token` for the others."""
+    importance_weighted: bool = False
+    """Multiply `k2-as-loss` or `k3-as-loss` by the probability ratio π / π_old."""
+    enters: Literal["before-baseline", "after-scaling"] | None = None
+    """For a term in the reward: whether it is subtracted before the baseline is computed, or after the advantages are
+    scaled. The default is `after-scaling` for `exact`, and `before-baseline` for the others."""
+    beta: float = Field(0.04, ge=0)
+    """The coefficient β of the KL term, at the first step."""
+    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "constant"
+    """How β changes from step to step."""
+    final_beta: float | None = Field(None, ge=0)
+    """The value of β at the last step, for the `linear` and `cosine` schedules."""
+    target: float | None = Field(None, gt=0)
+    """The value of the metric `kl/mean` that the `adaptive` schedule steers towards."""
+    adapt_rate: float = Field(0.1, gt=0, le=1)
+    """How fast the `adaptive` schedule moves. In one step, β changes by a fraction of at most 0.2 × this."""
+    measure: Literal["auto", "estimates", "exact"] = "auto"
+    """Which KL metrics are logged. `auto` logs what the term computes anyway. `estimates` loads a reference and logs
+    the KL even with no term. `exact` also logs the KL over the whole vocabulary, in both directions."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -80,7 +98,7 @@ class KLSettings(Section):
 
     @property
     def before_baseline(self) -> bool:
-        """Whether there is a penalty in the reward that the baseline and the scaling see."""
+        """Whether the penalty is subtracted from the reward before the baseline and the scale are computed."""
         return self.in_reward and (self.enters == "before-baseline" or (self.enters is None and self.term != "exact"))
 
     @property
@@ -98,111 +116,86 @@ class KLSettings(Section):
         return f"{self.term} by {'sequence' if self.by_sequence else 'token'}{weighted}, beta {self.beta:g}"
 
 
-_NO_KL = {"kl": {"term": "none"}}
-# The paper's penalty of 1 is on rewards of ±1. Ours are 0 or 1, half as far apart.
-_DAPO_BATCH = {"aggregation": "token-mean", "dynamic_sampling": {"enabled": True}, "overlong": {"penalty": 0.5}}
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "rloo": {
-        "baseline": "leave-one-out",
-        "scale": "none",
-        "surrogate": "reinforce",
-        "aggregation": "constant",
-        "kl": {"term": "k1-in-reward"},
-    },
-    "dr_grpo": {"scale": "none", "aggregation": "constant", **_NO_KL},
-    "dapo": {"clip": {"high": 0.28}, **_DAPO_BATCH, **_NO_KL},
-    "gspo": {"surrogate": "sequence-ratio", "clip": {"low": 3e-4, "high": 4e-4}, **_NO_KL},
-    "cispo": {"surrogate": "clipped-weight", "clip": {"low": 1.0, "high": 4.0}, **_DAPO_BATCH, **_NO_KL},
-}
-
-
-def with_preset(given: dict[str, Any]) -> dict[str, Any]:
-    return _merge(PRESETS.get(given["name"], {}), given)
-
-
-def _merge(preset: Any, given: Any) -> Any:
-    if isinstance(preset, dict) and isinstance(given, dict):
-        return preset | {key: _merge(preset.get(key), value) for key, value in given.items()}
-    return given
-
-
-Baseline = Literal["group-mean", "leave-one-out"]
-Aggregation = Literal["sample-mean", "token-mean", "constant"]
-
-
 class ClipSettings(Section):
-    """Bounds on the ratio to the old policy."""
+    """Bounds on the probability ratio between the policy and the old policy."""
 
-    low: float = Field(0.2, gt=0, le=1, description="The ratio is clipped below at 1 − low. 1 is no bound.")
-    high: float = Field(0.2, gt=0, description="The ratio is clipped above at 1 + high.")
-    dual: float | None = Field(None, gt=1, description="For negative advantages, a ratio above this has no gradient.")
+    low: float = Field(0.2, gt=0, le=1)
+    """The ratio π / π_old is clipped below at 1 − `low`. With 1, there is no lower bound."""
+    high: float = Field(0.2, gt=0)
+    """The ratio π / π_old is clipped above at 1 + `high`."""
+    dual: float | None = Field(None, gt=1)
+    """The dual clip: where the advantage is negative, a ratio above this gives no gradient. It is off by default."""
 
 
 class OldKLSettings(Section):
-    """Limits on the KL to the old policy. They have nothing to do with the reference."""
+    """Limits on the KL divergence from the old policy. They have nothing to do with the reference."""
 
-    penalty: float | None = Field(None, ge=0, description="Replaces the clip by this times KL(old ‖ π) for each token.")
-    limit: float | None = Field(
-        None, gt=0, description="Ends a batch's updates when a minibatch's KL(old ‖ π) for each token is above this."
-    )
+    penalty: float | None = Field(None, ge=0)
+    """Replace the clip by a penalty of this coefficient times KL(π_old ‖ π), for each token."""
+    limit: float | None = Field(None, gt=0)
+    """Stop learning from a batch once a minibatch's KL(π_old ‖ π) per token is above this."""
 
 
 class ReferenceSettings(Section):
-    """Moving the reference towards the policy."""
+    """Moving the reference towards the policy during training."""
 
-    refresh_every: int | None = Field(None, ge=1, description="Steps between refreshes. By default it stays frozen.")
-    mix: float = Field(1.0, gt=0, le=1, description="The policy's share in a refresh. Below 1 is a moving average.")
+    refresh_every: int | None = Field(None, ge=1)
+    """Move the reference towards the policy after this many steps, repeatedly. By default it never moves."""
+    mix: float = Field(1.0, gt=0, le=1)
+    """How far the reference moves each time. With 1 it becomes a copy of the policy, and with less a moving average."""
 
 
 class MismatchSettings(Section):
-    """Importance weights π_old / π_sampler, for stale samples, or an engine whose arithmetic differs."""
+    """Importance weights π_old / π_sampler, for stale samples or an engine whose arithmetic differs."""
 
-    correction: Literal["none", "truncate", "mask"] = Field(
-        "none",
-        description="A weight outside the bounds is cut to them, or set to 0. With `max_staleness`, the default is "
-        "`truncate`.",
-    )
-    level: Level = Field("token", description="A weight for each token, or their product for the whole sample.")
-    min_weight: float = Field(0.0, ge=0, lt=1, description="The lower bound.")
-    max_weight: float = Field(2.0, gt=1, description="The upper bound.")
+    correction: Literal["none", "truncate", "mask"] = "none"
+    """Weight the loss by π_old / π_sampler, to correct for a sampler that differs from the learner. A weight outside
+    the bounds is clamped by `truncate`, and set to 0 by `mask`. With `max_staleness`, the default is `truncate`."""
+    level: Level = "token"
+    """Whether each token has its own importance weight, or the whole sample has their product."""
+    min_weight: float = Field(0.0, ge=0, lt=1)
+    """The lower bound on an importance weight."""
+    max_weight: float = Field(2.0, gt=1)
+    """The upper bound on an importance weight."""
 
 
 class DynamicSamplingSettings(Section):
-    """Replacing groups that teach nothing."""
+    """Replacing groups whose rewards are all equal, as they give no gradient."""
 
-    enabled: bool = Field(False, description="Replace each group whose rewards are all equal by a new prompt's.")
-    max_retries: int = Field(3, ge=1, description="Rounds of replacement in a step. Groups still equal are kept.")
+    enabled: bool = False
+    """Replace each group whose rewards are all equal, and so give no gradient, by a group for a new prompt."""
+    max_retries: int = Field(3, ge=1)
+    """The most rounds of replacement in one step. Groups whose rewards are still all equal are then kept."""
 
 
 class OverlongSettings(Section):
-    """Samples near the token limit."""
+    """How to treat samples that come near the token limit."""
 
-    penalty: float = Field(0.0, ge=0, description="Taken from the reward of a sample of `rollout.max_new_tokens`.")
-    fraction: float = Field(0.2, gt=0, le=1, description="The last share of the limit, over which it rises from 0.")
-    mask_truncated: bool = Field(False, description="Treat a sample that ran into the limit as unscored.")
+    penalty: float = Field(0.0, ge=0)
+    """What is subtracted from the reward of a sample that is `rollout.max_new_tokens` long."""
+    fraction: float = Field(0.2, gt=0, le=1)
+    """The penalty rises from 0 to its full size over this last fraction of `rollout.max_new_tokens`."""
+    mask_truncated: bool = False
+    """Leave a sample that was cut off at the token limit out of the loss and out of its group's baseline."""
 
 
 class AlgorithmSettings(Section):
-    """The objective. The defaults shown are those of the `grpo` preset. See [algorithms](algorithms.md)."""
+    """The training objective. The defaults are those of the `grpo` preset. See [algorithms](algorithms.md)."""
 
-    name: Literal["grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"] = Field(
-        "grpo", description="A preset of the settings below. One that you give overrides it."
-    )
-    baseline: Baseline = Field("group-mean", description="What is subtracted from a sample's reward.")
-    scale: Literal["group", "batch", "none"] = Field(
-        "group", description="Divide advantages by the standard deviation of these rewards."
-    )
-    surrogate: Literal["token-ratio", "sequence-ratio", "clipped-weight", "reinforce"] = Field(
-        "token-ratio", description="How an advantage becomes a loss: as in PPO, GSPO, CISPO or REINFORCE."
-    )
-    aggregation: Aggregation = Field(
-        "sample-mean",
-        description="How token losses become one: the mean of each sample's mean, the mean of all tokens, "
-        "or their sum over samples × `rollout.max_new_tokens`.",
-    )
-    entropy_bonus: float = Field(0.0, ge=0, description="Times each position's entropy, taken from its loss.")
+    name: Literal["grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo"] = "grpo"
+    """A preset for the settings below. Any setting that you give yourself overrides the preset's."""
+    baseline: Baseline = "group-mean"
+    """What is subtracted from a sample's reward to give its advantage: the mean reward of its group, or the mean of the
+    group's other samples."""
+    scale: Literal["group", "batch", "none"] = "group"
+    """Divide the advantages by the standard deviation of the group's rewards, of the whole batch's, or by nothing."""
+    surrogate: Literal["token-ratio", "sequence-ratio", "clipped-weight", "reinforce"] = "token-ratio"
+    """The loss that is made from the advantages. The choices are, in order, those of PPO, GSPO, CISPO and REINFORCE."""
+    aggregation: Aggregation = "sample-mean"
+    """How the tokens' losses are averaged. `sample-mean` averages within each sample and then over the samples.
+    `token-mean` averages over all tokens. `constant` divides their sum by samples × `rollout.max_new_tokens`."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """The policy's entropy at each token, times this, is subtracted from that token's loss."""
     clip: ClipSettings = Field(default_factory=ClipSettings)
     old_kl: OldKLSettings = Field(default_factory=OldKLSettings)
     kl: KLSettings = Field(default_factory=KLSettings)
@@ -214,7 +207,9 @@ class AlgorithmSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: Any) -> Any:
-        return with_preset(given) if isinstance(given, dict) and isinstance(given.get("name"), str) else given
+        if isinstance(given, dict) and isinstance(given.get("name"), str):
+            return _merge(PRESETS.get(given["name"], {}), given)
+        return given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -229,6 +224,12 @@ class AlgorithmSettings(Section):
         return self
 
     def summary(self) -> str:
-        """What is really optimised, which after overrides the preset's name alone does not say."""
+        """Spells out the objective, as the preset's name is misleading once a setting is overridden."""
         parts = f"{self.baseline} baseline, scale {self.scale}, {self.surrogate}, {self.aggregation} aggregation"
         return f"{self.name} ({parts}), {self.kl.summary()}"
+
+
+def _merge(preset: Any, given: Any) -> Any:
+    if isinstance(preset, dict) and isinstance(given, dict):
+        return preset | {key: _merge(preset.get(key), value) for key, value in given.items()}
+    return given

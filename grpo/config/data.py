@@ -1,7 +1,4 @@
-"""MERGED: The `data` section of a config.
-
-The conditions of `data.keep`: a value, a list of values, or a mapping with `min`, `max` and `matches`.
-"""
+"""The `data` section: the sources of rows, and how a row becomes a prompt."""
 
 import codecs
 import math
@@ -13,93 +10,17 @@ from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serial
 
 from grpo.config import Section
 
-FORMS = "a value, a list of values, or a mapping with any of min, max and matches"
-
-
-def check_conditions(conditions: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Raises ValueError."""
-    for column, condition in (conditions or {}).items():
-        if condition in ([], {}) or (isinstance(condition, list) and any(type(v) in (list, dict) for v in condition)):
-            raise ValueError(f"the condition on {column} is {condition!r}. Give {FORMS}")
-        if isinstance(condition, dict):
-            _check_rules(column, condition)
-    return conditions
-
-
-def _check_rules(column: str, rules: dict[str, Any]) -> None:
-    for name, value in rules.items():
-        if name not in ("min", "max", "matches"):
-            raise ValueError(f"the condition on {column} has the key {name!r}. Give {FORMS}")
-        if type(value) not in ((str,) if name == "matches" else (int, float)):
-            raise ValueError(f"{column}.{name} must be {'a text' if name == 'matches' else 'a number'}, not {value!r}")
-    if not rules.get("min", -math.inf) <= rules.get("max", math.inf):
-        raise ValueError(f"{column}.min is above {column}.max, so no row would be kept. Swap them")
-    try:
-        re.compile(rules.get("matches", ""))
-    except re.error as error:
-        raise ValueError(f"{column}.matches is not a regular expression: {error}") from error
-
-
-def meets(cell: Any, condition: Any) -> bool:
-    """A number is the same in a CSV file, where it is a text. Raises ValueError if a bound meets what is no number."""
-    if not isinstance(condition, dict):
-        return any(_same(cell, wanted) for wanted in (condition if isinstance(condition, list) else [condition]))
-    if cell is None or ("matches" in condition and not re.search(condition["matches"], _text(cell), re.DOTALL)):
-        return False
-    if "min" not in condition and "max" not in condition:
-        return True
-    if (number := _number(cell)) is None:
-        raise ValueError("is not a number, so min and max cannot be applied to it")
-    return condition.get("min", -math.inf) <= number <= condition.get("max", math.inf)
-
-
-def _same(cell: Any, wanted: Any) -> bool:
-    if cell is None or wanted is None:
-        return cell is wanted
-    if isinstance(wanted, bool):
-        return str(cell).strip().casefold() == str(wanted).casefold()
-    return str(cell).strip() == wanted.strip() if isinstance(wanted, str) else _number(cell) == wanted
-
-
-def _number(cell: Any) -> float | None:
-    try:
-        return float(cell)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-def _text(cell: Any) -> str:
-    """Of chat messages, what they say."""
-    if isinstance(cell, list):
-        return "\n".join(str(item.get("content") if isinstance(item, dict) else item) for item in cell)
-    return str(cell)
-
-
 ARITHMETIC = "arithmetic"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
 GYM_PREFIX = "reasoning-gym:"
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FILE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow", ".xlsx")
-_PACKED_SUFFIXES = tuple(text + packed for text in TEXT_SUFFIXES for packed in (".gz", ".zst", ".bz2", ".xz"))
+_COMPRESSED = tuple(text + codec for text in TEXT_SUFFIXES for codec in (".gz", ".zst", ".bz2", ".xz"))
 
 
 def file_suffix(name: str) -> str:
-    """Of a data file, with its compression: `.jsonl.gz`. It is empty for any other."""
-    return next((suffix for suffix in FILE_SUFFIXES + _PACKED_SUFFIXES if name.lower().endswith(suffix)), "")
-
-
-class ArithmeticSettings(Section):
-    """The built-in task: "What is a + b?"."""
-
-    smallest: int = Field(2, ge=0, description="The smallest a and b.")
-    largest: int = Field(30, le=999, description="The largest a and b.")
-    eval_fraction: float = Field(0.15, gt=0, lt=1, description="The share of pairs held out for evaluation.")
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.smallest >= self.largest:
-            raise ValueError("data.arithmetic.smallest must be below data.arithmetic.largest")
-        return self
+    """The suffix of a data file with that of its compression, such as `.jsonl.gz`. It is empty for other files."""
+    return next((suffix for suffix in FILE_SUFFIXES + _COMPRESSED if name.lower().endswith(suffix)), "")
 
 
 def _known_encoding(name: str | None) -> str | None:
@@ -110,7 +31,7 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
-# What the trainer passes to a chat template, and what transformers would take for an option of its own.
+# The trainer passes these to `apply_chat_template` itself, or transformers would take them for its own options.
 _TEMPLATE_OPTIONS = re.compile(
     r"messages|conversation|chat_template|add_generation_prompt|continue_final_message|tokenize|tokenizer_kwargs"
     r"|padding|truncation|max_length|return_(tensors|dict|assistant_tokens_mask)"
@@ -124,52 +45,101 @@ def check_template_kwargs(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_template_text(template: str) -> bool:
-    """Or else it is a file's path."""
+    """Whether `data.chat_template` is the template itself, and not a file's path."""
     return "{{" in template or "{%" in template
+
+
+_CONDITION_FORMS = "a value, a list of values, or a mapping with any of min, max and matches"
+
+
+def _check_conditions(conditions: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Checks `data.keep`, which maps each column to a condition on it."""
+    for column, condition in (conditions or {}).items():
+        if condition in ([], {}) or (isinstance(condition, list) and any(type(v) in (list, dict) for v in condition)):
+            raise ValueError(f"the condition on {column} is {condition!r}. Give {_CONDITION_FORMS}")
+        if isinstance(condition, dict):
+            _check_rules(column, condition)
+    return conditions
+
+
+def _check_rules(column: str, rules: dict[str, Any]) -> None:
+    for name, value in rules.items():
+        if name not in ("min", "max", "matches"):
+            raise ValueError(f"the condition on {column} has the key {name!r}. Give {_CONDITION_FORMS}")
+        if type(value) not in ((str,) if name == "matches" else (int, float)):
+            raise ValueError(f"{column}.{name} must be {'a text' if name == 'matches' else 'a number'}, not {value!r}")
+    if not rules.get("min", -math.inf) <= rules.get("max", math.inf):
+        raise ValueError(f"{column}.min is above {column}.max, so no row would be kept. Swap them")
+    try:
+        re.compile(rules.get("matches", ""))
+    except re.error as error:
+        raise ValueError(f"{column}.matches is not a regular expression: {error}") from error
 
 
 Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
 TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(check_template_kwargs)]
-Conditions = Annotated[dict[str, JsonValue] | None, AfterValidator(check_conditions)]
+Conditions = Annotated[dict[str, JsonValue] | None, AfterValidator(_check_conditions)]
+# A source takes these settings from the `data` section, unless it gives its own.
 INHERITED = (
     *("subset", "encoding", "decimal_comma", "prompt_field", "answer_field"),
     *("prompt_template", "system_prompt", "examples", "keep"),
 )
-_OWN = "In place of `data`'s."
+_OVERRIDE = "Overrides the key of the same name under `data`, for this source."
+
+
+class ArithmeticSettings(Section):
+    """The built-in task `arithmetic`, which asks "What is a + b?"."""
+
+    smallest: int = Field(2, ge=0)
+    """The smallest a and b in the built-in task `arithmetic`, which asks "What is a + b?"."""
+    largest: int = Field(30, le=999)
+    """The largest a and b in that task."""
+    eval_fraction: float = Field(0.15, gt=0, lt=1)
+    """The fraction of that task's pairs of numbers that is held out for evaluation."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.smallest >= self.largest:
+            raise ValueError("data.arithmetic.smallest must be below data.arithmetic.largest")
+        return self
 
 
 class Example(Section):
-    """A worked example."""
+    """A worked example, which is shown before each prompt."""
 
-    prompt: str = Field(min_length=1, description="Its question, which `prompt_template` wraps like any other.")
-    completion: str = Field(min_length=1, description="The reply to show.")
+    prompt: str = Field(min_length=1)
+    """The example's question. `prompt_template` is applied to it, as to any other."""
+    completion: str = Field(min_length=1)
+    """The reply that the model is shown."""
 
 
 class Source(Section):
-    """One entry of a mix."""
+    """One place that rows come from: an entry of `data.train` or `data.eval`."""
 
-    path: str = Field(min_length=1, description="A file, a pattern, a folder, a hub id or a generated task.")
-    label: str | None = Field(
-        None, pattern=r"^[\w.-]+$", description="Its name in the metrics. By default, from `path`."
-    )
-    weight: float | None = Field(
-        None, gt=0, description="Its share of the prompts, against the others' weights. Without any, rows are pooled."
-    )
-    rewards: list[str] | None = Field(
-        None, min_length=1, description="The labels of those that score it. By default, all."
-    )
-    settings: dict[str, JsonValue] = Field({}, description="A reasoning-gym task's own, such as `size`.")
-    subset: str | None = Field(None, description=_OWN)
-    split: str | None = Field(None, description=_OWN)
-    encoding: Encoding = Field(None, description=_OWN)
-    decimal_comma: bool | None = Field(None, description=_OWN)
-    prompt_field: str | None = Field(None, description=_OWN)
-    answer_field: str | None = Field(None, description=_OWN)
-    prompt_template: str | None = Field(None, description=_OWN)
-    system_prompt: str | None = Field(None, description=_OWN)
-    examples: list[Example] | None = Field(None, description=_OWN)
-    keep: Conditions = Field(None, description=_OWN)
-    chat_template_kwargs: TemplateKwargs = Field({}, description="On top of `data`'s.")
+    path: str = Field(min_length=1)
+    """A file, a glob pattern, a folder, the id of a data set on the Hugging Face Hub, or a generated task."""
+    label: str | None = Field(None, pattern=r"^[\w.-]+$")
+    """The source's name in the metrics. By default, it is made from `path`."""
+    weight: float | None = Field(None, gt=0)
+    """The source's share of each step's prompts, relative to the other sources' weights. If no source has a weight, all
+    their rows are pooled."""
+    rewards: list[str] | None = Field(None, min_length=1)
+    """The labels of the rewards that score this source. By default, all of them do."""
+    settings: dict[str, JsonValue] = Field({})
+    """The settings of a reasoning-gym task, such as `size`."""
+    subset: str | None = Field(None, description=_OVERRIDE)
+    split: str | None = None
+    """The split to read, in place of `data.train_split` or `data.eval_split`."""
+    encoding: Encoding = Field(None, description=_OVERRIDE)
+    decimal_comma: bool | None = Field(None, description=_OVERRIDE)
+    prompt_field: str | None = Field(None, description=_OVERRIDE)
+    answer_field: str | None = Field(None, description=_OVERRIDE)
+    prompt_template: str | None = Field(None, description=_OVERRIDE)
+    system_prompt: str | None = Field(None, description=_OVERRIDE)
+    examples: list[Example] | None = Field(None, description=_OVERRIDE)
+    keep: Conditions = Field(None, description=_OVERRIDE)
+    chat_template_kwargs: TemplateKwargs = Field({})
+    """Variables for the chat template. They are added to `data.chat_template_kwargs`, and override it."""
     _rows: Any = PrivateAttr(None)
 
     @model_validator(mode="after")
@@ -180,14 +150,15 @@ class Source(Section):
 
     @property
     def rows(self) -> Any:
-        """Those that were passed from Python. They are no part of a saved config."""
+        """The rows that were passed from Python, if any. They are not part of a saved config."""
         return self._rows
 
-    def give(self, rows: Any) -> None:
+    def attach_rows(self, rows: Any) -> None:
         self._rows = rows
 
     @property
     def title(self) -> str:
+        """The label, or else a name that is made from the path."""
         if self.path == PYTHON_ROWS:
             return self.label or "data"
         path = PurePath(self.path.removeprefix(GYM_PREFIX))
@@ -196,61 +167,58 @@ class Source(Section):
 
 
 def spell_out_sources(value: Any) -> list[Any]:
-    """A source may be cut down to its path, and a list to its only source."""
-    return [{"path": e} if isinstance(e, str) else e for e in (value if isinstance(value, list) else [value])]
+    """Expands the short forms: a path stands for a source, and one source for a list of them."""
+    entries = value if isinstance(value, list) else [value]
+    return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
 
 
 class DataSettings(Section):
-    """Where the problems come from, and how they become prompts."""
+    """Where the problems come from, and how they are turned into prompts."""
 
-    train: list[Source] = Field(min_length=1, description="A [source](data.md#sources), or a list of them to mix.")
-    eval: list[Source] | None = Field(None, min_length=1, description="The same, for held-out evaluation.")
-    eval_fraction: float | None = Field(
-        None, gt=0, lt=1, description="In place of `data.eval`: the share of each training source to hold out."
-    )
-    hold_out_by: Literal["text", "numbers"] = Field(
-        "text",
-        description="What makes two prompts [the same problem](data.md#evaluation), which is then never on both sides.",
-    )
-    keep: Conditions = Field(
-        None, description="Use only [the rows that meet these conditions](data.md#keeping-some-rows), by column."
-    )
-    shuffle: bool = Field(True, description="Shuffle each pass over the training prompts.")
-    subset: str | None = Field(None, description="A hub data set's subset, such as `main`.")
-    train_split: str = Field("train", description="The split of `data.train`, where it has several.")
-    eval_split: str = Field("test", description="The split of `data.eval`, where it has several.")
-    encoding: Encoding = Field(None, description="Of a text file. By default, [guessed](data.md#text-files).")
-    decimal_comma: bool | None = Field(
-        None, description="Whether an answer such as `0,125` has [a decimal comma](data.md#numbers-as-answers)."
-    )
-    prompt_field: str | None = Field(
-        None, description="The column with a text, or a list of chat messages. By default, [found](data.md#columns)."
-    )
-    answer_field: str | None = Field(
-        None, description="The column that rewards receive as `answer`; `a.b` reaches inside one. By default, found."
-    )
-    prompt_template: str | None = Field(
-        None, description="Wraps the prompt, or a chat's last user message: `Solve this. {prompt}`."
-    )
-    system_prompt: str | None = Field(None, description="For rows that have no system message of their own.")
-    examples: list[Example] | None = Field(
-        None, description="[Worked examples](data.md#worked-examples) before each prompt: `{prompt: …, completion: …}`."
-    )
-    chat_template: str | None = Field(
-        None, min_length=1, description="A Jinja file, or the template itself, in place of the tokenizer's."
-    )
-    chat_template_kwargs: TemplateKwargs = Field(
-        {}, description="Variables for the chat template, such as `{enable_thinking: false}`."
-    )
-    chat: bool | None = Field(
-        None, description="Whether to apply the chat template. By default, if the tokenizer has one."
-    )
-    max_prompt_tokens: int | None = Field(
-        None,
-        ge=1,
-        description="Longer prompts are dropped and counted, never cut. By default, what the model's "
-        "context leaves after the longest completion.",
-    )
+    train: list[Source] = Field(min_length=1)
+    """The training data: a [source](data.md#sources), or a list of sources to mix."""
+    eval: list[Source] | None = Field(None, min_length=1)
+    """The held-out data to evaluate on, written in the same way as `data.train`."""
+    eval_fraction: float | None = Field(None, gt=0, lt=1)
+    """Hold out this fraction of each training source for evaluation, in place of giving `data.eval`."""
+    hold_out_by: Literal["text", "numbers"] = "text"
+    """Whether two prompts count as [the same problem](data.md#evaluation) when they have the same text, or the same
+    numbers. `data.eval_fraction` never puts one problem in both training and evaluation."""
+    keep: Conditions = None
+    """Use only [the rows that meet these conditions](data.md#keeping-some-rows). It maps columns to conditions."""
+    shuffle: bool = True
+    """Shuffle the training prompts anew for each pass over them."""
+    subset: str | None = None
+    """Which subset of a hub data set to read, such as `main`."""
+    train_split: str = "train"
+    """Which split of `data.train` to read, if it has several."""
+    eval_split: str = "test"
+    """Which split of `data.eval` to read, if it has several."""
+    encoding: Encoding = None
+    """The character encoding of a text file. By default, it is [guessed](data.md#text-files)."""
+    decimal_comma: bool | None = None
+    """Whether the comma in an answer such as `0,125` is [a decimal comma](data.md#numbers-as-answers)."""
+    prompt_field: str | None = None
+    """The column that holds the prompt, as a text or a list of chat messages. By default, it is
+    [found](data.md#columns) by its name."""
+    answer_field: str | None = None
+    """The column that rewards receive as `answer`. Write `a.b` for the key `b` inside the column `a`. By default, it is
+    found by its name."""
+    prompt_template: str | None = None
+    """Text to put around the prompt, or around a chat's last user message, such as `Solve this. {prompt}`."""
+    system_prompt: str | None = None
+    """A system message for the rows that have none of their own."""
+    examples: list[Example] | None = None
+    """[Worked examples](data.md#worked-examples) to show before each prompt. Each is `{prompt: …, completion: …}`."""
+    chat_template: str | None = Field(None, min_length=1)
+    """A chat template to use in place of the tokenizer's. Give a Jinja file, or the template's text."""
+    chat_template_kwargs: TemplateKwargs = Field({})
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    chat: bool | None = None
+    """Whether to apply the chat template. By default, it is applied if the tokenizer has one."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """A prompt with more tokens than this is dropped and reported, and never shortened. By default, the limit is the
+    model's context length minus the longest completion allowed."""
     arithmetic: ArithmeticSettings = Field(default_factory=ArithmeticSettings)
 
     @field_validator("train", "eval", mode="before")
@@ -261,7 +229,9 @@ class DataSettings(Section):
     @field_serializer("train", "eval")
     def _as_written(self, sources: list[Source] | None) -> Any:
         entries = [source.model_dump(exclude_defaults=True) for source in sources or []]
-        return entries[0]["path"] if [len(entry) for entry in entries] == [1] else entries or None
+        if len(entries) == 1 and len(entries[0]) == 1:
+            return entries[0]["path"]
+        return entries or None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -279,7 +249,7 @@ class DataSettings(Section):
         return self
 
     def sources(self, held_out: bool) -> list[Source]:
-        """With this section's settings filled in, and each with a label of its own."""
+        """The training or evaluation sources, each with the inherited settings filled in and a unique label."""
         sources: list[Source] = []
         for source in (self.eval or []) if held_out else self.train:
             defaults = {name: getattr(self, name) for name in INHERITED if getattr(source, name) is None}

@@ -1,8 +1,7 @@
-"""MERGED: Pydantic's errors, reworded to name the key and the fix.
+"""Rewords pydantic's validation errors, so that each names the key and says what to write.
 
-What to write here for a key of TRL's or verl's. Nothing is translated: the config is still refused.
-
-The key that is spelt most alike often means something else, so these answers come before any such suggestion.
+An unknown key may be a misspelling, or a setting of TRL's or verl's. Those trainers' keys are looked up first, because
+the key of ours that is spelt most like one often means something else. Their keys are explained, and never accepted.
 """
 
 import difflib
@@ -14,7 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from grpo.config import trl_keys, verl_keys
-from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, without_positions
+from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, without_positions
 
 EPOCHS = (
     "For passes over the data, write train.passes in place of train.steps. train.epochs repeats the updates on each "
@@ -24,6 +23,8 @@ EPOCHS = (
 
 @dataclass(frozen=True)
 class Answer:
+    """What a user is told about one setting of another trainer."""
+
     trainer: str
     name: str
     counterpart: str | None
@@ -45,7 +46,7 @@ VERL = _table("verl", verl_keys.COUNTERPARTS, verl_keys.ABSENT)
 # Under `eval`, a sampling setting is meant for evaluation.
 _IN_EVAL = {"rollout.group_size": "eval.samples", "rollout.max_new_tokens": "eval.max_new_tokens"}
 
-# Where a key of ours is given their value, the answer of the key that the value belongs to.
+# For a key of ours: the values of other trainers that people give it, each with the setting that it comes from.
 _VALUES = {
     "algorithm.name": [
         (TRL["loss_type"], "bnpo sapo luspo vespo"),
@@ -71,14 +72,97 @@ _VALUES = {
 }
 
 
-def about_value(key: str, value: object) -> str | None:
-    """For a key of ours that was given another trainer's value."""
+def explain(error: ValidationError) -> str:
+    # A misspelt key comes first: it is often the reason why another is missing.
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    return "\n".join(_explain(problem) for problem in problems)
+
+
+def explain_flag(flag: str) -> str:
+    """The message for a flag that the command lacks. It may be a setting, as TRL's scripts take those as flags."""
+    key = flag.lstrip("-").replace("-", "_")
+    answer = None if key in all_keys() else _about_foreign_key(key)
+    refusal = f"{flag} is no flag of this command: see --help. Write a setting as key=value, such as train.steps=50."
+    return f"{refusal}\n{key}: {answer}" if answer else refusal
+
+
+def nearest(word: str, options: Iterable[str]) -> str:
+    return max(options, key=lambda option: difflib.SequenceMatcher(None, word.lower(), option).ratio())
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key, given, kind = ".".join(map(str, problem["loc"])), problem["input"], problem["type"]
+    field = all_keys().get(without_positions(key))
+    if kind == "extra_forbidden" and field and key.startswith("rewards."):
+        owners = [name for name, settings in REWARD_KINDS.items() if problem["loc"][-1] in settings.model_fields]
+        return f"{key}: this is a setting of {' and '.join(owners)} rewards only. Remove it."
+    if kind == "extra_forbidden" and field:
+        return f"{key}: in a file or a mapping, keys are nested. Dotted keys are for overrides."
+    if kind == "extra_forbidden":
+        return _explain_unknown(key, given)
+    if kind == "missing":
+        inner = [k for k, f in all_keys().items() if k.rpartition(".")[0] == key and f.is_required()]
+        inner = [] if key in ("rewards", *SOURCE_KEYS) else inner
+        return f"{(inner or [key])[0]}: required, and not given."
+    if kind == "value_error":
+        reason = str(problem["ctx"]["error"])
+        return f"{reason}." if reason.startswith(f"{key}.") or not key else f"{key}: {reason}."
+    if kind == "literal_error" and field:
+        options = choices(field)
+        advice = _about_foreign_value(key, given) or f"The nearest is {nearest(str(given), options)}."
+        return f"{key}: {given!r} is not one of {', '.join(options)}. {advice}"
+    if kind == "model_type":
+        inner = [k.rpartition(".")[2] for k in all_keys() if k.rpartition(".")[0] == without_positions(key)]
+        return f"{key}: got {given!r}, but this is a section, with the keys {', '.join(inner)}."
+    hint = f" {description(field)}" if field and field.description else ""
+    return f"{key}: {problem['msg'].replace('Input ', '', 1)}, but is {given!r}.{hint}"
+
+
+def _explain_unknown(key: str, given: object) -> str:
+    """If an unknown section has another trainer's keys, each gets a line. A misspelt section gets only one."""
+    answers = {leaf: _about_foreign_key(leaf) for leaf in _leaves(key, given)}
+    if not any(answers.values()):
+        answers = {f"{key}.{next(iter(given))}" if isinstance(given, dict) and given else key: None}
+    own = " A setting of your own function or class goes under `settings`." if key.startswith("rewards.") else ""
+    return "\n".join(f"{leaf}: {answer or _suggestion(leaf)}{own}" for leaf, answer in answers.items())
+
+
+def _leaves(key: str, given: object) -> Iterator[str]:
+    if isinstance(given, dict) and given:
+        for name, value in given.items():
+            yield from _leaves(f"{key}.{name}", value)
+    else:
+        yield key
+
+
+def _suggestion(key: str) -> str:
+    valid = _nearest_key(key)
+    warning = f" {EPOCHS}" if valid == "train.epochs" else ""
+    return f"unknown key. The nearest valid one is {valid}.{warning}"
+
+
+def _nearest_key(key: str) -> str:
+    """Prefers a close name in the same section, then the same name in another, then whatever is closest."""
+    section, dot, name = key.rpartition(".")
+    parts = [known.rpartition(".") for known in all_keys()]
+    siblings = [leaf for parent, _, leaf in parts if parent == without_positions(section)]
+    if close := difflib.get_close_matches(name, siblings, n=1, cutoff=0.75):
+        return section + dot + close[0]
+    if elsewhere := ["".join(known) for known in parts if known[2] == name]:
+        return nearest(key, elsewhere)
+    if abbreviated := [leaf for leaf in siblings if name == "".join(word[0] for word in leaf.split("_"))]:
+        return section + dot + abbreviated[0]
+    return nearest(key, all_keys())
+
+
+def _about_foreign_value(key: str, value: object) -> str | None:
+    """The explanation for a key of ours that was given another trainer's value, or None."""
     answers = (answer for answer, values in _VALUES.get(key, []) if str(value) in values.split())
     return next((f"It is a value of {answer}" for answer in answers), None)
 
 
-def about_key(key: str) -> str | None:
-    """For an unknown dotted key, or None if it is no other trainer's and may be a misspelling."""
+def _about_foreign_key(key: str) -> str | None:
+    """The explanation for another trainer's key. It is None for any other key, which may be a misspelling."""
     key = key.lstrip("+")  # Hydra's mark for a key that is added
     parts = key.split(".")
     section, _, name = key.rpartition(".")
@@ -100,7 +184,7 @@ def about_key(key: str) -> str | None:
 
 
 def _verl(key: str) -> Answer | None:
-    """The entry for the key, or else for the innermost section that holds it."""
+    """The answer for the key, or else for the innermost section that holds it."""
     while key and key not in VERL:
         key = key.rpartition(".")[0]
     return VERL.get(key)
@@ -131,9 +215,9 @@ def _in_verl_section(section: str, key: str) -> str:
 
 def _in_misspelt_section(section: str, name: str) -> bool:
     """Whether it is a key of ours but for its section's spelling, as in `evl.temperature`."""
-    homes = [home for home, _, leaf in (key.rpartition(".") for key in all_keys()) if home and leaf == name]
-    return bool(difflib.get_close_matches(section, homes, cutoff=0.75)) or (
-        "eval" in homes and section.startswith("eval")
+    sections = [parent for parent, _, leaf in (key.rpartition(".") for key in all_keys()) if parent and leaf == name]
+    return bool(difflib.get_close_matches(section, sections, cutoff=0.75)) or (
+        "eval" in sections and section.startswith("eval")
     )
 
 
@@ -147,85 +231,3 @@ def _verl_names() -> dict[str, Answer]:
     """The last parts of verl's keys that say enough without their section, such as `total_epochs`."""
     names = {key.rpartition(".")[2]: answer for key, answer in reversed(VERL.items())}
     return {name: answer for name, answer in names.items() if "_" in name and name not in _our_names()}
-
-
-def explain(error: ValidationError) -> str:
-    # A misspelt key comes first: it is often the reason why another is missing.
-    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    return "\n".join(_explain(problem) for problem in problems)
-
-
-def explain_flag(flag: str) -> str:
-    """For a flag that the command lacks. TRL's scripts take their settings in that form."""
-    key = flag.lstrip("-").replace("-", "_")
-    answer = None if key in all_keys() else about_key(key)
-    refusal = f"{flag} is no flag of this command: see --help. Write a setting as key=value, such as train.steps=50."
-    return f"{refusal}\n{key}: {answer}" if answer else refusal
-
-
-def nearest(word: str, options: Iterable[str]) -> str:
-    return max(options, key=lambda option: difflib.SequenceMatcher(None, word.lower(), option).ratio())
-
-
-def nearest_key(key: str) -> str:
-    """Prefers a close name in the same section, then the same name in another, then whatever is closest."""
-    section, dot, name = key.rpartition(".")
-    parts = [known.rpartition(".") for known in all_keys()]
-    siblings = [leaf for parent, _, leaf in parts if parent == without_positions(section)]
-    if close := difflib.get_close_matches(name, siblings, n=1, cutoff=0.75):
-        return section + dot + close[0]
-    if elsewhere := ["".join(known) for known in parts if known[2] == name]:
-        return nearest(key, elsewhere)
-    if spelt_out := [leaf for leaf in siblings if name == "".join(word[0] for word in leaf.split("_"))]:
-        return section + dot + spelt_out[0]
-    return nearest(key, all_keys())
-
-
-def _leaves(key: str, given: object) -> Iterator[str]:
-    if isinstance(given, dict) and given:
-        for name, value in given.items():
-            yield from _leaves(f"{key}.{name}", value)
-    else:
-        yield key
-
-
-def _suggestion(key: str) -> str:
-    valid = nearest_key(key)
-    return f"unknown key. The nearest valid one is {valid}." + f" {EPOCHS}" * (valid == "train.epochs")
-
-
-def _explain_unknown(key: str, given: object) -> str:
-    """A line for every key in it if any is another trainer's. A section that is only misspelt needs just one."""
-    answers = {leaf: about_key(leaf) for leaf in _leaves(key, given)}
-    if not any(answers.values()):
-        answers = {f"{key}.{next(iter(given))}" if isinstance(given, dict) and given else key: None}
-    own = " A setting of your own function or class goes under `settings`." * key.startswith("rewards.")
-    return "\n".join(f"{leaf}: {answer or _suggestion(leaf)}{own}" for leaf, answer in answers.items())
-
-
-def _explain(problem: ErrorDetails) -> str:
-    key, given, kind = ".".join(map(str, problem["loc"])), problem["input"], problem["type"]
-    field = all_keys().get(without_positions(key))
-    if kind == "extra_forbidden" and field and key.startswith("rewards."):
-        owners = [name for name, settings in REWARD_KINDS.items() if problem["loc"][-1] in settings.model_fields]
-        return f"{key}: this is a setting of {' and '.join(owners)} rewards only. Remove it."
-    if kind == "extra_forbidden" and field:
-        return f"{key}: in a file or a mapping, keys are nested. Dotted keys are for overrides."
-    if kind == "extra_forbidden":
-        return _explain_unknown(key, given)
-    if kind == "missing":
-        inner = [k for k, f in all_keys().items() if k.rpartition(".")[0] == key and f.is_required()]
-        inner = [] if key in ("rewards", *SOURCE_KEYS) else inner
-        return f"{(inner or [key])[0]}: required, and not given."
-    if kind == "value_error":
-        reason = str(problem["ctx"]["error"])
-        return f"{reason}." if reason.startswith(f"{key}.") or not key else f"{key}: {reason}."
-    if kind == "literal_error" and field:
-        options = choices(field)
-        advice = about_value(key, given) or f"The nearest is {nearest(str(given), options)}."
-        return f"{key}: {given!r} is not one of {', '.join(options)}. {advice}"
-    if kind == "model_type":
-        inner = [k.rpartition(".")[2] for k in all_keys() if k.rpartition(".")[0] == without_positions(key)]
-        return f"{key}: got {given!r}, but this is a section, with the keys {', '.join(inner)}."
-    hint = f" {field.description}" if field and field.description else ""
-    return f"{key}: {problem['msg'].replace('Input ', '', 1)}, but is {given!r}.{hint}"

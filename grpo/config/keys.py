@@ -15,20 +15,9 @@ SOURCE_KEYS = ("data.train", "data.eval")
 REWARD_KINDS: dict[str, type[RewardSettings]] = {"your own": OwnSettings, **BUILT_INS}
 
 
-def _kinds(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for inner in typing.get_args(annotation):
-        yield from _kinds(inner)
-
-
-def section_type(field: FieldInfo) -> type[BaseModel] | None:
-    """The section that a field holds, alone or in a list."""
-    return next((k for k in _kinds(field.annotation) if isinstance(k, type) and issubclass(k, BaseModel)), None)
-
-
 @cache
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, FieldInfo]:
-    """Sections included, and list positions left out: `rewards.weight`. A reward has the keys of every kind."""
+    """Every key and section, without list positions, as in `rewards.weight`. It covers every kind of reward."""
     keys: dict[str, FieldInfo] = {}
     for variant in [section, *(REWARD_KINDS.values() if section is RewardSettings else [])]:
         for name, field in variant.model_fields.items():
@@ -38,14 +27,29 @@ def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, F
     return keys
 
 
+def section_type(field: FieldInfo) -> type[BaseModel] | None:
+    """The section that a field holds, alone or in a list. It is None for a plain value."""
+    classes = (kind for kind in _nested_types(field.annotation) if isinstance(kind, type))
+    return next((kind for kind in classes if issubclass(kind, BaseModel)), None)
+
+
+def choices(field: FieldInfo) -> list[str]:
+    literals = (kind for kind in _nested_types(field.annotation) if typing.get_origin(kind) is typing.Literal)
+    return [str(choice) for kind in literals for choice in typing.get_args(kind)]
+
+
+def description(field: FieldInfo) -> str:
+    return (field.description or "").replace("\n", " ")
+
+
 def without_positions(key: str) -> str:
     return ".".join(part for part in key.split(".") if not part.isdigit())
 
 
 def holds_text(key: str, text: str) -> bool:
-    """Whether an override's text is the value as it stands, and not YAML."""
+    """Whether an override's text is taken as it was typed, and not parsed as YAML."""
     key = without_positions(key)
-    if key in SOURCE_KEYS:  # a path, which may be a pattern, or a list or mapping
+    if key in SOURCE_KEYS:  # a path or a pattern, unless it is written as a list or a mapping
         return text[:1] + text[-1:] not in ("[]", "{}")
     if ".keep." in key and key.endswith(".matches"):  # a regular expression
         return True
@@ -53,6 +57,7 @@ def holds_text(key: str, text: str) -> bool:
     return key == "rewards.function" or (field is not None and field.annotation in (str, str | None))
 
 
-def choices(field: FieldInfo) -> list[str]:
-    literals = (kind for kind in _kinds(field.annotation) if typing.get_origin(kind) is typing.Literal)
-    return [str(choice) for kind in literals for choice in typing.get_args(kind)]
+def _nested_types(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for inner in typing.get_args(annotation):
+        yield from _nested_types(inner)

@@ -1,7 +1,4 @@
-"""MERGED: From a file, a recipe's name or a mapping, and overrides, to a checked config.
-
-Making a config's paths absolute. Anything of the wrong type is left for validation to explain.
-"""
+"""Makes a checked `Config` from a YAML file, a recipe's name or a mapping, with overrides on top."""
 
 import contextlib
 import logging
@@ -25,61 +22,16 @@ from rewards.settings import spell_out_reward
 logger = logging.getLogger(__name__)
 
 
-def anchor_paths(settings: dict[str, Any], base: Path) -> None:
-    def absolute(path: str) -> str:
-        return os.path.abspath(base / os.path.expanduser(path))
-
-    data = settings.get("data")
-    sources = [source for key in ("train", "eval") for source in _entries(data, key)]
-    rewards = _entries(settings, "rewards")
-    places: list[tuple[Any, str]] = [
-        *((settings.get("model"), key) for key in ("name", "reference", "adapter")),
-        *((s, "path") for s in sources),
-        *((r, "model") for r in rewards),
-    ]
-    for section, key in places:
-        name = _text(section, key)
-        explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
-        generated = name == ARITHMETIC or name.startswith(GYM_PREFIX)
-        if name and not generated and (explicit or os.path.exists(base / name)):  # or else a hub id
-            section[key] = absolute(name)
-    if (template := _text(data, "chat_template")) and not is_template_text(template):
-        settings["data"]["chat_template"] = absolute(template)
-    if _text(settings, "output_dir"):
-        settings["output_dir"] = absolute(settings["output_dir"])
-    for reward in rewards:
-        place, _, function = _text(reward, "function").rpartition(":")
-        # A module that lies here is this one, whatever is installed under its name.
-        files = [place] if place.endswith(".py") else [place.replace(".", "/") + end for end in (".py", "/__init__.py")]
-        for file in files:
-            if place and (file == place or os.path.isfile(base / file)):
-                reward["function"] = f"{absolute(file)}:{function}"
-
-
-def _entries(section: Any, key: str) -> list[Any]:
-    value = section.get(key) if isinstance(section, dict) else None
-    return value if isinstance(value, list) else []
-
-
-def _text(section: Any, key: str) -> str:
-    value = section.get(key) if isinstance(section, dict) else None
-    return value if isinstance(value, str) else ""
-
-
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 ConfigOverrides = Iterable[str] | Mapping[str, Any]
 
-# An override of one of these takes the place of the other.
-RIVALS = {"train.steps": "passes", "train.passes": "steps"}
-_QUOTABLE = {"int_type": int, "float_type": float, "bool_type": bool}  # by pydantic's name for the fault
+# Both keys give the run's length, so overriding one removes the other.
+_REPLACES = {"train.steps": "passes", "train.passes": "steps"}
+_QUOTABLE = {"int_type": int, "float_type": float, "bool_type": bool}  # the keys are pydantic's error types
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-# Inside the package once installed, and beside it in a checkout.
+# The recipes are inside the package once it is installed, and beside it in a checkout.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
 def load_config(
@@ -94,68 +46,37 @@ def load_config(
     settings = _copy(source) if isinstance(source, Mapping) else read_settings(os.fspath(source))
     if rewards is not None:
         settings["rewards"] = _copy(rewards if isinstance(rewards, list | tuple) else [rewards])
-    given = _given_rows(data, eval_data)
+    given = _python_rows(data, eval_data)
     sources: dict[str, Any] = {
         f"data.{key}": [{"path": PYTHON_ROWS, "label": label} for label in sets] for key, sets in given.items()
     }
     if "eval" in given:
         sources["data.eval_fraction"] = None
     changes = dict(dotted(overrides)) if isinstance(overrides, Mapping) else parse_overrides(overrides)
-    if "model.name" in changes and isinstance(model := settings.get("model"), dict):
-        for key in ("adapter", "revision"):
-            if model.get(key) and f"model.{key}" not in changes and changes["model.name"] != model.get("name"):
-                logger.warning(
-                    f"the config's model.{key} is left out, as model.name is overridden. To keep it, override it too."
-                )
-                del model[key]
+    _drop_settings_of_replaced_model(settings.get("model"), changes)
     config = validate(overridden(overridden(settings, sources, Path.cwd()), changes, Path.cwd()))
     for key, sets in given.items():
-        waiting = [entry for entry in getattr(config.data, key) or [] if entry.path == PYTHON_ROWS]
-        if len(waiting) != len(sets):
+        entries = [entry for entry in getattr(config.data, key) or [] if entry.path == PYTHON_ROWS]
+        if len(entries) != len(sets):
             raise InputError(f"data.{key} is given both as rows and as an override. Remove one.")
-        for entry, rows in zip(waiting, sets.values(), strict=True):
-            entry.give(rows)
+        for entry, rows in zip(entries, sets.values(), strict=True):
+            entry.attach_rows(rows)
     return config
 
 
-def _given_rows(data: Any, eval_data: Any) -> dict[str, dict[str | None, Any]]:
-    """For `train` and `eval`: each set of rows, by its label."""
-    given: dict[str, dict[str | None, Any]] = {}
-    if data is not None:
-        check_given(data, "data")
-        given["train"] = {None: data}
-    if eval_data is not None:
-        given["eval"] = dict(eval_data) if isinstance(eval_data, Mapping) else {None: eval_data}
-        for rows in given["eval"].values():
-            check_given(rows, "eval_data")
-    return given
-
-
-def check_given(rows: Any, argument: str) -> None:
-    """By what it can do, so that `datasets` need not be imported."""
-    if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
+def _drop_settings_of_replaced_model(model: Any, changes: Mapping[str, Any]) -> None:
+    if not isinstance(model, dict) or "model.name" not in changes or changes["model.name"] == model.get("name"):
         return
-    if isinstance(rows, Mapping):
-        fix = f"Choose one of its splits ({', '.join(map(str, rows))}), or for columns use Dataset.from_dict."
-    elif hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
-        return
-    elif hasattr(rows, "iloc"):
-        fix = 'For a DataFrame, pass frame.to_dict("records").'
-    elif hasattr(rows, "__iter__") and not isinstance(rows, str | bytes):
-        fix = "A stream has no length and cannot be resumed, so make a list of its rows."
-    else:
-        fix = "A file's path goes into the config, as data.train or data.eval."
-    raise InputError(f"{argument} must be a datasets.Dataset or a list of rows, and is a {type(rows).__name__}. {fix}")
+    for key in ("adapter", "revision"):
+        if model.get(key) and f"model.{key}" not in changes:
+            logger.warning(
+                f"the config's model.{key} is left out, as model.name is overridden. To keep it, override it too."
+            )
+            del model[key]
 
 
-def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A section that is written nested changes the keys that it names, and keeps the others."""
-    for name, value in overrides.items():
-        field = all_keys().get(key := f"{prefix}{name}")
-        if isinstance(value, Mapping) and field and section_type(field) is field.annotation:
-            yield from dotted(value, f"{key}.")
-        else:
-            yield key, value
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
 def read_settings(name: str) -> dict[str, Any]:
@@ -164,42 +85,6 @@ def read_settings(name: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold keys and values, with at least model, data and rewards.")
     return overridden(settings, {}, path.absolute().parent)
-
-
-def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A copy with the dotted keys set. Paths that are still relative are taken from `folder`."""
-    result = _copy(settings)  # also so that an override changes only one use of a YAML alias
-    _spell_out(result)
-    for key, value in overrides.items():
-        _assign(result, key, _copy(value))
-        _spell_out(result)
-        if key in RIVALS and value is not None and f"train.{RIVALS[key]}" not in overrides:
-            result["train"].pop(RIVALS[key], None)
-    anchor_paths(result, folder)
-    return result
-
-
-def validate(settings: Mapping[str, Any]) -> Config:
-    try:
-        return Config.model_validate(settings)
-    except ValidationError as error:
-        if (unquoted := _unquoted(settings, error)) is None:
-            raise InputError(explain(error)) from None
-    return validate(unquoted)
-
-
-def _unquoted(settings: Mapping[str, Any], error: ValidationError) -> dict[str, Any] | None:
-    """With "50" as 50 wherever only a number will do, and likewise "true". None if there is no such text."""
-    result, changed = _copy(settings), False
-    for problem in error.errors():
-        if isinstance(text := problem["input"], str) and (kind := _QUOTABLE.get(problem["type"])):
-            if kind is bool and text.lower() not in ("true", "false"):
-                continue
-            with contextlib.suppress(ValidationError, LookupError, TypeError):
-                section = reduce(getitem, problem["loc"][:-1], result)
-                if section[problem["loc"][-1]] == text:
-                    section[problem["loc"][-1]], changed = TypeAdapter(kind).validate_python(text), True
-    return result if changed else None
 
 
 def _find(name: str) -> Path:
@@ -216,24 +101,8 @@ def _find(name: str) -> Path:
     )
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_copy(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _spell_out(settings: dict[str, Any]) -> None:
-    """Turns short forms into lists of mappings, so that an override can reach into them."""
-    data, rewards = settings.get("data"), settings.get("rewards")
-    for key in ("train", "eval"):
-        if isinstance(data, dict) and data.get(key) is not None:
-            data[key] = spell_out_sources(data[key])
-    if isinstance(rewards, list):
-        settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
-
-
+# OmegaConf's dot lists would not do here. They parse every value as YAML and expand `${...}`, which corrupts prompt
+# templates and regular expressions, and they cannot add an entry to a list.
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     for override in overrides:
@@ -249,11 +118,34 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     return parsed
 
 
+def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flattens nested overrides into dotted keys, so that a section keeps the keys that they do not name."""
+    for name, value in overrides.items():
+        field = all_keys().get(key := f"{prefix}{name}")
+        if isinstance(value, Mapping) and field and section_type(field) is field.annotation:
+            yield from dotted(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A copy with the dotted keys set. Paths that are still relative are taken from `folder`."""
+    result = _copy(settings)  # this also unshares YAML aliases, so that an override changes only one use
+    _spell_out(result)
+    for key, value in overrides.items():
+        _assign(result, key, _copy(value))
+        _spell_out(result)
+        if key in _REPLACES and value is not None and f"train.{_REPLACES[key]}" not in overrides:
+            result["train"].pop(_REPLACES[key], None)
+    _make_paths_absolute(result, folder)
+    return result
+
+
 def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
+    parts = key.split(".")
     node: Any = settings
-    for depth, part in enumerate([*parents, last]):
-        here = ".".join(parents[:depth])
+    for depth, part in enumerate(parts):
+        here = ".".join(parts[:depth])
         slot: str | int = part
         if isinstance(node, list):
             if not part.isdecimal() or int(part) > len(node):
@@ -262,13 +154,129 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
                     f"or with {len(node)} to add an entry."
                 )
             slot = int(part)
-            node.extend([None] * (slot == len(node)))
+            if slot == len(node):
+                node.append(None)
         elif isinstance(node, dict):
             node.setdefault(part, None)
         else:
             raise InputError(f"{key}: {here} is the value {node!r} and has no keys. Write {here}=VALUE.")
-        if depth == len(parents):
+        if depth == len(parts) - 1:
             node[slot] = value
         elif node[slot] is None:
-            node[slot] = [] if key.split(".")[depth + 1].isdecimal() else {}
+            node[slot] = [] if parts[depth + 1].isdecimal() else {}
         node = node[slot]
+
+
+def _spell_out(settings: dict[str, Any]) -> None:
+    """Turns short forms into lists of mappings, so that an override can reach into them."""
+    data, rewards = settings.get("data"), settings.get("rewards")
+    for key in ("train", "eval"):
+        if isinstance(data, dict) and data.get(key) is not None:
+            data[key] = spell_out_sources(data[key])
+    if isinstance(rewards, list):
+        settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copy(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        if (unquoted := _unquoted(settings, error)) is None:
+            raise InputError(explain(error)) from None
+    return validate(unquoted)
+
+
+def _unquoted(settings: Mapping[str, Any], error: ValidationError) -> dict[str, Any] | None:
+    """A copy with texts such as "50" and "true" converted where no text is allowed, or None if there are none."""
+    result, changed = _copy(settings), False
+    for problem in error.errors():
+        if isinstance(text := problem["input"], str) and (kind := _QUOTABLE.get(problem["type"])):
+            if kind is bool and text.lower() not in ("true", "false"):
+                continue
+            with contextlib.suppress(ValidationError, LookupError, TypeError):
+                section = reduce(getitem, problem["loc"][:-1], result)
+                if section[problem["loc"][-1]] == text:
+                    section[problem["loc"][-1]] = TypeAdapter(kind).validate_python(text)
+                    changed = True
+    return result if changed else None
+
+
+def _python_rows(data: Any, eval_data: Any) -> dict[str, dict[str | None, Any]]:
+    """The rows that were passed from Python, under `train` or `eval` and then by their label."""
+    given: dict[str, dict[str | None, Any]] = {}
+    if data is not None:
+        _check_python_rows(data, "data")
+        given["train"] = {None: data}
+    if eval_data is not None:
+        given["eval"] = dict(eval_data) if isinstance(eval_data, Mapping) else {None: eval_data}
+        for rows in given["eval"].values():
+            _check_python_rows(rows, "eval_data")
+    return given
+
+
+def _check_python_rows(rows: Any, argument: str) -> None:
+    """A `datasets.Dataset` is recognised by its attributes, because importing `datasets` is slow."""
+    if isinstance(rows, Sequence) and not isinstance(rows, str | bytes):
+        return
+    if isinstance(rows, Mapping):
+        fix = f"Choose one of its splits ({', '.join(map(str, rows))}), or for columns use Dataset.from_dict."
+    elif hasattr(rows, "with_format") and hasattr(rows, "num_rows"):
+        return
+    elif hasattr(rows, "iloc"):
+        fix = 'For a DataFrame, pass frame.to_dict("records").'
+    elif hasattr(rows, "__iter__") and not isinstance(rows, str | bytes):
+        fix = "A stream has no length and cannot be resumed, so make a list of its rows."
+    else:
+        fix = "A file's path goes into the config, as data.train or data.eval."
+    raise InputError(f"{argument} must be a datasets.Dataset or a list of rows, and is a {type(rows).__name__}. {fix}")
+
+
+def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
+    """The settings are not validated yet, so a value of the wrong type is left for validation to explain."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(base / os.path.expanduser(path))
+
+    data = settings.get("data")
+    sources = [source for key in ("train", "eval") for source in _entries(data, key)]
+    rewards = _entries(settings, "rewards")
+    places: list[tuple[Any, str]] = [
+        *((settings.get("model"), key) for key in ("name", "reference", "adapter")),
+        *((s, "path") for s in sources),
+        *((r, "model") for r in rewards),
+    ]
+    for section, key in places:
+        name = _text(section, key)
+        explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
+        generated = name == ARITHMETIC or name.startswith(GYM_PREFIX)
+        if name and not generated and (explicit or os.path.exists(base / name)):  # any other name is a hub id
+            section[key] = absolute(name)
+    if (template := _text(data, "chat_template")) and not is_template_text(template):
+        settings["data"]["chat_template"] = absolute(template)
+    if _text(settings, "output_dir"):
+        settings["output_dir"] = absolute(settings["output_dir"])
+    for reward in rewards:
+        module, _, function = _text(reward, "function").rpartition(":")
+        # A module in the base folder takes precedence over an installed one of the same name.
+        stem = module.replace(".", "/")
+        for file in [module] if module.endswith(".py") else [f"{stem}.py", f"{stem}/__init__.py"]:
+            if module and (file == module or os.path.isfile(base / file)):
+                reward["function"] = f"{absolute(file)}:{function}"
+
+
+def _entries(section: Any, key: str) -> list[Any]:
+    value = section.get(key) if isinstance(section, dict) else None
+    return value if isinstance(value, list) else []
+
+
+def _text(section: Any, key: str) -> str:
+    value = section.get(key) if isinstance(section, dict) else None
+    return value if isinstance(value, str) else ""

@@ -7,21 +7,28 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from grpo.config.data import Source
-from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, section_type
+from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, section_type
 from grpo.config.schema import Config
 from rewards.settings import RewardSettings
 
 MARKER = "<!-- What follows is written by `python -m grpo.config.reference docs/config.md`. -->\n"
 HEADER = "| key | default | allowed | meaning |\n|---|---|---|---|"
+SOURCE_HEADING = """
+### A source
+
+These are the keys of an entry of `data.train` or `data.eval`. An entry that is only a text is taken as its `path`.
+"""
 LISTS = (*SOURCE_KEYS, "data.examples")
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
 def with_tables(page: str) -> str:
+    """The page with everything below its marker written anew."""
     lines = [page.partition(MARKER)[0] + MARKER.rstrip()]
     for key, field in Config.model_fields.items():
         section = section_type(field)
-        lines += [f"\n## `{key}`\n", *([f"{section.__doc__}\n"] if section else []), HEADER]
+        introduction = f"\n{section.__doc__}\n" if section else ""
+        lines += [f"\n## `{key}`\n{introduction}", HEADER]
         if section is RewardSettings:
             lines += _reward_rows()
         elif section:
@@ -30,11 +37,7 @@ def with_tables(page: str) -> str:
         else:
             lines.append(_row(key, field))
         if key == "data":
-            lines += [
-                "\n### A source\n",
-                "An entry of `data.train` or `data.eval`. A text stands for its `path`.\n",
-                HEADER,
-            ]
+            lines += [SOURCE_HEADING, HEADER]
             lines += [_row(f"data.train.N.{name}", inner) for name, inner in Source.model_fields.items()]
     return "\n".join(lines) + "\n"
 
@@ -44,7 +47,7 @@ def _in_list(key: str) -> bool:
 
 
 def _reward_rows() -> list[str]:
-    """The common keys, then those that each kind adds or gives another default."""
+    """The keys that all rewards have, and then a table for each kind that has keys of its own."""
     common = RewardSettings.model_fields
     lines = [_row(f"rewards.N.{name}", field) for name, field in common.items()]
     for title, kind in REWARD_KINDS.items():
@@ -55,11 +58,8 @@ def _reward_rows() -> list[str]:
             if n in common and f.default != common[n].default
         ]
         if own:
-            lines += [
-                f"\n### Rewards: {title}\n",
-                *[f"Its defaults are {', '.join(changed)}.\n"] * bool(changed),
-                HEADER,
-            ]
+            defaults = f"\nIts defaults are {', '.join(changed)}.\n" if changed else ""
+            lines += [f"\n### Rewards: {title}\n{defaults}", HEADER]
             lines += [_row(f"rewards.N.{name}", field) for name, field in own.items()]
     return lines
 
@@ -70,7 +70,8 @@ def _row(key: str, field: FieldInfo) -> str:
     allowed = [f"`{choice}`" for choice in choices(field)]
     for rule in field.metadata:
         allowed += [f"{sign} {getattr(rule, name)}" for name, sign in BOUNDS.items() if hasattr(rule, name)]
-    return f"| `{key}` | {default} | {', '.join(allowed)} | {field.description} |"
+    meaning = description(field) or "None"  # which a test of the page looks for
+    return f"| `{key}` | {default} | {', '.join(allowed)} | {meaning} |"
 
 
 if __name__ == "__main__":

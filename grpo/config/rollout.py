@@ -1,7 +1,4 @@
-"""MERGED: The `rollout`, `cluster` and `recovery` sections of a config.
-
-Which of vLLM's engine arguments a config may pass on in `rollout.engine_args`.
-"""
+"""The `rollout`, `cluster` and `recovery` sections, with the checks on the arguments that are passed on to vLLM."""
 
 import dataclasses
 import difflib
@@ -15,7 +12,103 @@ from pydantic import ConfigDict, Field, JsonValue, PydanticUserError, TypeAdapte
 from grpo.config import Section
 from rollout_workers.types import MAX_TOP_K
 
-# Each reason has the patterns of the names that it is given for.
+# vLLM silently raises any lower temperature, except 0, to this.
+MIN_TEMPERATURE = 0.01
+# The top-k that applies when only top-p is set, as the tokens that are kept must be bounded in number.
+TOP_K_UNDER_TOP_P = 256
+
+
+class RolloutSettings(Section):
+    """How the samples for training are drawn."""
+
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """The library that draws the samples. `auto` is vLLM if it is installed, and transformers otherwise."""
+    workers: int = Field(1, ge=1, le=4096)
+    """The number of rollout workers. Each is a Ray actor with an engine of its own."""
+    tensor_parallel: int = Field(1, ge=1, le=256)
+    """The number of GPUs that each vLLM engine is split across. They must be on one machine."""
+    threads: int | None = Field(None, ge=1, le=4096)
+    """The number of CPU threads for each rollout worker. By default, it gets an equal share of the cores."""
+    group_size: int = Field(8, ge=2, le=16_384)
+    """The number of samples that are drawn for each prompt, which the other pages call k."""
+    max_new_tokens: int = Field(256, ge=1, le=2**24)
+    """The most tokens that a completion may have, including its stop token."""
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=2)
+    """The sampling temperature. Every log-probability in the loss is computed at this temperature too."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """[Nucleus sampling](sampling.md#top-p-and-top-k): sample only among the likeliest tokens that add up to this
+    probability. 1 is off. Without `top_k`, they are taken from the 256 likeliest tokens."""
+    top_k: int = Field(0, ge=0, le=MAX_TOP_K)
+    """Sample only among this many of the likeliest tokens. 0 is off."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field([])
+    """[Texts that end a sample](sampling.md#stop-strings), such as `["</answer>"]`. The text stays in the sample."""
+    stop_tokens: list[str] = Field([])
+    """Tokens that end a sample, besides the model's own end-of-sequence tokens. Write their texts, not their ids."""
+    max_concurrent: int = Field(256, ge=1, le=2**20)
+    """The most samples that one engine draws at the same time."""
+    kv_cache_gib: float | None = Field(None, gt=0)
+    """The size of vLLM's KV cache on each device, in GiB. By default it is what a step's samples need, up to 4 GiB on a
+    CPU, or up to the memory that the weights leave free on a GPU."""
+    engine_args: dict[str, JsonValue] = Field({})
+    """[Further arguments](sampling.md#engine-arguments) for vLLM's engine, such as `max_num_batched_tokens`."""
+
+    @field_validator("top_k")
+    @classmethod
+    def _not_greedy(cls, top_k: int) -> int:
+        if top_k == 1:
+            raise ValueError(
+                "1 makes all of a group's samples the same, so nothing can be learned. Raise it, or set 0 for off"
+            )
+        return top_k
+
+    @field_validator("engine_args")
+    @classmethod
+    def _safe_engine_args(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        refuse_unsafe(arguments)
+        return arguments
+
+    @property
+    def most_kept(self) -> int:
+        """The top-k that applies in training. It is 0 if the whole distribution is sampled."""
+        return self.top_k or (TOP_K_UNDER_TOP_P if self.top_p < 1 else 0)
+
+
+class ClusterSettings(Section):
+    """Where the learner and the rollout workers run. See [scaling.md](scaling.md)."""
+
+    address: str | None = None
+    """A Ray cluster to join from one of its nodes, as `host:port` or `auto`. By default, a run that was started by `ray
+    job submit` uses that cluster, and any other starts a private Ray on this machine."""
+    share_gpus: bool | None = None
+    """Put both a learner rank and a rollout worker on each GPU, where they take turns. By default, this is done only if
+    there are too few GPUs to give each its own."""
+
+    @field_validator("address")
+    @classmethod
+    def _head_or_auto(cls, address: str | None) -> str | None:
+        found = re.fullmatch(r"auto|[\w.-]+:(\d+)", address or "")
+        if address is not None and not (found and int(found[1] or 0) < 2**16):
+            raise ValueError(
+                "must be `auto`, or the head's host:port as `ray start` printed it. From outside the cluster, "
+                "use `ray job submit`"
+            )
+        return address
+
+
+class RecoverySettings(Section):
+    """When a rollout worker or the learner counts as dead or hung, and how often a worker is replaced."""
+
+    heartbeat_timeout: float = Field(60.0, ge=1)
+    """How many seconds a process may go without a heartbeat. While it starts, it gets five times as long."""
+    call_timeout: float = Field(3600.0, ge=1)
+    """How many seconds one task may take, such as loading the model, sampling a batch, an update or a save."""
+    placement_timeout: float = Field(60.0, ge=1)
+    """How many seconds to wait for free resources on a cluster, at the start or to replace a rollout worker."""
+    max_restarts: int = Field(3, ge=0)
+    """How many times a rollout worker may be replaced during one task before the run gives up."""
+
+
+# The engine arguments that a config may not set: each reason, and the patterns of the names that it applies to.
 REFUSED = {
     "the trainer sets it. Use model.name": "model model_weights hf_config_path tokenizer config_format download_dir",
     "the trainer sets it. Use model.revision": "revision code_revision tokenizer_revision",
@@ -52,7 +145,7 @@ REFUSED = {
 
 
 def refuse_unsafe(names: Collection[str]) -> None:
-    """Raises ValueError. It needs no vLLM, so a config is refused at once."""
+    """Raises ValueError for an engine argument in `REFUSED`. This does not import vLLM, so it is fast."""
     for name in names:
         for reason, patterns in REFUSED.items():
             if any(fnmatch(name, pattern) for pattern in patterns.split()):
@@ -77,114 +170,3 @@ def refuse_unknown(arguments: Mapping[str, Any]) -> None:
             raise ValueError(f"rollout.engine_args.{name}: {wanted}, but is {value!r}") from None
         except (PydanticUserError, TypeError):  # a type that only vLLM can judge, which it does as it starts
             continue
-
-
-# vLLM silently raises any lower temperature, except 0, to this.
-MIN_TEMPERATURE = 0.01
-# The top-k that applies when only top-p is set, as the tokens that are kept must be bounded in number.
-TOP_K_UNDER_TOP_P = 256
-
-
-class RolloutSettings(Section):
-    """How training samples are drawn."""
-
-    engine: Literal["auto", "vllm", "transformers"] = Field(
-        "auto", description="`auto` is vLLM wherever it is installed, and transformers elsewhere."
-    )
-    workers: int = Field(1, ge=1, le=4096, description="Ray actors, each with an engine of its own.")
-    tensor_parallel: int = Field(
-        1, ge=1, le=256, description="GPUs of one machine that each vLLM engine is divided among."
-    )
-    threads: int | None = Field(
-        None, ge=1, le=4096, description="For each worker. By default, an equal share of the cores."
-    )
-    group_size: int = Field(8, ge=2, le=16_384, description="Samples for each prompt (k).")
-    max_new_tokens: int = Field(256, ge=1, le=2**24, description="The longest completion, its stop token included.")
-    temperature: float = Field(
-        1.0, ge=MIN_TEMPERATURE, le=2, description="Used for sampling and for every log-prob in the loss."
-    )
-    top_p: float = Field(
-        1.0,
-        gt=0,
-        le=1,
-        description="[Nucleus sampling](sampling.md#top-p-and-top-k). 1 is off. Without `top_k`, the nucleus is taken "
-        f"from the {TOP_K_UNDER_TOP_P} likeliest tokens.",
-    )
-    top_k: int = Field(0, ge=0, le=MAX_TOP_K, description="Sample among the k likeliest tokens. 0 is off.")
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(
-        [], description='[Texts that end a sample](sampling.md#stop-strings) and stay in it, such as `["</answer>"]`.'
-    )
-    stop_tokens: list[str] = Field(
-        [], description="Tokens that end a sample, besides the model's own end-of-sequence tokens."
-    )
-    max_concurrent: int = Field(256, ge=1, le=2**20, description="The most samples that one engine draws at once.")
-    kv_cache_gib: float | None = Field(
-        None,
-        gt=0,
-        description="vLLM's KV cache on each device. By default, what a step's samples need, up to 4 GiB "
-        "on a CPU, or what the weights leave of a GPU.",
-    )
-    engine_args: dict[str, JsonValue] = Field(
-        {}, description="[Further arguments](sampling.md#engine-arguments) for vLLM, such as `max_num_batched_tokens`."
-    )
-
-    @field_validator("top_k")
-    @classmethod
-    def _leaves_a_choice(cls, top_k: int) -> int:
-        if top_k == 1:
-            raise ValueError(
-                "1 makes all of a group's samples the same, so nothing can be learned. Raise it, or set 0 for off"
-            )
-        return top_k
-
-    @field_validator("engine_args")
-    @classmethod
-    def _keeps_the_guarantees(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        refuse_unsafe(arguments)
-        return arguments
-
-    @property
-    def most_kept(self) -> int:
-        """The top-k in force. 0 where the whole distribution is sampled."""
-        return self.top_k or TOP_K_UNDER_TOP_P * (self.top_p < 1)
-
-
-class ClusterSettings(Section):
-    """Where the learner and the rollout workers run. [scaling.md](scaling.md) has more."""
-
-    address: str | None = Field(
-        None,
-        description="A Ray cluster to join from one of its nodes: `host:port` or `auto`. By default, the one that "
-        "`ray job submit` runs on, or else a private Ray on this machine.",
-    )
-    share_gpus: bool | None = Field(
-        None,
-        description="Put a learner rank and a rollout worker on each GPU, where they take turns. By default, only "
-        "if there are too few GPUs otherwise.",
-    )
-
-    @field_validator("address")
-    @classmethod
-    def _head_or_auto(cls, address: str | None) -> str | None:
-        found = re.fullmatch(r"auto|[\w.-]+:(\d+)", address or "")
-        if address is not None and not (found and int(found[1] or 0) < 2**16):
-            raise ValueError(
-                "must be `auto`, or the head's host:port as `ray start` printed it. From outside the cluster, "
-                "use `ray job submit`"
-            )
-        return address
-
-
-class RecoverySettings(Section):
-    """When a rollout worker or the learner counts as lost."""
-
-    heartbeat_timeout: float = Field(
-        60.0, ge=1, description="Seconds without a sign of life. Five times as long while it starts."
-    )
-    call_timeout: float = Field(
-        3600.0, ge=1, description="Seconds for one piece of work: loading, a batch's samples, an update, a save."
-    )
-    placement_timeout: float = Field(
-        60.0, ge=1, description="Seconds to wait for room on a cluster, at the start or for a lost rollout worker."
-    )
-    max_restarts: int = Field(3, ge=0, description="How often a rollout worker is replaced for one piece of work.")

@@ -1,7 +1,4 @@
-"""MERGED: A whole config. Each section belongs to the code that it configures; none imports torch.
-
-The `logging` section of a config.
-"""
+"""`Config`, which joins all sections and checks them against each other, and the smaller sections."""
 
 import contextlib
 from typing import Annotated, Any, Literal, Self
@@ -16,73 +13,57 @@ from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from rewards.controls import LABEL, Control
 from rewards.settings import RewardSettings, parse_reward
 
-
-class LoggingSettings(Section):
-    """Copies of the metrics in [other tools](runs.md#tensorboard-and-weights--biases). No run stops for one."""
-
-    tensorboard: bool = Field(False, description="Write TensorBoard's event files into the run folder.")
-    wandb: bool = Field(False, description="Log to Weights & Biases, with the account and mode of your environment.")
-    project: str | None = Field(None, description="W&B's project. By default, `WANDB_PROJECT`, or else `grpo`.")
-    group: str | None = Field(None, description="W&B's group. An ablation sets it to its folder's name.")
-    name: str | None = Field(None, description="W&B's name for the run. By default, the folder's.")
-
-
 MAX_SAMPLES_PER_STEP = 2**22
 
 
 class ModelSettings(Section):
-    """The policy to start from, and the reference."""
+    """The model that training starts from, and the reference that the KL term compares it with."""
 
-    name: str = Field(
-        min_length=1,
-        description="A hub id, a folder with safetensors weights, or a checkpoint. A LoRA adapter stands for its "
-        "base with that adapter.",
-    )
-    revision: str | None = Field(None, min_length=1, description="A hub model's branch, tag or commit.")
-    adapter: str | None = Field(
-        None, min_length=1, description="A PEFT LoRA adapter of that model, [to go on training](scaling.md#lora)."
-    )
-    reference: str | None = Field(
-        None,
-        min_length=1,
-        description="What the KL term is measured from, with the same vocabulary. By default, the starting policy.",
-    )
-    trust_remote_code: bool = Field(False, description="Run the Python files that come with the model.")
-    dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto",
-        description="For sampling and the learner's arithmetic. `auto` is float32 on a CPU and bfloat16 on a "
-        "GPU that has it. Master weights and optimiser state are always float32.",
-    )
+    name: str = Field(min_length=1)
+    """A model's id on the Hugging Face Hub, a folder with safetensors weights, or a checkpoint. If it is a LoRA
+    adapter, its base model is loaded with that adapter."""
+    revision: str | None = Field(None, min_length=1)
+    """The branch, tag or commit of a model on the hub."""
+    adapter: str | None = Field(None, min_length=1)
+    """A LoRA adapter of that model, in PEFT's format, [to go on training](scaling.md#lora)."""
+    reference: str | None = Field(None, min_length=1)
+    """The model that the KL term is measured against. It must have the same vocabulary. By default, it is the model
+    that training starts from."""
+    trust_remote_code: bool = False
+    """Allow the Python files that come with the model to run."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of sampling and of the learner's arithmetic. `auto` is bfloat16 on a GPU that supports it, and
+    float32 elsewhere. The master weights and the optimiser's state are always float32."""
 
 
 class EvalSettings(Section):
-    """Evaluation on `data.eval`: before training, during it and after it."""
+    """Evaluation on the held-out data, which happens before, during and after training."""
 
-    every: int = Field(25, ge=0, description="Steps between evaluations. 0 is before and after only.")
-    max_prompts: int | None = Field(
-        None, ge=1, description="Use only the first so many prompts, taken from the sources in turn."
-    )
-    samples: int = Field(1, ge=1, le=16_384, description="Samples for each prompt (n).")
-    pass_at: list[Annotated[int, Field(ge=1)]] = Field(
-        [], description="Further k to report pass@k for, besides 1 and n."
-    )
-    temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy. By default, `rollout.temperature`.")
-    top_p: float | None = Field(
-        None, gt=0, le=1, description="Nucleus sampling. 1 is off. By default, `rollout.top_p`."
-    )
-    top_k: int | None = Field(
-        None, ge=0, description="Sample among the k likeliest tokens. 0 is off. By default, as in training."
-    )
-    max_new_tokens: int | None = Field(None, ge=1, description="By default, `rollout.max_new_tokens`.")
-    pass_reward: str | None = Field(
-        None, description="The label of the reward that decides a pass. By default, a source's first."
-    )
-    pass_threshold: float = Field(1.0, description="The least that reward gives a pass, before weighting.")
-    drift: bool = Field(
-        False,
-        description="In a training run, also measure the entropy, and the exact KL to the reference as it was at the "
-        "start. An ablation turns this on.",
-    )
+    every: int = Field(25, ge=0)
+    """The number of steps between evaluations. With 0, the run evaluates only before and after training."""
+    max_prompts: int | None = Field(None, ge=1)
+    """Evaluate on only this many prompts. They are the first ones, taken from each source in turn."""
+    samples: int = Field(1, ge=1, le=16_384)
+    """The number of samples that are drawn for each prompt, which the other pages call n."""
+    pass_at: list[Annotated[int, Field(ge=1)]] = Field([])
+    """Further values of k for pass@k, the chance that at least one of k samples passes. pass@1 and pass@n are always
+    reported."""
+    temperature: float | None = Field(None, ge=0, le=2)
+    """The sampling temperature. 0 is greedy decoding. The default is `rollout.temperature`."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Sample only among the likeliest tokens that add up to this probability. 1 is off. The default is
+    `rollout.top_p`."""
+    top_k: int | None = Field(None, ge=0)
+    """Sample only among this many of the likeliest tokens. 0 is off. The default is the same as in training."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """The most tokens that a completion may have. The default is `rollout.max_new_tokens`."""
+    pass_reward: str | None = None
+    """The label of the reward that decides whether a sample passes. The default is each source's first reward."""
+    pass_threshold: float = 1.0
+    """A sample passes if that reward, before it is weighted, is at least this."""
+    drift: bool = False
+    """In a training run, also measure the policy's entropy, and its exact KL divergence from the reference as that was
+    at the start. An ablation turns this on."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -99,27 +80,41 @@ class EvalSettings(Section):
 
 
 class SyncSettings(Section):
-    """How the learner's weights reach the rollout workers, and the check that they did."""
+    """How the learner's weights reach the rollout workers after each update, and the check that they did."""
 
-    transport: Literal["auto", "object-store", "cuda-ipc", "nccl"] = Field(
-        "auto", description="`auto` is [the fastest that the placement allows](scaling.md#weight-transports)."
-    )
-    bucket_mib: float = Field(128.0, gt=0, description="How much travels at once. A layer is never divided.")
-    max_logprob_gap: float | None = Field(
-        None,
-        gt=0,
-        description="A larger `sync/logprob_gap` stops the run. By default, 0.001 in float32 and 0.1 in bfloat16.",
-    )
+    transport: Literal["auto", "object-store", "cuda-ipc", "nccl"] = "auto"
+    """How the weights are sent. `auto` is [the fastest that the placement allows](scaling.md#weight-transports)."""
+    bucket_mib: float = Field(128.0, gt=0)
+    """How many MiB of weights are sent at a time. A layer is never split between two buckets."""
+    max_logprob_gap: float | None = Field(None, gt=0)
+    """The run stops if `sync/logprob_gap`, the difference between the sampler's log-probabilities and the learner's, is
+    above this. The default is 0.001 in float32 and 0.1 in bfloat16."""
 
 
 class CheckpointSettings(Section):
-    """All that a [resume](resume.md) needs. One is also saved at the end, and when a run is stopped."""
+    """A checkpoint holds all that a [resume](resume.md) needs. One is also saved when a run ends or is stopped."""
 
-    every: int = Field(50, ge=0, description="Steps between checkpoints. 0 is none along the way.")
-    keep: int = Field(2, ge=1, description="How many of the latest to keep.")
-    keep_best: str | None = Field(
-        None, description="Also keep the step with the highest value of this evaluation metric, such as `pass@1`."
-    )
+    every: int = Field(50, ge=0)
+    """The number of steps between checkpoints. With 0, none is saved along the way."""
+    keep: int = Field(2, ge=1)
+    """How many of the latest checkpoints to keep."""
+    keep_best: str | None = None
+    """Also keep the checkpoint with the highest value of this evaluation metric, such as `pass@1`."""
+
+
+class LoggingSettings(Section):
+    """Copies of the metrics in [other tools](runs.md#tensorboard-and-weights--biases). A failure there stops no run."""
+
+    tensorboard: bool = False
+    """Write TensorBoard's event files into the run folder."""
+    wandb: bool = False
+    """Log to Weights & Biases (W&B). The account and the mode are taken from your environment."""
+    project: str | None = None
+    """The W&B project. The default is the environment variable `WANDB_PROJECT`, or else `grpo`."""
+    group: str | None = None
+    """The W&B group. An ablation sets it to the name of its folder."""
+    name: str | None = None
+    """The run's name in W&B. The default is the name of the run folder."""
 
 
 class Config(Section):
@@ -139,22 +134,16 @@ class Config(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     recovery: RecoverySettings = Field(default_factory=RecoverySettings)
     logging: LoggingSettings = Field(default_factory=LoggingSettings)
-    control: Control | None = Field(
-        None,
-        description="Train on [a reward that is blind to the answer](ablations.md#controls), and evaluate on the "
-        "real ones.",
-    )
-    max_staleness: int = Field(
-        0,
-        ge=0,
-        description="Steps that sampling [works ahead](performance.md#overlap) of learning. 0 is strictly on-policy.",
-    )
-    profile: bool = Field(False, description="Write [a timeline](performance.md#profiling) of every process.")
-    output_dir: str | None = Field(
-        None,
-        min_length=1,
-        description="The run folder: new or empty, unless it is resumed. By default, a new one under `runs/`.",
-    )
+    control: Control | None = None
+    """Make this a control run, which trains on [a reward that is blind to the answer](ablations.md#controls) and is
+    evaluated on the real rewards."""
+    max_staleness: int = Field(0, ge=0)
+    """How many steps sampling [works ahead](performance.md#overlap) of learning, so that the two overlap. With 0, every
+    sample is drawn with the latest weights."""
+    profile: bool = False
+    """Write [a timeline](performance.md#profiling) of what every process of the run does."""
+    output_dir: str | None = Field(None, min_length=1)
+    """The run folder. It must be new or empty, unless the run is resumed. By default, one is made under `runs/`."""
 
     @property
     def eval_top_p(self) -> float:
@@ -167,13 +156,14 @@ class Config(Section):
         return self.rollout.most_kept if self.eval_top_p < 1 else self.rollout.top_k
 
     def with_steps(self, steps: int) -> Self:
-        """Once `train.passes` has been worked out."""
+        """A copy with the number of steps that `train.passes` comes to."""
         return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
 
     @model_validator(mode="before")
     @classmethod
-    def _weigh_stale_samples(cls, given: Any) -> Any:
-        with contextlib.suppress(AttributeError, TypeError):  # what is no mapping is refused by its field
+    def _default_mismatch_correction(cls, given: Any) -> Any:
+        """Stale samples are off-policy, so `max_staleness` turns importance weights on by default."""
+        with contextlib.suppress(AttributeError, TypeError):  # a section that is not a mapping is refused later
             if given.get("max_staleness"):
                 algorithm = given.get("algorithm", {})
                 mismatch = {"correction": "truncate"} | algorithm.get("mismatch", {})
@@ -183,7 +173,7 @@ class Config(Section):
     @field_validator("rewards")
     @classmethod
     def _usable_rewards(cls, rewards: list[RewardSettings]) -> list[RewardSettings]:
-        taken = {"mean", "std"}  # reward/mean and reward/std are the total's
+        taken = {"mean", "std"}  # reward/mean and reward/std describe the total reward
         for reward in rewards:
             if reward.title in taken:
                 raise ValueError(f"the metric reward/{reward.title} is taken. Give that reward another label")
@@ -215,16 +205,7 @@ class Config(Section):
                 "frozen base. Remove one of the two"
             )
         self._check_keep_best(labels)
-        weights = {reward.title: reward.weight for reward in self.rewards}
-        for key in ("train", "eval"):
-            for place, source in enumerate(getattr(self.data, key) or []):
-                if unknown := set(source.rewards or []) - set(labels):
-                    raise ValueError(
-                        f"data.{key}.{place}.rewards: {min(unknown)!r} is not the label of an entry under `rewards`. "
-                        f"There are: {', '.join(labels)}"
-                    )
-                if not any(weights[label] for label in source.rewards or labels):
-                    raise ValueError(f"data.{key}.{place}.rewards: each has a weight of 0. Add one that counts")
+        self._check_source_rewards(labels)
         return self
 
     def _check_keep_best(self, labels: list[str]) -> None:
@@ -234,3 +215,15 @@ class Config(Section):
             raise ValueError(f"checkpoint.keep_best must be one of: {', '.join(metrics)}")
         if self.checkpoint.keep_best and not (self.data.eval or self.data.eval_fraction):
             raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval or data.eval_fraction")
+
+    def _check_source_rewards(self, labels: list[str]) -> None:
+        weights = {reward.title: reward.weight for reward in self.rewards}
+        for key in ("train", "eval"):
+            for index, source in enumerate(getattr(self.data, key) or []):
+                if unknown := set(source.rewards or []) - set(labels):
+                    raise ValueError(
+                        f"data.{key}.{index}.rewards: {min(unknown)!r} is not the label of an entry under `rewards`. "
+                        f"There are: {', '.join(labels)}"
+                    )
+                if not any(weights[label] for label in source.rewards or labels):
+                    raise ValueError(f"data.{key}.{index}.rewards: each has a weight of 0. Add one that counts")

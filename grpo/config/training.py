@@ -1,4 +1,4 @@
-"""The `train`, `learner` and `lora` sections of a config."""
+"""The `train`, `learner` and `lora` sections."""
 
 import math
 from typing import Any, Literal, Self
@@ -9,35 +9,40 @@ from grpo.config import Section
 
 
 class TrainSettings(Section):
-    """The length of the run, and the optimiser (AdamW)."""
+    """The length of the run, and the settings of the optimiser, which is AdamW."""
 
-    steps: int = Field(100, ge=1, description="Rounds of sampling, learning and syncing.")
-    passes: float | None = Field(
-        None,
-        gt=0,
-        le=10**6,
-        description="In place of `steps`: enough steps to go through the training prompts this many times.",
-    )
-    prompts_per_step: int = Field(8, ge=1, le=2**17, description="Groups in a step's batch.")
-    epochs: int = Field(
-        1, ge=1, le=10_000, description="Times that each sampled batch is learned from. For the data, see `passes`."
-    )
-    minibatches: int = Field(1, ge=1, description="Updates in each epoch. A group is never divided.")
-    learning_rate: float = Field(1e-6, ge=0, description="The peak rate.")
-    schedule: Literal["constant", "linear", "cosine"] = Field(
-        "constant", description="How the rate falls after the warm-up. It changes between steps."
-    )
-    warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises to its peak.")
-    final_rate_fraction: float = Field(0.0, ge=0, le=1, description="What it falls towards, as a share of the peak.")
-    max_grad_norm: float | None = Field(1.0, gt=0, description="Clips the gradient's global norm. `null` is off.")
-    weight_decay: float = Field(0.0, ge=0, description="Decoupled, on matrices only.")
-    adam_beta1: float = Field(0.9, ge=0, lt=1, description="Decay of the first moment.")
-    adam_beta2: float = Field(0.999, ge=0, lt=1, description="Decay of the second moment.")
-    adam_epsilon: float = Field(1e-8, gt=0, description="Added to the second moment's root.")
-    max_skipped_steps: int = Field(
-        3, ge=1, description="So many steps in a row with a loss or gradient that is not finite stop the run."
-    )
-    seed: int = Field(0, ge=0, description="Decides the order of the prompts, and every sample.")
+    steps: int = Field(100, ge=1)
+    """The length of the run. Each step samples a batch, learns from it and sends the new weights to the samplers."""
+    passes: float | None = Field(None, gt=0, le=10**6)
+    """In place of `steps`: run for as many steps as it takes to go through the training prompts this many times."""
+    prompts_per_step: int = Field(8, ge=1, le=2**17)
+    """The number of prompts in a step's batch. Each gives one group of samples."""
+    epochs: int = Field(1, ge=1, le=10_000)
+    """How many times the learner goes through each sampled batch. For passes over the data, see `passes`."""
+    minibatches: int = Field(1, ge=1)
+    """The number of optimiser updates in each epoch. The batch is split among them in whole groups."""
+    learning_rate: float = Field(1e-6, ge=0)
+    """The learning rate at its peak, which is at the end of the warm-up."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up. It changes between steps, and not within one."""
+    warmup_steps: int = Field(0, ge=0)
+    """The number of steps over which the learning rate rises to its peak."""
+    final_rate_fraction: float = Field(0.0, ge=0, le=1)
+    """The learning rate that the schedule falls towards, as a fraction of the peak."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """The gradient's global norm is clipped to this. `null` turns clipping off."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decoupled weight decay. It applies to weight matrices only."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay rate of AdamW's running mean of the gradient."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay rate of AdamW's running mean of the squared gradient."""
+    adam_epsilon: float = Field(1e-8, gt=0)
+    """The small number that AdamW adds to its denominator."""
+    max_skipped_steps: int = Field(3, ge=1)
+    """The run stops after this many steps in a row whose loss or gradient is infinite or NaN."""
+    seed: int = Field(0, ge=0)
+    """The random seed. It decides the order of the prompts, and every sample."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -56,7 +61,8 @@ class TrainSettings(Section):
         return self
 
     @model_serializer(mode="wrap")
-    def _one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _steps_or_passes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A saved config must load again, and one with both keys would be refused."""
         return {key: value for key, value in dump(self).items() if key != "steps" or not self.passes}
 
     def steps_for(self, prompts: int) -> int:
@@ -67,52 +73,46 @@ class TrainSettings(Section):
 
 
 class LearnerSettings(Section):
-    """How the gradient is computed. These change speed and memory, and the result only by rounding."""
+    """How the gradient is computed. These settings change speed and memory, and the result only by rounding."""
 
-    workers: int = Field(
-        1,
-        ge=1,
-        le=4096,
-        description="Ranks that [share the model and the batch](scaling.md), each with a GPU if there are any.",
-    )
-    threads: int | None = Field(
-        None, ge=1, le=4096, description="For each rank. By default, an equal share of the cores."
-    )
-    micro_batch_tokens: int | None = Field(
-        None,
-        ge=1,
-        description="Distinct tokens in one forward pass; a longer sample goes alone. Lower it to save memory. "
-        "By default 4096 on a GPU, and on a CPU room for a whole group, from 512 to 1536.",
-    )
-    logit_chunk_tokens: int = Field(256, ge=1, description="The most positions whose logits are held at once.")
-    prefix_tree: bool = Field(True, description="Compute shared prefixes once, where the model allows it.")
-    sparse_attention: bool = Field(
-        True, description="Skip most of what a prefix tree masks. On a GPU it compiles a kernel at the first step."
-    )
-    activation_checkpointing: bool | None = Field(
-        None,
-        description="Compute each layer again in the backward pass, to save memory. By default, on a GPU only.",
-    )
+    workers: int = Field(1, ge=1, le=4096)
+    """The number of learner processes, or ranks, that [share the model and the batch](scaling.md). Each has one GPU, if
+    there are any."""
+    threads: int | None = Field(None, ge=1, le=4096)
+    """The number of CPU threads for each rank. By default, it gets an equal share of the cores."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one forward pass, with a shared prefix counted once. A longer sample gets a pass of its own.
+    Lower it to save memory. The default is 4096 on a GPU, and on a CPU enough for a whole group, within 512 to 1536."""
+    logit_chunk_tokens: int = Field(256, ge=1)
+    """The most token positions whose logits are held in memory at once."""
+    prefix_tree: bool = True
+    """Compute a prefix that several samples share, such as their prompt, only once, if the model allows it."""
+    sparse_attention: bool = True
+    """With `prefix_tree`, skip most of the attention between tokens of different samples, which is masked out anyway.
+    On a GPU, this compiles a kernel at the first step."""
+    activation_checkpointing: bool | None = None
+    """Save memory by computing each layer again in the backward pass. By default, this is done only on a GPU."""
 
     def budget(self, device: str, group_tokens: int) -> int:
-        """`group_tokens` is the most that a group can sample. Half as many again are left for its prompt."""
-        return self.micro_batch_tokens or (min(max(512, group_tokens * 3 // 2), 1536) if device == "cpu" else 4096)
+        """The most tokens in a micro-batch. `group_tokens` is the most that one group can sample."""
+        cpu_default = min(max(512, group_tokens * 3 // 2), 1536)  # the extra half is room for the prompt
+        return self.micro_batch_tokens or (cpu_default if device == "cpu" else 4096)
 
     def recomputes(self, device: str) -> bool:
         return device != "cpu" if self.activation_checkpointing is None else self.activation_checkpointing
 
 
 class LoraSettings(Section):
-    """Training [a low-rank adapter](scaling.md#lora), and leaving the model's own weights as they are."""
+    """Training [a low-rank adapter](scaling.md#lora) (LoRA), which leaves the model's own weights as they are."""
 
-    rank: int | None = Field(None, ge=1, le=2**16, description="`null` trains every weight.")
-    alpha: int = Field(32, ge=1, description="The adapter's product is scaled by alpha / rank.")
-    targets: list[str] | None = Field(
-        None, min_length=1, description="Layers to adapt, such as `q_proj`. By default, every linear one in the blocks."
-    )
-    modules_to_save: list[str] | None = Field(
-        None, min_length=1, description="Modules to train whole and save with the adapter, such as `lm_head` or `norm`."
-    )
+    rank: int | None = Field(None, ge=1, le=2**16)
+    """The adapter's rank. Giving one turns LoRA on. With `null`, every weight of the model is trained."""
+    alpha: int = Field(32, ge=1)
+    """The adapter's output is scaled by `alpha` / `rank`."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """The layers that get an adapter, such as `q_proj`. By default, every linear layer in the model's blocks does."""
+    modules_to_save: list[str] | None = Field(None, min_length=1)
+    """Modules that are trained in full and saved with the adapter, such as `lm_head` or `norm`."""
 
     def starts_as_its_base(self, saved_adapter: object) -> bool:
         """Whether switching the adapter off gives the starting policy, so that the reference needs no copy."""

@@ -50,7 +50,7 @@ def parse_yaml(text: str, where: str) -> Any:
         raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from error
     except InputError:
         raise
-    except ValueError as error:  # a date that is none
+    except ValueError as error:  # such as the date 2020-13-45
         raise InputError(f"{where}: {error}. Put the value in quotes.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{where}: not readable as text ({error}). Save it as UTF-8.") from error
@@ -61,7 +61,7 @@ def dump_yaml(data: Any) -> str:
 
 
 def _check_limits(text: str, where: str) -> None:
-    """From the parser's events, before anything is built: a few lines of aliases can stand for billions of values."""
+    """Counts the parser's events before anything is built, as a few aliases can stand for billions of values."""
     anchors: dict[str | None, tuple[int, int]] = {}  # the number of values under each, and their depth
     opened: list[tuple[str | None, int]] = []  # each unclosed collection's anchor, and the count at its start
     deepest, count = [0], 0
@@ -78,7 +78,8 @@ def _check_limits(text: str, where: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             (anchor, start), depth = opened.pop(), deepest.pop() + 1
             anchors[anchor], deepest[-1] = (count - start + 1, depth), max(deepest[-1], depth)
-        count += not isinstance(event, yaml.CollectionStartEvent)
+        if not isinstance(event, yaml.CollectionStartEvent):  # a collection is counted at its end
+            count += 1
         if count > MAX_VALUES:
             raise InputError(f"{place}: with its aliases written out, over the limit of {MAX_VALUES:,} values.")
         if len(opened) + deepest[-1] > MAX_DEPTH:

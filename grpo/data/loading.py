@@ -1,12 +1,9 @@
-"""MERGED: A config's usable prompts: read, checked against the rewards, encoded, and within the length limit.
-
-Keeping evaluation apart from training.
-"""
+"""Loads a config's prompts: reads each source, holds out evaluation data, and drops rows that cannot be used."""
 
 import hashlib
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice, zip_longest
 
@@ -21,11 +18,118 @@ from rollout_workers.collector import collector_paused
 
 logger = logging.getLogger(__name__)
 
+# No token has more characters than this, so a far too long text can be dropped without tokenizing it.
+LONGEST_TOKEN = 200
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 
 
-def fingerprint(problem: Problem, by: str) -> bytes:
-    """Of what the user asks, whatever its case, spacing and system message, or `by` its numbers in any order."""
+@dataclass
+class PromptSet:
+    """The prompts that one source gives to training, or to evaluation."""
+
+    source: Source
+    problems: list[Problem]  # every row that `data.keep` left
+    prompts: list[Prompt] = field(default_factory=list)  # the problems that are used, tokenized
+    dropped: dict[Problem, str] = field(default_factory=dict)  # the others, each with the reason
+    left_out: int = 0  # the number of rows that `data.keep` removed
+
+
+@collector_paused()
+def read_prompt_sets(data: DataSettings, scorer: Scorer, training: bool) -> tuple[list[PromptSet], list[PromptSet]]:
+    """The sets for training and those for evaluation. They have no prompts until `prepare` is called on them."""
+    train_sources = data.sources(held_out=False) if training or data.eval_fraction else []
+    train = [_read(source, data, scorer, held_out=False) for source in train_sources]
+    held_out = [_read(source, data, scorer, held_out=True) for source in data.sources(held_out=True)]
+    if data.eval_fraction:
+        held_out = _hold_out(train, data.eval_fraction, data.hold_out_by)
+    elif train and held_out:
+        _warn_of_overlap(train, held_out, data.hold_out_by)
+    return train if training else [], held_out
+
+
+def keep_first(sets: list[PromptSet], count: int | None) -> list[PromptSet]:
+    """Keeps `count` problems in all, taken from each set in turn."""
+    in_turn = filter(None, chain.from_iterable(zip_longest(*(one.problems for one in sets))))
+    kept = set(islice(in_turn, count))
+    cut = (replace(one, problems=[problem for problem in one.problems if problem in kept]) for one in sets)
+    return [one for one in cut if one.problems]
+
+
+def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_tokens: int | None) -> None:
+    """Fills in the set's `prompts`. A problem is dropped if a reward cannot read its answer, or if it is too long."""
+    problems, dropped, path = prompt_set.problems, prompt_set.dropped, prompt_set.source.path
+
+    def drop(bad: Sequence[Problem], fault: str, fix: str) -> None:
+        dropped.update(dict.fromkeys(bad, fault))
+        if len(dropped) == len(problems):
+            which = "Every row" if len(bad) == len(problems) else "Every remaining row"
+            raise InputError(f"{which} of {path} has {fault}. {fix}")
+        if bad:
+            logger.warning(f"Dropped {len(bad):,} of {len(problems):,} rows, for {fault}: {_locations(bad)}. {fix}")
+
+    if not problems:
+        raise InputError(f"data.eval_fraction leaves no row of {path} for training. Lower it.")
+    rewards = problems[0].layout.rewards
+    unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells) for problem in problems])
+    for name in dict.fromkeys(unreadable.values()):
+        fix = "Check data.answer_field." if name == "answer" else "docs/rewards.md says what it must hold."
+        fix = f"{scorer.gold_advice(rewards)} {fix}".lstrip()
+        fault = "a missing or unreadable answer" if name == "answer" else f"a missing or unreadable `{name}`"
+        drop([problems[i] for i, column in unreadable.items() if column == name], fault, fix)
+
+    limit = max_tokens or float("inf")
+    usable = [problem for problem in problems if problem not in dropped]
+    plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
+    for note in encoder.unused_variables(usable) + encoder.unused_tools(plausible):
+        logger.warning(note)
+    prompt_set.prompts = [prompt for prompt in encoder.encode(plausible) if len(prompt.token_ids) <= limit]
+    fitting = {prompt.problem for prompt in prompt_set.prompts}
+    drop(
+        [problem for problem in usable if problem not in fitting],
+        f"a prompt of over {max_tokens} tokens",
+        "The limit is data.max_prompt_tokens, or the model's context less max_new_tokens.",
+    )
+
+
+def _read(source: Source, data: DataSettings, scorer: Scorer, held_out: bool) -> PromptSet:
+    tables = read_source(source, data, held_out)
+    rows = sum(len(table.rows) for table in tables)
+    if source.keep:
+        kept = (keep_rows(table, source.keep) for table in tables)
+        if not (tables := [table for table in kept if table.rows]):
+            raise InputError(f"data.keep: no row of {source.path} meets {source.keep}. Change it, or set it to null.")
+    problems = [problem for table in tables for problem in read_problems(table, source, scorer)]
+    return PromptSet(source, problems, left_out=rows - len(problems))
+
+
+def _hold_out(train: list[PromptSet], fraction: float, by: str) -> list[PromptSet]:
+    """Moves problems out of `train`. They are chosen by hash, so the seed, row order and duplicates play no part."""
+    chosen: set[bytes] = set()
+    for one in train:
+        distinct = sorted({_fingerprint(problem, by) for problem in one.problems})
+        if len(distinct) < 2:
+            name = one.problems[0].layout.name
+            raise InputError(f"data.eval_fraction: {name} has one prompt, so none can be held out.")
+        chosen.update(distinct[: min(max(round(len(distinct) * fraction), 1), len(distinct) - 1)])
+    held_out = [PromptSet(one.source, [p for p in one.problems if _fingerprint(p, by) in chosen]) for one in train]
+    for one in train:
+        one.problems = [p for p in one.problems if _fingerprint(p, by) not in chosen]
+    return held_out
+
+
+def _warn_of_overlap(train: list[PromptSet], held_out: list[PromptSet], by: str) -> None:
+    evaluated = [problem for one in held_out for problem in one.problems]
+    trained = (_fingerprint(problem, by) for one in train for problem in one.problems)
+    in_both = {_fingerprint(problem, by) for problem in evaluated}.intersection(trained)
+    if leaked := [problem for problem in evaluated if _fingerprint(problem, by) in in_both]:
+        logger.warning(
+            f"{len(leaked):,} of {len(evaluated):,} evaluation prompts also occur in training, which flatters the "
+            f"evaluation: {_locations(leaked)}. Remove them from one, or use data.eval_fraction."
+        )
+
+
+def _fingerprint(problem: Problem, by: str) -> bytes:
+    """Hashes a prompt without its case, spacing and system message or, `by` numbers, only its sorted numbers."""
     content = problem.content
     asked = [m for m in content if m["role"] != "system"] if isinstance(content, list) else content
     text = " ".join(" ".join(texts(asked)).casefold().split())
@@ -34,115 +138,10 @@ def fingerprint(problem: Problem, by: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
 
-def choose_held_out(problems: Sequence[Problem], fraction: float, by: str) -> set[bytes]:
-    """Goes by the prompt alone, so neither the seed, nor the rows' order, nor a duplicate moves one across."""
-    distinct = sorted({fingerprint(problem, by) for problem in problems})
-    if len(distinct) < 2:
-        raise InputError(f"data.eval_fraction: {problems[0].layout.name} has one prompt, so none can be held out.")
-    return set(distinct[: min(max(round(len(distinct) * fraction), 1), len(distinct) - 1)])
-
-
-def overlap(training: Iterable[Problem], held_out: Sequence[Problem], by: str) -> list[Problem]:
-    seen = {fingerprint(p, by) for p in held_out}.intersection(fingerprint(p, by) for p in training)
-    return [problem for problem in held_out if fingerprint(problem, by) in seen]
-
-
-LONGEST_TOKEN = 200  # characters; a text of more than this for each allowed token is not even tokenized
-
-
-@dataclass
-class PromptSet:
-    """What one source gives to training, or to evaluation."""
-
-    source: Source
-    problems: list[Problem]  # all that were read, and that `keep` has left
-    prompts: list[Prompt] = field(default_factory=list)  # those that are used
-    dropped: dict[Problem, str] = field(default_factory=dict)
-    left_out: int = 0  # by `keep`
-
-
-@collector_paused()
-def read_prompt_sets(data: DataSettings, scorer: Scorer, training: bool) -> tuple[list[PromptSet], list[PromptSet]]:
-    """For training and for evaluation, as yet without prompts."""
-
-    def read(source: Source, held_out: bool) -> PromptSet:
-        tables = read_source(source, data, held_out)
-        rows = sum(len(table.rows) for table in tables)
-        if source.keep:
-            kept = (keep_rows(table, source.keep) for table in tables)
-            if not (tables := [table for table in kept if table.rows]):
-                raise InputError(
-                    f"data.keep: no row of {source.path} meets {source.keep}. Change it, or set it to null."
-                )
-        problems = [problem for table in tables for problem in read_problems(table, source, scorer)]
-        return PromptSet(source, problems, left_out=rows - len(problems))
-
-    train = [read(source, False) for source in data.sources(False)] if training or data.eval_fraction else []
-    held_out = [read(source, True) for source in data.sources(True)]
-    by = data.hold_out_by
-    if data.eval_fraction:
-        chosen = set().union(*(choose_held_out(share.problems, data.eval_fraction, by) for share in train))
-        for share in train:
-            held_out.append(PromptSet(share.source, [p for p in share.problems if fingerprint(p, by) in chosen]))
-            share.problems = [p for p in share.problems if fingerprint(p, by) not in chosen]
-    elif train and held_out:
-        evaluated = [problem for share in held_out for problem in share.problems]
-        if leaked := overlap((problem for share in train for problem in share.problems), evaluated, by):
-            logger.warning(
-                f"{len(leaked):,} of {len(evaluated):,} evaluation prompts also occur in training, which flatters the "
-                f"evaluation: {_named(leaked)}. Remove them from one, or use data.eval_fraction."
-            )
-    return train if training else [], held_out
-
-
-def keep_first(shares: list[PromptSet], count: int | None) -> list[PromptSet]:
-    """`count` problems in all, taken from the sources in turn."""
-    in_turn = filter(None, chain.from_iterable(zip_longest(*(share.problems for share in shares))))
-    kept = set(islice(in_turn, count))
-    cut = (replace(share, problems=[problem for problem in share.problems if problem in kept]) for share in shares)
-    return [share for share in cut if share.problems]
-
-
-def prepare(share: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_tokens: int | None) -> None:
-    """Fills in the share's prompts, and what is dropped."""
-
-    def drop(problems: Sequence[Problem], fault: str, fix: str) -> None:
-        share.dropped |= dict.fromkeys(problems, fault)
-        if len(share.dropped) == len(share.problems):
-            which = "Every row" if len(problems) == len(share.problems) else "Every remaining row"
-            raise InputError(f"{which} of {share.source.path} has {fault}. {fix}")
-        if problems:
-            logger.warning(
-                f"Dropped {len(problems):,} of {len(share.problems):,} rows, for {fault}: {_named(problems)}. {fix}"
-            )
-
-    if not share.problems:
-        raise InputError(f"data.eval_fraction leaves no row of {share.source.path} for training. Lower it.")
-    golds = scorer.unreadable(share.problems[0].layout.rewards, [(p.answer, p.cells) for p in share.problems])
-    for name in dict.fromkeys(golds.values()):
-        fix = "Check data.answer_field." if name == "answer" else "docs/rewards.md says what it must hold."
-        fix = f"{scorer.gold_advice(share.problems[0].layout.rewards)} {fix}".lstrip()
-        fault = "a missing or unreadable answer" if name == "answer" else f"a missing or unreadable `{name}`"
-        drop([share.problems[i] for i, gold in golds.items() if gold == name], fault, fix)
-
-    limit = max_tokens or float("inf")
-    usable = [problem for problem in share.problems if problem not in share.dropped]
-    plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
-    for note in encoder.unused_variables(usable) + encoder.unused_tools(plausible):
-        logger.warning(note)
-    share.prompts = [prompt for prompt in encoder.encode(plausible) if len(prompt.token_ids) <= limit]
-    fitting = {prompt.problem for prompt in share.prompts}
-    drop(
-        [problem for problem in usable if problem not in fitting],
-        f"a prompt of over {max_tokens} tokens",
-        "The limit is data.max_prompt_tokens, or the model's context less max_new_tokens.",
-    )
-
-
-def _named(problems: Sequence[Problem]) -> str:
-    files = (
-        f"{layout.name}, {layout.unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
-        for layout, run in groupby(problems[:10], lambda problem: problem.layout)
-        if (numbers := [str(problem.number) for problem in run])
-    )
+def _locations(problems: Sequence[Problem]) -> str:
+    """Where the first ten are, as in `a.jsonl, lines 3, 4`."""
+    files = []
+    for layout, run in groupby(problems[:10], lambda problem: problem.layout):
+        numbers = [str(problem.number) for problem in run]
+        files.append(f"{layout.name}, {layout.unit}{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}")
     return "; ".join(files) + (", …" if len(problems) > 10 else "")

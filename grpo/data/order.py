@@ -1,19 +1,10 @@
-"""MERGED: Which prompts each step trains on.
-
-Seeds that depend on what is drawn, never on where or when.
-"""
+"""The order in which training takes its prompts, and the seeds that make a run repeatable."""
 
 import hashlib
 import random
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Generic, TypeVar
-
-
-def derive_seed(*parts: object) -> int:
-    """62 bits, so that a group's consecutive seeds neither meet another group's nor overflow 64."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
-
 
 T = TypeVar("T")
 
@@ -28,14 +19,14 @@ class PromptOrder(Generic[T]):
         self.sources = [[item for source in sources for item in source]] if pooled else sources
         self.weights = [Fraction(1)] if pooled else [Fraction(str(weight)) for weight in weights]
         self.seed, self.shuffle = seed, shuffle
-        self.positions = [0] * len(self.sources)  # all of the state
-        self._orders: dict[int, tuple[int, list[int]]] = {}
+        self.positions = [0] * len(self.sources)  # the items taken from each source, which is all that a resume needs
+        self._orders: dict[int, tuple[int, list[int]]] = {}  # each source's current epoch and permutation
 
     def take(self, count: int) -> list[T]:
         return [self._next() for _ in range(count)]
 
     def move_to(self, positions: Sequence[int]) -> None:
-        """If the mix was changed on purpose, the total is shared out anew, or one source would catch up alone."""
+        """Resumes. If the mix has changed, the total is divided anew, or one source alone would fill the next steps."""
         total, before = sum(positions), self.positions
         self.positions = [int(total * weight / sum(self.weights)) for weight in self.weights]
         if len(positions) == len(before) and all(
@@ -44,14 +35,24 @@ class PromptOrder(Generic[T]):
             self.positions = list(positions)
 
     def _next(self) -> T:
-        # The source that is furthest behind its share, so that every step has the mix, and not only their average.
+        # Taking from the source that is furthest behind its weight gives every step the mix, not only the average one.
         number = min(range(len(self.sources)), key=lambda i: (2 * self.positions[i] + 1) / self.weights[i])
         items = self.sources[number]
         epoch, offset = divmod(self.positions[number], len(items))
         self.positions[number] += 1
         if not self.shuffle:
             return items[offset]
-        if self._orders.get(number, (-1,))[0] != epoch:
-            seed = derive_seed(self.seed, "order", epoch, *[number] * (number > 0))
+        if number not in self._orders or self._orders[number][0] != epoch:
+            # The first source's seed has no number in it, so it is shuffled in a mix as it would be alone.
+            source = [number] if number else []
+            seed = derive_seed(self.seed, "order", epoch, *source)
             self._orders[number] = (epoch, random.Random(seed).sample(range(len(items)), len(items)))
         return items[self._orders[number][1][offset]]
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends only on `parts`, and not on the process or the moment in which it is needed.
+
+    It has 62 bits, so that a group's consecutive seeds neither run into another group's nor overflow 64 bits.
+    """
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2

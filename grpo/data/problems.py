@@ -1,9 +1,4 @@
-"""MERGED: From a table's rows to problems: a prompt, an answer and the other columns.
-
-Numbers in the answer's column that a file does not hold as they were meant.
-
-Filling in `data.prompt_template`.
-"""
+"""Turns a table's rows into problems, each with a prompt and an answer, and fills in `data.prompt_template`."""
 
 import logging
 import re
@@ -14,7 +9,16 @@ from typing import Any
 import numpy
 
 from grpo.config.data import Source
-from grpo.data.columns import Field, Messages, field_name, find_field, is_prompt, other_part, read_content, value_at
+from grpo.data.columns import (
+    FieldPath,
+    Messages,
+    field_name,
+    find_field,
+    is_prompt,
+    non_text_part,
+    read_content,
+    value_at,
+)
 from grpo.data.tables import Row, Table
 from grpo.errors import InputError
 from rewards.records import find_column
@@ -22,12 +26,171 @@ from rewards.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 
-# In order: an escaped {{name}}, a LaTeX command with its arguments (kept as it is), a placeholder.
-_PIECE = re.compile(r"\{\{(\w*)\}\}|\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
+# This matches an escaped {{name}}, a LaTeX command with its arguments (which is kept as it is), or a placeholder.
+_TEMPLATE_PIECE = re.compile(r"\{\{(\w*)\}\}|\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
+_NARROW_FLOATS = {"float": numpy.float32, "halffloat": numpy.float16}  # by Arrow's names
+_THOUSANDS = r"[. \xa0\u202f]"
+_WITH_COMMA = re.compile(
+    rf"(?P<before>[-+−$€£\s]*)(?P<number>(?:[1-9]\d{{0,2}}(?:{_THOUSANDS}\d{{3}})+|\d+)(?:,\d+)?)"
+    r"(?P<after>(?:[eE][-+]?\d+)?[^\d,]*)"
+)
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an unpaired surrogate
+
+
+@dataclass(frozen=True, eq=False)
+class TableLayout:
+    """What the problems of one table have in common: where they come from, and which column holds what."""
+
+    name: str
+    unit: str  # what a problem's number counts: line or row
+    columns: tuple[str, ...]
+    source: Source
+    rewards: tuple[str, ...]  # the labels of the rewards that score these problems
+    prompt_field: FieldPath | None
+    answer_field: FieldPath | None
+    is_arrow: bool = False
+    narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Problem:
+    """One row of the data, before any template is applied to it."""
+
+    layout: TableLayout
+    number: int
+    content: str | Messages | None  # the prompt, which only a row given to `grpo score` may lack
+    answer: Any
+    cells: dict[str, Any]
+
+    @property
+    def origin(self) -> str:
+        return f"{self.layout.name}, {self.layout.unit} {self.number}"
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """All of the table's columns, with None for those that this row leaves out."""
+        return {name: self.cells.get(name) for name in self.layout.columns}
+
+
+def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]:
+    layout = find_layout(table, source, scorer)
+    if _is_conversation(layout.prompt_field) and any(
+        _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
+    ):
+        use = "left out" if layout.answer_field else "taken as the answer"
+        logger.warning(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
+    problems = [read_problem(layout, row) for row in table.rows]
+    blank = [problem for problem in problems if problem.answer is None]
+    for label, signature in scorer.signatures(layout.rewards).items():
+        if blank and "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
+            logger.warning(
+                f"{len(blank):,} rows have no answer, from {blank[0].origin} on, so {label} gets None for it. "
+                "See data.answer_field."
+            )
+    return problems
+
+
+def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> TableLayout:
+    labels = tuple(source.rewards or scorer.settings)
+    signatures = scorer.signatures(labels).values()
+    prompt = find_field(table, source, "prompt_field", needs_prompt, used=needs_prompt)
+    needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
+    # A reward that asks for `solution` as a column need not be told which column the answer is.
+    answer = find_field(table, source, "answer_field", needed, used=any("answer" in s.wants for s in signatures))
+    scorer.check_columns(labels, table.columns, table.name)
+    if source.prompt_template is not None and prompt:
+        check_template(source.prompt_template, set(table.columns), prompt[0], answer[0] if answer else "answer")
+    if answer and source.decimal_comma is None and any(scorer.settings[name].name == "math" for name in labels):
+        _refuse_unclear_commas(table, answer[0])
+    narrow = _narrow_float_type(table.schema, answer[0]) if answer else None
+    is_arrow = table.schema is not None
+    return TableLayout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow)
+
+
+def read_problem(layout: TableLayout, row: Row) -> Problem:
+    number, cells = row[0], _with_answer_normalised(layout, row[1])
+    content, answer = read_content(value_at(cells, layout.prompt_field)), value_at(cells, layout.answer_field)
+    if _is_conversation(layout.prompt_field) and _has_reply(content):
+        *content, reply = content
+        if not layout.answer_field:
+            answer = reply["content"] or None
+    problem = Problem(layout, number, content, answer, cells)
+    if layout.prompt_field and not is_prompt(content):
+        if part := non_text_part(content):
+            raise InputError(
+                f"{problem.origin}: a message has a part of type {part!r} without text, and only text can be "
+                "trained on. Remove the part or the row."
+            )
+        found = "empty" if content is None else reprlib.repr(content)
+        raise InputError(
+            f"{problem.origin}: {field_name(layout.prompt_field)} is {found}. "
+            "It must be a text, or a list of messages that each have a text `role` and `content`."
+        )
+    if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts(content)):
+        raise InputError(f"{problem.origin}: the prompt holds half a character, such as \\ud83d. Mend or remove it.")
+    return problem
+
+
+def texts(content: str | Messages | None) -> list[str]:
+    return [message["content"] for message in content] if isinstance(content, list) else [content or ""]
+
+
+def _is_conversation(field: FieldPath | None) -> bool:
+    """A `messages` column holds the reply too, where a `prompt` column holds at most its beginning."""
+    return field_name(field).casefold() == "messages"
+
+
+def _has_reply(content: Any) -> bool:
+    return isinstance(content, list) and len(content) > 1 and is_prompt(content) and content[-1]["role"] == "assistant"
+
+
+def _with_answer_normalised(layout: TableLayout, cells: dict[str, Any]) -> dict[str, Any]:
+    """Undoes float32 rounding and decimal commas. It changes the cell, as a reward may ask for that by name."""
+    if not layout.answer_field or (column := layout.answer_field[0]) not in cells:
+        return cells
+    if layout.narrow_answers is not None:
+        return cells | {column: _shortest_decimal(cells[column], layout.narrow_answers)}
+    return cells | {column: _with_decimal_point(cells[column])} if layout.source.decimal_comma else cells
+
+
+def _narrow_float_type(schema: Any, column: str) -> Any:
+    """The column's Arrow type, if it holds floats of fewer than 64 bits."""
+    kind = schema.field(column).type if schema is not None and column in schema.names else None
+    return kind if "float" in str(kind) else None
+
+
+def _shortest_decimal(value: Any, kind: Any) -> Any:
+    """A float32 of 0.1 is 0.10000000149 in Python. The shortest decimal that gives it is what was written."""
+    if isinstance(value, dict):
+        return {key: _shortest_decimal(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_shortest_decimal(item, kind.value_type) for item in value]
+    narrow = _NARROW_FLOATS.get(str(getattr(kind, "value_type", kind)))
+    return float(str(narrow(value))) if narrow and isinstance(value, float) and not value.is_integer() else value
+
+
+def _with_decimal_point(answer: Any) -> Any:
+    """`1.234,5` becomes `1234.5`. Anything but a single such number, perhaps with a unit, is left unchanged."""
+    if not (match := isinstance(answer, str) and _WITH_COMMA.fullmatch(answer)):
+        return answer
+    return match["before"] + re.sub(_THOUSANDS, "", match["number"]).replace(",", ".") + match["after"]
+
+
+def _refuse_unclear_commas(table: Table, column: str) -> None:
+    """Semicolons between cells suggest decimal commas, as spreadsheets write them in such locales."""
+    if table.delimiter != ";":
+        return
+    for number, cells in table.rows:
+        if "," in (answer := cells.get(column) or "") and (decimal := _with_decimal_point(answer)) != answer:
+            raise InputError(
+                f"{table.name}, line {number}: the answer {answer!r} may have a decimal comma, as the file has "
+                f"semicolons. Set data.decimal_comma to true if it is {decimal.strip()}, or to false if commas "
+                "separate thousands or values."
+            )
 
 
 def check_template(template: str, columns: set[str], prompt_field: str, answer_field: str) -> None:
-    names = {match[2] for match in _PIECE.finditer(template) if match[2]}
+    names = {match[2] for match in _TEMPLATE_PIECE.finditer(template) if match[2]}
     offered = ", ".join(f"{{{name}}}" for name in ["prompt", *sorted(columns - {"prompt", answer_field})])
     if any(find_column(name, [answer_field]) for name in names):
         raise InputError(
@@ -57,161 +220,4 @@ def fill_template(template: str, values: dict[str, Any]) -> str:
             raise KeyError(match[2])
         return str(value)
 
-    return _PIECE.sub(fill, template)
-
-
-_NARROW = {"float": numpy.float32, "halffloat": numpy.float16}  # by Arrow's names
-_GROUP = r"[. \xa0\u202f]"
-_WITH_COMMA = re.compile(
-    rf"(?P<before>[-+−$€£\s]*)(?P<number>(?:[1-9]\d{{0,2}}(?:{_GROUP}\d{{3}})+|\d+)(?:,\d+)?)"
-    r"(?P<after>(?:[eE][-+]?\d+)?[^\d,]*)"
-)
-
-
-def narrow_type(schema: Any, column: str) -> Any:
-    """The column's Arrow type, if it holds floats of fewer than 64 bits."""
-    kind = schema.field(column).type if schema is not None and column in schema.names else None
-    return kind if "float" in str(kind) else None
-
-
-def shortest(value: Any, kind: Any) -> Any:
-    """A float32 of 0.1 is 0.10000000149 in Python. The shortest decimal that gives it is what was written."""
-    if isinstance(value, dict):
-        return {key: shortest(item, kind.field(key).type) for key, item in value.items()}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [shortest(item, kind.value_type) for item in value]
-    narrow = _NARROW.get(str(getattr(kind, "value_type", kind)))
-    return float(str(narrow(value))) if narrow and isinstance(value, float) and not value.is_integer() else value
-
-
-def with_decimal_point(answer: Any) -> Any:
-    """`1.234,5` becomes `1234.5`. What is not one such number, with at most a unit, stays."""
-    if not (match := isinstance(answer, str) and _WITH_COMMA.fullmatch(answer)):
-        return answer
-    return match["before"] + re.sub(_GROUP, "", match["number"]).replace(",", ".") + match["after"]
-
-
-def refuse_unclear_commas(table: Table, column: str) -> None:
-    """Spreadsheets write semicolons between cells where the comma is the decimal mark."""
-    for number, cells in table.rows if table.delimiter == ";" else []:
-        if "," in (answer := cells.get(column) or "") and (decimal := with_decimal_point(answer)) != answer:
-            raise InputError(
-                f"{table.name}, line {number}: the answer {answer!r} may have a decimal comma, as the file has "
-                f"semicolons. Set data.decimal_comma to true if it is {decimal.strip()}, or to false if commas "
-                "separate thousands or values."
-            )
-
-
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-
-
-@dataclass(frozen=True, eq=False)
-class TableLayout:
-    """What the problems of one table have in common."""
-
-    name: str
-    unit: str
-    columns: tuple[str, ...]
-    source: Source
-    rewards: tuple[str, ...]
-    prompt_field: Field | None
-    answer_field: Field | None
-    is_arrow: bool = False
-    narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Problem:
-    layout: TableLayout
-    number: int
-    content: str | Messages | None  # as in the data. None only for a saved completion.
-    answer: Any
-    cells: dict[str, Any]
-
-    @property
-    def origin(self) -> str:
-        return f"{self.layout.name}, {self.layout.unit} {self.number}"
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """As in a table, a cell that the row leaves out is empty."""
-        return {name: self.cells.get(name) for name in self.layout.columns}
-
-
-def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> TableLayout:
-    labels = tuple(source.rewards or scorer.settings)
-    signatures = scorer.signatures(labels).values()
-    prompt = find_field(table, source, "prompt_field", needs_prompt, used=needs_prompt)
-    needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
-    # A reward that asks for `solution` as a column need not be told which column the answer is.
-    answer = find_field(table, source, "answer_field", needed, used=any("answer" in s.wants for s in signatures))
-    scorer.check_columns(labels, table.columns, table.name)
-    if source.prompt_template is not None and prompt:
-        check_template(source.prompt_template, set(table.columns), prompt[0], answer[0] if answer else "answer")
-    if answer and source.decimal_comma is None and any(scorer.settings[name].name == "math" for name in labels):
-        refuse_unclear_commas(table, answer[0])
-    narrow = narrow_type(table.schema, answer[0]) if answer else None
-    is_arrow = table.schema is not None
-    return TableLayout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow)
-
-
-def read_problem(layout: TableLayout, row: Row) -> Problem:
-    number, cells = row[0], _with_gold_as_meant(layout, row[1])
-    content, answer = read_content(value_at(cells, layout.prompt_field)), value_at(cells, layout.answer_field)
-    if _is_conversation(layout.prompt_field) and _has_reply(content):
-        content, answer = content[:-1], answer if layout.answer_field else content[-1]["content"] or None
-    problem = Problem(layout, number, content, answer, cells)
-    if layout.prompt_field and not is_prompt(content):
-        if part := other_part(content):
-            raise InputError(
-                f"{problem.origin}: a message has a part of type {part!r} without text, and only text can be "
-                "trained on. Remove the part or the row."
-            )
-        found = "empty" if content is None else reprlib.repr(content)
-        raise InputError(
-            f"{problem.origin}: {field_name(layout.prompt_field)} is {found}. "
-            "It must be a text, or a list of messages that each have a text `role` and `content`."
-        )
-    if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts(content)):
-        raise InputError(f"{problem.origin}: the prompt holds half a character, such as \\ud83d. Mend or remove it.")
-    return problem
-
-
-def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]:
-    layout = find_layout(table, source, scorer)
-    if _is_conversation(layout.prompt_field) and any(
-        _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
-    ):
-        use = "left out" if layout.answer_field else "taken as the answer"
-        logger.warning(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
-    problems = [read_problem(layout, row) for row in table.rows]
-    blank = [problem for problem in problems if problem.answer is None]
-    for label, signature in scorer.signatures(layout.rewards).items():
-        if blank and "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
-            logger.warning(
-                f"{len(blank):,} rows have no answer, from {blank[0].origin} on, so {label} gets None for it. "
-                "See data.answer_field."
-            )
-    return problems
-
-
-def texts(content: str | Messages | None) -> list[str]:
-    return [message["content"] for message in content] if isinstance(content, list) else [content or ""]
-
-
-def _with_gold_as_meant(layout: TableLayout, cells: dict[str, Any]) -> dict[str, Any]:
-    """In its column too, as a reward may ask for that by name."""
-    if not layout.answer_field or (column := layout.answer_field[0]) not in cells:
-        return cells
-    if layout.narrow_answers is not None:
-        return cells | {column: shortest(cells[column], layout.narrow_answers)}
-    return cells | {column: with_decimal_point(cells[column])} if layout.source.decimal_comma else cells
-
-
-def _is_conversation(field: Field | None) -> bool:
-    """A `messages` column holds the reply too, where a `prompt` column holds at most its beginning."""
-    return field_name(field).casefold() == "messages"
-
-
-def _has_reply(content: Any) -> bool:
-    return isinstance(content, list) and len(content) > 1 and is_prompt(content) and content[-1]["role"] == "assistant"
+    return _TEMPLATE_PIECE.sub(fill, template)

@@ -1,7 +1,4 @@
-"""MERGED: From a problem to the token ids that the model expects.
-
-A chat template of the user's own, and the variables that a template is given.
-"""
+"""Turns a problem into the token ids that the model expects, with the prompt template and the chat template."""
 
 import contextlib
 import functools
@@ -16,87 +13,15 @@ from typing import Any
 from jinja2 import TemplateError
 
 from grpo.config.data import DataSettings, check_template_kwargs, is_template_text
-from grpo.data.columns import Messages, parse_cell, without_padding
+from grpo.data.columns import Messages, parse_cell, without_nulls
 from grpo.data.problems import Problem, fill_template
 from grpo.errors import InputError
 from rewards.records import find_column
 
-COLUMN = "chat_template_kwargs"
-PROBE = "31415926"
+_VARIABLES_COLUMN = "chat_template_kwargs"
+_PROBE = "31415926"  # a message that is easy to find again in a template's output
+_BATCH = 512  # problems that are tokenized at once
 _MARKER = re.compile(r"<(?!/?think>)[^<>\s]+>|\[/?[A-Z_]+\]")
-
-
-def use_own_template(settings: DataSettings, tokenizer: Any) -> None:
-    """It replaces the tokenizer's, and so is saved with the model that was trained on it."""
-    if (template := settings.chat_template) is None:
-        return
-    try:
-        tokenizer.chat_template = template if is_template_text(template) else Path(template).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"data.chat_template: {error}. Give a UTF-8 file, or the Jinja template itself.") from error
-    question = [{"role": "user", "content": PROBE}]
-    try:
-        rendered = tokenizer.apply_chat_template(question, tokenize=False, **settings.chat_template_kwargs)
-    except (TemplateError, TypeError, ValueError) as error:
-        raise InputError(f"data.chat_template fails on a chat of one user message: {error}. Mend it.") from error
-    if question[0]["content"] not in rendered:
-        raise InputError("data.chat_template leaves the user's message out. It must write the `content` of `messages`.")
-
-
-@functools.cache
-def _column(name: str, columns: tuple[str, ...]) -> str:
-    return find_column(name, columns) or name
-
-
-def tools_cell(problem: Problem) -> Any:
-    """None if it is empty, or if `data.prompt_template` shows it to the model."""
-    if "{tools}" in (problem.layout.source.prompt_template or "").casefold():
-        return None
-    cell = problem.cells.get(_column("tools", problem.layout.columns))
-    return None if cell != cell or cell in ("", "[]", "null", []) else cell
-
-
-def row_tools(problem: Problem) -> list[dict[str, Any]] | None:
-    """None unless the cell holds definitions. Never an empty list, for which some templates announce tools."""
-    cell = tools_cell(problem)
-    tools = parse_cell(cell) if isinstance(cell, str) else without_padding(cell) if problem.layout.is_arrow else cell
-    tools = [parse_cell(tool) if isinstance(tool, str) else tool for tool in tools] if isinstance(tools, list) else []
-    return tools if tools and all(isinstance(tool, dict) for tool in tools) else None
-
-
-class TurnMarkers:
-    """Tells a text that has been through the tokenizer's chat template from one that only mentions a marker."""
-
-    def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
-        chat, rendered = [{"role": "user", "content": PROBE}], ""
-        with contextlib.suppress(TemplateError, TypeError, ValueError):  # the rows will show what it refuses
-            rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
-        self.closing = rendered.partition(PROBE)[2].strip()
-        self.end_of_turn = next(iter(_MARKER.findall(self.closing)), None)
-
-    def are_in(self, text: str) -> bool:
-        if self.end_of_turn is None or self.end_of_turn not in text:
-            return False
-        return bool(_MARKER.match(text.lstrip())) or text.rstrip().endswith(self.closing)
-
-
-def template_variables(problem: Problem) -> dict[str, Any]:
-    """The config's, with the row's own on top."""
-    shared = problem.layout.source.chat_template_kwargs
-    cell = problem.cells.get(_column(COLUMN, problem.layout.columns))
-    if cell is None or cell != cell:  # pandas writes NaN for an empty cell
-        return shared
-    try:
-        own = parse_cell(cell) if isinstance(cell, str) else cell  # a text, in a CSV file
-        if not isinstance(own, dict):
-            raise ValueError('write a mapping, such as {"enable_thinking": false}')
-        # Parquet gives every row the keys that any has.
-        return shared | check_template_kwargs({name: value for name, value in own.items() if value is not None})
-    except ValueError as error:
-        raise InputError(f"{problem.origin}: {COLUMN} is {reprlib.repr(cell)}: {error}.") from error
-
-
-BATCH = 512  # problems that are tokenized at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +32,7 @@ class Prompt:
 
 class PromptEncoder:
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
-        use_own_template(settings, tokenizer)
+        _use_own_template(settings, tokenizer)
         self.tokenizer = tokenizer
         self._noted: set[str] = set()
         self.chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
@@ -118,37 +43,36 @@ class PromptEncoder:
                 "tokenizer has none. Remove it and use data.prompt_template, give one as data.chat_template, or "
                 "choose an instruction-tuned model."
             )
-        # Of the tokenizer's additions keep those in front (BOS). An EOS behind would close the prompt, and a
-        # chat template writes BOS itself, if the model wants one.
-        dressed = tokenizer("a", return_special_tokens_mask=True)
-        self.opening = [] if self.chat else dressed["input_ids"][: dressed["special_tokens_mask"].index(0)]
-        self._markers = TurnMarkers(tokenizer, settings.chat_template_kwargs) if self.chat else None
+        # Of the special tokens that the tokenizer adds, only those in front (BOS) are kept, as an EOS would end the
+        # prompt. A chat template writes BOS itself, if the model wants one.
+        special = tokenizer("a", return_special_tokens_mask=True)
+        self._bos_ids = [] if self.chat else special["input_ids"][: special["special_tokens_mask"].index(0)]
+        self._markers = _TurnMarkers(tokenizer, settings.chat_template_kwargs) if self.chat else None
 
     def encode(self, problems: Sequence[Problem]) -> Iterator[Prompt]:
-        for start in range(0, len(problems), BATCH):
-            batch = problems[start : start + BATCH]
+        for start in range(0, len(problems), _BATCH):
+            batch = problems[start : start + _BATCH]
             options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
             encoded = self.tokenizer([self._render(problem) for problem in batch], **options)["input_ids"]
             for problem, ids in zip(batch, encoded, strict=True):
-                yield Prompt(
-                    problem, array("I", ids if ids[: len(self.opening)] == self.opening else self.opening + ids)
-                )
+                has_bos = ids[: len(self._bos_ids)] == self._bos_ids
+                yield Prompt(problem, array("I", ids if has_bos else self._bos_ids + ids))
 
     def unused_variables(self, problems: Sequence[Problem]) -> list[str]:
-        """A note for each that the template never reads, once. A misspelt one would otherwise do nothing, silently."""
+        """One note for each variable that the template never reads, as a misspelt one would go unnoticed."""
         read = set(re.findall(r"\w+", str(self.tokenizer.chat_template))) if self.chat else set()
-        unused = {name for problem in problems for name in template_variables(problem)} - read - self._noted
+        unused = {name for problem in problems for name in _template_variables(problem)} - read - self._noted
         self._noted |= unused
         cause = "the chat template has no such variable" if self.chat else "no chat template is in use"
         return [f"{name} in chat_template_kwargs has no effect, as {cause}." for name in sorted(unused)]
 
     def unused_tools(self, problems: Sequence[Problem]) -> list[str]:
         """A note, once, if some rows have tools that the model is not shown."""
-        offering = [problem for problem in problems if tools_cell(problem) is not None]
-        if not offering or "tools column" in self._noted:
+        with_tools = [problem for problem in problems if _tools_cell(problem) is not None]
+        if not with_tools or "tools column" in self._noted:
             return []
-        first = next((problem for problem in offering if not row_tools(problem)), offering[0])
-        if not (tools := row_tools(first)):
+        first = next((problem for problem in with_tools if not _row_tools(problem)), with_tools[0])
+        if not (tools := _row_tools(first)):
             cause = "they are not a list of definitions. Write each as a JSON schema"
         elif not self.chat or self._render_chat(first, tools) == self._render_chat(first, None):
             cause = "the chat template ignores them" if self.chat else "no chat template is in use"
@@ -160,10 +84,10 @@ class PromptEncoder:
 
     def _render(self, problem: Problem) -> str:
         if self.chat:
-            return self._render_chat(problem, row_tools(problem))
+            return self._render_chat(problem, _row_tools(problem))
         if isinstance(problem.content, str):
             shown = (f"{question}{reply}\n\n" for question, reply in _examples(problem))
-            return "".join(shown) + _wrap(problem.content, problem)
+            return "".join(shown) + _apply_prompt_template(problem.content, problem)
         raise InputError(
             f"{problem.origin} holds chat messages, but no chat template is in use. Choose a model that has "
             "one and leave data.chat unset, or give plain texts."
@@ -173,9 +97,9 @@ class PromptEncoder:
         given = problem.content if isinstance(problem.content, list) else [{"role": "user", "content": problem.content}]
         # Parquet gives every message the keys that any has, and a template may ask only whether a key is there.
         messages: Messages = [{key: value for key, value in m.items() if value is not None} for m in given]
-        messages = without_padding(messages) if problem.layout.is_arrow else messages
-        for message in [m for m in messages if m["role"] == "user"][-1:]:
-            message["content"] = _wrap(message["content"], problem)
+        messages = without_nulls(messages) if problem.layout.is_arrow else messages
+        if message := next((m for m in reversed(messages) if m["role"] == "user"), None):
+            message["content"] = _apply_prompt_template(message["content"], problem)
             if self._markers and self._markers.are_in(message["content"]):
                 raise InputError(
                     f"{problem.origin}: the prompt has the chat template's {self._markers.end_of_turn} already, and "
@@ -183,13 +107,13 @@ class PromptEncoder:
                 )
         if (system := problem.layout.source.system_prompt) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        first = int(messages[0]["role"] == "system")
+        first = 1 if messages[0]["role"] == "system" else 0
         messages[first:first] = [
             {"role": role, "content": text}
             for example in _examples(problem)
             for role, text in zip(("user", "assistant"), example, strict=True)
         ]
-        variables, prefilled = template_variables(problem), messages[-1]["role"] == "assistant"
+        variables, prefilled = _template_variables(problem), messages[-1]["role"] == "assistant"
         if prefilled and messages[-1].get("tool_calls") and not messages[-1]["content"]:
             raise InputError(f"{problem.origin}: the prompt ends with a tool call. Add its result, or remove it.")
         variables = variables | {"tools": tools or variables.get("tools") or None}
@@ -205,24 +129,40 @@ class PromptEncoder:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
 
 
-def _examples(problem: Problem) -> list[tuple[str, str]]:
-    """Each worked example's question and reply. It has no columns but its prompt."""
-    source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
+def _use_own_template(settings: DataSettings, tokenizer: Any) -> None:
+    """`data.chat_template` replaces the tokenizer's template, so it is saved with the trained model."""
+    if (template := settings.chat_template) is None:
+        return
     try:
-        return [
-            (
-                fill_template(source.prompt_template or "{prompt}", {"prompt": e.prompt, field[0]: e.prompt}),
-                e.completion,
-            )
-            for e in source.examples or []
-        ]
-    except KeyError as error:
-        raise InputError(
-            f"data.examples have no column {error}, which data.prompt_template needs. Remove the one or the other."
-        ) from None
+        tokenizer.chat_template = template if is_template_text(template) else Path(template).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"data.chat_template: {error}. Give a UTF-8 file, or the Jinja template itself.") from error
+    question = [{"role": "user", "content": _PROBE}]
+    try:
+        rendered = tokenizer.apply_chat_template(question, tokenize=False, **settings.chat_template_kwargs)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"data.chat_template fails on a chat of one user message: {error}. Mend it.") from error
+    if question[0]["content"] not in rendered:
+        raise InputError("data.chat_template leaves the user's message out. It must write the `content` of `messages`.")
 
 
-def _wrap(text: str, problem: Problem) -> str:
+class _TurnMarkers:
+    """Tells a text that has been through the tokenizer's chat template from one that only mentions a marker."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
+        chat, rendered = [{"role": "user", "content": _PROBE}], ""
+        with contextlib.suppress(TemplateError, TypeError, ValueError):  # rendering a row reports the error
+            rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
+        self.closing = rendered.partition(_PROBE)[2].strip()
+        self.end_of_turn = next(iter(_MARKER.findall(self.closing)), None)
+
+    def are_in(self, text: str) -> bool:
+        if self.end_of_turn is None or self.end_of_turn not in text:
+            return False
+        return bool(_MARKER.match(text.lstrip())) or text.rstrip().endswith(self.closing)
+
+
+def _apply_prompt_template(text: str, problem: Problem) -> str:
     template, field = problem.layout.source.prompt_template, problem.layout.prompt_field
     if template is None or field is None:
         return text
@@ -230,3 +170,55 @@ def _wrap(text: str, problem: Problem) -> str:
         return fill_template(template, problem.cells | {"prompt": text, field[0]: text})
     except KeyError as error:
         raise InputError(f"{problem.origin} has no value for {error}, which data.prompt_template needs.") from None
+
+
+def _examples(problem: Problem) -> list[tuple[str, str]]:
+    """Each worked example's question and reply. An example has no columns but its prompt."""
+    source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
+    template, examples = source.prompt_template or "{prompt}", source.examples or []
+    try:
+        return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e.completion) for e in examples]
+    except KeyError as error:
+        raise InputError(
+            f"data.examples have no column {error}, which data.prompt_template needs. Remove the one or the other."
+        ) from None
+
+
+def _template_variables(problem: Problem) -> dict[str, Any]:
+    """The config's variables for the chat template, overridden by the row's own."""
+    shared = problem.layout.source.chat_template_kwargs
+    cell = problem.cells.get(_column(_VARIABLES_COLUMN, problem.layout.columns))
+    if cell is None or cell != cell:  # pandas writes NaN for an empty cell
+        return shared
+    try:
+        own = parse_cell(cell) if isinstance(cell, str) else cell  # a text, in a CSV file
+        if not isinstance(own, dict):
+            raise ValueError('write a mapping, such as {"enable_thinking": false}')
+        # Parquet gives every row the keys that any has.
+        return shared | check_template_kwargs({name: value for name, value in own.items() if value is not None})
+    except ValueError as error:
+        raise InputError(f"{problem.origin}: {_VARIABLES_COLUMN} is {reprlib.repr(cell)}: {error}.") from error
+
+
+def _tools_cell(problem: Problem) -> Any:
+    """The row's `tools` cell. It is None if it is empty, or if `data.prompt_template` shows it to the model."""
+    if "{tools}" in (problem.layout.source.prompt_template or "").casefold():
+        return None
+    cell = problem.cells.get(_column("tools", problem.layout.columns))
+    return None if cell != cell or cell in ("", "[]", "null", []) else cell  # NaN is unequal to itself
+
+
+def _row_tools(problem: Problem) -> list[dict[str, Any]] | None:
+    """The row's tool definitions, or None. It is never an empty list, for which some templates announce tools."""
+    tools = _tools_cell(problem)
+    if isinstance(tools, str):
+        tools = parse_cell(tools)
+    elif problem.layout.is_arrow:
+        tools = without_nulls(tools)
+    tools = [parse_cell(tool) if isinstance(tool, str) else tool for tool in tools] if isinstance(tools, list) else []
+    return tools if tools and all(isinstance(tool, dict) for tool in tools) else None
+
+
+@functools.cache
+def _column(name: str, columns: tuple[str, ...]) -> str:
+    return find_column(name, columns) or name

@@ -1,11 +1,4 @@
-"""MERGED: From a source's path to its tables, whichever kind it is.
-
-Rows that are passed from Python: a `datasets.Dataset`, or a list of mappings.
-
-reasoning-gym's generated tasks.
-
-The built-in task: adding two numbers.
-"""
+"""Reads a source into tables, be it files, a hub data set, rows passed from Python or a generated task."""
 
 import contextlib
 import difflib
@@ -15,7 +8,7 @@ import random
 import re
 import reprlib
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
@@ -30,87 +23,24 @@ from grpo.config.data import (
     Source,
     file_suffix,
 )
-from grpo.config.text_files import open_text, readable
+from grpo.config.text_files import explain_read_errors, open_text
 from grpo.data.columns import expected_columns
-from grpo.data.formats import read_arrow_file, read_csv, read_data_set, read_json, sheet_lines
-from grpo.data.tables import MAX_DEPTH, Row, Table, bounded_lines, make_table, too_deep
+from grpo.data.tables import (
+    MAX_DEPTH,
+    Row,
+    Table,
+    bounded_lines,
+    make_table,
+    read_arrow_file,
+    read_csv,
+    read_data_set,
+    read_json,
+    sheet_lines,
+    too_deep,
+)
 from grpo.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-
-def arithmetic_problems(settings: ArithmeticSettings, held_out: bool) -> list[tuple[str, str]]:
-    """Questions and answers. `a + b` and `b + a` fall on the same side, whatever the run's seed."""
-    shuffle = random.Random(0).shuffle
-    pairs = list(combinations_with_replacement(range(settings.smallest, settings.largest + 1), 2))
-    shuffle(pairs)
-    cut = min(max(round(len(pairs) * settings.eval_fraction), 1), len(pairs) - 1)
-    chosen = pairs[:cut] if held_out else pairs[cut:]
-    ordered = [order for a, b in chosen for order in sorted({(a, b), (b, a)})]
-    shuffle(ordered)
-    return [(f"What is {a} + {b}?", str(a + b)) for a, b in ordered]
-
-
-SIZES = {False: 2000, True: 200}  # by whether it is held out
-# Problem i is made from seed + i, so the two ranges are far apart.
-SEEDS = {False: 1, True: 10**9}
-
-
-def read_gym(task: str, settings: dict[str, Any], held_out: bool) -> Table:
-    try:
-        import reasoning_gym
-    except ModuleNotFoundError as error:
-        raise InputError(
-            "reasoning-gym's tasks need the optional package: pip install reasoning-gym==0.1.25"
-        ) from error
-    if task not in (tasks := reasoning_gym.factory.DATASETS):
-        nearest = ", ".join(difflib.get_close_matches(task, tasks, n=3, cutoff=0))
-        raise InputError(f"reasoning-gym has no task {task!r}. The nearest are: {nearest}.")
-    settings = {"size": SIZES[held_out], "seed": SEEDS[held_out], **settings}
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            entries = list(reasoning_gym.create_dataset(task, **settings))
-    except (TypeError, ValueError, AssertionError) as error:
-        known = ", ".join(tasks[task][1].__dataclass_fields__)
-        raise InputError(f"reasoning-gym cannot make {task}: {error}. Its settings are: {known}.") from error
-    # A verifier may depend on the task's settings, such as a precision.
-    rows = ({**entry, "task_settings": {} if task == "composite" else settings} for entry in entries)
-    return make_table(f"reasoning-gym:{task}" + " (held out)" * held_out, "row", enumerate(rows, start=1))
-
-
-def read_given(source: Source, held_out: bool) -> Table:
-    argument = "eval_data" if held_out else "data"
-    if source.rows is None:
-        raise InputError(
-            f"data.{'eval' if held_out else 'train'}: these rows came from Python, and are not saved. Pass them "
-            f"again as {argument}=, or name a file here."
-        )
-    name = f"{argument}[{source.label!r}]" if source.label != "data" else argument
-    schema = getattr(getattr(source.rows, "data", None), "schema", None)
-    is_own = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
-    return make_table(name, "row", _rows(name, source.rows), schema=None if is_own else schema)
-
-
-def _rows(name: str, rows: Any) -> Iterator[Row]:
-    if hasattr(rows, "with_format") and rows.format["type"] != "custom":  # which is the user's own transform
-        rows = rows.with_format(None)
-    for number, row in enumerate(rows, start=1):
-        if not isinstance(row, Mapping) or not all(isinstance(key, str) for key in row):
-            raise InputError(f'{name}, row {number} is {reprlib.repr(row)}. Write each row as {{"prompt": ...}}.')
-        yield number, _plain(row, f"{name}, row {number}")
-
-
-def _plain(value: Any, where: str, depth: int = 0) -> Any:
-    """A copy, as a file would hold it: arrays and tuples are lists, and numpy's numbers are Python's."""
-    if depth > MAX_DEPTH:
-        raise too_deep(where)
-    if isinstance(value, Mapping):
-        return {key: _plain(item, where, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, where, depth + 1) for item in value]
-    if str(getattr(value, "dtype", "")) in ("float16", "float32"):
-        value = value.astype(str).astype(float)  # or 0.1 would be 0.10000000149
-    return _plain(value.tolist(), where, depth + 1) if hasattr(value, "tolist") else value
 
 
 _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|dev)(?![a-z])", re.IGNORECASE)
@@ -120,16 +50,16 @@ def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Tabl
     """`source` is one of `data.sources(held_out)`."""
     key, path = "data.eval" if held_out else "data.train", Path(source.path)
     if source.path == PYTHON_ROWS:
-        return [read_given(source, held_out)]
+        return [_read_python_rows(source, held_out)]
     if source.path == ARITHMETIC:
         names = (source.prompt_field or "prompt", source.answer_field or "answer")
-        rows = (dict(zip(names, pair, strict=True)) for pair in arithmetic_problems(data.arithmetic, held_out))
-        return [make_table(ARITHMETIC + " (held out)" * held_out, "row", enumerate(rows, start=1))]
+        rows = (dict(zip(names, pair, strict=True)) for pair in _arithmetic_problems(data.arithmetic, held_out))
+        return [_generated_table(ARITHMETIC, rows, held_out)]
     if source.path.startswith(GYM_PREFIX):
-        return [read_gym(source.path.removeprefix(GYM_PREFIX), source.settings, held_out)]
+        return [_read_gym(source.path.removeprefix(GYM_PREFIX), source.settings, held_out)]
     saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     if path.is_absolute() and not saved:
-        files = _in_folder(key, path, source) if path.is_dir() else _matches(key, path)
+        files = _parquet_files(key, path, source) if path.is_dir() else _matching_files(key, path)
         if tables := [read_file(file, source, expected_columns(source)) for file in files]:
             return tables
     return [read_data_set(source.path, saved, source.subset, str(source.split), f"{key}_split")]
@@ -151,18 +81,18 @@ def read_file(path: Path, source: Source, expected: Collection[str]) -> Table:
         return read_csv(str(path), bounded_lines(file, str(path)), delimiters, expected)
 
 
-def _in_folder(key: str, folder: Path, source: Source) -> list[Path]:
-    """The split's Parquet files. There are none for what only `datasets` can read or explain, such as a slice."""
+def _parquet_files(key: str, folder: Path, source: Source) -> list[Path]:
+    """The folder's Parquet files for the source's split. If there are none, as for a slice, `datasets` reads it."""
     import datasets
 
     files = sorted(file for file in folder.glob("**/[!.]*") if file_suffix(file.name))
     if not any(file.suffix == ".parquet" for file in files):  # it may hold held-out files as well
         raise InputError(f"{key}: {folder} is a folder of files. Name one, or a pattern such as {folder}/train*.jsonl.")
-    with readable(folder):
+    with explain_read_errors(folder):
         splits = datasets.load_dataset_builder(str(folder), source.subset).config.data_files
     found = [Path(file) for file in splits.get(source.split, []) if file.endswith(".parquet")]
-    apart = [file for file in found if key == "data.train" and _HELD_OUT.search(file.name) and "train" not in file.name]
-    chosen = [file for file in found if file not in apart] or found
+    for_eval = [file for file in found if _HELD_OUT.search(file.name) and "train" not in file.name]
+    chosen = [file for file in found if key != "data.train" or file not in for_eval] or found
     if chosen and (left := [str(file.relative_to(folder)) for file in files if file not in chosen]):
         logger.warning(
             f"{key} leaves out the files of {folder} that their names or its README do not put in the "
@@ -171,8 +101,8 @@ def _in_folder(key: str, folder: Path, source: Source) -> list[Path]:
     return chosen
 
 
-def _matches(key: str, path: Path) -> list[Path]:
-    """What exists is never taken for a pattern, be it the file or a folder above it."""
+def _matching_files(key: str, path: Path) -> list[Path]:
+    """Expands a glob pattern. The part of the path that exists is taken literally, even if it has brackets."""
     if path.exists() or glob.escape(str(path)) == str(path):
         return [path]
     root = next(folder for folder in path.parents if folder.exists())
@@ -180,3 +110,77 @@ def _matches(key: str, path: Path) -> list[Path]:
     if not (files := [root / name for name in found if (root / name).is_file()]):
         raise InputError(f"{key}: no file matches {path}. Check the pattern.")
     return files
+
+
+def _read_python_rows(source: Source, held_out: bool) -> Table:
+    argument = "eval_data" if held_out else "data"
+    if source.rows is None:
+        raise InputError(
+            f"data.{'eval' if held_out else 'train'}: these rows came from Python, and are not saved. Pass them "
+            f"again as {argument}=, or name a file here."
+        )
+    name = f"{argument}[{source.label!r}]" if source.label != "data" else argument
+    schema = getattr(getattr(source.rows, "data", None), "schema", None)
+    has_transform = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
+    return make_table(name, "row", _python_rows(name, source.rows), schema=None if has_transform else schema)
+
+
+def _python_rows(name: str, rows: Any) -> Iterator[Row]:
+    if hasattr(rows, "with_format") and rows.format["type"] != "custom":  # a custom format is the user's transform
+        rows = rows.with_format(None)
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, Mapping) or not all(isinstance(key, str) for key in row):
+            raise InputError(f'{name}, row {number} is {reprlib.repr(row)}. Write each row as {{"prompt": ...}}.')
+        yield number, _plain(row, f"{name}, row {number}")
+
+
+def _plain(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy, as a file would hold it: arrays and tuples are lists, and numpy's numbers are Python's."""
+    if depth > MAX_DEPTH:
+        raise too_deep(where)
+    if isinstance(value, Mapping):
+        return {key: _plain(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, where, depth + 1) for item in value]
+    if str(getattr(value, "dtype", "")) in ("float16", "float32"):
+        value = value.astype(str).astype(float)  # or 0.1 would be 0.10000000149
+    return _plain(value.tolist(), where, depth + 1) if hasattr(value, "tolist") else value
+
+
+def _arithmetic_problems(settings: ArithmeticSettings, held_out: bool) -> list[tuple[str, str]]:
+    """Questions and answers. `a + b` and `b + a` are held out together, and the run's seed plays no part."""
+    shuffle = random.Random(0).shuffle
+    pairs = list(combinations_with_replacement(range(settings.smallest, settings.largest + 1), 2))
+    shuffle(pairs)
+    cut = min(max(round(len(pairs) * settings.eval_fraction), 1), len(pairs) - 1)
+    chosen = pairs[:cut] if held_out else pairs[cut:]
+    ordered = [order for a, b in chosen for order in sorted({(a, b), (b, a)})]
+    shuffle(ordered)
+    return [(f"What is {a} + {b}?", str(a + b)) for a, b in ordered]
+
+
+def _read_gym(task: str, settings: dict[str, Any], held_out: bool) -> Table:
+    try:
+        import reasoning_gym
+    except ModuleNotFoundError as error:
+        raise InputError(
+            "reasoning-gym's tasks need the optional package: pip install reasoning-gym==0.1.25"
+        ) from error
+    if task not in (tasks := reasoning_gym.factory.DATASETS):
+        nearest = ", ".join(difflib.get_close_matches(task, tasks, n=3, cutoff=0))
+        raise InputError(f"reasoning-gym has no task {task!r}. The nearest are: {nearest}.")
+    # Problem i is made from seed + i, so the two seeds are far apart to keep evaluation out of training.
+    settings = ({"size": 200, "seed": 10**9} if held_out else {"size": 2000, "seed": 1}) | settings
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            entries = list(reasoning_gym.create_dataset(task, **settings))
+    except (TypeError, ValueError, AssertionError) as error:
+        known = ", ".join(tasks[task][1].__dataclass_fields__)
+        raise InputError(f"reasoning-gym cannot make {task}: {error}. Its settings are: {known}.") from error
+    # A verifier may depend on the task's settings, such as a precision.
+    rows = ({**entry, "task_settings": {} if task == "composite" else settings} for entry in entries)
+    return _generated_table(GYM_PREFIX + task, rows, held_out)
+
+
+def _generated_table(name: str, rows: Iterable[dict[str, Any]], held_out: bool) -> Table:
+    return make_table(f"{name} (held out)" if held_out else name, "row", enumerate(rows, start=1))

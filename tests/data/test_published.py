@@ -155,7 +155,7 @@ def test_narrow_floats_from_python(scorer):
     rows = [{"prompt": "q", "answer": numpy.float32(0.1)}]
     for given in (rows, datasets.Dataset.from_list(rows)):
         data = DataSettings(train=PYTHON_ROWS)
-        data.train[0].give(given)
+        data.train[0].attach_rows(given)
         assert read_prompt_sets(data, scorer, training=True)[0][0].problems[0].answer == 0.1
 
 
