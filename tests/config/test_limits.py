@@ -7,6 +7,8 @@ from grpo.cluster.placement import Machine
 from grpo.config.loading import load_config
 from grpo.preflight.placement import place
 
+pytestmark = pytest.mark.quick
+
 KEYS = [
     *("train.prompts_per_step", "train.epochs", "eval.samples", "learner.workers", "learner.threads", "lora.rank"),
     *(f"rollout.{key}" for key in ("workers", "tensor_parallel", "threads", "group_size", "max_new_tokens")),

@@ -7,6 +7,8 @@ from grpo import InputError
 from grpo.config.loading import load_config, recipe_names
 from grpo.config.yaml_text import dump_yaml
 
+pytestmark = pytest.mark.quick
+
 MINIMAL = "model: {name: org/model}\ndata: {train: train.jsonl}\nrewards: [{name: math}]\n"
 
 

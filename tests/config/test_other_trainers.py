@@ -7,13 +7,16 @@ from typing import Any
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from grpo import InputError
+from grpo.cli import app
 from grpo.config import trl_keys, verl_keys
 from grpo.config.error_messages import TRL, VERL, Answer
 from grpo.config.keys import all_keys, without_positions
 from grpo.config.loading import load_config
-from tests.support.runs import command
+
+pytestmark = pytest.mark.quick
 
 MINIMAL: dict[str, Any] = {"model": {"name": "org/model"}, "data": {"train": "a.jsonl"}, "rewards": [{"name": "math"}]}
 PAGE = (Path(__file__).parents[2] / "docs" / "from-trl.md").read_text()
@@ -218,8 +221,9 @@ def test_the_pages_script_has_a_valid_config() -> None:
         ("train quickstart --resum", "--resum is no flag of this command"),
     ],
 )
-def test_a_setting_given_as_a_flag_is_refused_with_what_to_write(arguments, expected, tmp_path):
-    done = command(*arguments.split(), cwd=tmp_path)
-    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+def test_a_setting_given_as_a_flag_is_refused_with_what_to_write(arguments, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(app, arguments.split())
+    assert (done.exit_code, list(tmp_path.iterdir())) == (2, [])
     assert expected in done.stderr
     assert "key=value" in done.stderr

@@ -10,11 +10,12 @@ import pytest
 
 from grpo import InputError
 from grpo.config.loading import load_config
-from grpo.data.order import PromptOrder
 from grpo.preflight.checks import fingerprints
 from grpo.preflight.plan import make_plan
 from rewards.scorer import Scorer
 from tests.support.runs import SHARED_DATA, write_jsonl
+
+pytestmark = pytest.mark.quick
 
 ROWS = [{"prompt": f"q{n}", "answer": n, "level": n % 3, "kind": "ab"[n % 2]} for n in range(6)]
 THINKING = (
@@ -37,11 +38,11 @@ def planned(tiny):
 
 
 def prompts(plan):
-    return [plan.model.tokenizer.decode(list(p.token_ids)) for share in plan.train for p in share.prompts]
+    return [plan.model.tokenizer.decode(list(p.token_ids)) for one in plan.train for p in one.prompts]
 
 
-def answers(shares):
-    return [prompt.problem.answer for share in shares for prompt in share.prompts]
+def answers(sets):
+    return [prompt.problem.answer for one in sets for prompt in one.prompts]
 
 
 @pytest.mark.parametrize(
@@ -155,10 +156,6 @@ def test_an_override_of_one_length_takes_the_place_of_the_other():
     assert load_config(config.model_dump(), ["train.steps=7"]).train.steps_for(120) == 7
 
 
-def test_without_shuffling_each_pass_is_in_the_order_of_the_file():
-    assert PromptOrder([range(3), range(3, 5)], [None, None], 1, shuffle=False).take(7) == [0, 1, 2, 3, 4, 0, 1]
-
-
 def test_a_dataset_a_list_and_a_file_are_the_same_data(planned, tmp_path):
     dataset = datasets.Dataset.from_list(ROWS[::-1]).sort("answer")
     with_numpy = [row | {"answer": np.int64(row["answer"])} for row in ROWS]
@@ -166,7 +163,7 @@ def test_a_dataset_a_list_and_a_file_are_the_same_data(planned, tmp_path):
     plans.append(planned(None, {"data.train": write_jsonl(tmp_path / "rows.jsonl", ROWS)}))
     assert len({fingerprints(plan)["data.train"] for plan in plans}) == 1
     named = planned(eval_data={"near": ROWS[:1], "far": dataset})
-    assert [(share.source.title, len(share.prompts)) for share in named.held_out] == [("near", 1), ("far", 6)]
+    assert [(one.source.title, len(one.prompts)) for one in named.held_out] == [("near", 1), ("far", 6)]
 
 
 class Gold:
@@ -187,8 +184,8 @@ def test_the_word_problems_recipe_holds_out_other_problems_than_it_trains_on(tin
     with Scorer(config.rewards) as scorer:
         plan = make_plan(config, scorer, training=True)
 
-    def numbers(shares):
-        digits = (re.findall(r"\d+(?:\.\d+)?", p.problem.content) for p in shares[0].prompts)
+    def numbers(sets):
+        digits = (re.findall(r"\d+(?:\.\d+)?", p.problem.content) for p in sets[0].prompts)
         return [json.dumps(sorted(map(float, found))) for found in digits]
 
     assert not set(numbers(plan.train)) & set(numbers(plan.held_out))

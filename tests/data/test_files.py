@@ -2,10 +2,6 @@
 
 import gzip
 import json
-import re
-import subprocess
-import sys
-import zipfile
 
 import datasets
 import openpyxl
@@ -19,6 +15,8 @@ from grpo.config.data import DataSettings
 from grpo.data.sources import read_source
 from grpo.data.tables import MAX_ROW_SIZE
 from tests.support.runs import write_jsonl
+
+pytestmark = pytest.mark.quick
 
 ROWS = [
     {"prompt": 'Café; "naïve", €5?', "answer": "007"},
@@ -100,8 +98,8 @@ def test_a_column_that_mixes_numbers_and_strings_loads_as_written(tmp_path):
     assert repr(cells(saved(tmp_path, "a.json", json.dumps(rows)))) == repr(rows)
 
 
-def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path):
-    path, notes = saved(tmp_path, "a.csv", "prompt\nok\nСколько?\n".encode("cp1251")), []
+def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path, notes):
+    path = saved(tmp_path, "a.csv", "prompt\nok\nСколько?\n".encode("cp1251"))
     with pytest.raises(InputError, match=r"line 3: not UTF-8.*data\.encoding"):
         cells(path)
     assert cells(path, encoding="cp1251")[1] == {"prompt": "Сколько?"}
@@ -206,8 +204,8 @@ def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
     ],
 )
 @pytest.mark.parametrize("rows_before", [0, 1200])
-def test_a_western_or_central_european_file_is_read_with_a_note(tmp_path, text, encoding, rows_before):
-    before, notes = ("How many apples are left? " * 40 + "\n") * rows_before, []
+def test_a_western_or_central_european_file_is_read_with_a_note(tmp_path, text, encoding, rows_before, notes):
+    before = ("How many apples are left? " * 40 + "\n") * rows_before
     path = saved(tmp_path, "a.csv", f"prompt\n{before}{text}\n".encode(encoding))
     assert cells(path)[-1] == {"prompt": text}
     assert [f"Windows-{encoding[2:]}" in note and "data.encoding" in note for note in notes] == [True]
@@ -234,8 +232,8 @@ def test_an_arrow_file_of_either_kind(tmp_path, writer):
     assert cells(tmp_path / "a.arrow") == ROWS
 
 
-def test_a_workbook_is_read_like_its_csv_file(tmp_path):
-    book, notes = openpyxl.Workbook(), []
+def test_a_workbook_is_read_like_its_csv_file(tmp_path, notes):
+    book = openpyxl.Workbook()
     rows = [["Term 1"], [], ["prompt", "answer"], *map(dict.values, ROWS), ["a", 12], ["b", 0.1 + 0.2], ["c"]]
     for row in rows:
         book.active.append(list(row))
@@ -277,40 +275,3 @@ def test_a_large_dictionary_of_categories_is_no_bomb(tmp_path):
     column = pyarrow.array([f"{n:01000}" for n in range(4000)]).dictionary_encode()
     pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), tmp_path / "a.parquet")
     assert len(cells(tmp_path / "a.parquet")) == 4000
-
-
-def write_bomb(path):
-    if path.suffix == ".json":
-        path.write_text('[{"prompt": "q", "a": [' + "[]," * 20_000_000 + "0]}]")
-    elif path.suffix == ".csv":
-        path.write_text("prompt\n" + '"a\n",' * 10_000_000)
-    elif path.suffix == ".gz":
-        path.write_bytes(gzip.compress(b'{"prompt": "q"}\n' * 10**6) * 300)
-    elif path.suffix == ".zst":
-        path.write_bytes(zstd.compress(b"x" * 10**7) * 1000)
-    elif path.suffix == ".parquet":
-        column = pyarrow.DictionaryArray.from_arrays([0] * 10**5, ["x" * 10**5])
-        pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), path, store_schema=False)
-    elif path.suffix == ".arrow":
-        table = pyarrow.table({"prompt": pyarrow.DictionaryArray.from_arrays([0] * 10**5, ["x" * 10**5])})
-        with pyarrow.ipc.new_file(path, table.schema) as file:
-            file.write_table(table)
-    else:
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("xl/worksheets/sheet1.xml", b"<c/>" * 10**7)
-
-
-@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.jsonl.gz", "a.csv.zst", "a.parquet", "a.arrow", "a.xlsx"])
-def test_an_oversized_file_is_refused_in_little_memory_and_time(tmp_path, name):
-    write_bomb(tmp_path / name)
-    script = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
-resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
-from grpo.config.data import DataSettings
-from grpo.data.sources import read_source
-data = DataSettings(train=sys.argv[1])
-read_source(data.sources(False)[0], data, False, print)
-"""
-    result = subprocess.run([sys.executable, "-c", script, tmp_path / name], capture_output=True, text=True)
-    assert re.search(r"InputError: .* over (its|the) limit", result.stderr), result.stderr

@@ -6,6 +6,8 @@ from grpo.data.problems import TableLayout, check_template, fill_template, read_
 from grpo.data.prompts import PromptEncoder
 from tests.support.tiny import make_tokenizer
 
+pytestmark = pytest.mark.quick
+
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
 
 

@@ -1,7 +1,8 @@
-"""Messages, tools and golds in the forms that data sets publish."""
+"""From rows, in the forms that data sets publish them, to the prompts that are trained and evaluated on."""
 
 import hashlib
 import json
+import re
 from decimal import Decimal
 
 import datasets
@@ -12,15 +13,19 @@ import pytest
 
 from grpo import InputError
 from grpo.config.data import PYTHON_ROWS, DataSettings
-from grpo.data.loading import prepare, read_prompt_sets
+from grpo.data.loading import keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
 from grpo.runs.fingerprints import data_fingerprint
 from grpo.runs.resume import changed_facts
 from tests.support.runs import write_jsonl
-from tests.support.scoring import make_scorer, reward_input, totals
+from tests.support.scoring import make_scorer, reward_input, score_groups
 from tests.support.tiny import make_tokenizer
 
+pytestmark = pytest.mark.quick
+
 ASKED = {"role": "user", "content": "q"}
+CHAT = [ASKED]
+REPLY = [{"role": "assistant", "content": "a"}]
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
 TOOLS = [{"name": "f", "properties": {"x": 1}}, {"name": "g", "properties": {"y": 2}}]
 WITH_TOOLS = (
@@ -31,13 +36,13 @@ WITH_TOOLS = (
 
 @pytest.fixture(scope="module")
 def scorer():
-    with make_scorer(["math", "exact_match"]) as scorer:
+    with make_scorer(["math", "exact_match", {"name": "length", "limit": 9}]) as scorer:
         yield scorer
 
 
 @pytest.fixture
-def load(scorer, tmp_path):
-    """From rows, the text of a CSV file or an Arrow table."""
+def load(scorer, tmp_path, notes):
+    """Loads rows, the text of a CSV file or an Arrow table. A test that expects notes must clear them."""
 
     def load(rows, reward="math", **settings):
         if isinstance(rows, str):
@@ -47,26 +52,131 @@ def load(scorer, tmp_path):
         else:
             path = write_jsonl(tmp_path / "a.jsonl", [{"answer": 1} | row for row in rows])
         data = DataSettings(train={"path": str(path), "rewards": [reward]}, **settings)
-        (share,), _ = read_prompt_sets(data, scorer, training=True)
-        prepare(share, PromptEncoder(data, make_tokenizer()), scorer, None)
-        return share
+        (loaded,), _ = read_prompt_sets(data, scorer, training=True)
+        prepare(loaded, PromptEncoder(data, make_tokenizer()), scorer, None)
+        return loaded
 
-    return load
-
-
-def shown(share):
-    return [make_tokenizer().decode(list(prompt.token_ids)) for prompt in share.prompts]
+    yield load
+    assert not notes
 
 
-def answers(share):
-    return [prompt.problem.answer for prompt in share.prompts]
+@pytest.fixture
+def read(scorer, tmp_path):
+    def read(rows, **settings):
+        path = str(write_jsonl(tmp_path / "a.jsonl", rows))
+        return read_prompt_sets(DataSettings(**{"train": path} | settings), scorer, training=True)
+
+    return read
+
+
+def shown(loaded):
+    return [make_tokenizer().decode(list(prompt.token_ids)) for prompt in loaded.prompts]
+
+
+def answers(loaded):
+    return [prompt.problem.answer for prompt in loaded.prompts]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "prompt"),
+    [
+        ({"question": "q", "target": "a"}, {}, "q"),
+        ({"Problem": "q", "SOLUTION": "a"}, {}, "q"),
+        ({"problem": "q", "solution": "the working", "answer": "a"}, {}, "q"),
+        ({"prompt": CHAT, "question": "raw", "solution": "a"}, {}, CHAT),  # TRL's
+        (
+            {"prompt": CHAT, "answer": "raw", "reward_model": {"style": "rule", "ground_truth": "a"}},
+            {},
+            CHAT,
+        ),  # verl's
+        ({"messages": CHAT, "answer": "a"}, {}, CHAT),
+        ({"messages": CHAT + REPLY}, {}, CHAT),
+        ({"messages": [*CHAT, {"role": "assistant", "content": "the working"}], "answer": "a"}, {}, CHAT),
+        ({"prompt": CHAT + REPLY, "answer": "a"}, {}, CHAT + REPLY),
+        ({"prompt": repr(CHAT), "answer": "a"}, {}, CHAT),
+        ({"prompt": str(numpy.array(CHAT * 2)), "answer": "a"}, {}, CHAT * 2),
+        ({"My Text": "q", "gold": {"value": "a"}}, {"prompt_field": "my_text", "answer_field": "gold.value"}, "q"),
+    ],
+)
+def test_the_prompt_and_the_answer_are_found(read, row, settings, prompt):
+    (problem,) = read([row], **settings)[0][0].problems
+    assert (problem.content, problem.answer) == (prompt, "a")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"question": "a", "problem": "b", "answer": 1}, {}, "data.prompt_field to one of: question, problem"),
+        ({"prompt": "a", "solution": "b", "target": 1}, {}, "data.answer_field to one of: solution, target"),
+        ({"Prompt": "a", "PROMPT": "b", "answer": 1}, {}, "one of: Prompt, PROMPT"),
+        ({"text": "a", "answer": 1}, {}, "no column 'prompt'. Set data.prompt_field to one of: answer, text"),
+        ({"prompt": "a", "answer": 1}, {"answer_field": "gold"}, "no column 'gold'.* one of: answer, prompt"),
+        ({"prompt": repr(CHAT)[:-3], "answer": 1}, {}, "line 1: prompt is .* a list of messages"),
+        ({"prompt": None, "answer": 1}, {}, "a.jsonl, line 1: prompt is empty"),
+    ],
+)
+def test_an_unclear_column_lists_the_candidates(read, row, settings, message):
+    with pytest.raises(InputError, match=message):
+        read([row], **settings)
+
+
+def test_an_answer_that_no_reward_uses_need_not_be_clear(read, tmp_path):
+    source = {"path": str(tmp_path / "a.jsonl"), "rewards": ["length"]}
+    assert read([{"prompt": "a", "solution": "b", "target": 1}], train=source)[0][0].problems[0].answer is None
+
+
+def test_long_prompts_and_unreadable_golds_are_dropped_and_named(read, scorer, notes):
+    rows = [{"prompt": "abcd", "answer": 1}, {"prompt": "abcde", "answer": 1}, {"prompt": "a", "answer": "N/A"}]
+    rows += [{"prompt": "b"}, {"prompt": "c" * 10**6, "answer": 1}]
+    encoder = PromptEncoder(DataSettings(train="x", chat=False), make_tokenizer())
+    prepare(loaded := read(rows)[0][0], encoder, scorer, 5)
+    assert [prompt.problem.content for prompt in loaded.prompts] == ["abcd"]
+    assert re.search(r"Dropped 2 of 5 rows, for .* unreadable answer: .*a\.jsonl, lines 3, 4\.", notes[0])
+    assert re.search(r"over 5 tokens: .*a\.jsonl, lines 2, 5\.", notes[1])
+    with pytest.raises(InputError, match="Every remaining row"):
+        prepare(read(rows)[0][0], encoder, scorer, 2)
+
+
+def test_the_held_out_set_depends_on_the_prompts_alone(read):
+    def split(rows):
+        return [{problem.content.lower() for problem in side[0].problems} for side in read(rows, eval_fraction=0.2)]
+
+    rows = [{"prompt": f"{word} {n}", "answer": n} for n in range(50) for word in ("add", "ADD")]
+    train, held_out = split(rows)
+    assert (len(train), len(held_out), train & held_out) == (40, 10, set())
+    assert split(rows[::-1]) == [train, held_out]
+
+
+def test_evaluation_prompts_that_occur_in_training_are_named(read, tmp_path, notes):
+    held_out = [{"question": "new", "answer": 1}, {"question": " Q\n", "answer": 1}]
+    path = str(write_jsonl(tmp_path / "b.jsonl", held_out))
+    read([{"prompt": [{"role": "system", "content": "s"}, *CHAT], "answer": 1}], eval=path)
+    assert re.match(r"1 of 2 evaluation prompts also occur in training.*b\.jsonl, line 2\.", notes[0])
+
+
+def test_a_cut_evaluation_takes_from_every_source(read, tmp_path):
+    _, held_out = read([{"prompt": "a", "answer": n} for n in range(4)], eval=[str(tmp_path / "a.jsonl")] * 2)
+    kept = {one.source.title: [p.answer for p in one.problems] for one in keep_first(held_out, 3)}
+    assert kept == {"a": [0, 1], "a-1": [0]}
+
+
+def test_arithmetic_is_right_and_holds_out_whole_pairs(read):
+    def pairs(loaded):
+        found = [tuple(map(int, re.findall(r"\d+", problem.content))) for problem in loaded.problems]
+        assert [int(problem.answer) for problem in loaded.problems] == [a + b for a, b in found]
+        return found
+
+    train, held_out = (pairs(side[0]) for side in read([], train="arithmetic", eval="arithmetic"))
+    assert sorted(train + held_out) == [(a, b) for a in range(2, 31) for b in range(2, 31)]
+    assert held_out
+    assert not set(map(frozenset, train)) & set(map(frozenset, held_out))
 
 
 def test_text_parts_give_the_same_prompt_as_a_text(load):
     parts = [{"type": "text", "text": "a b", "image": None}, {"type": "text", "text": " c"}]
     plain, split = ([{"role": "user", "content": content}] for content in ("a b c", parts))
-    share = load([{"prompt": plain}, {"prompt": split}, {"prompt": json.dumps(split)}])
-    assert [problem.content for problem in share.problems] == [plain] * 3
+    loaded = load([{"prompt": plain}, {"prompt": split}, {"prompt": json.dumps(split)}])
+    assert [problem.content for problem in loaded.problems] == [plain] * 3
 
 
 @pytest.mark.parametrize(
@@ -104,8 +214,8 @@ def test_a_tool_call_needs_no_content(load):
 
 def test_tools_reach_the_template_and_none_are_none(load):
     cells = [TOOLS, json.dumps(TOOLS), list(map(json.dumps, TOOLS)), [], None, "[]"]
-    share = load([{"prompt": "q", "tools": cell} for cell in cells], chat_template=WITH_TOOLS)
-    assert shown(share) == ["(fxgy)q:"] * 3 + ["q:"] * 3
+    loaded = load([{"prompt": "q", "tools": cell} for cell in cells], chat_template=WITH_TOOLS)
+    assert shown(loaded) == ["(fxgy)q:"] * 3 + ["q:"] * 3
     padded = pyarrow.Table.from_pylist([{"prompt": "q", "answer": 1, "tools": TOOLS}])
     assert shown(load(padded, chat_template=WITH_TOOLS)) == ["(fxgy)q:"]
 
@@ -117,6 +227,7 @@ def test_tools_reach_the_template_and_none_are_none(load):
 def test_tools_that_are_not_shown_get_one_note(load, cell, settings, cause, notes):
     load([{"prompt": "q", "tools": cell}] * 2, **settings)
     assert [cause in note for note in notes] == [True]
+    notes.clear()
 
 
 def test_candidate_columns_that_agree_in_every_row_are_not_ambiguous(load):
@@ -127,7 +238,7 @@ def test_candidate_columns_that_agree_in_every_row_are_not_ambiguous(load):
         load([{"question": "q", "problem": "q"}, {"question": "q", "problem": "r"}])
 
 
-def test_narrow_floats_decimals_and_lists_are_paid(load):
+def test_narrow_floats_decimals_and_lists_are_paid(load, scorer):
     columns = [
         pyarrow.array([0.1, 2.7], pyarrow.float32()),
         pyarrow.array(numpy.array([0.1, 2.7], numpy.float16)),
@@ -138,8 +249,11 @@ def test_narrow_floats_decimals_and_lists_are_paid(load):
         gold for column in columns for gold in answers(load(pyarrow.table({"prompt": ["a", "b"], "answer": column})))
     ]
     assert golds == [0.1, 2.7, 0.1, 2.7, [0.1], [2.7], Decimal("0.1"), Decimal("2.7")]
-    samples = [reward_input(text, answer=gold) for text, gold in zip(["0.1", "2.7"] * 4, golds, strict=True)]
-    assert totals("math", samples) == [1] * 8
+    pairs = zip(["0.1", "2.7"] * 4, golds, strict=True)
+    samples = [reward_input(text, answer=gold, rewards=("math",)) for text, gold in pairs]
+    results = score_groups(scorer, samples)
+    assert not any(result.failures for result in results)
+    assert [result.total for result in results] == [1] * 8
 
 
 def test_only_the_narrow_floats_of_the_answers_column_are_rounded(load):
@@ -159,7 +273,7 @@ def test_narrow_floats_from_python(scorer):
         assert read_prompt_sets(data, scorer, training=True)[0][0].problems[0].answer == 0.1
 
 
-def test_decimal_commas_are_never_guessed(load):
+def test_decimal_commas_are_never_guessed(load, notes):
     written = ["7", "0,125", "-12,5 kg", "1 234", "1.234,5", "(1,2)", "1,2,3"]
     rows = "prompt;answer\n" + "".join(f"q;{answer}\n" for answer in written)
     with pytest.raises(InputError, match=r"line 3: .*'0,125'.*data\.decimal_comma to true if it is 0\.125"):
@@ -167,6 +281,7 @@ def test_decimal_commas_are_never_guessed(load):
     meant = ["7", "0.125", "-12.5 kg", "1234", "1234.5", "(1,2)", "1,2,3"]
     assert [problem.answer for problem in load(rows, decimal_comma=True).problems] == meant
     assert [problem.answer for problem in load(rows, decimal_comma=False).problems] == written
+    notes.clear()  # the math reward cannot read 0,125 without a decimal comma
     assert answers(load(rows, reward="exact_match")) == written
     assert answers(load('prompt,answer\nq,"1,250"')) == ["1,250"]
 
@@ -178,8 +293,8 @@ def test_the_rewards_advice_comes_with_its_unreadable_golds(load, scorer, monkey
 
 
 def test_decimals_count_in_the_fingerprint_and_an_older_run_still_resumes(load):
-    def changes(saved, share):
-        now = {"fingerprints": {"data.train": data_fingerprint([share])}}
+    def changes(saved, loaded):
+        now = {"fingerprints": {"data.train": data_fingerprint([loaded])}}
         return [change.key for change in changed_facts({"fingerprints": {"data.train": saved}}, now)]
 
     one, two = (load(pyarrow.table({"prompt": ["q"], "answer": [Decimal(text)]})) for text in ("1.5", "2.5"))
