@@ -18,7 +18,7 @@ from grpo.runs.resume import Resume, how_to_resume
 from grpo.runs.terminal import say
 from grpo.types import Callback, RunResult
 from rewards.scorer import Scorer
-from rollout_workers.collector import collector_paused
+from rollout_workers.gc_pause import gc_paused
 
 
 def train(
@@ -67,7 +67,7 @@ def train(
                 joined_cluster(settings.cluster),
             ):
                 display.phase("reading the data", announce=True)
-                with collector_paused():  # torch takes seconds to import, and the rewards load meanwhile
+                with gc_paused():  # torch takes seconds to import, and the rewards load meanwhile
                     from grpo.launch import launch
                 launch(settings, scorer, folder, past, display, interrupts, how_to_resume=advice, callbacks=callbacks)
         return RunResult(folder.path, folder.path / "model", folder.logs.metrics, folder.logs.evaluations)
@@ -93,7 +93,7 @@ def evaluate(
         raise InputError("data.eval: required for an evaluation, and not given. Set it, or data.eval_fraction.")
     with Interrupts(), public_errors(), Display() as display, Scorer(settings.rewards) as scorer:
         display.phase("reading the data", announce=True)
-        with collector_paused():
+        with gc_paused():
             from grpo.launch import launch_evaluation
         return launch_evaluation(settings, scorer, display, None if out is None else Path(out).absolute())
 

@@ -13,7 +13,7 @@ import grpo
 from grpo.config.loading import load_config, recipe_names
 from grpo.experiments.ablation.spec import spec_names
 from grpo.experiments.kl_lab.command import as_table, run_lab
-from grpo.runs.terminal import printable, say
+from grpo.runs.terminal import printable, say, with_docs_located
 
 app = typer.Typer(
     help="Train language models with GRPO or RLOO on verifiable rewards.",
@@ -40,12 +40,12 @@ AllowChanges = Annotated[
 
 
 def _print_result(work: Callable[[], Any], show: Callable[[Any], Iterable[str]] | None = None) -> Any:
-    """`show` makes the lines to print. By default, the result is one line of JSON."""
+    """Runs a command, and turns its errors into exit statuses. Without `show`, its result is printed as JSON."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a library may print
             result = work()
     except (grpo.InputError, grpo.RunError) as error:
-        say(f"error: {error}", style="red")
+        say(f"error: {with_docs_located(str(error))}", style="red")
         _say_notes(error)
         raise typer.Exit(2 if isinstance(error, grpo.InputError) else 1) from error
     except KeyboardInterrupt as interrupt:

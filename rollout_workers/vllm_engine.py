@@ -15,7 +15,7 @@ import torch
 
 from rollout_workers import compat
 from rollout_workers.buckets import Bucket
-from rollout_workers.collector import collector_paused
+from rollout_workers.gc_pause import gc_paused
 from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
@@ -87,7 +87,7 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         os.environ.update(ENVIRONMENT)
         os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # it would override the size that the config asks for
-        with collector_paused():
+        with gc_paused():
             from vllm import LLM  # slow, so only a worker imports it
 
             gc.freeze()  # as vLLM will, but only after five collections that each walk all that was imported
@@ -96,7 +96,7 @@ class VllmEngine:
             # and builds 150 MB of headers in the temporary folder at each start.
             torch.compiler.set_stance("force_eager")
         inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
-        with inspecting, collector_paused():
+        with inspecting, gc_paused():
             self.llm = LLM(**engine_arguments(spec))
         self.llm.collective_rpc(compat.ignore_absent_head)
         if spec.device == "cpu":

@@ -14,7 +14,7 @@ from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source
 from grpo.errors import InputError
 from rewards.scorer import Scorer
-from rollout_workers.collector import collector_paused
+from rollout_workers.gc_pause import gc_paused
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class PromptSet:
     left_out: int = 0  # the number of rows that `data.keep` removed
 
 
-@collector_paused()
+@gc_paused()
 def read_prompt_sets(data: DataSettings, scorer: Scorer, training: bool) -> tuple[list[PromptSet], list[PromptSet]]:
     """The sets for training and those for evaluation. They have no prompts until `prepare` is called on them."""
     train_sources = data.sources(held_out=False) if training or data.eval_fraction else []

@@ -5,11 +5,13 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+PACKAGE = Path(__file__).parents[1]
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 line_prefix = ContextVar("line_prefix", default="")  # names this thread's run, when several run in parallel
@@ -30,6 +32,12 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 def say(message: str, style: str | None = None) -> None:
     lines = (line_prefix.get() + line for line in message.split("\n"))
     console.print(printable("\n".join(lines)), style=style)
+
+
+def with_docs_located(message: str) -> str:
+    """A message names a page as docs/NAME.md. In an installed package, which holds the pages, it gets their path."""
+    page = r"(?<![\w/.-])docs/[\w-]+\.md"
+    return re.sub(page, lambda found: str(path) if (path := PACKAGE / found[0]).is_file() else found[0], message)
 
 
 @contextlib.contextmanager
@@ -59,7 +67,7 @@ class _FirstTimeOnly(logging.Filter):
 
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"note: {record.getMessage()}", style="yellow")
+        say(f"note: {with_docs_located(record.getMessage())}", style="yellow")
 
 
 # Every note and warning goes to the logger "grpo". It does not propagate, or a program that has set up logging of its

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """For large imports and for reading rows. It would walk their objects again and again, and free none."""
+def gc_paused() -> Iterator[None]:
+    """During large imports, or while rows are read, the collector would walk the new objects often and free none."""
     was_on = gc.isenabled()
     gc.disable()
     try:
