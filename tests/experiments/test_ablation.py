@@ -88,7 +88,7 @@ def test_the_held_out_kl_is_to_the_original_reference(folder, tiny, arm):
 def test_a_note_that_every_arm_gives_is_shown_once(folder, notes):
     long = write_jsonl(folder / "long.jsonl", [{"prompt": "1" * length} for length in (1, 2, 3, 200)])
     ablate(folder, "output_dir=unused", f"data.train={long}", "data.max_prompt_tokens=150", dry=True)
-    assert sum("long.jsonl" in note for note in notes) == 1
+    assert sum(note.startswith("Dropped 1 of 4 rows") for note in notes) == 1
 
 
 def test_diversity_by_hand():

@@ -11,6 +11,7 @@ import yaml
 import grpo
 from grpo.config.loading import load_config
 from grpo.rollout.evaluation import write_pass_rates
+from grpo.rollout.groups import sample_rows
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
 from grpo.runs.secrets import find_secrets
@@ -137,7 +138,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     rollouts = [SimpleNamespace(text="a", score=score, sample=sample) for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
     folder = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
-    folder.logs.add_step(3, {}, groups, [])
+    folder.logs.add_step(3, {}, sample_rows(groups, folder.secrets))
     config = load_config("run/config.yaml")
     write_pass_rates(Path("run/out.jsonl"), groups, config.eval, find_secrets(config))
     assert b"sesame" not in on_disk()

@@ -193,10 +193,10 @@ class Scheduler:
         folder = RunFolder(config, True)
         try:
             with public_errors(), folder:
-                past = Resume(folder, self.allow_changes)
-                with Display(done=past.step) as display, Scorer(config.rewards) as scorer:
+                resume = Resume(folder, self.allow_changes)
+                with Display(done=resume.step) as display, Scorer(config.rewards) as scorer:
                     display.phase("reading the data", announce=True)
-                    launch(config, scorer, folder, past, display, interrupts, pools=pools)
+                    launch(config, scorer, folder, resume, display, interrupts, pools=pools)
                 if not self.keep_checkpoints:
                     self.ablation.drop_checkpoints(job.run)
         except Exception as error:
