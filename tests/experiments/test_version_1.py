@@ -23,6 +23,8 @@ from tests.support.runs import ROOT
 def copy_of_version_1(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests" / "runs" / "version_1", tmp_path, dirs_exist_ok=True)
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    for config in tmp_path.glob("out/runs/*/*/config.yaml"):  # absolute again, as they were written
+        config.write_text(config.read_text().replace("../../../..", str(tmp_path)))
     monkeypatch.chdir(tmp_path)
 
 
