@@ -46,6 +46,7 @@ def test_it_resumes_and_reports_what_that_release_would_have(warm_processes):
     assert [resume["step"] for resume in json.loads(Path("out/runs/k1/seed-0/run.json").read_text())["resumes"]] == [1]
     expected = dict(flatten(json.loads(Path("expected-summary.json").read_text()) | {"time": None}))
     found = dict(flatten(summary_without_times(Path("out"))))
-    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    for key, value in expected.items():
+        assert found[key] == (pytest.approx(value, rel=1e-3, abs=1e-5) if isinstance(value, float) else value), key
     assert any(line.startswith("k1 against k3.") for line in lines)
     assert "Reward against KL" in Path("out/report.html").read_text()
