@@ -105,7 +105,7 @@ class RewardCheck:
         unpaid = [label for label in applying if self._mean((GOLD, 0), [label]) <= 0]
         if self.verifiers:  # then a user's reward of low weight may be a bonus for a form that was not tried
             heavy = max(self.weights[label] for label in self.verifiers) / 2
-            given_gold = (label for label in unpaid if label in self.given_gold)
+            given_gold = [label for label in unpaid if label in self.given_gold]
             return [label for label in given_gold if self.signatures[label].gold or self.weights[label] > heavy]
         if given_gold := [label for label in applying if label in self.given_gold]:
             return [label for label in given_gold if label in unpaid] or given_gold

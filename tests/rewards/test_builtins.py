@@ -1,5 +1,6 @@
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -98,6 +99,29 @@ def test_a_numbered_gold_needs_to_be_told_where_counting_starts():
         with make_scorer({"name": "multiple_choice", "letters": "ABCD", "first_index": first_index}) as scorer:
             assert list(scorer.unreadable(["multiple_choice"], golds)) == unreadable
     assert [MultipleChoice("ABCD", first)("B", 1) for first in (0, 1)] == [True, False]
+
+
+def test_the_verdicts_of_math_are_the_same_off_the_main_thread():
+    def verdicts():
+        samples = [reward_input(r"\boxed{\sqrt{27}}", answer=gold) for gold in (r"3\sqrt3", r"2\sqrt3")]
+        return totals({"name": "math", "workers": 1}, samples)
+
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(verdicts).result() == verdicts() == [1, 0]
+
+
+def test_an_answer_that_hangs_in_big_numbers_is_killed_and_the_next_is_scored():
+    samples = [reward_input(r"\boxed{9^{9^{9^{9}}}}", answer=r"\sqrt{2}"), reward_input(r"\boxed{\frac{84}{2}}")]
+    results = scores({"name": "math", "timeout": 1, "workers": 1}, samples)
+    assert [(result.total, result.failures) for result in results] == [
+        (0, {"math": "timed out after 1 s (its `timeout`)"}),
+        (1, {}),
+    ]
+
+
+def test_a_thousand_right_answers_at_once_all_pass():
+    samples = [reward_input(rf"\boxed{{\frac{{{2 * n}}}{{14}}}}", answer=rf"\frac{{{n}}}{{7}}") for n in range(1000)]
+    assert totals({"name": "math", "timeout": 1}, samples) == [1] * 1000
 
 
 @pytest.fixture

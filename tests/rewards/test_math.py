@@ -1,9 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from rewards.builtin.math_reward import math_reward
-from tests.support.scoring import reward_input, scores, totals
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("frame", ["{}", "So we get {}.", "The answer is {}.", "#### {}", r"\boxed{{{}}}"])
@@ -135,26 +134,3 @@ def test_an_undefined_value_does_not_raise():
 def test_a_box_can_be_demanded():
     assert math_reward("The answer is 4", "4", require_box=True) == 0
     assert math_reward(r"\boxed{4}", "4", require_box=True) == 1
-
-
-def test_the_verdicts_are_the_same_off_the_main_thread():
-    def verdicts():
-        samples = [reward_input(r"\boxed{\sqrt{27}}", answer=gold) for gold in (r"3\sqrt3", r"2\sqrt3")]
-        return totals({"name": "math", "workers": 1}, samples)
-
-    with ThreadPoolExecutor() as pool:
-        assert pool.submit(verdicts).result() == verdicts() == [1, 0]
-
-
-def test_an_answer_that_hangs_in_big_numbers_is_killed_and_the_next_is_scored():
-    samples = [reward_input(r"\boxed{9^{9^{9^{9}}}}", answer=r"\sqrt{2}"), reward_input(r"\boxed{\frac{84}{2}}")]
-    results = scores({"name": "math", "timeout": 2, "workers": 1}, samples)
-    assert [(result.total, result.failures) for result in results] == [
-        (0, {"math": "timed out after 2 s (its `timeout`)"}),
-        (1, {}),
-    ]
-
-
-def test_a_thousand_right_answers_at_once_all_pass():
-    samples = [reward_input(rf"\boxed{{\frac{{{2 * n}}}{{14}}}}", answer=rf"\frac{{{n}}}{{7}}") for n in range(1000)]
-    assert totals({"name": "math", "timeout": 1}, samples) == [1] * 1000
