@@ -14,8 +14,7 @@ from grpo.data.columns import expected_columns, value_at
 from grpo.data.loading import read_prompt_sets
 from grpo.data.problems import Problem, find_layout, read_problem
 from grpo.data.prompts import Prompt, PromptEncoder
-from grpo.data.sources import read_file
-from grpo.data.tables import Row, Table
+from grpo.data.tables import Row, Table, read_file
 from grpo.errors import InputError, public_errors
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.secrets import Secrets, find_secrets

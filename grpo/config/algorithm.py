@@ -208,7 +208,7 @@ class AlgorithmSettings(Section):
     @classmethod
     def _apply_preset(cls, given: Any) -> Any:
         if isinstance(given, dict) and isinstance(given.get("name"), str):
-            return _merge(PRESETS.get(given["name"], {}), given)
+            return with_defaults(PRESETS.get(given["name"], {}), given)
         return given
 
     @model_validator(mode="after")
@@ -229,7 +229,7 @@ class AlgorithmSettings(Section):
         return f"{self.name} ({parts}), {self.kl.summary()}"
 
 
-def _merge(preset: Any, given: Any) -> Any:
-    if isinstance(preset, dict) and isinstance(given, dict):
-        return preset | {key: _merge(preset.get(key), value) for key, value in given.items()}
+def with_defaults(defaults: Any, given: Any) -> Any:
+    if isinstance(defaults, dict) and isinstance(given, dict):
+        return defaults | {key: with_defaults(defaults.get(key), value) for key, value in given.items()}
     return given

@@ -2,23 +2,54 @@
 
 An unknown key may be a misspelling, or a setting of TRL's or verl's. Those trainers' keys are looked up first, because
 the key of ours that is spelt most like one often means something else. Their keys are explained, and never accepted.
+The explanations are in trl_keys.yaml and verl_keys.yaml, which are read only when there is an error to explain.
 """
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from grpo.config import trl_keys, verl_keys
 from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, without_positions
+from grpo.config.yaml_text import read_yaml
+from rewards.settings import leaves
 
 EPOCHS = (
     "For passes over the data, write train.passes in place of train.steps. train.epochs repeats the updates on each "
     "batch, which changes the algorithm."
 )
+# TRL's mappings whose keys are settings in their own right, and so are answered one by one.
+_TRL_GROUPS = ("peft_config", "model_init_kwargs", "generation_kwargs")
+# Only verl has these sections, so a key under one is never taken for a misspelling of ours.
+_VERL_SECTIONS = ("actor_rollout_ref", "trainer", "custom_reward_function", "reward_model", "ray_init", "ray_kwargs")
+# Under `eval`, a sampling setting is meant for evaluation.
+_IN_EVAL = {"rollout.group_size": "eval.samples", "rollout.max_new_tokens": "eval.max_new_tokens"}
+
+# For a key of ours: the settings of other trainers, each with those of its values that people give to our key.
+_VALUES = {
+    "algorithm.name": {
+        "loss_type": "bnpo sapo luspo vespo",
+        "algorithm.adv_estimator": "gae reinforce_plus_plus remax",
+    },
+    "algorithm.baseline": {"algorithm.adv_estimator": "grpo rloo gae reinforce_plus_plus remax"},
+    "algorithm.scale": {"scale_rewards": "True False"},
+    "algorithm.aggregation": {
+        "loss_type": "grpo dapo dr_grpo bnpo cispo sapo luspo vespo",
+        "actor_rollout_ref.actor.loss_agg_mode": "seq-mean-token-mean seq-mean-token-sum seq-mean-token-sum-norm",
+    },
+    "algorithm.surrogate": {"actor_rollout_ref.actor.policy_loss.loss_mode": "vanilla gspo cispo gpg"},
+    "algorithm.kl.term": {"actor_rollout_ref.actor.kl_loss_type": "low_var_kl mse kl"},
+    "algorithm.kl.schedule": {"algorithm.kl_ctrl.type": "fixed"},
+    "algorithm.mismatch.correction": {
+        "vllm_importance_sampling_mode": "token_truncate token_mask sequence_truncate sequence_mask",
+        "vllm_importance_sampling_correction": "True False",
+    },
+    "rollout.engine": {"actor_rollout_ref.rollout.name": "hf sglang", "use_vllm": "True False"},
+}
 
 
 @dataclass(frozen=True)
@@ -35,41 +66,17 @@ class Answer:
         return f"{self.trainer}'s {self.name}. {verdict} {self.note}".rstrip()
 
 
-def _table(trainer: str, counterparts: Mapping[str, tuple[str, str]], absent: Mapping[str, str]) -> dict[str, Answer]:
-    entries = [*counterparts.items(), *((names, (None, note)) for names, note in absent.items())]
-    return {name: Answer(trainer, name, *entry) for names, entry in entries for name in names.split()}
-
-
-TRL = _table("TRL", trl_keys.COUNTERPARTS, trl_keys.ABSENT)
-VERL = _table("verl", verl_keys.COUNTERPARTS, verl_keys.ABSENT)
-
-# Under `eval`, a sampling setting is meant for evaluation.
-_IN_EVAL = {"rollout.group_size": "eval.samples", "rollout.max_new_tokens": "eval.max_new_tokens"}
-
-# For a key of ours: the values of other trainers that people give it, each with the setting that it comes from.
-_VALUES = {
-    "algorithm.name": [
-        (TRL["loss_type"], "bnpo sapo luspo vespo"),
-        (VERL["algorithm.adv_estimator"], "gae reinforce_plus_plus remax"),
-    ],
-    "algorithm.baseline": [(VERL["algorithm.adv_estimator"], "grpo rloo gae reinforce_plus_plus remax")],
-    "algorithm.scale": [(TRL["scale_rewards"], "True False")],
-    "algorithm.aggregation": [
-        (TRL["loss_type"], "grpo dapo dr_grpo bnpo cispo sapo luspo vespo"),
-        (
-            VERL["actor_rollout_ref.actor.loss_agg_mode"],
-            "seq-mean-token-mean seq-mean-token-sum seq-mean-token-sum-norm",
-        ),
-    ],
-    "algorithm.surrogate": [(VERL["actor_rollout_ref.actor.policy_loss.loss_mode"], "vanilla gspo cispo gpg")],
-    "algorithm.kl.term": [(VERL["actor_rollout_ref.actor.kl_loss_type"], "low_var_kl mse kl")],
-    "algorithm.kl.schedule": [(VERL["algorithm.kl_ctrl.type"], "fixed")],
-    "algorithm.mismatch.correction": [
-        (TRL["vllm_importance_sampling_mode"], "token_truncate token_mask sequence_truncate sequence_mask"),
-        (TRL["vllm_importance_sampling_correction"], "True False"),
-    ],
-    "rollout.engine": [(VERL["actor_rollout_ref.rollout.name"], "hf sglang"), (TRL["use_vllm"], "True False")],
-}
+@cache
+def answers(trainer: str) -> dict[str, Answer]:
+    """The answer for each dotted key of "TRL" or "verl"."""
+    table = {}
+    for place, text in leaves(read_yaml(Path(__file__).with_name(f"{trainer.lower()}_keys.yaml"))):
+        *sections, names = map(str, place)
+        counterpart, _, note = text.partition(". ")
+        for name in names.split():
+            key = ".".join([*sections, name])
+            table[key] = Answer(trainer, key, None if counterpart == "none" else counterpart, note)
+    return table
 
 
 def explain(error: ValidationError) -> str:
@@ -120,17 +127,17 @@ def _explain(problem: ErrorDetails) -> str:
 
 def _explain_unknown(key: str, given: object) -> str:
     """If an unknown section has another trainer's keys, each gets a line. A misspelt section gets only one."""
-    answers = {leaf: _about_foreign_key(leaf) for leaf in _leaves(key, given)}
-    if not any(answers.values()):
-        answers = {f"{key}.{next(iter(given))}" if isinstance(given, dict) and given else key: None}
+    reasons = {leaf: _about_foreign_key(leaf) for leaf in _leaf_keys(key, given)}
+    if not any(reasons.values()):
+        reasons = {f"{key}.{next(iter(given))}" if isinstance(given, dict) and given else key: None}
     own = " A setting of your own function or class goes under `settings`." if key.startswith("rewards.") else ""
-    return "\n".join(f"{leaf}: {answer or _suggestion(leaf)}{own}" for leaf, answer in answers.items())
+    return "\n".join(f"{leaf}: {reason or _suggestion(leaf)}{own}" for leaf, reason in reasons.items())
 
 
-def _leaves(key: str, given: object) -> Iterator[str]:
+def _leaf_keys(key: str, given: object) -> Iterator[str]:
     if isinstance(given, dict) and given:
         for name, value in given.items():
-            yield from _leaves(f"{key}.{name}", value)
+            yield from _leaf_keys(f"{key}.{name}", value)
     else:
         yield key
 
@@ -157,8 +164,10 @@ def _nearest_key(key: str) -> str:
 
 def _about_foreign_value(key: str, value: object) -> str | None:
     """The explanation for a key of ours that was given another trainer's value, or None."""
-    answers = (answer for answer, values in _VALUES.get(key, []) if str(value) in values.split())
-    return next((f"It is a value of {answer}" for answer in answers), None)
+    for setting, values in _VALUES.get(key, {}).items():
+        if str(value) in values.split():
+            return f"It is a value of {answers('TRL').get(setting) or answers('verl')[setting]}"
+    return None
 
 
 def _about_foreign_key(key: str) -> str | None:
@@ -171,7 +180,7 @@ def _about_foreign_key(key: str) -> str | None:
         return f"this is {answer}"
     if name in ("epochs", "num_epochs", "n_epochs"):
         return f"unknown key. {EPOCHS}"
-    if parts[0] in verl_keys.SECTIONS:
+    if parts[0] in _VERL_SECTIONS:
         return _in_verl_section(parts[0], key)
     if without_positions(section) not in all_keys() and _in_misspelt_section(section, name):
         return None
@@ -179,25 +188,26 @@ def _about_foreign_key(key: str) -> str | None:
         in_eval = _IN_EVAL.get(answer.counterpart or "") if section == "eval" else None
         return f"this is {answer}" + (f" For evaluation it is {in_eval}." if in_eval else "")
     # Our own names compete, so that a misspelling of one is never taken for TRL's.
-    close = difflib.get_close_matches(name, [*TRL, *_our_names()], n=1, cutoff=0.9)
-    return f"unknown key. It looks like {TRL[close[0]]}" if close and close[0] not in _our_names() else None
+    close = difflib.get_close_matches(name, [*answers("TRL"), *_our_names()], n=1, cutoff=0.9)
+    return f"unknown key. It looks like {answers('TRL')[close[0]]}" if close and close[0] not in _our_names() else None
 
 
 def _verl(key: str) -> Answer | None:
     """The answer for the key, or else for the innermost section that holds it."""
-    while key and key not in VERL:
+    while key and key not in answers("verl"):
         key = key.rpartition(".")[0]
-    return VERL.get(key)
+    return answers("verl").get(key)
 
 
 def _trl(parts: list[str]) -> Answer | None:
     """TRL's config is flat, so a name counts at any depth. `lora.dropout` is `lora_dropout` too."""
-    if len(parts) > 1 and parts[-2] in trl_keys.GROUPS:
+    trl = answers("TRL")
+    if len(parts) > 1 and parts[-2] in _TRL_GROUPS:
         name = ".".join(parts[-2:])
-        return TRL.get(name) or TRL.get(parts[-1]) or Answer("TRL", name, None, "")
+        return trl.get(name) or trl.get(parts[-1]) or Answer("TRL", name, None, "")
     names = [*parts, "_".join(parts[-2:])]
     ours = next((n for n in range(len(parts), 0, -1) if without_positions(".".join(parts[:n])) in all_keys()), 0)
-    return next((TRL[name] for name in names[ours:] if name in TRL), None)
+    return next((trl[name] for name in names[ours:] if name in trl), None)
 
 
 def _in_verl_section(section: str, key: str) -> str:
@@ -205,8 +215,8 @@ def _in_verl_section(section: str, key: str) -> str:
     if key == f"trainer.{name}":  # people also give this name to our `train`, and to TRL's arguments
         if f"train.{name}" in all_keys():
             return f"`trainer` is a section of verl's. Write train.{name}."
-        if name in TRL:
-            return f"this is {TRL[name]}"
+        if name in answers("TRL"):
+            return f"this is {answers('TRL')[name]}"
     return (
         f"`{section}` is a section of verl's, and among the known counterparts there is none for this key. "
         "docs/config.md lists every key of this trainer."
@@ -229,5 +239,5 @@ def _our_names() -> frozenset[str]:
 @cache
 def _verl_names() -> dict[str, Answer]:
     """The last parts of verl's keys that say enough without their section, such as `total_epochs`."""
-    names = {key.rpartition(".")[2]: answer for key, answer in reversed(VERL.items())}
+    names = {key.rpartition(".")[2]: answer for key, answer in reversed(answers("verl").items())}
     return {name: answer for name, answer in names.items() if "_" in name and name not in _our_names()}

@@ -21,7 +21,6 @@ from rewards.settings import spell_out_reward
 
 logger = logging.getLogger(__name__)
 
-
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 ConfigOverrides = Iterable[str] | Mapping[str, Any]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from typing import Annotated, Any, Literal
 
@@ -64,7 +64,10 @@ class RolloutSettings(Section):
     @field_validator("engine_args")
     @classmethod
     def _safe_engine_args(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        refuse_unsafe(arguments)
+        for name in arguments:
+            for reason, patterns in REFUSED.items():
+                if any(fnmatch(name, pattern) for pattern in patterns.split()):
+                    raise ValueError(f"rollout.engine_args.{name} is refused, as {reason}")
         return arguments
 
     @property
@@ -142,14 +145,6 @@ REFUSED = {
     ),
     "an adapter reaches the engine merged into its weights. Use lora.rank or model.adapter": "*lora*",
 }
-
-
-def refuse_unsafe(names: Collection[str]) -> None:
-    """Raises ValueError for an engine argument in `REFUSED`. This does not import vLLM, so it is fast."""
-    for name in names:
-        for reason, patterns in REFUSED.items():
-            if any(fnmatch(name, pattern) for pattern in patterns.split()):
-                raise ValueError(f"rollout.engine_args.{name} is refused, as {reason}")
 
 
 def refuse_unknown(arguments: Mapping[str, Any]) -> None:

@@ -1,12 +1,11 @@
 """`Config`, which joins all sections and checks them against each other, and the smaller sections."""
 
-import contextlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from grpo.config import Section
-from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.algorithm import AlgorithmSettings, with_defaults
 from grpo.config.data import DataSettings
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
@@ -163,11 +162,8 @@ class Config(Section):
     @classmethod
     def _default_mismatch_correction(cls, given: Any) -> Any:
         """Stale samples are off-policy, so `max_staleness` turns importance weights on by default."""
-        with contextlib.suppress(AttributeError, TypeError):  # a section that is not a mapping is refused later
-            if given.get("max_staleness"):
-                algorithm = given.get("algorithm", {})
-                mismatch = {"correction": "truncate"} | algorithm.get("mismatch", {})
-                return given | {"algorithm": algorithm | {"mismatch": mismatch}}
+        if isinstance(given, dict) and given.get("max_staleness"):
+            return with_defaults({"algorithm": {"mismatch": {"correction": "truncate"}}}, given)
         return given
 
     @field_validator("rewards")

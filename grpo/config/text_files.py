@@ -16,7 +16,6 @@ from grpo.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-
 VALUE_BYTES = 64  # about what a line or a value takes in memory, besides its text
 # Only these encodings are used on a guess. Each has a bonus on chardet's confidence, as a few accents say little.
 _GUESSABLE = {"utf-8": 0.0, "cp1252": 0.035, "cp1250": 0.02}

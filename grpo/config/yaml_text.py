@@ -43,7 +43,7 @@ def read_yaml(path: Path) -> Any:
 def parse_yaml(text: str, where: str) -> Any:
     try:
         _check_limits(text, where)
-        _refuse_repeats(yaml.compose(text, _Loader), "", where, set())
+        _refuse_repeats(yaml.compose(text, _Loader), "", where)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -86,13 +86,11 @@ def _check_limits(text: str, where: str) -> None:
             raise InputError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def _refuse_repeats(node: yaml.Node | None, prefix: str, where: str, visited: set[int]) -> None:
-    if id(node) in visited:  # through an alias
-        return
-    visited.add(id(node))
+def _refuse_repeats(node: yaml.Node | None, prefix: str, where: str) -> None:
+    """Aliases are followed, so `_check_limits` must have passed."""
     if isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
-            _refuse_repeats(item, f"{prefix}{position}.", where, visited)
+            _refuse_repeats(item, f"{prefix}{position}.", where)
     elif isinstance(node, yaml.MappingNode):
         lines: dict[str, int] = {}
         for key, value in node.value:
@@ -100,4 +98,4 @@ def _refuse_repeats(node: yaml.Node | None, prefix: str, where: str, visited: se
             if name in lines:
                 raise InputError(f"{where}: {name} is given twice, on lines {lines[name]} and {line}. Keep one.")
             lines[name] = line
-            _refuse_repeats(value, f"{name}.", where, visited)
+            _refuse_repeats(value, f"{name}.", where)

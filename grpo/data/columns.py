@@ -18,11 +18,10 @@ from rewards.records import find_column
 Messages = list[dict[str, Any]]
 FieldPath = tuple[str, ...]  # a column, then the keys within it
 
-VERL_ANSWER = "reward_model.ground_truth"
-# The first list that has a match decides. Two matches within one list are ambiguous.
+# The first list that has a match decides. Two matches within one list are ambiguous. The dotted name is verl's.
 _USUAL_COLUMNS = {
     "prompt_field": [["prompt"], ["question", "problem", "messages"]],
-    "answer_field": [[VERL_ANSWER], ["answer"], ["solution", "target", "ground_truth"], ["label"]],
+    "answer_field": [["reward_model.ground_truth"], ["answer"], ["solution", "target", "ground_truth"], ["label"]],
 }
 
 # These tell chat messages that were saved as a text from a text that only starts like them.

@@ -8,40 +8,18 @@ import random
 import re
 import reprlib
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
 
-from grpo.config.data import (
-    ARITHMETIC,
-    FILE_SUFFIXES,
-    GYM_PREFIX,
-    PYTHON_ROWS,
-    ArithmeticSettings,
-    DataSettings,
-    Source,
-    file_suffix,
-)
-from grpo.config.text_files import explain_read_errors, open_text
+from grpo.config.data import ARITHMETIC, GYM_PREFIX, PYTHON_ROWS, ArithmeticSettings, DataSettings, Source, file_suffix
+from grpo.config.text_files import explain_read_errors
 from grpo.data.columns import expected_columns
-from grpo.data.tables import (
-    MAX_DEPTH,
-    Row,
-    Table,
-    bounded_lines,
-    make_table,
-    read_arrow_file,
-    read_csv,
-    read_data_set,
-    read_json,
-    sheet_lines,
-    too_deep,
-)
+from grpo.data.tables import MAX_DEPTH, Row, Table, make_table, read_data_set, read_file, too_deep
 from grpo.errors import InputError
 
 logger = logging.getLogger(__name__)
-
 
 _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|dev)(?![a-z])", re.IGNORECASE)
 
@@ -63,22 +41,6 @@ def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Tabl
         if tables := [read_file(file, source, expected_columns(source)) for file in files]:
             return tables
     return [read_data_set(source.path, saved, source.subset, str(source.split), f"{key}_split")]
-
-
-def read_file(path: Path, source: Source, expected: Collection[str]) -> Table:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist. Check the path.")
-    if not (suffix := file_suffix(path.name)):
-        raise InputError(f"Cannot read {path}. Save it as one of: {', '.join(FILE_SUFFIXES)}.")
-    if suffix.startswith((".parquet", ".arrow")):
-        return read_arrow_file(path)
-    if suffix == ".xlsx":
-        return read_csv(str(path), sheet_lines(path, str(source.split)), ",", expected)
-    with open_text(path, source.encoding, "Save it as UTF-8, or name its encoding in data.encoding.") as file:
-        if "json" in suffix:
-            return read_json(str(path), file, suffix.startswith((".jsonl", ".ndjson")), expected, str(source.split))
-        delimiters = "\t,;|" if suffix.startswith(".tsv") else ",;\t|"
-        return read_csv(str(path), bounded_lines(file, str(path)), delimiters, expected)
 
 
 def _parquet_files(key: str, folder: Path, source: Source) -> list[Path]:

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
 
-from grpo.config.text_files import VALUE_BYTES, check_unpacked, explain_read_errors
+from grpo.config.data import FILE_SUFFIXES, Source, file_suffix
+from grpo.config.text_files import VALUE_BYTES, check_unpacked, explain_read_errors, open_text
 from grpo.errors import InputError
 from rewards.records import find_column
 
@@ -59,7 +60,23 @@ def make_table(name: str, unit: str, rows: Iterable[Row], delimiter: str = "", s
     return Table(name, unit, kept, tuple(columns), delimiter, schema)
 
 
-def bounded_lines(file: IO[str], name: str) -> Iterator[str]:
+def read_file(path: Path, source: Source, expected: Collection[str]) -> Table:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if not (suffix := file_suffix(path.name)):
+        raise InputError(f"Cannot read {path}. Save it as one of: {', '.join(FILE_SUFFIXES)}.")
+    if suffix.startswith((".parquet", ".arrow")):
+        return _read_arrow_file(path)
+    if suffix == ".xlsx":
+        return _read_csv(str(path), _sheet_lines(path, str(source.split)), ",", expected)
+    with open_text(path, source.encoding, "Save it as UTF-8, or name its encoding in data.encoding.") as file:
+        if "json" in suffix:
+            return _read_json(str(path), file, suffix.startswith((".jsonl", ".ndjson")), expected, str(source.split))
+        delimiters = "\t,;|" if suffix.startswith(".tsv") else ",;\t|"
+        return _read_csv(str(path), _bounded_lines(file, str(path)), delimiters, expected)
+
+
+def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
     """The file's lines. An overlong line is refused before all of it is in memory."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), start=1):
         if len(line) > MAX_ROW_SIZE:
@@ -92,12 +109,12 @@ def _check_row(cells: Any, where: str) -> None:
     raise too_deep(where)
 
 
-def read_json(name: str, file: IO[str], by_line: bool, expected: Collection[str], split: str) -> Table:
+def _read_json(name: str, file: IO[str], by_line: bool, expected: Collection[str], split: str) -> Table:
     """The `expected` columns tell a row from an object that merely wraps the rows."""
     is_array_or_indented = re.match(r"\s*(\[\s*\{|\{\s*\n)", file.read(4096))
     file.seek(0)
     if by_line and not is_array_or_indented:
-        lines = enumerate(bounded_lines(file, name), start=1)
+        lines = enumerate(_bounded_lines(file, name), start=1)
         return make_table(name, "line", (row for n, line in lines for row in _json_values(name, line.rstrip("\n"), n)))
     _refuse_huge_rows(name, text := file.read(), expected)
     values = list(_json_values(name, text, 1))
@@ -164,7 +181,7 @@ def _unwrap(name: str, value: Any, expected: Collection[str], split: str) -> lis
     return None
 
 
-def read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collection[str]) -> Table:
+def _read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collection[str]) -> Table:
     """The header is the first line that names one of the `expected` columns. Whatever is above it is a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     top = list(islice(lines, HEADER_LINES))
@@ -174,9 +191,8 @@ def read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collect
     delimiter = csv.Sniffer().sniff(top[line - 1][:2000].strip() + delimiters[0], delimiters).delimiter
     if any(text.strip(" \t\n,;") and "sep=" not in text for text in top[: line - 1]):
         logger.warning(f"the header of {name} is on line {line}. What is above it is taken for a title.")
-    table = make_table(
-        name, "line", _csv_rows(name, line, top[line - 1], delimiter, chain(top[line:], lines)), delimiter
-    )
+    rows = _csv_rows(name, line, top[line - 1], delimiter, chain(top[line:], lines))
+    table = make_table(name, "line", rows, delimiter)
     line, last = table.rows[-1]
     if re.fullmatch(r"(grand )?totals?:?|sum:?", str(next(iter(last.values()), "")).strip(), re.IGNORECASE):
         logger.warning(
@@ -246,7 +262,7 @@ def _csv_rows(name: str, first: int, header: str, delimiter: str, lines: Iterato
         yield line, {key: cells[place] if stripped[place] else None for place, key in enumerate(names) if key}
 
 
-def sheet_lines(path: Path, split: str) -> Iterator[str]:
+def _sheet_lines(path: Path, split: str) -> Iterator[str]:
     """The sheet that is named like the split, or else the first, as the lines of a CSV file."""
     import openpyxl
 
@@ -266,7 +282,7 @@ def sheet_lines(path: Path, split: str) -> Iterator[str]:
             yield quoted + "," * (width - len(cells)) if quoted else ""
 
 
-def read_arrow_file(path: Path) -> Table:
+def _read_arrow_file(path: Path) -> Table:
     from pyarrow import OSFile, ipc, parquet
 
     with explain_read_errors(path), OSFile(str(path)) as file:

@@ -11,15 +11,17 @@ from typer.testing import CliRunner
 
 from grpo import InputError
 from grpo.cli import app
-from grpo.config import trl_keys, verl_keys
-from grpo.config.error_messages import TRL, VERL, Answer
+from grpo.config import error_messages
+from grpo.config.error_messages import Answer, answers
 from grpo.config.keys import all_keys, without_positions
 from grpo.config.loading import load_config
+from rewards.settings import leaves
 
 pytestmark = pytest.mark.quick
 
 MINIMAL: dict[str, Any] = {"model": {"name": "org/model"}, "data": {"train": "a.jsonl"}, "rewards": [{"name": "math"}]}
 PAGE = (Path(__file__).parents[2] / "docs" / "from-trl.md").read_text()
+TRL, VERL = answers("TRL"), answers("verl")
 
 
 def refusal(*overrides: str, **sections: Any) -> str:
@@ -78,8 +80,9 @@ def test_every_setting_that_an_answer_spells_out_is_accepted() -> None:
 
 
 def test_no_name_is_listed_twice() -> None:
-    for table, module in ((TRL, trl_keys), (VERL, verl_keys)):
-        assert len(table) == len(" ".join([*module.COUNTERPARTS, *module.ABSENT]).split())
+    for table, file in ((TRL, "trl_keys.yaml"), (VERL, "verl_keys.yaml")):
+        entries = yaml.safe_load(Path(error_messages.__file__).with_name(file).read_bytes())
+        assert len(table) == sum(len(place[-1].split()) for place, _ in leaves(entries))
 
 
 @pytest.mark.parametrize(
