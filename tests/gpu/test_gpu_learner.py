@@ -96,7 +96,7 @@ def test_a_checkpoint_of_two_gpu_ranks_resumes_on_a_cpu(ranks, tiny, tmp_path):
     ranks.build(replace(spec, device="cuda"))
     saved = ranks.run(train, [random_groups(0)])[2]
     for phase in (Phase.SAMPLE, Phase.LEARN):
-        ranks.run(Learner.hold, phase)
+        ranks.run(Learner.set_phase, phase)
     ranks.run(Learner.save, str(tmp_path))
     (alone := Learner(spec)).load(str(tmp_path), 1)
     assert_same_run(train(alone, [random_groups(1)], 2), ranks.run(train, [random_groups(1)], 2), flat(saved), 1e-3)

@@ -84,7 +84,7 @@ def test_ranks_that_gave_their_memory_back_go_on_to_the_bit(ranks, tiny):
         ranks.build(learner_spec(tiny(), train=TRAIN), 3)
         ranks.run(train, [random_groups(1)])
         for phase in phases:
-            ranks.run(Learner.hold, phase)
+            ranks.run(Learner.set_phase, phase)
         results.append(flat(ranks.run(train, [random_groups(2)], 2)[2]))
     assert torch.equal(*results)
 
