@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import functools
 import gc
 import logging
@@ -40,6 +41,22 @@ def notes():
 
 
 @pytest.fixture(scope="session")
+def cli():
+    """Runs a command that must succeed. It runs in this process, which has imported torch already."""
+    from typer.testing import CliRunner
+
+    from grpo.cli import app
+
+    def run(*arguments, cwd):
+        with contextlib.chdir(cwd):
+            done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
 def shared_ray():
     """One Ray for all runs in this process, in place of one for each."""
     with local_ray():
@@ -69,11 +86,20 @@ def warm_processes(idle_processes):
         handle.log_to.remote(actor.log, actor.options.profile, "is used again")
         return handle
 
+    def collect_garbage():
+        """It must happen before the next engine starts, as the last one's end tears down state that they share.
+
+        What is left was imported. It stays frozen, or each of vLLM's collections would walk through it all again.
+        """
+        gc.collect()
+        vars(gc).setdefault("real_freeze", gc.freeze)()
+        gc.freeze = gc.unfreeze = lambda: None
+
     def stop(actor):
         if actor in in_use:
             in_use.remove(actor)
             actor.build(object)
-            actor.run(gc.collect)  # now, as vLLM's end tears down state that the next engine would be using
+            actor.run(collect_garbage)
             idle_like(actor).append(actor._handle)
 
     with pytest.MonkeyPatch.context() as patch:

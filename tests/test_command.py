@@ -146,15 +146,14 @@ def test_every_metric_is_explained(run):
     assert unexplained(run.metrics[0] | run.eval[0]) == []
 
 
-def test_eval_on_the_last_checkpoint_repeats_the_runs_last_evaluation(run):
-    done = command("eval", "config.yaml", "model.name=checkpoints/step-000012", "rollout.workers=1", cwd=run.path)
-    assert done.returncode == 0, done.stderr
+def test_eval_on_the_last_checkpoint_repeats_the_runs_last_evaluation(run, cli, warm_processes):
+    done = cli("eval", "config.yaml", "model.name=checkpoints/step-000012", "rollout.workers=1", cwd=run.path)
     assert {"step": STEPS, **json.loads(done.stdout)} == run.eval[-1]
 
 
-def test_export_gives_a_checkpoints_model_in_any_precision(run, tmp_path):
+def test_export_gives_a_checkpoints_model_in_any_precision(run, cli, tmp_path):
     (tmp_path / "half").mkdir()
-    done = command("export", run.path, tmp_path / "half", "--dtype", "bfloat16", cwd=tmp_path)
+    done = cli("export", run.path, tmp_path / "half", "--dtype", "bfloat16", cwd=tmp_path)
     assert json.loads(done.stdout)["step"] == STEPS
     half, whole = (AutoModelForCausalLM.from_pretrained(f) for f in (tmp_path / "half", run.path / "model"))
     assert half.dtype == torch.bfloat16
