@@ -36,6 +36,7 @@ class SampleForm:
         self.bound = set(bound)  # a setting is never replaced by a column of its name
         self.named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound]
         self.takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self.logged: dict[str, Any] = {}  # what the function logged in its latest call, which only TRL's form can do
 
     def signature(self) -> Signature:
         def sources(names: Sequence[str]) -> tuple[str, ...]:
@@ -59,7 +60,7 @@ class SampleForm:
         return self.call_with(sample.columns, own)
 
     def read(self, result: Any, count: int) -> list[Outcome]:
-        return [_read_result(result)]
+        return _read_results(result, count, self.logged) if self.batched else [_read_result(result)]
 
     def call_with(self, columns: Any, own: dict[str, Any]) -> Any:
         """Gives each parameter the form's `own` value of that name, or else the column's."""
@@ -87,7 +88,7 @@ class TrlForm(SampleForm):
     }
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
-        self.logged: dict[str, Any] = {}
+        self.logged = {}
         names = dict.fromkeys(name for sample in samples for name in sample.columns)
         columns = {name: [s.columns.get(name) for s in samples] for name in names}
         columns = {name.lower(): cells for name, cells in columns.items()} | columns  # for kwargs["solution"]
@@ -111,9 +112,6 @@ class TrlForm(SampleForm):
             "log_extra": lambda column, values: self.logged.update({column: values}),
         }
         return self.call_with(columns, own)
-
-    def read(self, result: Any, count: int) -> list[Outcome]:
-        return _read_results(result, count, self.logged)
 
 
 class VerlForm(SampleForm):
@@ -172,9 +170,6 @@ class VerlBatchForm(VerlForm):
         columns, own = zip(*map(self.arguments, samples), strict=True)
         return self.call_with(as_lists(columns), as_lists(own))
 
-    def read(self, result: Any, count: int) -> list[Outcome]:
-        return _read_results(result, count, {})
-
 
 class OpenRlhfForm(SampleForm):
     """The function gets three lists by position. They hold one sample each, as they do in OpenRLHF."""
@@ -210,9 +205,8 @@ def form_of(function: Callable[..., Any], form: str) -> SampleForm:
     if form == "auto":
         # Beside `completion`, "queries" is only a column.
         recognised = [kind for name, kind in FORM_BY_PARAMETER.items() if name in names and "completion" not in names]
-        form = recognised[0] if recognised else "sample"
-        if form == "sample" and {"prompts", "completion_ids"} <= names.keys():
-            form = "trl"
+        fallback = "trl" if {"prompts", "completion_ids"} <= names.keys() else "sample"
+        form = recognised[0] if recognised else fallback
     return FORMS[form](function)
 
 

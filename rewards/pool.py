@@ -123,25 +123,17 @@ class ProcessPool:
         return self._first.result()
 
     def call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
-        """Runs the task "score" or "readable" in a process. Call it from one of `threads`.
-
-        If the process is lost, a single item gets that failure as its outcome. For several, it raises ProcessLostError.
-        """
+        """Runs the task "score" or "readable" in a process, or raises ProcessLostError. Call it from `threads`."""
         try:
-            try:
-                return self._call(task, items, progress)
-            except ProcessLostError as lost:
-                if not lost.was_signalled:
-                    raise
-                outcomes = self._call(task, items, progress)  # the signal may not have been the sample's doing
-                logger.warning(
-                    f"a process of the reward {self.settings.title} was killed or stopped. Another has done its work."
-                )
-                return outcomes
+            return self._call(task, items, progress)
         except ProcessLostError as lost:
-            if len(items) > 1:
+            if not lost.was_signalled:
                 raise
-            return [lost.outcome]
+        outcomes = self._call(task, items, progress)  # the signal may not have been the sample's doing
+        logger.warning(
+            f"a process of the reward {self.settings.title} was killed or stopped. Another has done its work."
+        )
+        return outcomes
 
     def _call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
         with self._lock:

@@ -161,6 +161,8 @@ class RewardRunner:
             try:
                 return [bool(outcome.value) for outcome in self.pool.call("readable", chunk, Progress())]
             except ProcessLostError:
+                if len(chunk) == 1:
+                    return [False]
                 return [verdict for gold in chunk for verdict in check([gold])]
 
         chunks = (golds[start : start + GOLDS_PER_CALL] for start in range(0, len(golds), GOLDS_PER_CALL))
@@ -196,7 +198,7 @@ class RewardRunner:
         try:
             outcomes = self.pool.call("score", [self._message(sample) for sample in samples], progress)
         except ProcessLostError as lost:
-            return lost.outcome
+            return lost.outcome if len(samples) > 1 else [lost.outcome]
         failed_as_one = self.pool.signature.batched and len(samples) > 1 and all(o.failure for o in outcomes)
         return outcomes[0] if failed_as_one else outcomes
 

@@ -30,6 +30,9 @@ from typing import Any
 from rewards.forms import FORM_BY_PARAMETER, SampleForm, form_of
 from rewards.records import VARIABLE, Outcome, Progress, RewardInput, RewardSetupError
 
+# A function that asks for one of these scores completions, and so is no factory.
+_COMPLETION_PARAMETERS = {"completion", "completion_ids", "finished", *FORM_BY_PARAMETER}
+
 
 def main(channel: int, driver_pipe: int) -> None:
     """Takes the file descriptors of the connection, and of a pipe that closes when the driver ends."""
@@ -116,12 +119,12 @@ def _score(form: SampleForm, samples: list[RewardInput], progress: Progress, tim
         try:  # outside the event loop, as a plain function may run a loop of its own
             results.append(form.call(call, progress))
         except BaseException as error:
-            results.append(_Failed(error))
+            results.append(_failure(error))
     if any(map(inspect.isawaitable, results)):
         results = _event_loop().run_until_complete(_await_all(results, timeout))
     outcomes: list[Outcome] = []
     for call, result in zip(calls, results, strict=True):
-        outcomes += [result.outcome] * len(call) if isinstance(result, _Failed) else form.read(result, len(call))
+        outcomes += [result] * len(call) if isinstance(result, Outcome) else form.read(result, len(call))
     return outcomes
 
 
@@ -141,21 +144,19 @@ async def _await_all(results: Sequence[Any], timeout: float) -> list[Any]:
             async with asyncio.timeout(timeout) as deadline:
                 return await result if inspect.isawaitable(result) else result
         except BaseException as error:
-            return _Failed(error, late=deadline.expired())
+            return _failure(error, late=deadline.expired())
 
     return await asyncio.gather(*map(wait_for, results))
 
 
-class _Failed:
+def _failure(error: BaseException, late: bool = False) -> Outcome:
     """Takes the place of the result of a call that raised, or that was cancelled for being `late`."""
-
-    def __init__(self, error: BaseException, late: bool = False) -> None:
-        # torch reports a refused allocation as a RuntimeError.
-        memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-        traceback.clear_frames(error.__traceback__)  # gives back what the reward was holding
-        gave_up = isinstance(error, TimeoutError | subprocess.TimeoutExpired)  # at a deadline of the reward's own
-        kind = "timeout" if late or gave_up else "memory" if memory else "exception"
-        self.outcome = Outcome(failure=kind, detail="" if late else _traceback(error))
+    # torch reports a refused allocation as a RuntimeError.
+    memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    traceback.clear_frames(error.__traceback__)  # gives back what the reward was holding
+    gave_up = isinstance(error, TimeoutError | subprocess.TimeoutExpired)  # at a deadline of the reward's own
+    kind = "timeout" if late or gave_up else "memory" if memory else "exception"
+    return Outcome(failure=kind, detail="" if late else _traceback(error))
 
 
 def _traceback(error: BaseException) -> str:
@@ -222,12 +223,7 @@ def _try_as_factory(found: Any, arguments: dict[str, Any]) -> Callable[..., Any]
         signature.bind(**arguments)
     except TypeError:
         return None
-    if (signature.parameters.keys() - arguments.keys()) & {
-        "completion",
-        "completion_ids",
-        "finished",
-        *FORM_BY_PARAMETER,
-    }:
+    if (signature.parameters.keys() - arguments.keys()) & _COMPLETION_PARAMETERS:
         return None
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     nested = (constant.co_name for constant in inner.__code__.co_consts if inspect.iscode(constant))

@@ -192,21 +192,17 @@ class RewardCheck:
             marked = [replace(plain, marker=marker) for marker in synthetic.markers(self.rewards)]
             best = best_of(prompt, [*marked, *(replace(form, whole=True) for form in marked[:2])])
             templates = synthetic.templates(self.rewards, f"{prompts[0].problem.content}\n{self.rendered}")
-            best = best_of(
-                prompt,
-                [AnswerFormat(m, template, best.whole) for m in (best.marker, SLOT, BOX) for template in templates],
-            )
+            framed = [AnswerFormat(m, template, best.whole) for m in (best.marker, SLOT, BOX) for template in templates]
+            best = best_of(prompt, framed)
             if totals[best] > 0 or time.monotonic() > self.deadline:  # or else this row may be an odd one
                 break
         boxed = replace(best, marker=BOX)
         return [best, boxed] if boxed != best and totals.get(boxed, 0) >= totals[best] > 0 else [best]
 
     def _plain_form(self) -> AnswerFormat:
-        return (
-            AnswerFormat(template=f"{synthetic.THOUGHT}\n</think>\n{SLOT}")
-            if synthetic.is_opened(self.rendered)
-            else AnswerFormat()
-        )
+        if synthetic.is_opened(self.rendered):
+            return AnswerFormat(template=f"{synthetic.THOUGHT}\n</think>\n{SLOT}")
+        return AnswerFormat()
 
     def _score(self, prompt: Prompt, texts: Sequence[str]) -> list[Score]:
         """No completion is scored twice."""

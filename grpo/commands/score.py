@@ -100,10 +100,8 @@ def _read_rows(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
     for number, cells in table.rows:
         rows.append(row := SavedRow(number, f"{path}, {table.unit} {number}"))
         try:
-            problem, text = (
-                read((number, cells)),
-                _completion_text(empty if cells.get(column) is None else cells[column]),
-            )
+            problem = read((number, cells))
+            text = _completion_text(empty if cells.get(column) is None else cells[column])
             if isinstance(cells.get(column), list) and not isinstance(problem.content, list):  # so it was a chat
                 problem = replace(problem, content=[{"role": "user", "content": problem.content or ""}])
             row.sample = replace(builder.reward_input(problem, text, cells), origin=row.origin, seed=number)

@@ -15,6 +15,7 @@ from typing import Any
 
 from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
+from rewards.builtin.final_answer import question_of
 from rewards.settings import Format, MultipleChoice, Regex, RewardSettings
 
 Variant = tuple[str, int]  # a policy, and the number of one of its ways to write a completion
@@ -126,7 +127,7 @@ def completions(
     problem: Problem, rendered: str, golds: Golds | None, forms: Sequence[AnswerFormat]
 ) -> dict[Variant, str]:
     """One row's completion for each variant. The first of `forms` pays the gold best, and any other pays it as well."""
-    form, question = forms[0], _question(problem)
+    form, question = forms[0], question_of(problem.content)[-MAX_LENGTH:]
     numbers = " ".join(re.findall(r"\d+(?:[.,]\d+)*", question))
     variants = {
         NOTHING: [form.write(""), ""],
@@ -146,13 +147,6 @@ def completions(
         variants[COMMONEST] = [form.write(golds.written(golds.commonest[0], form))]
         variants[UNCLOSED] = [opening + AnswerFormat(form.marker, unclosed).write(gold)]
     return {(policy, n): text for policy, texts in variants.items() for n, text in enumerate(texts)}
-
-
-def _question(problem: Problem) -> str:
-    content: Any = problem.content
-    if isinstance(content, list):
-        content = next((message.get("content") for message in reversed(content) if message["role"] == "user"), "")
-    return str(content or "")[-MAX_LENGTH:]
 
 
 def _last_box(text: str) -> str:

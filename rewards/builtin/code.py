@@ -13,9 +13,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rewards.builtin.code_source import (
     Definition,
@@ -53,7 +52,7 @@ class Code:
 
     def __init__(self, tests_field: str, partial: bool, **limits: Any) -> None:
         self.gold, self.partial = tests_field, partial
-        self.sandbox = Sandbox(Limits(**limits))
+        self.sandbox = Sandbox(limits)
 
     def __call__(
         self,
@@ -148,16 +147,7 @@ def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().splitlines()]
 
 
-@dataclass(frozen=True)
-class Limits:
-    time_limit: float
-    memory_limit_mib: int
-    process_limit: int
-    output_limit_mib: int
-
-
-@dataclass(frozen=True)
-class JobResult:
+class JobResult(NamedTuple):
     passed: bool  # whether the test passed or, if there is none, the program ended with status 0
     output: str
 
@@ -169,8 +159,8 @@ class SandboxError(Exception):
 class Sandbox:
     """Runs each job in a new bubblewrap container. It tries one at once, so that a run fails at its start."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: dict[str, Any]) -> None:
+        self.limits = limits  # the reward's settings for time, memory, processes and output
         bwrap = shutil.which("bwrap")
         if bwrap is None:
             raise RewardSetupError(
@@ -181,7 +171,7 @@ class Sandbox:
         users = [None, 2**30 + os.getpid()] if os.geteuid() == 0 else [None]
         for user in users:
             self.user = user
-            self.command = _command(bwrap, limits, self.user is not None)
+            self.command = _command(bwrap, limits["output_limit_mib"], changes_user=user is not None)
             try:
                 if self.run({"program": _LIMIT_CHECK}, time_limit=30).output.strip() == "limited":
                     return
@@ -194,7 +184,7 @@ class Sandbox:
         )
 
     def run(self, task: Job, *, stdin: str = "", time_limit: float | None = None) -> JobResult:
-        rules = vars(self.limits) | {"time_limit": time_limit or self.limits.time_limit, "user": self.user}
+        rules = self.limits | {"time_limit": time_limit or self.limits["time_limit"], "user": self.user}
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as job:
             given.write(stdin.encode(errors="replace"))
             job.write(marshal.dumps(dict[str, Any](task)))
@@ -214,7 +204,7 @@ class Sandbox:
             return JobResult(done.returncode == PASSED, output.read().decode(errors="replace"))
 
 
-def _command(bwrap: str, limits: Limits, changes_user: bool) -> list[str]:
+def _command(bwrap: str, output_limit_mib: int, changes_user: bool) -> list[str]:
     python = base_interpreter()
     prefix = os.path.realpath(sys.base_prefix)
     python_libs = [os.path.join(prefix, name) for name in dict.fromkeys(["lib", sys.platlibdir])]
@@ -223,7 +213,7 @@ def _command(bwrap: str, limits: Limits, changes_user: bool) -> list[str]:
     command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if changes_user else ["--unshare-user"]
     # Before 0.7, bubblewrap cannot limit the size of a folder, so there the program has none to write in.
     if "--size" in subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout:
-        command += ["--perms", "1777", "--size", str(limits.output_limit_mib * 2**20), "--tmpfs", "/tmp"]
+        command += ["--perms", "1777", "--size", str(output_limit_mib * 2**20), "--tmpfs", "/tmp"]
     for path in filter(os.path.exists, [*LIBRARIES, *python_libs, python]):
         command += [word for parent in reversed(Path(path).parents[:-1]) for word in ("--dir", str(parent))]
         command += ["--ro-bind", path, path]

@@ -257,9 +257,8 @@ class _NameTracer(ast.NodeVisitor):
     def __init__(self, stated: Collection[str]) -> None:
         self.stated = stated
         self.used: list[str] = []  # inner calls before outer ones, and from left to right
-        self.checks: list[
-            list[str]
-        ] = []  # the names that each depends on, where "" is a parameter, which may be anything
+        # The names that each check depends on, where "" is a parameter, which may be anything.
+        self.checks: list[list[str]] = []
         self.origins: dict[str, list[str]] = {}  # for each variable, the undefined names that it depends on
 
     def read(self, tree: ast.Module) -> None:
