@@ -29,7 +29,7 @@ def role(run, process):
     command = " ".join(process.cmdline())
     if "rewards.worker" in command:
         return "reward" if process.ppid() == run.driver.pid else "reward's watchdog"
-    known = ("janitor", "log_monitor", "dashboard.py", "monitor.py", "gcs_server")
+    known = ("cleanup.py", "log_monitor", "dashboard.py", "monitor.py", "gcs_server")
     return process.name() if process.name() == "raylet" else next((k for k in known if k in command), process.name())
 
 

@@ -46,7 +46,9 @@ def later_spans(runs: list[Run], name: str) -> float:
     for run in runs:
         events = json.loads((run.folder / "timeline.json").read_bytes())["traceEvents"]
         second = next(event["ts"] for event in events if event["name"] == "step 2")
-        seconds += [e["dur"] / 1e6 for e in events if e["name"].startswith(name) and e.get("ts", 0) >= second]
+        # The learner's span is "step", and the driver's are "step 1", "step 2" and so on.
+        named = [e for e in events if (e["name"] == name if name == "step" else e["name"].startswith(name))]
+        seconds += [e["dur"] / 1e6 for e in named if e.get("ts", 0) >= second]
     return sum(seconds) / sum(len(run.steps) - 1 for run in runs)
 
 

@@ -86,10 +86,10 @@ def compute_advantages(settings: AlgorithmSettings, groups: Sequence[ScoredGroup
 
     A KL term that is placed in the reward needs the learner's log-probs, so `Batch.targets` adds it later.
     """
-    rewards = torch.tensor([[reward or 0.0 for reward in group.rewards] for group in groups], dtype=torch.float64)
-    is_scored = torch.tensor([[reward is not None for reward in group.rewards] for group in groups])
-    no_penalty = torch.zeros_like(rewards)
-    return advantages(settings, rewards, no_penalty[..., None], is_scored[..., None])[..., 0]
+    with torch.device("cpu"):  # whatever default the user's program has set
+        rewards = torch.tensor([[reward or 0.0 for reward in group.rewards] for group in groups], dtype=torch.float64)
+        is_scored = torch.tensor([[reward is not None for reward in group.rewards] for group in groups])
+        return advantages(settings, rewards, torch.zeros_like(rewards)[..., None], is_scored[..., None])[..., 0]
 
 
 def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) -> ScoredGroup:

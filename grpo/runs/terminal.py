@@ -65,6 +65,12 @@ class _FirstTimeOnly(logging.Filter):
         return is_new
 
 
+def enable_notes() -> None:
+    """`logging.config.dictConfig` disables all existing loggers by default, which would silence our warnings."""
+    for name in [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "grpo"]:
+        logging.getLogger(name).disabled = False
+
+
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(f"note: {with_docs_located(record.getMessage())}", style="yellow")

@@ -1,0 +1,26 @@
+"""What programs that were written against an earlier release rely on."""
+
+import logging
+import pickle
+from pathlib import Path
+
+import pytest
+
+import grpo
+
+pytestmark = pytest.mark.quick
+
+
+def test_a_result_that_an_earlier_release_pickled_loads():
+    result = grpo.RunResult(Path("run"), Path("run/model"), [{"step": 1}], [])
+    pickled = pickle.dumps(result, protocol=0).replace(b"grpo.types", b"grpo.results")
+    assert b"grpo.results" in pickled
+    assert pickle.loads(pickled) == result
+
+
+def test_notes_are_shown_to_a_program_whose_logging_config_disabled_our_loggers(tmp_path, monkeypatch, notes):
+    monkeypatch.setattr(logging.getLogger("grpo.runs.checkpoints"), "disabled", True)  # as `dictConfig` does
+    (tmp_path / "run" / "checkpoints" / "step-000001").mkdir(parents=True)
+    with pytest.raises(grpo.InputError):
+        grpo.export(tmp_path / "run", tmp_path / "out")
+    assert "is damaged" in notes[0]
