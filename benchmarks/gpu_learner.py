@@ -17,7 +17,7 @@ from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
 from grpo.rollout.batches import compute_advantages
-from grpo.types import ScoredGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory
 from rollout_workers.types import Phase
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -33,7 +33,7 @@ CASES = [
 ]
 
 
-def batch(seed: int) -> list[ScoredGroup]:
+def batch(seed: int) -> list[TrainingGroup]:
     rng = random.Random(seed)
 
     def sample(prompt: list[int]) -> Trajectory:
@@ -41,7 +41,7 @@ def batch(seed: int) -> list[ScoredGroup]:
         return Trajectory(tokens, tuple(range(len(prompt), len(tokens))), (0.0,) * (len(tokens) - len(prompt)))
 
     prompts = [rng.choices(range(VOCABULARY), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
-    return [ScoredGroup(tuple(map(sample, [p] * GROUP)), tuple(rng.random() for _ in range(GROUP))) for p in prompts]
+    return [TrainingGroup(tuple(map(sample, [p] * GROUP)), tuple(rng.random() for _ in range(GROUP))) for p in prompts]
 
 
 def measure(folder: str, rank: int | None, budget: int, sparse: bool) -> str:

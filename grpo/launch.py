@@ -15,7 +15,7 @@ from grpo.cluster.runtime import running_ray
 from grpo.config.schema import Config
 from grpo.data.order import PromptOrder
 from grpo.errors import public_errors
-from grpo.learner.group import LearnerGroup
+from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.objective.notices import notices
 from grpo.preflight.adapters import merge_adapter
@@ -54,7 +54,7 @@ def launch(
     config: Config,
     scorer: Scorer,
     folder: RunFolder,
-    past: Resume,
+    resume: Resume,
     display: Display,
     interrupts: Interrupts,
     *,
@@ -63,16 +63,16 @@ def launch(
     callbacks: Sequence[Callback] = (),
 ) -> None:
     """Trains one run. An ablation passes `pools`, to keep the rollout workers from one run to the next."""
-    plan = make_plan(config, scorer, training=True, revisions=past.pinned_revisions())
+    plan = make_plan(config, scorer, training=True, revisions=resume.pinned_revisions())
     display.set_steps(plan.config.train.steps)
     display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
     for model in plan.models:
         model.fetch_weights()
     check_disk(plan, folder)
     check_shared(plan, folder.path)
-    past.begin(run_facts(plan))
+    resume.begin(run_facts(plan))
     advice = f"To resume: {how_to_resume()}" if how_to_resume else None
-    _introduce(plan, folder, past, advice)
+    _introduce(plan, folder, resume, advice)
     display.phase("starting Ray and loading the model", announce=True)
     try:
         with (
@@ -87,8 +87,8 @@ def launch(
                 logger.warning(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
             with trainer.timer.phase("testing the weight sync", announce=True):
                 trainer.sync_check.self_test(has_adapter=bool(plan.model.adapter))
-            if past.checkpoint:
-                trainer.resume(past.checkpoint)
+            if resume.checkpoint:
+                trainer.resume(resume.checkpoint)
             folder.count_seconds("start", display.started)
             trainer.run(after_step=lambda metrics: _after_step(metrics, trackers, callbacks))
     except BaseException as error:
@@ -111,8 +111,8 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
             display.phase("merging the adapter", announce=True)
             shared = plan.model.adapter.parent if plan.placement.is_cluster else None
             merged = stack.enter_context(tempfile.TemporaryDirectory(prefix=".grpo-merged-", dir=shared))
-            merge_adapter(plan.model, Path(merged), plan.spec.dtype)
-            plan = replace(plan, spec=replace(plan.spec, model=merged))
+            merge_adapter(plan.model, Path(merged), plan.engine_spec.dtype)
+            plan = replace(plan, engine_spec=replace(plan.engine_spec, model=merged))
         display.phase("starting Ray and loading the model", announce=True)
         logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # it is kept after a failure, whose message names it
         with running_ray(config.cluster), _rollout_workers(plan, logs, PoolCache()) as pool:
@@ -126,7 +126,7 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
     return metrics
 
 
-def _introduce(plan: Plan, folder: RunFolder, past: Resume, advice: str | None) -> None:
+def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None) -> None:
     config = plan.config
     say(f"Training {plan.summary()}\nObjective: {config.algorithm.summary()}\nRun folder: {folder.path}")
     if config.control:
@@ -136,8 +136,10 @@ def _introduce(plan: Plan, folder: RunFolder, past: Resume, advice: str | None) 
             f"the format control cannot tell what form {', '.join(labels)} asks for, and pays any finished sample "
             "that is not blank. For a stricter control, add an arm with a reward of your own."
         )
-    if past.has_past:
-        say(f"Resuming after step {past.step}." if past.step else "Starting again, as there is no whole checkpoint.")
+    if resume.has_past:
+        say(
+            f"Resuming after step {resume.step}." if resume.step else "Starting again, as there is no whole checkpoint."
+        )
     if advice:
         say(advice)  # now as well as on failure, since a run that is killed cannot say it
     for notice in notices(config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0):
@@ -164,7 +166,7 @@ def _training_processes(plan: Plan, logs: Path, pools: PoolCache) -> Iterator[We
             strategies = [group.scheduling_strategy() for group in pool.placements.values()]
         else:
             strategies = [placement.scheduling_strategy(rank) for rank in range(ranks)]
-        learner = LearnerGroup(options, strategies)
+        learner = LearnerActors(options, strategies)
         stack.callback(learner.stop)
         sync = WeightSync(pool, learner)
         if shares_gpus:  # the engines fill the GPUs as they start, so meanwhile the learner can only do its imports
@@ -223,7 +225,7 @@ def _make_trainer(plan: Plan, sync: WeightSync, folder: RunFolder, display: Disp
 
 
 def _after_step(metrics: dict[str, Any], trackers: Trackers, callbacks: Sequence[Callback]) -> bool:
-    """Only True ends the run, be it Python's, numpy's or torch's. A callback may return other values by accident."""
+    """Ends the run if a callback returns a boolean True, also numpy's or torch's. Other truthy values do not."""
     trackers.check()
     results = [callback(dict(metrics)) for callback in callbacks]
     ends = any((result.tolist() if hasattr(result, "tolist") else result) is True for result in results)

@@ -15,7 +15,7 @@ from grpo.cluster.timeline import span
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import TrainSettings
 from grpo.errors import ActorError, RunError, is_disk_full
-from grpo.learner.group import LearnerGroup
+from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.rollout.batches import BatchSource, RolloutBatch, compute_advantages
 from grpo.rollout.evaluation import Evaluator
@@ -67,7 +67,7 @@ class Trainer:
     train: TrainSettings
     algorithm: AlgorithmSettings
     batches: BatchSource
-    learner: LearnerGroup
+    learner: LearnerActors
     sync: WeightSync
     sync_check: SyncCheck
     evaluator: Evaluator
@@ -80,7 +80,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.logs, self.health = self.folder.logs, Health()
         self.state = RunState(0, list(self.batches.prompts.positions), weights_version=0)  # after the last whole step
-        self.learner_is_ahead = False  # whether an update has begun that `state` does not count yet
+        self.update_unrecorded = False  # whether an update has begun that `state` does not count yet
         self.skipped_in_a_row = 0
         self.deferred_error: BaseException | None = None
 
@@ -113,14 +113,14 @@ class Trainer:
 
     def update(self, step: int, batch: RolloutBatch, advantages: Tensor) -> StepResult:
         self.sync.make_room_for_learner()
-        self.learner_is_ahead = True
+        self.update_unrecorded = True
         calls = self.learner.start(Learner.step, batch.for_learner, advantages, step)
         if self.batches.max_staleness:
             self.sample_ahead(step)
         with self.timer.phase("learn"):
             result = self.learner.wait(calls)[0]
-        # A stale batch differs from the learner for good reason. If the gap is NaN, the update was skipped.
-        if not batch.lag and not math.isnan(result.logprob_gap):
+        # A stale batch came from older weights, so it has a gap. A step that was skipped may have a gap of NaN.
+        if not batch.lag and not (result.skipped and math.isnan(result.logprob_gap)):
             self.sync_check.check_gap(result.logprob_gap, step)
         result.metrics["time/learn"] = result.seconds
         if self.batches.max_staleness:
@@ -142,7 +142,7 @@ class Trainer:
         if self.deferred_error:
             raise self.deferred_error
         with self.timer.timed("sync"):
-            if result.has_new_weights:
+            if result.needs_sync:
                 self.sync.push(version=step)
             if self.batches.max_staleness:  # stale batches cannot show a failed sync, so a probe does
                 result.metrics["sync/logprob_gap"] = gap = self.sync_check.probe_gap()
@@ -152,8 +152,8 @@ class Trainer:
         times, secrets = self.timer.metrics(), self.logs.secrets
         rows = sample_rows(batch.groups, secrets, replaced=False) + sample_rows(batch.replaced, secrets, replaced=True)
         self.logs.add_step(step, self.batches.metrics(batch) | result.metrics | times, rows)
-        version = step if result.has_new_weights else self.state.weights_version
-        self.state, self.learner_is_ahead = RunState(step, batch.positions, version), False
+        version = step if result.needs_sync else self.state.weights_version
+        self.state, self.update_unrecorded = RunState(step, batch.data_positions, version), False
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
         self.display.step(step, self.logs.metrics[-1])
 
@@ -200,8 +200,8 @@ class Trainer:
         try:
             yield
         except BaseException as error:
-            # Weights that give no finite gradient must not push a sound checkpoint out.
-            is_sound = self.state.step > 0 and not self.skipped_in_a_row and not self.learner_is_ahead
+            # After a step that was not finite, saving could prune a good checkpoint.
+            is_sound = self.state.step > 0 and not self.skipped_in_a_row and not self.update_unrecorded
             if is_sound and not self.interrupts.forced and not is_disk_full(error):
                 say(f"Saving step {self.state.step}. A further signal exits at once.")
                 try:

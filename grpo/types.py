@@ -13,12 +13,12 @@ Callback = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class Trajectory:
-    """A token sequence, and the positions in it that the policy chose. They need not be contiguous."""
+    """A token sequence, and the positions in it that the policy sampled. They need not be contiguous."""
 
     token_ids: tuple[int, ...]
-    chosen: tuple[int, ...]  # ascending, and never 0
-    sampler_logprobs: tuple[float, ...]  # one for each chosen position
-    kept: tuple[Sequence[int], ...] = ()  # for each, the tokens that top-k and top-p left, with the chosen one first
+    sampled_positions: tuple[int, ...]  # ascending, and never 0
+    sampler_logprobs: tuple[float, ...]  # one for each sampled position
+    kept: tuple[Sequence[int], ...] = ()  # for each, the ids that passed top-k and top-p, the sampled one first
 
     @classmethod
     def from_sample(cls, prompt_ids: tuple[int, ...], sample: Sample) -> "Trajectory":
@@ -27,12 +27,12 @@ class Trajectory:
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        """The tokens that the model must read. The last chosen token predicts nothing, so it is left out."""
-        return self.token_ids[: self.chosen[-1]]
+        """The tokens that the model must read. The last sampled token predicts nothing, so it is left out."""
+        return self.token_ids[: self.sampled_positions[-1]]
 
 
 @dataclass(frozen=True)
-class ScoredGroup:
+class TrainingGroup:
     """One prompt's samples, as the learner gets them."""
 
     trajectories: tuple[Trajectory, ...]
@@ -50,7 +50,7 @@ class StepResult:
     metrics: dict[str, float]  # only for the logs
 
     @property
-    def has_new_weights(self) -> bool:
+    def needs_sync(self) -> bool:
         return self.updates > 0 or not self.skipped
 
 

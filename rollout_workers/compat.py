@@ -1,4 +1,4 @@
-"""Every use of vLLM's private names and internals. tests/rollout_workers/test_compat.py fails when one moves."""
+"""Every use of vLLM's private names, and every patch. tests/rollout_workers/test_compat.py fails when one moves."""
 
 import contextlib
 from collections.abc import Iterator

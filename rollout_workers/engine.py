@@ -12,11 +12,13 @@ from rollout_workers.vllm_engine import VllmEngine
 
 
 class Engine(Protocol):
+    """The driver imports every engine's module, so an engine must import its library only when it is built."""
+
     def __init__(self, spec: EngineSpec) -> None:
         """Loads the model. Its weights are version 0."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        """One group of samples for each request, in order."""
+        """Returns a group for each request, in order. `Sampling`, `Request` and `Sample` say what must hold."""
 
     def unfinished(self) -> int:
         """The samples that `generate` has yet to finish. Another thread asks while it runs."""
@@ -25,7 +27,7 @@ class Engine(Protocol):
         """No sample is drawn from now until `finish_weights`."""
 
     def receive_weights(self, bucket: Bucket) -> None:
-        """Replaces some layers' weights in place."""
+        """Replaces some layers' weights in place. A tied output head is sent under both of its names."""
 
     def finish_weights(self, version: int) -> None:
         """Called after the last bucket. Forgets whatever was computed from the old ones."""

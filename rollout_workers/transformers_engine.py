@@ -31,7 +31,7 @@ class TransformersEngine:
         options = {"dtype": spec.dtype, "trust_remote_code": spec.trust_remote_code}
         self.model = AutoModelForCausalLM.from_pretrained(spec.model, **options).to(spec.device).eval()
         self.concurrency, self.device = spec.concurrency, spec.device
-        if spec.reads_text:
+        if spec.needs_tokenizer:
             self.tokenizer = AutoTokenizer.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
         self.version = self._unfinished = 0
 
@@ -79,7 +79,7 @@ class TransformersEngine:
                     token = int(torch.multinomial(distributions[row].exp(), 1, generator=generators[i]))
                 tokens[i].append(token)
                 logprobs[i].append(float(distributions[row, token]))
-                if sampling.records_kept:
+                if sampling.returns_kept:
                     possible = distributions[row].isfinite().nonzero().flatten().tolist()
                     kept[i].append(array("i", [token, *(other for other in possible if other != token)]))
                 if self._has_stopped(prompt_ids, tokens[i], sampling):

@@ -30,7 +30,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop: tuple[str, ...] = ()  # a sample ends with the token that completes one of these texts
-    records_kept: bool = False  # whether samples say which tokens `top_k` and `top_p` kept
+    returns_kept: bool = False  # whether samples say which tokens `top_k` and `top_p` kept
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ class EngineSpec:
     tensor_parallel: int = 1
     transport: Transport = "object-store"
     shares_gpu: bool = False  # with a learner rank
-    reads_text: bool = False  # for stop strings
+    needs_tokenizer: bool = False  # for stop strings
     arguments: dict[str, Any] = field(default_factory=dict)  # the user's, for vLLM

@@ -73,7 +73,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "max_logprobs": MAX_TOP_K + TIES,
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
         # Without stop strings it sees only token ids, but a multimodal model insists on a tokenizer.
-        "skip_tokenizer_init": is_text_only and not spec.reads_text,
+        "skip_tokenizer_init": is_text_only and not spec.needs_tokenizer,
         "tensor_parallel_size": spec.tensor_parallel,
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
         "enable_sleep_mode": spec.shares_gpu and not on_cpu,
@@ -90,7 +90,7 @@ class VllmEngine:
         with gc_paused():
             from vllm import LLM  # slow, so only a worker imports it
 
-            gc.freeze()  # as vLLM will, but only after five collections that each walk all that was imported
+            gc.freeze()  # vLLM does so later anyway. Doing it now saves five full collections.
         if spec.device == "cpu":
             # Even with enforce_eager, vLLM compiles a small function that ranks log-probs. That needs a C++ compiler,
             # and builds 150 MB of headers in the temporary folder at each start.
@@ -112,7 +112,7 @@ class VllmEngine:
         self.reset_cache()
         # Among the likeliest tokens' log-probs, those that were cut are minus infinity.
         vocabulary = self.llm.model_config.get_vocab_size()
-        listed = min(sampling.top_k + TIES, vocabulary) if sampling.records_kept else 0
+        listed = min(sampling.top_k + TIES, vocabulary) if sampling.returns_kept else 0
         parameters = [
             SamplingParams(
                 n=sampling.samples,
@@ -148,7 +148,7 @@ class VllmEngine:
         logprobs = tuple(entries[token].logprob for token, entries in steps)
         kept = tuple(
             array("i", [token, *(t for t, entry in entries.items() if t != token and entry.logprob > -math.inf)])
-            for token, entries in (steps if sampling.records_kept else [])
+            for token, entries in (steps if sampling.returns_kept else [])
         )
         return Sample(tuple(output.token_ids), logprobs, output.finish_reason, self.version, kept)
 
@@ -190,7 +190,7 @@ def _watch_children() -> None:
     """Ties the processes that vLLM starts for tensor parallelism to this one, so that they all end together."""
     children = multiprocessing.active_children()
     threading.Thread(target=_end_with_any, args=([child.sentinel for child in children],), daemon=True).start()
-    # All have opened their queues, which need no names any more. With names, they would outlast a kill.
+    # All have opened their files in /dev/shm by now. Unlinking those means that a kill cannot leak them.
     # They are known by inode, as a semaphore's maker maps it under a temporary name.
     maps = (Path(f"/proc/{pid}/maps").read_text() for pid in (os.getpid(), *(child.pid for child in children)))
     inodes = {int(line.split()[4]) for text in maps for line in text.splitlines() if " /dev/shm/" in line}

@@ -13,7 +13,7 @@ from grpo.config.training import LearnerSettings, TrainSettings
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
 from grpo.rollout.batches import compute_advantages
-from grpo.types import ScoredGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory
 
 VOCABULARY, PROMPT, SAMPLES = 150_000, 10, 8
 
@@ -22,10 +22,10 @@ def mib(name: str) -> float:
     return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def group(length: int) -> ScoredGroup:
+def group(length: int) -> TrainingGroup:
     rng, chosen = random.Random(0), tuple(range(PROMPT, PROMPT + length))
     whole = [(*range(PROMPT), *rng.choices(range(VOCABULARY), k=length)) for _ in range(SAMPLES)]
-    return ScoredGroup(tuple(Trajectory(t, chosen, (0.0,) * length) for t in whole), tuple(range(SAMPLES)))
+    return TrainingGroup(tuple(Trajectory(t, chosen, (0.0,) * length) for t in whole), tuple(range(SAMPLES)))
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         settings = AlgorithmSettings(), TrainSettings(), LearnerSettings()
         learner = Learner(LearnerSpec(folder, "cpu", "float32", 1.0, length, PROMPT + length, *settings))
 
-    def step(groups: list[ScoredGroup], number: int) -> None:
+    def step(groups: list[TrainingGroup], number: int) -> None:
         learner.step(groups, compute_advantages(learner.algorithm, groups), number)
 
     step([group(2)], 1)  # which makes the optimiser's state

@@ -15,27 +15,27 @@ from grpo.learner.compat import onednn_linear
 from grpo.learner.cpu_kernels import has_onednn
 from grpo.learner.loading import find_blocks, meta_model
 from grpo.learner.packing import build_pack
-from grpo.types import ScoredGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory
 
 PASSES = 5  # sampling, the reference, forward, and two products backward
 SIDE = 2048
 
 
-def batches(job: dict[str, Any], run: Path) -> list[list[ScoredGroup]]:
+def batches(job: dict[str, Any], run: Path) -> list[list[TrainingGroup]]:
     """Those that a run of the job learned from."""
     prompts, size = iter(job["prompt_ids"]), job["settings"]["num_generations"]
 
-    def group(rows: list[dict[str, Any]]) -> ScoredGroup:
+    def group(rows: list[dict[str, Any]]) -> TrainingGroup:
         prompt = tuple(next(prompts))
         whole = [(*prompt, *row["completion_ids"]) for row in rows]
         samples = (Trajectory(t, tuple(range(len(prompt), len(t))), (0.0,) * (len(t) - len(prompt))) for t in whole)
-        return ScoredGroup(tuple(samples), tuple(row["reward"] for row in rows))
+        return TrainingGroup(tuple(samples), tuple(row["reward"] for row in rows))
 
     steps = [list(map(json.loads, path.read_text().splitlines())) for path in sorted(run.glob("samples/step-*"))]
     return [[group(rows[first : first + size]) for first in range(0, len(rows), size)] for rows in steps]
 
 
-def flops(groups: list[ScoredGroup], model: Any) -> int:
+def flops(groups: list[TrainingGroup], model: Any) -> int:
     """The matrix products of the batch's distinct tokens, as one tree."""
     samples = [trajectory for group in groups for trajectory in group.trajectories]
     tree = build_pack(samples, range(len(samples)))

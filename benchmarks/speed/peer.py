@@ -20,7 +20,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         if list(ids) != list(prompt.token_ids):
             sys.exit(f"TRL would see other tokens for {prompt.problem.origin}.")
     settings = {
-        "model_init_kwargs": {"dtype": plan.spec.dtype},
+        "model_init_kwargs": {"dtype": plan.engine_spec.dtype},
         "bf16": False,
         "use_cpu": True,
         "num_generations": config.rollout.group_size,
@@ -38,7 +38,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "disable_tqdm": True,
     }
     return {
-        "model": plan.spec.model,
+        "model": plan.engine_spec.model,
         "stops": plan.sampling.stop_token_ids,
         "rows": [{"prompt": chat, "answer": p.problem.answer} for chat, p in zip(chats, prompts, strict=True)],
         "prompt_ids": [list(prompt.token_ids) for prompt in prompts],

@@ -16,7 +16,7 @@ from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
 from grpo.learner.policy import Policy
 from grpo.rollout.batches import compute_advantages
-from grpo.types import ScoredGroup
+from grpo.types import TrainingGroup
 from rollout_workers import vllm_engine
 from rollout_workers.types import EngineSpec, Request, Sampling
 
@@ -30,7 +30,7 @@ PATCHES = {
 }
 
 
-def learning(job: dict[str, Any], groups: list[ScoredGroup], name: str, term: str) -> Any:
+def learning(job: dict[str, Any], groups: list[TrainingGroup], name: str, term: str) -> Any:
     algorithm, train = AlgorithmSettings.model_validate({"kl": {"term": term}}), TrainSettings(learning_rate=1e-12)
     lengths = job["settings"]["max_completion_length"], longest(job)
     settings = LearnerSettings.model_validate(SETTINGS.get(name, {}))
@@ -38,7 +38,7 @@ def learning(job: dict[str, Any], groups: list[ScoredGroup], name: str, term: st
     return partial(learner.step, groups, compute_advantages(algorithm, groups), 1)
 
 
-def sampling(job: dict[str, Any], groups: list[ScoredGroup]) -> Any:
+def sampling(job: dict[str, Any], groups: list[TrainingGroup]) -> Any:
     engine = vllm_engine.VllmEngine(EngineSpec(job["model"], "float32", "cpu", longest(job), job["samples"]))
     requests = [Request(tuple(ids), 100 * seed) for seed, ids in enumerate(job["prompt_ids"][: len(groups)])]
     size, limit = len(groups[0].rewards), job["settings"]["max_completion_length"]

@@ -21,7 +21,7 @@ R = TypeVar("R")
 POLL_SECONDS = 0.5
 START_PATIENCE = 5  # times the heartbeat's timeout, as loading a large library keeps Python from running any thread
 # glibc hands a freed tensor's pages back, and the next one faults them in again. So keep them, and make them huge.
-# Both hold only in the main thread's arena, and Ray runs calls on another thread.
+# These settings affect only glibc's main arena, and Ray runs calls on another thread. Hence the single arena.
 _MALLOC = {"arena_max": 1, "hugetlb": 1, "mmap_threshold": 2**25 - 1, "trim_threshold": 2**32}
 MALLOC_TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 _OUT_OF_MEMORY = ("memoryerror", "out of memory", "can't allocate memory", "cannot allocate memory")

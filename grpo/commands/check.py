@@ -92,7 +92,9 @@ def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
         if max(learner, worker) > (largest := max(machine.memory for machine in machines)) and len(machines) > 1:
             peaks, room = [("one process", max(learner, worker), CPU_FIX)], largest
     store = "shared memory" if len(machines) == 1 else "shared memory, and a stream between nodes"
-    transport = f"object-store ({store})" if plan.spec.transport == "object-store" else plan.spec.transport
+    transport = (
+        f"object-store ({store})" if plan.engine_spec.transport == "object-store" else plan.engine_spec.transport
+    )
     lines = [
         f"\nPlacement on {where}, with {has}:",
         f"  learner: {ranks} × {shares[0]}, about {_gib(learner)} each ({_parts(need.learner)})",

@@ -71,7 +71,7 @@ class RolloutSettings(Section):
         return arguments
 
     @property
-    def most_kept(self) -> int:
+    def effective_top_k(self) -> int:
         """The top-k that applies in training. It is 0 if the whole distribution is sampled."""
         return self.top_k or (TOP_K_UNDER_TOP_P if self.top_p < 1 else 0)
 

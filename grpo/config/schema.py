@@ -152,7 +152,7 @@ class Config(Section):
     def eval_top_k(self) -> int:
         if self.eval.top_k is not None:
             return self.eval.top_k
-        return self.rollout.most_kept if self.eval_top_p < 1 else self.rollout.top_k
+        return self.rollout.effective_top_k if self.eval_top_p < 1 else self.rollout.top_k
 
     def with_steps(self, steps: int) -> Self:
         """A copy with the number of steps that `train.passes` comes to."""

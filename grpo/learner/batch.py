@@ -11,8 +11,8 @@ from grpo.learner.packing import MicroBatch
 from grpo.learner.ranks import Ranks
 from grpo.objective.advantages import advantages
 from grpo.objective.kl import kl_in_reward
-from grpo.objective.loss import Scores, Targets
-from grpo.types import ScoredGroup
+from grpo.objective.loss import PolicyOutputs, Targets
+from grpo.types import TrainingGroup
 
 
 class Batch:
@@ -22,7 +22,7 @@ class Batch:
     """
 
     def __init__(
-        self, settings: AlgorithmSettings, groups: Sequence[ScoredGroup], advantages: Tensor, device: torch.device
+        self, settings: AlgorithmSettings, groups: Sequence[TrainingGroup], advantages: Tensor, device: torch.device
     ) -> None:
         self.settings, self.groups, self.group_size = settings, range(len(groups)), len(groups[0].trajectories)
         self.trajectories = [trajectory for group in groups for trajectory in group.trajectories]
@@ -41,7 +41,7 @@ class Batch:
         )
         self._recorded: set[int] = set()  # the samples whose old log-probs some rank has computed
         self._recorded_here: list[int] = []
-        self._exchanged = 0  # how many of those all ranks have
+        self._exchanged = 0  # how many had been recorded at the last `all_reduce`
         self._penalised: dict[int, Tensor] = {}  # [K, T] advantages by group, with the KL penalty in their baseline
 
     def members_of(self, group: int) -> range:
@@ -61,17 +61,17 @@ class Batch:
         return micro_batch.members[0] in self._recorded
 
     def record_old(
-        self, micro_batch: MicroBatch, scores: Scores, reference: Tensor | None, forward_kl: Tensor | None
+        self, micro_batch: MicroBatch, outputs: PolicyOutputs, reference: Tensor | None, forward_kl: Tensor | None
     ) -> None:
         self._recorded.update(micro_batch.members)
         if not micro_batch.is_idle:
-            values = scores.logprobs, scores.entropy, scores.exact_kl, reference, forward_kl
+            values = outputs.logprobs, outputs.entropy, outputs.exact_kl, reference, forward_kl
             for table, rows in zip(self._tables, values, strict=True):
                 if rows is not None:
                     table[micro_batch.pack.members] = rows.detach()
             self._recorded_here += micro_batch.pack.members
 
-    def exchange(self, ranks: Ranks) -> None:
+    def all_reduce(self, ranks: Ranks) -> None:
         """Gives every rank what the others have recorded. Each zeroes the rows that are not its own, and all add up."""
         if ranks.size > 1 and len(self._recorded) > self._exchanged:
             for table in self._tables:
@@ -81,7 +81,7 @@ class Batch:
             self._exchanged = len(self._recorded)
 
     def targets(self, members: list[int], beta: float, weights: Tensor) -> Targets:
-        """All that the loss holds constant for these samples."""
+        """The inputs of these samples' loss that have no gradient."""
         kl, mask = self.settings.kl, self.mask[members]
         if kl.before_baseline:
             by_token = self._penalised_advantages(members, beta)

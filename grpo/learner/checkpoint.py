@@ -4,7 +4,7 @@ Every file holds full tensors, so any number of ranks can read it, and transform
 
 torch.distributed.checkpoint cannot write this format. Its own format has a pickled index. Its safetensors writer saves
 each rank's shards, and joins them only by writing everything again from one rank. It also has fixed file names, and
-cannot merge or rename tensors as they are gathered. Its reader can read our files, but would save no code.
+cannot merge or rename tensors as they are gathered. Using its reader would not shorten this module.
 """
 
 import copy
@@ -88,9 +88,7 @@ def _save_model(folder: Path, model: Any, ranks: Ranks) -> None:
     """Writes what `save_pretrained` would, without ever holding the full model on one rank."""
     weights = Weights(model)
     units = [([name for name in names if weights.owner[name] == name], size) for names, size in weights.units()]
-    _write_units(
-        folder / "model", units, lambda names: weights.gather(names, torch.float32, checkpoint_names=True), ranks
-    )
+    _write_units(folder / "model", units, lambda names: weights.gather(names, torch.float32, on_disk_names=True), ranks)
     if ranks.rank == 0:
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]

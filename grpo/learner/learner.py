@@ -20,8 +20,8 @@ from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.senders import SENDERS, NcclSender
 from grpo.learner.weights import Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
-from grpo.objective.loss import Scores, policy_loss, sample_weights
-from grpo.types import ScoredGroup, StepResult, Trajectory
+from grpo.objective.loss import PolicyOutputs, policy_loss, sample_weights
+from grpo.types import StepResult, TrainingGroup, Trajectory
 from rollout_workers.buckets import Bucket
 from rollout_workers.types import Phase
 
@@ -42,7 +42,7 @@ class Learner:
         self.weights, self.sender = Weights(self.model), SENDERS[spec.transport]()
         self.buckets = in_buckets(self.weights.units(), spec.bucket_bytes / self.policy.dtype.itemsize)
 
-    def step(self, groups: Sequence[ScoredGroup], advantages: Tensor, step: int) -> StepResult:
+    def step(self, groups: Sequence[TrainingGroup], advantages: Tensor, step: int) -> StepResult:
         """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group]."""
         start = time.perf_counter()
         batch = Batch(self.algorithm, groups, advantages, self.ranks.device)
@@ -55,9 +55,9 @@ class Learner:
         updates = []
         for minibatch in minibatches * self.train.epochs:
             updates.append(self._update(batch, minibatch))
-            if updates[-1].over_limit or not updates[-1].finite:
+            if updates[-1].over_kl_limit or not updates[-1].finite:
                 break
-        batch.exchange(self.ranks)
+        batch.all_reduce(self.ranks)
         packed = sum(len(each.pack.token_ids) for minibatch in minibatches for each in minibatch if not each.is_idle)
         metrics = update_metrics(updates) | batch_metrics(batch)
         metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([packed])[0])}
@@ -72,7 +72,7 @@ class Learner:
         return StepResult(applied, skipped, logprob_gap(batch), time.perf_counter() - start, metrics)
 
     def _plan_minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
-        """Groups without a gradient get no backward pass. One always gets it, so that the optimiser sees a zero."""
+        """Groups without a gradient get no backward pass. At least one gets it, so gradients are zero and not None."""
         trained = [group for group in groups if batch.has_gradient(group)] or [groups[0]]
         forward_only = self._pack(batch.trajectories, [batch.members_of(g) for g in groups if g not in trained])
         with_backward = self._pack(batch.trajectories, [batch.members_of(g) for g in trained])
@@ -90,29 +90,29 @@ class Learner:
 
     @torch.no_grad()
     def _compute_old_logprobs(self, batch: Batch, minibatches: list[list[MicroBatch]]) -> None:
-        """The first update's own forward pass gives its old log-probs. What is needed sooner gets an extra pass."""
+        """An extra pass, for later minibatches and for KL baselines that span micro-batches. The rest needs none."""
         for number, minibatch in enumerate(minibatches):
             for micro_batch in minibatch:
                 if number > 0 or any(map(batch.needs_other_samples, micro_batch.members_by_rank)):
                     self._forward(batch, micro_batch)
-        batch.exchange(self.ranks)
+        batch.all_reduce(self.ranks)
 
-    def _forward(self, batch: Batch, micro_batch: MicroBatch) -> Scores:
+    def _forward(self, batch: Batch, micro_batch: MicroBatch) -> PolicyOutputs:
         """A micro-batch's first pass always comes before any update, so its log-probs are recorded as the old ones."""
         first, kl, bonus = not batch.has_old(micro_batch), self.algorithm.kl, self.algorithm.entropy_bonus > 0
         pack, reference, forward_kl = micro_batch.pack, None, None
         if self.reference and (kl.is_exact or (first and kl.needs_full_vocabulary)):
             with span("forward and reference"):
-                scores, reference, forward_kl = self.policy.compare(self.reference, pack, batch.width, bonus)
+                outputs, reference, forward_kl = self.policy.compare(self.reference, pack, batch.width, bonus)
         else:
             if self.reference and first:
                 with span("reference"), torch.no_grad():
-                    reference = self.reference.score(pack, batch.width).logprobs
+                    reference = self.reference.forward(pack, batch.width).logprobs
             with span("forward"):
-                scores = self.policy.score(pack, batch.width, bonus)
+                outputs = self.policy.forward(pack, batch.width, bonus)
         if first:
-            batch.record_old(micro_batch, scores, reference, forward_kl)
-        return scores
+            batch.record_old(micro_batch, outputs, reference, forward_kl)
+        return outputs
 
     def _update(self, batch: Batch, minibatch: list[MicroBatch]) -> Update:
         members = [member for micro_batch in minibatch for member in micro_batch.members]
@@ -121,13 +121,13 @@ class Learner:
         update = Update(tokens=int(batch.mask[members].sum()))
         for micro_batch in minibatch:
             with torch.set_grad_enabled(micro_batch.has_gradient):
-                scores = self._forward(batch, micro_batch)
+                outputs = self._forward(batch, micro_batch)
             if micro_batch.is_idle:
-                value = 0 * scores.logprobs.sum()
+                value = 0 * outputs.logprobs.sum()
             else:
                 targets = batch.targets(micro_batch.pack.members, self.beta, weights)
-                loss = policy_loss(self.algorithm, self.beta, scores, targets)
-                update.add(loss, scores, targets)
+                loss = policy_loss(self.algorithm, self.beta, outputs, targets)
+                update.add(loss, outputs, targets)
                 value = loss.value * self.ranks.size  # FSDP averages over the ranks, and the loss is a sum
             if micro_batch.has_gradient:
                 with span("backward"):
@@ -137,14 +137,14 @@ class Learner:
         with span("optimiser"):
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.max_grad_norm or torch.inf)
             update.grad_norm = float(full_tensor(norm))
-            update.over_limit = update.old_kl > (self.algorithm.old_kl.limit or torch.inf)
+            update.over_kl_limit = update.old_kl > (self.algorithm.old_kl.limit or torch.inf)
             if update.applied:
                 self.optimizer.step()
             self.optimizer.zero_grad()
         return update
 
     def drift(self, trajectories: Sequence[Trajectory], group_size: int, temperature: float) -> dict[str, float]:
-        """The policy's entropy, and its KL to the reference as that was at the start, which is loaded if need be."""
+        """The policy's entropy, and its KL to the reference of step 0, which is loaded on demand."""
         original = (not self.reference_has_moved and self.reference) or self.models.starting_reference()
         policy, reference = (replace(each, temperature=temperature) for each in (self.policy, original))
         groups = [range(first, first + group_size) for first in range(0, len(trajectories), group_size)]
@@ -170,10 +170,10 @@ class Learner:
     def count_buckets(self) -> int:
         return len(self.buckets)
 
-    def pack_bucket(self, number: int, senders: Collection[int]) -> Bucket:
+    def make_bucket(self, number: int, senders: Collection[int]) -> Bucket:
         """All ranks gather the bucket's tensors together. Only the ranks in `senders` return them."""
         self.sender.release()
-        tensors = self.weights.gather(self.buckets[number], self.policy.dtype, self.spec.checkpoint_names)
+        tensors = self.weights.gather(self.buckets[number], self.policy.dtype, self.spec.on_disk_names)
         # GPU memory whose IPC handle is never opened is never freed, so the other ranks make no handles.
         return self.sender.pack(tensors) if self.ranks.rank in senders else Bucket([], [], [])
 
@@ -203,7 +203,7 @@ class Learner:
         members, found = range(len(trajectories)), dict[int, list[float]]()
         for micro_batch in plan_micro_batches(trajectories, [members], self._token_budget(len(members)), 0, 1):
             pack = micro_batch.pack
-            rows = self.policy.score(pack, max(pack.lengths)).logprobs.tolist()
+            rows = self.policy.forward(pack, max(pack.lengths)).logprobs.tolist()
             found |= {m: row[:length] for m, row, length in zip(pack.members, rows, pack.lengths, strict=True)}
         self.models.reshard()
         return [found[member] for member in members]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
@@ -36,9 +36,7 @@ class Backbone(nn.Module):
         return self.model.base_model(**inputs, use_cache=False)[0]
 
     def reshard(self) -> None:
-        """Until this is called, the root's parameters are the gathered copies from the last pass."""
-        if isinstance(self, FSDPModule):
-            self.reshard()
+        """Does nothing on one rank. `fully_shard` overrides it to free the parameters that the last pass gathered."""
 
 
 def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts]:
@@ -62,16 +60,16 @@ def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts
 
     parts = read_in_parts(load, meta_model(config, trust_remote_code))
     model = next(parts)
-    # transformers loads generation defaults that it then refuses to save. The driver copies the file instead.
+    # Some generation configs load but fail validation on saving, so the driver copies that file instead.
     model.generation_config = GenerationConfig()
     # It stays in evaluation mode. With dropout, policy, old and reference would differ on equal weights.
     return model.eval(), map(loaded_tensors, parts)
 
 
-def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep_exact: bool = False) -> Backbone:
+def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep_float32: bool = False) -> Backbone:
     """Loads the remaining parts, and puts each layer on the rank's device, sharded if there are several ranks.
 
-    Trained weights are float32 whatever `dtype` is, as bfloat16 would round a small update away. `keep_exact` keeps
+    Trained weights are float32 whatever `dtype` is, as bfloat16 would round a small update away. `keep_float32` keeps
     the frozen weights in float32 too.
     """
     backbone, blocks = Backbone(model), find_blocks(model)[1]
@@ -82,7 +80,7 @@ def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep
     for unit in (*blocks, backbone):
         while any(parameter.is_meta for parameter in unit.parameters()):
             _add_part(model, next(parts))
-        rounded = set() if keep_exact else frozen_linear_weights(model, unit)
+        rounded = set() if keep_float32 else frozen_linear_weights(model, unit)
         for parameter in outside if unit is backbone else unit.parameters():
             parameter.data = parameter.to(ranks.device, dtype if parameter in rounded else torch.float32, copy=True)
         for buffer in unit.buffers():

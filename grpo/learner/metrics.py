@@ -14,7 +14,7 @@ from grpo.learner.packing import MicroBatch
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
 from grpo.objective.kl import k1, k2, k3, sequence_sum
-from grpo.objective.loss import Loss, Scores, Targets, mismatch_weights
+from grpo.objective.loss import Loss, PolicyOutputs, Targets, mismatch_weights
 
 
 @dataclass
@@ -27,14 +27,14 @@ class Update:
     clipped_above: float = 0.0
     old_kl: float = 0.0
     grad_norm: float = 0.0
-    over_limit: bool = False
+    over_kl_limit: bool = False
 
-    def add(self, loss: Loss, scores: Scores, targets: Targets) -> None:
+    def add(self, loss: Loss, outputs: PolicyOutputs, targets: Targets) -> None:
         tokens = max(self.tokens, 1)
         self.loss += loss.value.item()
         self.clipped_below += int(loss.clipped_below.sum()) / tokens
         self.clipped_above += int(loss.clipped_above.sum()) / tokens
-        self.old_kl += float(k3(targets.old, scores.logprobs.detach())[targets.mask].sum()) / tokens
+        self.old_kl += float(k3(targets.old, outputs.logprobs.detach())[targets.mask].sum()) / tokens
 
     def add_other_ranks(self, ranks: Ranks) -> None:
         sums = [self.loss, self.clipped_below, self.clipped_above, self.old_kl]
@@ -43,7 +43,7 @@ class Update:
     @property
     def applied(self) -> bool:
         # Without tokens, Adam's momentum would move the weights on no evidence.
-        return self.tokens > 0 and self.finite and not self.over_limit
+        return self.tokens > 0 and self.finite and not self.over_kl_limit
 
     @property
     def finite(self) -> bool:
@@ -108,10 +108,10 @@ def measure_drift(
     kl = entropy = tokens = samples = 0.0
     for micro_batch in micro_batches:
         pack = micro_batch.pack
-        scores, _, _ = policy.compare(reference, pack, max(pack.lengths))
+        outputs, _, _ = policy.compare(reference, pack, max(pack.lengths))
         if not micro_batch.is_idle:
-            kl += float(scores.exact_kl.double().sum())
-            entropy += float(scores.entropy.double().sum())
+            kl += float(outputs.exact_kl.double().sum())
+            entropy += float(outputs.entropy.double().sum())
             tokens, samples = tokens + sum(pack.lengths), samples + len(pack.members)
     kl, entropy, tokens, samples = ranks.totals([kl, entropy, tokens, samples])
     return {"kl/per_token": kl / tokens, "kl/per_sequence": kl / samples, "entropy": entropy / tokens}

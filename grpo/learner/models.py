@@ -45,7 +45,7 @@ class LearnerSpec:
     lora: LoraSettings = field(default_factory=LoraSettings)
     transport: Transport = "object-store"
     bucket_bytes: int = 2**27
-    checkpoint_names: bool = True  # whether a sync names tensors as the files do (vLLM) or as the loaded model does
+    on_disk_names: bool = True  # whether a sync names tensors as the files do (vLLM) or as the loaded model does
     adapter: str | None = None  # the folder of an adapter to start from
 
 
@@ -66,7 +66,7 @@ class Models:
             load_adapter(Path(spec.adapter), model)
         embeddings = model.get_input_embeddings()
         if spec.device == "cpu" and not ranks.mesh and embeddings.weight is model.get_output_embeddings().weight:
-            embeddings.sparse = True  # The few rows of its gradient are then added to the head's in place.
+            embeddings.sparse = True  # A sparse gradient avoids a second vocabulary × hidden tensor.
         self.reference = self.starting_reference() if spec.algorithm.kl.needs_reference else None
 
     def starting_reference(self) -> Policy:
@@ -79,7 +79,7 @@ class Models:
         if adapter:
             add_adapter(model, spec.lora, spec.train.seed, adapter)
         is_refreshed = bool(spec.algorithm.reference.refresh_every)
-        backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_exact=is_refreshed)
+        backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_float32=is_refreshed)
         if adapter:
             load_adapter(Path(adapter), model)
         return self._policy(backbone)
@@ -156,11 +156,11 @@ def _problem_in_test_pass(model: Any, sparse: bool = False) -> str | None:
     trajectories = _branching_trajectories(model)
     policy = _float32_policy(model)
     tree = build_pack(trajectories, range(len(trajectories)))
-    alone = [policy.score(build_pack(trajectories, [member]), 4).logprobs for member in tree.members]
+    alone = [policy.forward(build_pack(trajectories, [member]), 4).logprobs for member in tree.members]
     if sparse:
         allow_sparse_attention(model)
     try:
-        together = policy.score(tree, 4).logprobs
+        together = policy.forward(tree, 4).logprobs
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         return f"it does not take a tree's attention mask ({error})"
     if not torch.allclose(together, torch.cat(alone), atol=TOLERANCE, rtol=0):

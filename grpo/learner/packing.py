@@ -29,8 +29,8 @@ class Pack:
     token_ids: Tensor  # [N]
     positions: Tensor  # [N] a token's depth, which is its position in each trajectory that holds it
     subtree_ends: Tensor  # [N] the descendants of token i are i + 1 … subtree_ends[i] − 1
-    predictors: Tensor  # [M] for each choice, the token before it; member by member
-    choices: Tensor  # [M] the chosen token's id
+    predictors: Tensor  # [M] for each sampled token, the index of the token whose logits predict it
+    choices: Tensor  # [M] the sampled tokens' ids, member by member
     lengths: list[int]  # each member's number of choices
     kept: Tensor | None = None  # [M, K] the tokens that each choice was made among: itself, the others, then −1
 
@@ -79,7 +79,7 @@ def plan_trees(
     """Returns the members of trees of at most `budget` tokens. A longer sample gets a tree of its own.
 
     A group stays in one tree where it can. Ranks wait for each other at every layer, so for several ranks the trees
-    are sorted by size, and are as small as they can be without adding a micro-batch.
+    are sorted by size, and balanced: they get the smallest size limit that adds no micro-batch.
     """
     inputs = [trajectory.inputs for trajectory in trajectories]
     ordered = sorted((sorted(group, key=inputs.__getitem__) for group in groups), key=lambda g: inputs[g[0]])
@@ -136,10 +136,10 @@ def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int]) -> Pa
         ends += [0] * new_tokens
         for node in path:
             ends[node] = len(token_ids)
-        predictors += [path[position - 1] for position in trajectories[member].chosen]
+        predictors += [path[position - 1] for position in trajectories[member].sampled_positions]
         previous = inputs
     packed = [trajectories[member] for member in members]
-    choices = [trajectory.token_ids[position] for trajectory in packed for position in trajectory.chosen]
+    choices = [trajectory.token_ids[position] for trajectory in packed for position in trajectory.sampled_positions]
     kept = [torch.tensor(tokens, dtype=torch.int32) for trajectory in packed for tokens in trajectory.kept]
     return Pack(
         members=members,
@@ -148,7 +148,7 @@ def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int]) -> Pa
         subtree_ends=torch.tensor(ends),
         predictors=torch.tensor(predictors),
         choices=torch.tensor(choices),
-        lengths=[len(trajectory.chosen) for trajectory in packed],
+        lengths=[len(trajectory.sampled_positions) for trajectory in packed],
         kept=pad_sequence(kept, batch_first=True, padding_value=-1) if kept else None,
     )
 

@@ -18,7 +18,7 @@ from grpo.learner.loading import Backbone
 from grpo.learner.lora import adapter_off
 from grpo.learner.packing import Pack
 from grpo.objective.kl import exact_kl
-from grpo.objective.loss import Scores
+from grpo.objective.loss import PolicyOutputs
 
 MASKED_LOGIT = -1e9  # Its probability is exactly 0. Minus infinity would make the entropy and the KL NaN.
 
@@ -39,7 +39,7 @@ class Policy:
         self.scale = math.prod((getattr(config, name, None) or 1) ** power for name, power in factors.items())
         self.cap = getattr(config, "final_logit_softcapping", None)
 
-    def score(self, pack: Pack, width: int, entropy_gradient: bool = False) -> Scores:
+    def forward(self, pack: Pack, width: int, entropy_gradient: bool = False) -> PolicyOutputs:
         """Scores the pack under the sampling distribution, that is, with the temperature and any truncation.
 
         Each tensor is [members, width], in the pack's order, with zeros after a sample's end.
@@ -54,12 +54,12 @@ class Policy:
             logprobs, entropy = self._in_tiles(pack, width, hidden)
         else:
             logprobs, entropy = self._in_chunks(read, pack, width, hidden)
-        return Scores(logprobs, entropy, torch.zeros_like(logprobs))
+        return PolicyOutputs(logprobs, entropy, torch.zeros_like(logprobs))
 
     def compare(
         self, reference: "Policy", pack: Pack, width: int, entropy_gradient: bool = False
-    ) -> tuple[Scores, Tensor, Tensor]:
-        """Returns `score` with the exact KL(π ‖ π_ref), the reference's log-probs, and the exact KL(π_ref ‖ π)."""
+    ) -> tuple[PolicyOutputs, Tensor, Tensor]:
+        """Returns `forward` with the exact KL(π ‖ π_ref), the reference's log-probs, and the exact KL(π_ref ‖ π)."""
 
         def read(chunk: Tensor, reference_chunk: Tensor, rows: Tensor, choices: Tensor) -> list[Tensor]:
             theirs, _, _ = reference.distributions_at(reference_chunk, rows, choices)
@@ -71,7 +71,7 @@ class Policy:
             reference_states = reference.hidden_states(pack)
         states = self.hidden_states(pack), reference_states
         logprobs, reference_logprobs, entropy, reverse, forward = self._in_chunks(read, pack, width, *states)
-        return Scores(logprobs, entropy, reverse), reference_logprobs.detach(), forward.detach()
+        return PolicyOutputs(logprobs, entropy, reverse), reference_logprobs.detach(), forward.detach()
 
     def _reads_in_tiles(self) -> bool:
         head = self.model.get_output_embeddings()

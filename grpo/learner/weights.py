@@ -46,8 +46,8 @@ class Weights:
         return [(names, sum(self.tensors[n].numel() for n in names if self.owner[n] == n)) for names in units.values()]
 
     @torch.no_grad()
-    def gather(self, names: Sequence[str], dtype: torch.dtype, checkpoint_names: bool) -> dict[str, Tensor]:
-        """A collective. `checkpoint_names` undoes transformers' renaming and fusing, as vLLM and the files need."""
+    def gather(self, names: Sequence[str], dtype: torch.dtype, on_disk_names: bool) -> dict[str, Tensor]:
+        """A collective. `on_disk_names` undoes transformers' renaming and fusing, as vLLM and the files need."""
         gathered: dict[str, Tensor] = {}
         for name in names:
             if self.owner[name] in gathered:
@@ -55,7 +55,7 @@ class Weights:
             else:
                 tensor = merged_weight(self.adapted[name]) if name in self.adapted else self.tensors[name].detach()
                 gathered[name] = full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
-        return revert_weight_conversion(self.model, gathered) if checkpoint_names else gathered
+        return revert_weight_conversion(self.model, gathered) if on_disk_names else gathered
 
 
 def in_buckets(units: Iterable[tuple[Sequence[Name], int]], limit: float) -> list[list[Name]]:

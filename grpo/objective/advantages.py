@@ -1,5 +1,7 @@
 """From a group's rewards to its advantages."""
 
+from typing import Literal, assert_type
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ def centre(values: Tensor, valid: Tensor, baseline: Baseline) -> Tensor:
     centred = torch.where(valid, shifted - shifted.sum(1, keepdim=True) / count.clamp(min=1), 0)
     if baseline == "leave-one-out":  # r − mean(the others) = k / (k − 1) · (r − mean(all))
         return centred * count / (count - 1).clamp(min=1)
+    assert_type(baseline, Literal["group-mean"])  # so that mypy objects to a new baseline that has no formula
     return centred
 
 
@@ -40,7 +43,7 @@ def advantages(settings: AlgorithmSettings, rewards: Tensor, penalties: Tensor, 
     result = centre(returns, valid, settings.baseline)
     if settings.scale != "none":
         peers = (returns, valid) if settings.scale == "group" else (x.flatten(0, 1)[None] for x in (returns, valid))
-        # Where returns differ by position, this takes the largest deviation. That of the totals can be far smaller.
+        # With a return for each token, divide by the largest deviation of any position. The totals' can be near zero.
         result = result / (deviation(*peers).amax(-1, keepdim=True) + DEVIATION_FLOOR)
     return torch.where(mask, result if before else result - penalties, 0).to(penalties.dtype)
 

@@ -1,4 +1,4 @@
-"""The KL terms, and the schedule of their coefficient β. With u = π_ref / π for a token, or for a whole sequence:
+"""Probability ratios, the KL terms, and the schedule of β. With u = π_ref / π for a token, or for a whole sequence:
 
     k1 = −log u        k2 = ½ log² u        k3 = u − 1 − log u
 
@@ -11,7 +11,20 @@ import torch
 from torch import Tensor
 
 from grpo.config.algorithm import KLSettings
-from grpo.objective.ratios import ratio, ratio_minus_one
+
+MAX_LOG_RATIO = 20.0
+
+
+def ratio_minus_one(log_ratio: Tensor) -> Tensor:
+    """exp(x) − 1, continued along its tangent above the limit: a clamp alone would drop the gradient there."""
+    capped = log_ratio.clamp(max=MAX_LOG_RATIO)
+    return capped.expm1() + capped.detach().exp() * (log_ratio - capped)
+
+
+def ratio(log_ratio: Tensor) -> Tensor:
+    """exp(x), continued in the same way."""
+    capped = log_ratio.clamp(max=MAX_LOG_RATIO)
+    return capped.exp() + capped.detach().exp() * (log_ratio - capped)
 
 
 def k1(policy: Tensor, reference: Tensor) -> Tensor:
@@ -78,7 +91,7 @@ def kl_in_reward(settings: KLSettings, old: Tensor, reference: Tensor, exact: Te
     if settings.by_sequence:
         return costs.sum(-1, keepdim=True).expand_as(old)
     from_here = costs.flip(-1).cumsum(-1).flip(-1)
-    # A prefix's exact KL does not depend on the token that is chosen there. The loss holds it instead.
+    # A prefix's exact KL does not depend on the token that is chosen there, so `kl_in_loss` supplies its gradient.
     return from_here - costs if settings.term == "exact" else from_here
 
 

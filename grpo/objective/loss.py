@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from grpo.config.algorithm import Aggregation, AlgorithmSettings, MismatchSettings
-from grpo.objective.kl import kl_in_loss, sequence_sum
-from grpo.objective.ratios import ratio
+from grpo.objective.kl import kl_in_loss, ratio, sequence_sum
 from grpo.objective.surrogates import surrogate
 
 
 @dataclass(frozen=True)
-class Scores:
+class PolicyOutputs:
     """What the policy that is being trained computes for each token. Each tensor is [S, T]."""
 
     logprobs: Tensor
@@ -22,7 +21,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Targets:
-    """All that the loss holds constant. Each tensor is [S, T], except `weights`, which is [S]."""
+    """The inputs without a gradient. The first three are log-probs. `weights` is [S], and the others [S, T]."""
 
     sampler: Tensor
     old: Tensor
@@ -39,16 +38,16 @@ class Loss:
     clipped_above: Tensor
 
 
-def policy_loss(settings: AlgorithmSettings, beta: float, scores: Scores, targets: Targets) -> Loss:
-    policy, old, mask = scores.logprobs, targets.old, targets.mask
-    gain = surrogate(settings, policy, old, targets.advantages, mask)
-    kl = kl_in_loss(settings.kl, policy, old, targets.reference, scores.exact_kl, mask)
-    losses = gain.losses + beta * kl
+def policy_loss(settings: AlgorithmSettings, beta: float, outputs: PolicyOutputs, targets: Targets) -> Loss:
+    policy, old, mask = outputs.logprobs, targets.old, targets.mask
+    clipped = surrogate(settings, policy, old, targets.advantages, mask)
+    kl = kl_in_loss(settings.kl, policy, old, targets.reference, outputs.exact_kl, mask)
+    losses = clipped.losses + beta * kl
     if settings.entropy_bonus:
-        losses = losses - settings.entropy_bonus * scores.entropy
+        losses = losses - settings.entropy_bonus * outputs.entropy
     correction, _ = mismatch_weights(settings.mismatch, old, targets.sampler, mask)
     per_sample = torch.where(mask, correction * losses, 0).sum(-1)
-    return Loss((per_sample * targets.weights.to(policy.dtype)).sum(), gain.below & mask, gain.above & mask)
+    return Loss((per_sample * targets.weights.to(policy.dtype)).sum(), clipped.below & mask, clipped.above & mask)
 
 
 def sample_weights(aggregation: Aggregation, mask: Tensor, max_new_tokens: int) -> Tensor:

@@ -22,7 +22,7 @@ def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> l
         "algorithm.reference.refresh_every does nothing without a reference.": (
             settings.reference.refresh_every and not kl.needs_reference
         ),
-        "exact is biased before the baseline, which rescales only the half of its gradient that is in the reward.": (
+        "exact is biased before the baseline, as only the part of it that is in the reward gets rescaled.": (
             kl.term == "exact"
             and kl.before_baseline
             and (settings.baseline, settings.scale) != ("leave-one-out", "none")

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from grpo.config.algorithm import AlgorithmSettings
-from grpo.objective.kl import k3, sequence_sum
-from grpo.objective.ratios import ratio
+from grpo.objective.kl import k3, ratio, sequence_sum
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,8 @@ def clipped_ratio(rho: Tensor, advantages: Tensor, low: float, high: float, dual
 def sequence_ratio(policy: Tensor, old: Tensor, mask: Tensor) -> Tensor:
     """GSPO's ratio: the geometric mean of a sample's ρ.
 
-    Each token has that value and its own gradient. With one advantage a sample this is GSPO exactly, and
-    it stays meaningful where advantages differ by token.
+    Every token gets that value, but the gradient flows through its own log-prob. With one advantage for a sample
+    this is GSPO exactly, and it stays meaningful where advantages differ by token.
     """
     mean = sequence_sum(policy - old, mask) / mask.sum(-1, keepdim=True).clamp(min=1)
     return ratio(mean.detach() + (policy - policy.detach()))

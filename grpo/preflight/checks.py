@@ -71,7 +71,7 @@ def run_facts(plan: Plan) -> dict[str, Any]:
     installed = {name: found.version for name in used for found in metadata.distributions(name=name)}
     return {
         "engine": plan.engine,
-        "dtype": plan.spec.dtype,
+        "dtype": plan.engine_spec.dtype,
         "model_revision": plan.model.pinned,
         "reference_revision": plan.reference.revision if plan.reference else None,
         "parameters": plan.model.count_parameters(),

@@ -7,9 +7,8 @@ import torch
 
 from grpo.preflight.plan import Plan
 from grpo.preflight.shape import ENGINE_WORKSPACE, measure_shape
-from rollout_workers.vllm_engine import kv_cache_bytes
+from rollout_workers.vllm_engine import GIB, kv_cache_bytes
 
-GIB = 2**30
 # Python, torch and the libraries in main memory; CUDA's context and kernels on a GPU.
 PROCESS = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
 DRIVER = 1.2 * GIB  # with Ray's daemons and a reward's process
@@ -33,13 +32,13 @@ class Estimate:
 
 
 def bucket_bytes(plan: Plan) -> int:
-    size = getattr(torch, plan.spec.dtype).itemsize
+    size = getattr(torch, plan.engine_spec.dtype).itemsize
     return int(min(plan.shape.total * size, max(plan.config.sync.bucket_mib * 2**20, plan.shape.largest_unit * size)))
 
 
 def object_store_bytes(plan: Plan) -> int:
-    """Ray frees a bucket only in the background, and vLLM keeps padded embeddings until the last has come."""
-    return 3 * bucket_bytes(plan) if plan.spec.transport == "object-store" else 0
+    """Ray frees a bucket only in the background, and vLLM holds on to the embeddings' until the sync ends."""
+    return 3 * bucket_bytes(plan) if plan.engine_spec.transport == "object-store" else 0
 
 
 def estimate(plan: Plan) -> Estimate:
@@ -51,8 +50,8 @@ def estimate(plan: Plan) -> Estimate:
 
 
 def _learner(plan: Plan) -> dict[str, float]:
-    config, shape, device = plan.config, plan.shape, plan.spec.device
-    ranks, size, kl = config.learner.workers, getattr(torch, plan.spec.dtype).itemsize, config.algorithm.kl
+    config, shape, device = plan.config, plan.shape, plan.engine_spec.device
+    ranks, size, kl = config.learner.workers, getattr(torch, plan.engine_spec.dtype).itemsize, config.algorithm.kl
     frozen = 4 * shape.total - (4 - size) * shape.linear
     weights = frozen + 4 * shape.trained if config.lora.rank else 4 * shape.total
     reference = 0
@@ -82,9 +81,9 @@ def _learner(plan: Plan) -> dict[str, float]:
 
 
 def _activations(plan: Plan, size: int) -> float:
-    config, model, device = plan.config, plan.model.config, plan.spec.device
+    config, model, device = plan.config, plan.model.config, plan.engine_spec.device
     samples = math.ceil(config.train.prompts_per_step / config.train.minibatches) * config.rollout.group_size
-    longest = plan.spec.max_length
+    longest = plan.engine_spec.max_length
     budget = config.learner.budget(device, config.rollout.group_size * config.rollout.max_new_tokens)
     tokens = max(longest, min(budget, samples * longest // config.learner.workers))
     hidden = model.hidden_size
@@ -99,12 +98,12 @@ def _activations(plan: Plan, size: int) -> float:
 
 
 def _worker(plan: Plan) -> dict[str, float]:
-    spec, on_cpu = plan.spec, plan.spec.device == "cpu"
+    spec, on_cpu = plan.engine_spec, plan.engine_spec.device == "cpu"
     size, model = getattr(torch, spec.dtype).itemsize, plan.model.config
     # On a CPU, vLLM keeps a repacked copy of a tied head.
     second_head = model.vocab_size * model.hidden_size * (on_cpu and getattr(model, "tie_word_embeddings", False))
     weights = (plan.shape.total + second_head) * size / spec.tensor_parallel
-    # There a sync also copies each tensor to repack it, the allocator keeps some of that, and Ray a second bucket.
+    # A sync on a CPU adds copies for repacking, memory that the allocator keeps, and a second bucket in Ray.
     repacking = 3 * plan.shape.largest_unit * size + weights / 3 + bucket_bytes(plan)
     return {
         "weights": weights,

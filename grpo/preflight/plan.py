@@ -40,7 +40,7 @@ class Plan:
     eval_sampling: Sampling
     placement: Placement
     engine: str
-    spec: EngineSpec
+    engine_spec: EngineSpec
 
     @property
     def models(self) -> list[ModelFiles]:
@@ -52,34 +52,34 @@ class Plan:
 
     @property
     def pool_spec(self) -> PoolSpec:
-        return PoolSpec(self.engine, self.spec, self.config.rollout.workers, self.placement.worker)
+        return PoolSpec(self.engine, self.engine_spec, self.config.rollout.workers, self.placement.worker)
 
     @property
     def learner_spec(self) -> LearnerSpec:
         config = self.config
         return LearnerSpec(
-            model=self.spec.model,
-            device=self.spec.device,
-            dtype=self.spec.dtype,
+            model=self.engine_spec.model,
+            device=self.engine_spec.device,
+            dtype=self.engine_spec.dtype,
             temperature=self.sampling.temperature,
             max_new_tokens=self.sampling.max_new_tokens,
-            max_length=self.spec.max_length,
+            max_length=self.engine_spec.max_length,
             algorithm=config.algorithm,
             train=config.train,
             settings=config.learner,
             reference=str(self.reference.folder) if self.reference else None,
             trust_remote_code=config.model.trust_remote_code,
             lora=config.lora,
-            transport=self.spec.transport,
+            transport=self.engine_spec.transport,
             bucket_bytes=int(config.sync.bucket_mib * 2**20),
-            checkpoint_names=self.engine == "vllm",
+            on_disk_names=self.engine == "vllm",
             adapter=str(self.model.adapter) if self.model.adapter else None,
         )
 
     def summary(self) -> str:
         counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
         prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        how = f"{self.engine}, {self.spec.dtype}, {self.spec.device}"
+        how = f"{self.engine}, {self.engine_spec.dtype}, {self.engine_spec.device}"
         left_out = sum(prompt_set.left_out for prompt_set in self.train + self.held_out)
         kept = f", after data.keep left out {left_out:,} rows" if left_out else ""
         adapter = f" and the adapter {self.model.adapter}" if self.model.adapter else ""
@@ -110,7 +110,7 @@ def make_plan(
     transport = choose_transport(config, placement, engine)
     model, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
-        config = _with_adapter(_with_length(config, count_prompts(train)), model)
+        config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
     lengths = [
@@ -131,7 +131,7 @@ def make_plan(
         tensor_parallel=rollout.tensor_parallel,
         transport=transport,
         shares_gpu=placement.shares_gpus,
-        reads_text=bool(rollout.stop),
+        needs_tokenizer=bool(rollout.stop),
         arguments=rollout.engine_args,
     )
     if placement.device == "cuda" or config.lora.rank:
@@ -150,11 +150,11 @@ def make_plan(
         eval_sampling=eval_sampling,
         placement=placement,
         engine=engine,
-        spec=spec,
+        engine_spec=spec,
     )
 
 
-def _with_length(config: Config, prompts: int) -> Config:
+def _resolve_steps(config: Config, prompts: int) -> Config:
     train, steps = config.train, config.train.steps_for(prompts)
     if train.warmup_steps > steps:
         raise InputError(
@@ -216,9 +216,9 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
         temperature=rollout.temperature,
         stop_token_ids=stops,
         top_p=rollout.top_p,
-        top_k=rollout.most_kept,
+        top_k=rollout.effective_top_k,
         stop=tuple(rollout.stop),
-        records_kept=rollout.most_kept > 0,
+        returns_kept=rollout.effective_top_k > 0,
     )
     return training, Sampling(
         samples=held_out.samples,

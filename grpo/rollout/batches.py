@@ -12,10 +12,18 @@ from grpo.config.training import TrainSettings
 from grpo.data.order import PromptOrder
 from grpo.data.prompts import Prompt
 from grpo.objective.advantages import advantages, overlong_penalty
-from grpo.rollout.groups import Group, GroupScorer, Rollout, Samples, describe, describe_each_source, sample_groups
+from grpo.rollout.groups import (
+    Group,
+    GroupScorer,
+    Rollout,
+    UnscoredGroups,
+    group_metrics,
+    metrics_by_source,
+    sample_groups,
+)
 from grpo.rollout.pool import WorkerPool
 from grpo.rollout.sync import WorkerOutdatedError
-from grpo.types import Metrics, ScoredGroup
+from grpo.types import Metrics, TrainingGroup
 from rewards.controls import Control
 from rollout_workers.types import Sampling
 
@@ -24,9 +32,9 @@ from rollout_workers.types import Sampling
 class RolloutBatch:
     groups: list[Group]
     replaced: list[Group]  # the groups that dynamic sampling dropped; they are only logged
-    for_learner: list[ScoredGroup]  # `groups` as token ids and rewards
+    for_learner: list[TrainingGroup]  # `groups` as token ids and rewards
     lag: int  # the number of steps between the weights that sampled it and those that learn from it
-    positions: list[int]  # the position in the data after this batch
+    data_positions: list[int]  # the position in the data after this batch
 
 
 @dataclass
@@ -43,11 +51,11 @@ class BatchSource:
     timed: Callable[[str], AbstractContextManager[None]]
     buffer: dict[int, RolloutBatch] = field(default_factory=dict)  # the batches that were made ahead, by their step
 
-    def sample(self, step: int) -> Samples:
+    def sample(self, step: int) -> UnscoredGroups:
         return self._sample(self.train.prompts_per_step, (self.train.seed, "train", step))
 
-    def score(self, step: int, samples: Samples, lag: int = 0) -> RolloutBatch:
-        def score(samples: Samples) -> list[Group]:
+    def score(self, step: int, samples: UnscoredGroups, lag: int = 0) -> RolloutBatch:
+        def score(samples: UnscoredGroups) -> list[Group]:
             with self.timed("reward"):
                 return self.scorer.score(samples, step - 1, self.control)
 
@@ -71,17 +79,17 @@ class BatchSource:
 
     def metrics(self, batch: RolloutBatch) -> Metrics:
         sampled = batch.groups + batch.replaced
-        metrics = describe(sampled)
+        metrics = group_metrics(sampled)
         if self.has_several_sources:
-            metrics |= describe_each_source(sampled, describe)
+            metrics |= metrics_by_source(sampled, group_metrics)
         return metrics | shaping_metrics(self.algorithm, batch.groups, batch.replaced, self.sampling.max_new_tokens)
 
-    def _sample(self, count: int, seed_key: tuple[object, ...]) -> Samples:
+    def _sample(self, count: int, seed_key: tuple[object, ...]) -> UnscoredGroups:
         with self.timed("sample"):
             return sample_groups(self.pool, self.prompts.take(count), self.sampling, seed_key)
 
 
-def compute_advantages(settings: AlgorithmSettings, groups: Sequence[ScoredGroup]) -> torch.Tensor:
+def compute_advantages(settings: AlgorithmSettings, groups: Sequence[TrainingGroup]) -> torch.Tensor:
     """Returns [G, K] advantages, one for each sample. An unscored sample has zero, and is in no baseline.
 
     A KL term that is placed in the reward needs the learner's log-probs, so `Batch.targets` adds it later.
@@ -92,14 +100,14 @@ def compute_advantages(settings: AlgorithmSettings, groups: Sequence[ScoredGroup
         return advantages(settings, rewards, torch.zeros_like(rewards)[..., None], is_scored[..., None])[..., 0]
 
 
-def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) -> ScoredGroup:
+def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) -> TrainingGroup:
     """Keeps only what the learner needs, and subtracts the penalty for overlong samples from the rewards."""
 
     def shaped(rollout: Rollout) -> float | None:
         reward, length = _reward(settings, rollout), len(rollout.sample.token_ids)
         return None if reward is None else reward - overlong_penalty(settings.overlong, length, max_new_tokens)
 
-    return ScoredGroup(group.trajectories(), tuple(map(shaped, group.rollouts)))
+    return TrainingGroup(group.trajectories(), tuple(map(shaped, group.rollouts)))
 
 
 def replace_equal_groups(

@@ -15,9 +15,9 @@ from grpo.config.data import DataSettings
 from grpo.config.schema import EvalSettings
 from grpo.data.loading import PromptSet
 from grpo.errors import InputError
-from grpo.learner.group import LearnerGroup
+from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
-from grpo.rollout.groups import Group, GroupScorer, describe, describe_each_source, sample_groups
+from grpo.rollout.groups import Group, GroupScorer, group_metrics, metrics_by_source, sample_groups
 from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
 from grpo.runs.secrets import Secrets
@@ -40,7 +40,7 @@ class Evaluator:
         every = self.settings.every
         return bool(self.held_out) and (step == 0 or is_last or (every > 0 and step % every == 0))
 
-    def run(self, steps_done: int, learner: LearnerGroup | None = None) -> tuple[Metrics, list[Group]]:
+    def run(self, steps_done: int, learner: LearnerActors | None = None) -> tuple[Metrics, list[Group]]:
         prompts = [prompt for prompt_set in self.held_out for prompt in prompt_set.prompts]
         # Every evaluation of a run has the same seeds, so a change in the result is a change in the policy.
         groups = self.scorer.score(sample_groups(self.pool, prompts, self.sampling, (self.seed, "eval")), steps_done)
@@ -51,7 +51,7 @@ class Evaluator:
                 trajectories = [each for group in groups if group.source == source for each in group.trajectories()]
                 drifts[source] = learner.run(Learner.drift, trajectories, self.settings.samples, temperature)
         measure = partial(_measure, self.settings, drifts)
-        return measure(groups) | (describe_each_source(groups, measure) if len(self.held_out) > 1 else {}), groups
+        return measure(groups) | (metrics_by_source(groups, measure) if len(self.held_out) > 1 else {}), groups
 
 
 def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequence[Group]) -> Metrics:
@@ -63,10 +63,10 @@ def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequen
     if settings.samples > 1:
         metrics["diversity"] = fmean(diversity([r.sample.token_ids for r in group.rollouts]) for group in groups)
     tokens = [sum(len(rollout.sample.token_ids) for rollout in group.rollouts) for group in groups]
-    for key in next(iter(drifts.values()), {}):  # each source's mean counts for its samples, or for their tokens
+    for key in next(iter(drifts.values()), {}):  # a source is weighted by its samples, or by their tokens
         weights = [1] * len(groups) if key == "kl/per_sequence" else tokens
         metrics[key] = fmean([drifts[group.source][key] for group in groups], weights)
-    return metrics | describe(groups) | {"prompts": len(groups)}
+    return metrics | group_metrics(groups) | {"prompts": len(groups)}
 
 
 def count_passes(settings: EvalSettings, group: Group) -> int:

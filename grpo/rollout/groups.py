@@ -21,7 +21,7 @@ from rollout_workers.types import Request, Sample, Sampling
 
 
 @dataclass(frozen=True)
-class Samples:
+class UnscoredGroups:
     """A group of samples for each prompt, before they are scored."""
 
     prompts: Sequence[Prompt]
@@ -31,6 +31,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class Rollout:
+    """A sample with its score."""
+
     sample: Sample
     text: str  # for rewards and logs only; it is never encoded again
     score: Score
@@ -52,11 +54,11 @@ class Group:
 
 def sample_groups(
     pool: WorkerPool, prompts: Sequence[Prompt], sampling: Sampling, seed_key: tuple[object, ...]
-) -> Samples:
+) -> UnscoredGroups:
     """A prompt's seed comes from `seed_key` and its index in the list, and never from the worker that samples it."""
     seeds = [derive_seed(*seed_key, index) for index in range(len(prompts))]
     requests = [Request(tuple(prompt.token_ids), seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-    return Samples(prompts, seeds, pool.generate(requests, sampling))
+    return UnscoredGroups(prompts, seeds, pool.generate(requests, sampling))
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class GroupScorer:
     stop_token_ids: Collection[int]
     total_steps: int
 
-    def score(self, samples: Samples, steps_done: int, control: Control | None = None) -> list[Group]:
+    def score(self, samples: UnscoredGroups, steps_done: int, control: Control | None = None) -> list[Group]:
         inputs = []
         for prompt, seed, group in zip(samples.prompts, samples.seeds, samples.groups, strict=True):
             completions = [(sample.token_ids, sample.finished) for sample in group]
@@ -85,7 +87,7 @@ class GroupScorer:
         return groups
 
 
-def describe(groups: Sequence[Group]) -> Metrics:
+def group_metrics(groups: Sequence[Group]) -> Metrics:
     """The metrics of the groups' rewards and lengths."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     values: defaultdict[str, list[float | None]] = defaultdict(list)
@@ -106,7 +108,7 @@ def describe(groups: Sequence[Group]) -> Metrics:
     }
 
 
-def describe_each_source(groups: Sequence[Group], measure: Callable[[list[Group]], Metrics]) -> Metrics:
+def metrics_by_source(groups: Sequence[Group], measure: Callable[[list[Group]], Metrics]) -> Metrics:
     """Applies `measure` to the groups of each data source, and names the metrics after that source."""
     return {
         key_in(source, key): value

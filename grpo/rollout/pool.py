@@ -37,8 +37,8 @@ class WorkerPool:
         # The weight sync keeps these up to date. It also puts a function of its own into `before_sampling`.
         self.version = 0  # of the weights that the workers must have
         self.outdated: set[Worker] = set()  # the workers that do not have them yet
-        self.phase: Phase | None = Phase.SAMPLE  # on a shared GPU; None while the engines may differ in it
-        self.before_sampling: Callable[[], None] = self._replace_all_lost
+        self.phase: Phase | None = Phase.SAMPLE  # the engines' phase on a shared GPU; None if it is unknown
+        self.before_sampling: Callable[[], None] = self._replace_until_none_lost
         try:
             for name, placement in self.placements.items():
                 placement.wait(name, options.recovery.placement_timeout)
@@ -49,12 +49,12 @@ class WorkerPool:
 
     def wait_until_started(self) -> None:
         self.on_each(lambda worker: worker.started)
-        self._replace_all_lost()
+        self._replace_until_none_lost()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """Returns a group of samples for each request.
 
-        With n workers, shard i holds every nth request from the ith on. So timing never decides which requests are
+        With n workers, shard i is `requests[i::n]`. So timing never decides which requests are
         batched together, and a run can be repeated to the bit.
         """
         count = len(self.workers)
@@ -93,7 +93,7 @@ class WorkerPool:
         return results
 
     def replace_lost(self) -> None:
-        """Starts a worker for each lost one, if the cluster has room. A new one may be lost in its turn."""
+        """Starts a worker for each lost one, if the cluster has room. A replacement may fail too, so callers loop."""
         lost, self.lost, self.phase = self.lost, {}, None
         new = []
         for worker, loss in lost.items():
@@ -116,7 +116,7 @@ class WorkerPool:
 
     def reuse(self, options: ActorOptions) -> None:
         """Hands the workers to another run, which must send its weights before it samples."""
-        self.options, self.before_sampling = options, self._replace_all_lost
+        self.options, self.before_sampling = options, self._replace_until_none_lost
         self.on_each(lambda worker: worker.reuse(options))
 
     def kill_workers(self) -> None:
@@ -141,7 +141,7 @@ class WorkerPool:
                 )
         return results
 
-    def _replace_all_lost(self) -> None:
+    def _replace_until_none_lost(self) -> None:
         while self.lost:
             self.replace_lost()
 

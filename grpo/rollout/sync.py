@@ -10,7 +10,7 @@ from typing import cast
 
 from grpo.cluster.actors import Actor, gather
 from grpo.cluster.host import free_address
-from grpo.learner.group import LearnerGroup
+from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.rollout.pool import Worker, WorkerPool
 from rollout_workers.engine import Engine
@@ -23,7 +23,7 @@ class WorkerOutdatedError(Exception):
 
 
 class WeightSync:
-    def __init__(self, pool: WorkerPool, learner: LearnerGroup) -> None:
+    def __init__(self, pool: WorkerPool, learner: LearnerActors) -> None:
         self.pool, self.learner = pool, learner
         self.transport, self.shares_gpu = pool.spec.engine_spec.transport, pool.spec.engine_spec.shares_gpu
         self._buckets: int | None = None  # unknown until the learner has loaded its model
@@ -57,7 +57,7 @@ class WeightSync:
             self._is_paused = False
 
     def _prepare(self, phase: Phase) -> None:
-        """Afterwards no worker is lost, and all have the weights, unless the learner is about to change those."""
+        """Replaces lost workers, sends the weights to outdated ones unless `phase` is LEARN, and enters `phase`."""
         while True:
             outdated = [worker for worker in self.pool.workers if worker in self.pool.outdated]
             if self.pool.lost:
@@ -104,20 +104,20 @@ class WeightSync:
     def _send_bucket(self, workers: Iterable[Worker], number: int) -> Iterable[Worker]:
         """With CUDA IPC each worker reads from the rank on its own GPU. Otherwise all read from rank 0."""
         ranks = {worker: self.pool.workers.index(worker) if self.transport == "cuda-ipc" else 0 for worker in workers}
-        buckets = self.learner.run_by_reference(Learner.pack_bucket, number, set(ranks.values()))
+        buckets = self.learner.run_by_reference(Learner.make_bucket, number, set(ranks.values()))
         return self.pool.on_each(lambda worker: worker.call(Engine.receive_weights, buckets[ranks[worker]]), workers)
 
     def _broadcast(self, buckets: int) -> Iterable[Worker]:
         """NCCL sends to all workers or to none. One that is lost half-way blocks the others, and ends the run."""
         workers = self.pool.workers
-        self.pool.on_each(lambda worker: worker.run(int))  # so find those that are gone before it starts
+        self.pool.on_each(lambda worker: worker.run(int))  # a ping, to find dead workers first
         if self.pool.lost:
             return []
         if workers != self._nccl_group:
             self._connect(workers)
         gather([worker.call(Engine.begin_weights) for worker in workers])
         for number in range(buckets):
-            bucket = self.learner.run_by_reference(Learner.pack_bucket, number, {0})[0]
+            bucket = self.learner.run_by_reference(Learner.make_bucket, number, {0})[0]
             sending = self.learner.start(Learner.broadcast_bucket)
             self.learner.wait([*sending, *(worker.call(Engine.receive_weights, bucket) for worker in workers)])
         return workers

@@ -74,7 +74,7 @@ class SyncCheck:
         self.push_and_probe(0, "The weight sync's self-test failed: the first sync worked, but not the second.")
 
     def _perturb(self, probe: list[Trajectory]) -> None:
-        """Adds the least noise at which a worker that kept its old weights would be well over the limit."""
+        """Adds noise until the old weights would give three times the limit, counting the limit as 0.1 at most."""
         for size in NOISE_SIZES:
             self.learner.run(Learner.perturb, size)
             if self._gap(probe) > 3 * min(self.limit, GAP_LIMITS["bfloat16"]):

@@ -105,7 +105,7 @@ def test_a_checkpoint_of_two_gpu_ranks_resumes_on_a_cpu(ranks, tiny, tmp_path):
 def test_weights_reach_another_process_by_cuda_ipc(ranks, tiny):
     folder, sync = (
         tiny(tie_word_embeddings=True),
-        {"transport": "cuda-ipc", "bucket_bytes": 1, "checkpoint_names": False},
+        {"transport": "cuda-ipc", "bucket_bytes": 1, "on_disk_names": False},
     )
     ranks.build(learner_spec(folder, device="cuda", dtype="bfloat16", sync=sync))
     ranks.run(drift_apart)

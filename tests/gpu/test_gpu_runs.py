@@ -32,7 +32,7 @@ def test_a_run_learns_and_stays_in_sync(tiny, tmp_path, engine, gpus, transport,
         pytest.skip(f"needs {gpus} GPUs and {engine}")
     config = tiny_config(tiny(tie_word_embeddings=True), tmp_path)
     overrides = [f"rollout.engine={engine}", "train.steps=6", "sync.bucket_mib=0.01", *overrides]
-    assert plan_for(config, overrides).spec.transport == transport
+    assert plan_for(config, overrides).engine_spec.transport == transport
     result = grpo.train(config, overrides)  # which stops at a gap over the limit
     assert result.evaluations[-1]["reward/mean"] > result.evaluations[0]["reward/mean"]
 

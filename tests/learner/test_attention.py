@@ -60,9 +60,9 @@ def test_the_blocks_to_visit_grow_with_the_tree_and_not_with_its_square():
 @torch.no_grad()
 def test_a_model_gives_the_same_logprobs_under_either_mask(tiny, monkeypatch, architecture):
     learner, pack = make_learner(tiny(architecture)), tree(0, 2, 6, 70, 170)
-    dense = make_learner(tiny(architecture), sparse_attention=False).policy.score(pack, 170).logprobs
+    dense = make_learner(tiny(architecture), sparse_attention=False).policy.forward(pack, 170).logprobs
     monkeypatch.setattr(policy, "tree_masks", lambda *_: {"attention_mask": block_mask(pack, "cpu")})
-    torch.testing.assert_close(learner.policy.score(pack, 170).logprobs, dense, atol=1e-4, rtol=0)
+    torch.testing.assert_close(learner.policy.forward(pack, 170).logprobs, dense, atol=1e-4, rtol=0)
 
 
 @settings(max_examples=40)

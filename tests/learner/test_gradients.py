@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo.config.algorithm import PRESETS
 from grpo.experiments.kl_lab.convergence import arms
-from grpo.types import ScoredGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory
 from tests.support import naive
 from tests.support.learning import (
     MAX_NEW_TOKENS,
@@ -84,10 +84,12 @@ def as_sampled(groups, model, temperature=1.0, noise=0.0):
     generator = torch.Generator().manual_seed(0)
 
     def sampled(t):
-        logprobs = naive.logprobs(model, t, temperature) + noise * torch.randn(len(t.chosen), generator=generator)
-        return Trajectory(t.token_ids, t.chosen, tuple(logprobs.tolist()))
+        logprobs = naive.logprobs(model, t, temperature) + noise * torch.randn(
+            len(t.sampled_positions), generator=generator
+        )
+        return Trajectory(t.token_ids, t.sampled_positions, tuple(logprobs.tolist()))
 
-    return [ScoredGroup(tuple(map(sampled, group.trajectories)), group.rewards) for group in groups]
+    return [TrainingGroup(tuple(map(sampled, group.trajectories)), group.rewards) for group in groups]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -128,14 +130,16 @@ def test_each_packed_logprob_and_entropy(tiny, architecture, seed, budget, chunk
     model = naive_models(tiny(architecture)).reference
     trajectories = [t for group in random_groups(seed) for t in group.trajectories]
     for pack in plan_packs(trajectories, [range(len(trajectories))], budget):
-        scores = learner.policy.score(pack, MAX_NEW_TOKENS)
+        scores = learner.policy.forward(pack, MAX_NEW_TOKENS)
         for row, member in enumerate(pack.members):
             t = trajectories[member]
-            table = naive.distributions(model, t.token_ids, 0.7)[[p - 1 for p in t.chosen]]
+            table = naive.distributions(model, t.token_ids, 0.7)[[p - 1 for p in t.sampled_positions]]
             entropy = torch.distributions.Categorical(logits=table).entropy()
             close = {"atol": 5e-5, "rtol": 0}
-            torch.testing.assert_close(scores.logprobs[row, : len(t.chosen)], naive.logprobs(model, t, 0.7), **close)
-            torch.testing.assert_close(scores.entropy[row, : len(t.chosen)], entropy, **close)
+            torch.testing.assert_close(
+                scores.logprobs[row, : len(t.sampled_positions)], naive.logprobs(model, t, 0.7), **close
+            )
+            torch.testing.assert_close(scores.entropy[row, : len(t.sampled_positions)], entropy, **close)
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "mamba", "bloom"])
@@ -200,7 +204,7 @@ def test_only_groups_without_any_gradient_skip_the_backward_pass(tiny, algorithm
     models = naive_models(tiny())
     learner = drifted_learner(tiny(), algorithm, {"max_grad_norm": None}, prefix_tree=False)
     rewards = [(0.35,) * 4, (0.0, 1.0, 1.0, 1.0), (1.0, None, 1.0, 1.0)]
-    groups = [ScoredGroup(g.trajectories, r) for g, r in zip(random_groups(0), rewards, strict=True)]
+    groups = [TrainingGroup(g.trajectories, r) for g, r in zip(random_groups(0), rewards, strict=True)]
     groups = as_sampled(groups, models.old)
     expected = models.gradient(learner, groups)
     seen, backward = record_gradients(learner), []
@@ -212,7 +216,7 @@ def test_only_groups_without_any_gradient_skip_the_backward_pass(tiny, algorithm
 
 def test_a_batch_of_equal_groups_still_lets_momentum_act(tiny):
     seen = record_gradients(learner := make_learner(tiny(), {"kl": {"term": "none"}}))
-    learn(learner, [ScoredGroup(group.trajectories, (1.0,) * 4) for group in random_groups(0)], 1)
+    learn(learner, [TrainingGroup(group.trajectories, (1.0,) * 4) for group in random_groups(0)], 1)
     assert len(seen[0]) == learner.model.num_parameters()
     assert not seen[0].any()
 
@@ -220,7 +224,7 @@ def test_a_batch_of_equal_groups_still_lets_momentum_act(tiny):
 def test_tokens_between_choices_are_context_and_are_not_trained_on(tiny):
     learner, models = drifted_learner(tiny(), train={"max_grad_norm": None}), naive_models(tiny())
     turns = [Trajectory((1, 5, 6, 7, 8, 9, last), (2, 5, 6), (0.0,) * 3) for last in (10, 11)]
-    groups = [ScoredGroup((*turns, Trajectory((1, 5, 8, 7, 8), (2,), (0.0,))), (1.0, 0.0, 0.2))]
+    groups = [TrainingGroup((*turns, Trajectory((1, 5, 8, 7, 8), (2,), (0.0,))), (1.0, 0.0, 0.2))]
     expected = models.gradient(learner, groups)
     seen = record_gradients(learner)
     learn(learner, groups, 1)

@@ -12,7 +12,7 @@ from grpo.learner.learner import Learner
 from grpo.learner.models import check_head, why_no_packing
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.packing import build_pack
-from grpo.types import ScoredGroup
+from grpo.types import TrainingGroup
 from tests.support.learning import (
     exported,
     learn,
@@ -75,7 +75,7 @@ def test_logit_memory_is_bounded_by_a_chunk(tiny, algorithm, chunks):
     peaks = []
     for length in (20, 200):
         learner = make_learner(tiny(vocab_size=5000), algorithm, temperature=0.7, logit_chunk_tokens=8)
-        group = ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))
+        group = TrainingGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))
         with LogitWatch(5000, 64) as watch:
             learn(learner, [group], 1)
         peaks.append(watch.peak)
@@ -93,7 +93,7 @@ def test_the_tiled_head_never_makes_more_logits_than_a_chunk(tiny, monkeypatch, 
 
     monkeypatch.setattr(cpu_kernels, "_tiles", measured_tiles)
     with LogitWatch(5000, 64) as watch:
-        learn(learner, [ScoredGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
+        learn(learner, [TrainingGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
     assert watch.peak == 0
     assert 4 * 5000 < max(sizes) <= 8 * 5000
 
@@ -122,7 +122,7 @@ def test_by_default_a_long_group_goes_through_in_one_pass(tiny):
     learner, passes = Learner(replace(learner_spec(tiny(), {"kl": {"term": "none"}}), max_new_tokens=128)), []
     learner.model.get_input_embeddings().register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
     samples = tuple(trajectory([5] * 70, [token] * 128) for token in range(10, 18))
-    learn(learner, [ScoredGroup(samples, tuple(range(8)))], 1)
+    learn(learner, [TrainingGroup(samples, tuple(range(8)))], 1)
     assert passes == [70 + 8 * 127]
 
 
@@ -135,7 +135,7 @@ def test_shared_tokens_are_computed_once_and_logits_only_for_choices(tiny, monke
     )
     prompt = list(range(5, 15))
     samples = (trajectory(prompt, [20, 21, 22]), trajectory(prompt, [20, 21, 23]), trajectory(prompt, [24, 2]))
-    metrics = learn(learner, [ScoredGroup(samples, (1.0, 0.0, 0.0))], 1)
+    metrics = learn(learner, [TrainingGroup(samples, (1.0, 0.0, 0.0))], 1)
     assert rows == {"body": [10 + 3], "head": [4]}
     assert (metrics["tokens/packed"], metrics["tokens/unpacked"]) == (13, 12 + 12 + 11)
 
@@ -189,7 +189,7 @@ def test_a_fully_unscored_batch_leaves_the_weights_alone(tiny):
     learner = make_learner(tiny(), train={"learning_rate": 1e-3})
     learn(learner, random_groups(0), 1)
     before = weights(learner.model)
-    metrics = learn(learner, [ScoredGroup(group.trajectories, (None,) * 4) for group in random_groups(1)], 2)
+    metrics = learn(learner, [TrainingGroup(group.trajectories, (None,) * 4) for group in random_groups(1)], 2)
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
     assert torch.equal(weights(learner.model), before)
 
@@ -197,7 +197,7 @@ def test_a_fully_unscored_batch_leaves_the_weights_alone(tiny):
 def test_a_gradient_that_is_not_finite_is_never_applied(tiny):
     learner = make_learner(tiny(), {"scale": "none"})
     before = weights(learner.model)
-    metrics = learn(learner, [ScoredGroup(random_groups(0)[0].trajectories, (1e300, 0, 0, 0))], 1)
+    metrics = learn(learner, [TrainingGroup(random_groups(0)[0].trajectories, (1e300, 0, 0, 0))], 1)
     assert (metrics["skipped"], metrics["updates"]) == (1, 0)
     assert torch.equal(weights(learner.model), before)
     untouched = make_learner(tiny(), {"scale": "none"})
@@ -250,7 +250,7 @@ def test_models_that_a_tree_would_get_wrong_take_the_plain_path(tiny, architectu
 def test_a_tree_really_is_wrong_for_a_sliding_window(tiny):
     policy = make_learner(tiny("mistral")).policy
     pair = [trajectory(range(5, 15), [20]), trajectory(range(5, 15), [21])]
-    together, alone = (policy.score(build_pack(pair, members), 1).logprobs[0] for members in ([0, 1], [0]))
+    together, alone = (policy.forward(build_pack(pair, members), 1).logprobs[0] for members in ([0, 1], [0]))
     assert (together - alone).abs() > 0.01
 
 

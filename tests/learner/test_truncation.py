@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from grpo.types import ScoredGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory
 from tests.support import naive
 from tests.support.learning import (
     MAX_NEW_TOKENS,
@@ -59,7 +59,7 @@ def test_the_expected_gradient_under_top_k_is_that_of_the_truncated_policy(tiny,
     positions = tuple(range(len(PROMPT), len(PROMPT) + LENGTH))
     for pair in itertools.product(outcomes, repeat=2):
         trajectories = tuple(Trajectory(PROMPT + text, positions, (0.0,) * LENGTH, kept) for text, kept, _, _ in pair)
-        learn(learner, [ScoredGroup(trajectories, tuple(reward(text) for text, *_ in pair))], 1)
+        learn(learner, [TrainingGroup(trajectories, tuple(reward(text) for text, *_ in pair))], 1)
         chances.append((pair[0][2] + pair[1][2]).exp().item())
     assert_same_gradient(sum(chance * each for chance, each in zip(chances, seen, strict=True)), gradient(model))
 
@@ -70,7 +70,9 @@ def with_kept(group, rng):
     def kept(token):
         return (token, *rng.sample([other for other in range(64) if other != token], rng.randint(0, 9)))
 
-    trajectories = (replace(t, kept=tuple(kept(t.token_ids[p]) for p in t.chosen)) for t in group.trajectories)
+    trajectories = (
+        replace(t, kept=tuple(kept(t.token_ids[p]) for p in t.sampled_positions)) for t in group.trajectories
+    )
     return replace(group, trajectories=tuple(trajectories))
 
 

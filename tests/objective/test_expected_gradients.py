@@ -11,7 +11,7 @@ import torch
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.objective.advantages import advantages
 from grpo.objective.kl import exact_kl, kl_in_reward
-from grpo.objective.loss import Scores, Targets, policy_loss, sample_weights
+from grpo.objective.loss import PolicyOutputs, Targets, policy_loss, sample_weights
 
 VOCABULARY, LENGTH, BETA = 3, 3, 0.7
 
@@ -82,7 +82,7 @@ class World:
         gains = advantages(settings, (self.rewards if rewards is None else rewards)[groups], penalties, mask)
         weights = chance[:, None] * sample_weights(settings.aggregation, mask[0], LENGTH)
         constants = (sampler[at, token], old[at, token], self.reference[at, token], gains, mask, weights)
-        scores = Scores(*(values.flatten(0, 1) for values in (policy[at, token], entropy, exact)))
+        scores = PolicyOutputs(*(values.flatten(0, 1) for values in (policy[at, token], entropy, exact)))
         loss = policy_loss(settings, BETA, scores, Targets(*(values.flatten(0, 1) for values in constants)))
         return LENGTH * self.gradient(loss.value)
 

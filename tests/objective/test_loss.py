@@ -7,7 +7,7 @@ import torch
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.experiments.kl_lab.convergence import arms
 from grpo.objective.kl import k3
-from grpo.objective.loss import Scores, Targets, policy_loss, sample_weights
+from grpo.objective.loss import PolicyOutputs, Targets, policy_loss, sample_weights
 
 pytestmark = pytest.mark.quick
 
@@ -21,7 +21,7 @@ def loss_and_gradient(policy, advantages, *, old=0.0, reference=0.0, sampler=0.0
     constants = (torch.tensor(x).expand_as(policy) for x in (sampler, old, reference, advantages))
     targets = Targets(*constants, mask, sample_weights(settings.aggregation, mask, 4))
     zeros = torch.zeros_like(policy)
-    value = policy_loss(settings, settings.kl.beta, Scores(policy, zeros, zeros), targets).value
+    value = policy_loss(settings, settings.kl.beta, PolicyOutputs(policy, zeros, zeros), targets).value
     value.backward()
     return value.item(), policy.grad
 

@@ -60,7 +60,7 @@ def test_a_models_own_code_runs_only_if_asked_for(tiny, tmp_path):
     with pytest.raises(grpo.InputError, match=r"model\.trust_remote_code=true"):
         grpo.train(config)
     assert not mark.exists()
-    assert plan_for(config, ["model.trust_remote_code=true"]).spec.trust_remote_code
+    assert plan_for(config, ["model.trust_remote_code=true"]).engine_spec.trust_remote_code
     assert mark.exists()
 
 
@@ -86,4 +86,4 @@ def test_evaluation_has_sampling_settings_of_its_own(tiny, tmp_path):
     assert (plan.sampling.samples, plan.sampling.top_p, plan.sampling.max_new_tokens) == (7, 1, 6)
     assert (plan.eval_sampling.samples, plan.eval_sampling.top_p, plan.eval_sampling.temperature) == (4, 0.9, 0.8)
     assert len(plan.held_out[0].prompts) == 5
-    assert plan.spec.max_length == len(plan.held_out[0].prompts[0].token_ids) + 50
+    assert plan.engine_spec.max_length == len(plan.held_out[0].prompts[0].token_ids) + 50

@@ -10,8 +10,8 @@ from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups, shaping_metrics
 from grpo.rollout.evaluation import pass_at_k
-from grpo.rollout.groups import GroupScorer, Samples
-from grpo.types import ScoredGroup
+from grpo.rollout.groups import GroupScorer, UnscoredGroups
+from grpo.types import TrainingGroup
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward
 from rollout_workers.types import Sample
@@ -26,7 +26,9 @@ def scored(*completions):
     layout = TableLayout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
     with Scorer([parse_reward({"name": "exact_match"})]) as scorer:
         prompts = [Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))]
-        return GroupScorer(scorer, [], make_tokenizer(), (EOS, END), 1).score(Samples(prompts, [0], [samples]), 0)[0]
+        return GroupScorer(scorer, [], make_tokenizer(), (EOS, END), 1).score(
+            UnscoredGroups(prompts, [0], [samples]), 0
+        )[0]
 
 
 def test_the_sampled_ids_reach_the_learner_and_the_reward_sees_their_text():
@@ -90,7 +92,7 @@ def test_pass_at_k_is_the_mean_over_subsets_and_is_unbiased(k):
 
 
 def test_advantages_are_computed_for_each_sample_and_leave_out_the_unscored():
-    groups = [ScoredGroup((), (1.0, 0.0, None, 0.5)), ScoredGroup((), (0.3, 0.3, 0.3, 0.3))]
+    groups = [TrainingGroup((), (1.0, 0.0, None, 0.5)), TrainingGroup((), (0.3, 0.3, 0.3, 0.3))]
     rloo = compute_advantages(AlgorithmSettings(name="rloo"), groups)
     assert rloo.tolist() == [pytest.approx([1 - 0.25, 0 - 0.75, 0, 0.5 - 0.5]), [0, 0, 0, 0]]
     assert compute_advantages(AlgorithmSettings(), groups)[0].tolist() == pytest.approx([1, -1, 0, 0], abs=1e-5)

@@ -7,7 +7,7 @@ import pytest
 
 import grpo
 from grpo.errors import ActorLostError
-from grpo.learner import group
+from grpo.learner import actors
 from grpo.preflight import plan
 from grpo.trainer import Trainer
 from rollout_workers.engine import ENGINES
@@ -23,7 +23,7 @@ pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 def train(tiny, tmp_path, monkeypatch):
     engine, learner = recording(journal := tmp_path / "journal")
     monkeypatch.setitem(ENGINES, "vllm", engine)
-    monkeypatch.setattr(group, "Learner", learner)
+    monkeypatch.setattr(actors, "Learner", learner)
 
     def run(*overrides):
         config = tiny_config(tiny(tie_word_embeddings=True), tmp_path)

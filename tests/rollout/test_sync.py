@@ -6,7 +6,7 @@ import pytest
 
 import grpo
 from rollout_workers.engine import ENGINES
-from tests.support.faults import faulty_engine
+from tests.support.faults import NanEngine, faulty_engine
 from tests.support.runs import needs_vllm, tiny_config
 
 pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
@@ -49,6 +49,12 @@ def test_a_faulty_sync_stops_the_run_and_names_the_cause(
         grpo.train(tiny_config(tiny("llama", tie_word_embeddings=tied), tmp_path))
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "failed"
     assert not (tmp_path / "run" / "model").exists()
+
+
+def test_a_sampler_whose_logprobs_are_nan_does_not_pass_the_check(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(ENGINES, "vllm", NanEngine)
+    with pytest.raises(grpo.RunError, match=r"At step 2 .* by nan"):
+        grpo.train(tiny_config(tiny(), tmp_path))
 
 
 @pytest.mark.parametrize("overrides", [[], ["lora.rank=4"]])

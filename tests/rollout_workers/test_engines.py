@@ -26,7 +26,7 @@ PROMPT = (1, *range(5, 45))
 
 @pytest.fixture(scope="module", params=[pytest.param("vllm", marks=needs_vllm), "transformers"])
 def pool(request, warm_processes, tiny, tmp_path_factory):
-    spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48, reads_text=True)
+    spec = EngineSpec(str(tiny()), "float32", "cpu", max_length=96, concurrency=48, needs_tokenizer=True)
     options = actor_options(tmp_path_factory.mktemp("logs"))
     with PoolCache().open(PoolSpec(request.param, spec, 2, options.resources), options) as pool:
         pool.wait_until_started()
@@ -108,7 +108,7 @@ def test_evaluation_can_be_greedy_or_truncated(pool, model):
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (20, 0.8), (256, 0.5)])
 def test_a_sample_says_which_tokens_were_kept_and_has_their_renormalised_logprobs(pool, model, top_k, top_p):
-    (group,) = pool.generate([Request(PROMPT, 0)], Sampling(4, 6, 0.8, (), top_p, top_k, records_kept=True))
+    (group,) = pool.generate([Request(PROMPT, 0)], Sampling(4, 6, 0.8, (), top_p, top_k, returns_kept=True))
     for sample in group:
         table = naive.distributions(model, PROMPT + sample.token_ids, 0.8)[len(PROMPT) - 1 : -1]
         for row, token, logprob, kept in zip(table, sample.token_ids, sample.logprobs, sample.kept, strict=True):

@@ -1,8 +1,10 @@
 """Real vLLM engines with one thing wrong in their weight sync, or that signal their own process."""
 
 import copy
+import math
 import os
 import sys
+from dataclasses import replace
 
 import ray.cloudpickle
 
@@ -43,6 +45,16 @@ def faulty_engine(fault, from_version=-1):
                 super().reset_cache()
 
     return Faulty
+
+
+class NanEngine(VllmEngine):
+    """From the first update on, it reports NaN for every log-prob."""
+
+    def generate(self, requests, sampling):
+        def spoiled(sample):
+            return replace(sample, logprobs=(math.nan,) * len(sample.logprobs)) if self.version > 0 else sample
+
+        return [list(map(spoiled, group)) for group in super().generate(requests, sampling)]
 
 
 def mortal_engine(folder, faults):

@@ -13,7 +13,7 @@ from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.packing import build_pack, plan_trees
 from grpo.learner.ranks import full_tensor
 from grpo.rollout.batches import compute_advantages
-from grpo.types import ScoredGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory
 
 MAX_NEW_TOKENS = 7
 _opened = {}
@@ -98,7 +98,7 @@ def random_groups(seed, prompts=3, size=4, unscored=0.0):
         prompt = [1, 7, *tokens(6)]
         trajectories = tuple(trajectory(prompt, tokens(MAX_NEW_TOKENS)) for _ in range(size))
         rewards = tuple(None if i and rng.random() < unscored else rng.random() for i in range(size))
-        groups.append(ScoredGroup(trajectories, rewards))
+        groups.append(TrainingGroup(trajectories, rewards))
     return groups
 
 
@@ -109,7 +109,7 @@ def long_groups(seed, prompts, size, prompt_length, longest):
         prompt, opening = (rng.choices(range(4, 64), k=length) for length in (prompt_length, longest // 3))
         endings = (rng.choices(range(4, 64), k=rng.randint(1, longest - len(opening))) for _ in range(size))
         trajectories = tuple(trajectory(prompt, opening * rng.randint(0, 1) + ending) for ending in endings)
-        groups.append(ScoredGroup(trajectories, tuple(rng.random() for _ in range(size))))
+        groups.append(TrainingGroup(trajectories, tuple(rng.random() for _ in range(size))))
     return groups
 
 
@@ -123,12 +123,12 @@ def plan_packs(trajectories, groups, budget, ranks=1):
 
 def packed_buckets(learner):
     """The buckets of a sync, as they travel."""
-    return [learner.pack_bucket(number, {0}) for number in range(learner.count_buckets())]
+    return [learner.make_bucket(number, {0}) for number in range(learner.count_buckets())]
 
 
 def exported(learner):
     """All that a sync would send."""
-    buckets = (learner.weights.gather(b, learner.policy.dtype, learner.spec.checkpoint_names) for b in learner.buckets)
+    buckets = (learner.weights.gather(b, learner.policy.dtype, learner.spec.on_disk_names) for b in learner.buckets)
     return {name: tensor.cpu().clone() for bucket in buckets for name, tensor in bucket.items()}
 
 

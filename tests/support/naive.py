@@ -21,7 +21,7 @@ def distributions(model, token_ids, temperature=1.0):
 
 def logprobs(model, trajectory, temperature=1.0):
     table = distributions(model, trajectory.token_ids, temperature)
-    return torch.stack([table[p - 1, trajectory.token_ids[p]] for p in trajectory.chosen])
+    return torch.stack([table[p - 1, trajectory.token_ids[p]] for p in trajectory.sampled_positions])
 
 
 def advantages(rewards, baseline, scale):
@@ -42,8 +42,8 @@ def estimate(name, new, reference):
 
 def describe(trajectory, reward, models, temperature):
     """A sample as the policy, the old policy and the reference see it."""
-    rows = [p - 1 for p in trajectory.chosen]
-    picks = range(len(rows)), [trajectory.token_ids[p] for p in trajectory.chosen]
+    rows = [p - 1 for p in trajectory.sampled_positions]
+    picks = range(len(rows)), [trajectory.token_ids[p] for p in trajectory.sampled_positions]
     new, old, reference = (distributions(model, trajectory.token_ids, temperature)[rows] for model in models)
     if trajectory.kept:  # the other tokens get a probability of 0
         cut = torch.tensor([[token not in kept for token in range(new.shape[1])] for kept in trajectory.kept])

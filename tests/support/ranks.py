@@ -119,4 +119,4 @@ def compare(ranks, size, spec, batches):
 
 
 def pack(learner, number):
-    return learner.pack_bucket(number, {0})
+    return learner.make_bucket(number, {0})

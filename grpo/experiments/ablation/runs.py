@@ -97,7 +97,7 @@ def _shared_evaluation(config: Config, first: Config, given: Collection[str]) ->
     for key in ("temperature", "max_new_tokens"):  # an evaluation would otherwise sample as its own arm does
         found = (getattr(section, key) for section in (config.eval, first.eval, first.rollout))
         settings[f"eval.{key}"] = next(value for value in found if value is not None)
-    if any(c.rollout.most_kept for c in (config, first)):
+    if any(c.rollout.effective_top_k for c in (config, first)):
         for key in ("top_p", "top_k"):
             own = getattr(config.eval, key)
             settings[f"eval.{key}"] = getattr(first, f"eval_{key}") if own is None else own

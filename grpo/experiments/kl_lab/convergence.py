@@ -17,7 +17,7 @@ from grpo.config.algorithm import AlgorithmSettings, KLSettings
 from grpo.errors import InputError
 from grpo.objective.advantages import advantages
 from grpo.objective.kl import exact_kl, kl_in_reward
-from grpo.objective.loss import Scores, Targets, policy_loss
+from grpo.objective.loss import PolicyOutputs, Targets, policy_loss
 
 MAX_ENTRIES = 200_000  # prompts × responses × tokens
 STEPS = 1500
@@ -169,7 +169,7 @@ def expected_loss(language: Language, settings: AlgorithmSettings, policy: Tenso
     # A prompt's responses are one group. Its baseline is the same for all of them, so it adds no bias.
     penalties = settings.kl.beta * kl_in_reward(settings.kl, old, reference, exact, mask)
     gains = advantages(settings, language.rewards, penalties, mask)
-    scores = Scores(*(values.flatten(0, 1) for values in (logprobs, unused, exact)))
+    scores = PolicyOutputs(*(values.flatten(0, 1) for values in (logprobs, unused, exact)))
     constants = (old, old, reference, gains, mask, old.sum(-1).exp() / len(old))
     return policy_loss(settings, settings.kl.beta, scores, Targets(*(c.flatten(0, 1) for c in constants))).value
 

@@ -11,7 +11,7 @@ from grpo.learner.models import LearnerSpec
 from grpo.learner.ranks import RankSpec
 
 
-class LearnerGroup:
+class LearnerActors:
     def __init__(self, options: ActorOptions, scheduling_strategies: Sequence[Any]) -> None:
         """Starts one process for each scheduling strategy. `build` loads the model into them."""
         alone = len(scheduling_strategies) == 1
