@@ -28,11 +28,10 @@ from grpo.rollout.groups import GroupScorer
 from grpo.rollout.pool import PoolCache, WorkerPool
 from grpo.rollout.sync import WeightSync
 from grpo.rollout.sync_check import SyncCheck
-from grpo.runs.folder import RunFolder
+from grpo.runs.folder import RunFolder, Saver
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
-from grpo.runs.saving import Saver
 from grpo.runs.secrets import find_secrets
 from grpo.runs.terminal import say
 from grpo.runs.trackers import Trackers

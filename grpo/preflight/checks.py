@@ -18,8 +18,8 @@ from grpo.errors import InputError
 from grpo.preflight.model_files import ADAPTER_WEIGHTS
 from grpo.preflight.plan import Plan, count_prompts
 from grpo.runs.files import nearest_existing
-from grpo.runs.fingerprints import data_fingerprint, model_fingerprint
 from grpo.runs.folder import RunFolder
+from grpo.runs.resume import data_fingerprint, model_fingerprint
 
 logger = logging.getLogger(__name__)
 

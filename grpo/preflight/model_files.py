@@ -13,8 +13,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
 from grpo.runs.checkpoints import ADAPTER_FILE, DamageError, is_checkpoint, read_checkpoint
-from grpo.runs.fingerprints import model_fingerprint
 from grpo.runs.folder import read_facts
+from grpo.runs.resume import model_fingerprint
 
 GENERATION_FILE = "generation_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

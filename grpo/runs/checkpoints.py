@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from grpo.errors import InputError
-from grpo.runs.files import atomic_folder, remove_folder
+from grpo.runs.files import atomic_folder, remove_folder, remove_partial_files
 
 logger = logging.getLogger(__name__)
 
@@ -72,13 +72,18 @@ class Checkpoints:
         with atomic_folder(self.path(state.step)) as folder:
             write(folder)
             (folder / STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(state)}) + "\n")
-            (folder / SUMS).write_text("".join(f"{sum_}  {name}\n" for name, sum_ in _sums(folder).items()), "utf-8")
+            (folder / SUMS).write_text(_sums(folder), "utf-8")
 
     def prune(self, keep: int, also: Collection[int]) -> None:
         """Removes all but the newest `keep` checkpoints and those of the steps in `also`."""
         for step in self.steps()[:-keep]:
             if step not in also:
                 remove_folder(self.path(step))
+
+    def remove_all(self) -> None:
+        for step in self.steps():
+            remove_folder(self.path(step))
+        remove_partial_files(self.folder)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -108,9 +113,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise InputError(f"Cannot read {path}: {error}. Try again, or move it away to use the one before.") from error
 
 
-def _sums(folder: Path) -> dict[str, str]:
+def _sums(folder: Path) -> str:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): _digest(path) for path in files}
+    return "".join(f"{_digest(path)}  {path.relative_to(folder).as_posix()}\n" for path in files)
 
 
 def _digest(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Files and folders on disk: atomic writes, which a kill cannot leave half done, and locking an output folder."""
+"""Files and folders on disk: atomic writes, which a kill cannot leave half done, and claiming an output folder."""
 
 import contextlib
 import logging
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Self
 
 from grpo.errors import InputError
 
@@ -78,19 +79,6 @@ def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
-def check_writable(path: Path) -> None:
-    nearest = nearest_existing(path)
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(f"output_dir: cannot write in {nearest}: {error.strerror}. Choose another.") from error
-
-
-def is_empty(path: Path) -> bool:
-    """A lock file and partial files do not count, because a run that is killed as it starts leaves those."""
-    return path.is_dir() and all(entry.name == LOCK or entry.match(PARTIAL_FILES) for entry in path.iterdir())
-
-
 def new_folder(parent: Path, prefix: str = "") -> Path:
     """Creates a folder in `parent` that is named for the current time."""
     stem = f"{prefix}{datetime.now():%Y%m%d-%H%M%S}"
@@ -102,7 +90,62 @@ def new_folder(parent: Path, prefix: str = "") -> Path:
     return path
 
 
-def take_lock(folder: Path) -> contextlib.ExitStack:
+class OutputFolder:
+    """The folder of a run or of an ablation, as a context manager that keeps other processes out of it.
+
+    Nothing is created on entering, so a run that is refused leaves no trace.
+    """
+
+    kind: str  # "run" or "ablation". The file run.json or ablation.json marks a folder as one of that kind.
+    needs_resume: str  # the refusal of a marked folder without --resume
+    holds_other_files: str  # the refusal of a folder that is neither marked nor empty
+
+    def __init__(self, path: Path, is_named: bool, resume: bool) -> None:
+        """`is_named` tells whether the path is the user's output_dir."""
+        if resume and not is_named:
+            raise InputError(f"--resume needs an output_dir, to know which {self.kind} to go on with. Set one.")
+        self.path, self.is_named, self.resume = path, is_named, resume
+        self.existed = False  # whether the folder was marked on entering
+        self._lock = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self.existed = self.is_named and self._is_marked()
+        if self.existed and not self.resume:
+            raise InputError(f"output_dir: {self.path} {self.needs_resume}")
+        if self.is_named and not self.existed and self.path.exists() and not _is_empty(self.path):
+            raise InputError(f"output_dir: {self.path} {self.holds_other_files}")
+        _check_writable(self.path)
+        if self.existed:
+            self._lock = _take_lock(self.path)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def create(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = _take_lock(self.path)
+        if self._is_marked():
+            raise InputError(f"output_dir: another {self.kind} has just taken {self.path}. Choose another.")
+
+    def _is_marked(self) -> bool:
+        return (self.path / f"{self.kind}.json").exists()
+
+
+def _is_empty(path: Path) -> bool:
+    """A lock file and partial files do not count, because a run that is killed as it starts leaves those."""
+    return path.is_dir() and all(entry.name == LOCK or entry.match(PARTIAL_FILES) for entry in path.iterdir())
+
+
+def _check_writable(path: Path) -> None:
+    nearest = nearest_existing(path)
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write in {nearest}: {error.strerror}. Choose another.") from error
+
+
+def _take_lock(folder: Path) -> contextlib.ExitStack:
     """Keeps other runs out of the folder until the result is closed, or this process ends in any way."""
     import filelock  # slow to import, and `grpo --help` does not need it
 

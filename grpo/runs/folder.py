@@ -1,11 +1,12 @@
-"""A run's folder: claiming it, and writing and reading run.json and config.yaml. docs/runs.md has the format."""
+"""A run's folder: writing and reading run.json and config.yaml, and saving into it. docs/runs.md has the format."""
 
 import contextlib
 import json
 import logging
 import re
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -14,11 +15,11 @@ from pydantic import ValidationError
 
 from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
-from grpo.config.schema import Config
+from grpo.config.schema import CheckpointSettings, Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
 from grpo.errors import InputError
-from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
-from grpo.runs.files import check_writable, is_empty, new_folder, remove_partial_files, take_lock, write_text
+from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints, RunState
+from grpo.runs.files import OutputFolder, atomic_folder, new_folder, remove_partial_files, write_text
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import SavedRewards, find_secrets
 from rewards.settings import OBJECT_MARK
@@ -26,17 +27,16 @@ from rewards.settings import OBJECT_MARK
 logger = logging.getLogger(__name__)
 
 
-class RunFolder:
-    """A context manager. Nothing is created before `begin`, so a run that is refused leaves no trace."""
+class RunFolder(OutputFolder):
+    kind = "run"
+    needs_resume = "is in use, and a run is never overwritten. Choose another, or add --resume to go on with that run."
+    holds_other_files = "is in use, holds no run, and is never overwritten. Choose another."
 
     def __init__(self, config: Config, resume: bool) -> None:
-        if resume and not config.output_dir:
-            raise InputError("--resume needs an output_dir, to know which run to go on with. Set one.")
-        self.resume, self.is_named = resume, bool(config.output_dir)
+        super().__init__(Path(config.output_dir or "runs").absolute(), bool(config.output_dir), resume)
         self._config, self.secrets = config, find_secrets(config)
-        self._lock: contextlib.ExitStack | None = None
         self.facts: dict[str, Any] = {}  # the content of run.json
-        self._set_path(Path(config.output_dir or "runs").absolute())
+        self._set_path(self.path)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -44,30 +44,20 @@ class RunFolder:
         return self.secrets.hide(self._config.model_dump(exclude={"output_dir"}))
 
     def __enter__(self) -> Self:
-        if self.is_named and self.path.exists():
-            self._check_content()
-        check_writable(self.path)
-        if self.is_named and (self.path / "run.json").exists():
-            self._lock = take_lock(self.path)
+        super().__enter__()
+        if self.existed:
             self.facts = read_facts(self.path / "run.json")
             self.secrets = self.logs.secrets = find_secrets(self._config, self._saved_rewards())
             for folder in (self.path, self.checkpoints.folder):  # before the check for free disk space
                 remove_partial_files(folder)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._lock:
-            self._lock.close()
-
     def begin(self, step: int, facts: dict[str, Any]) -> None:
         """Creates or takes over the folder, and sets aside all that was saved or logged after `step`."""
         if not self.is_named:
             self._set_path(new_folder(self.path))
-        if not self._lock:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = take_lock(self.path)
-            if (self.path / "run.json").exists():
-                raise InputError(f"output_dir: another run has just taken {self.path}. Choose another.")
+        if not self.existed:
+            self.create()
         kept = {key: value for key, value in self.facts.items() if key not in ("ended", "error")}
         self.facts = {"format_version": FORMAT_VERSION, "started": now()} | kept
         self.facts["secret_variables"] = self.secrets.variables
@@ -125,17 +115,45 @@ class RunFolder:
         except (InputError, OSError, KeyError, TypeError):  # a resume reports it, if the run has anything to lose
             return SavedRewards()
 
-    def _check_content(self) -> None:
-        if (self.path / "run.json").exists():
-            if not self.resume:
-                raise InputError(
-                    f"output_dir: {self.path} is in use, and a run is never overwritten. Choose another, or add "
-                    "--resume to go on with that run."
-                )
-        elif not is_empty(self.path):
-            raise InputError(
-                f"output_dir: {self.path} is in use, holds no run, and is never overwritten. Choose another."
-            )
+
+class Saver:
+    """Decides when a run saves, and which checkpoints it keeps."""
+
+    def __init__(self, settings: CheckpointSettings, folder: RunFolder, write: Callable[[Path], None]) -> None:
+        """`write` puts the learner's files into the folder that it is given."""
+        self.settings, self.folder, self.checkpoints, self.write = settings, folder, folder.checkpoints, write
+
+    def is_due(self, step: int) -> bool:
+        return self.settings.every > 0 and step % self.settings.every == 0
+
+    def save(self, state: RunState) -> None:
+        """Saves the step unless it has a checkpoint already. Older ones are removed only when this one is whole."""
+        if state.step and state.step not in self.checkpoints.steps():
+            start = time.perf_counter()
+            self.folder.logs.flush()
+            self.checkpoints.save(state, self.write)
+            self.folder.count_seconds("save", start)
+        self.prune()
+
+    def prune(self) -> None:
+        self.checkpoints.prune(self.settings.keep, self._best(self.checkpoints.steps()))
+
+    def keep_if_best(self, state: RunState) -> None:
+        if state.step in self._best([*self.checkpoints.steps(), state.step]):
+            self.save(state)
+
+    def save_model(self, step: int) -> None:
+        # A copy and not a link, so that editing the model cannot damage the checkpoint.
+        with atomic_folder(self.folder.path / "model") as folder:
+            shutil.copytree(self.checkpoints.path(step) / "model", folder, dirs_exist_ok=True)
+        self.folder.update(model_step=step)
+
+    def _best(self, steps: list[int]) -> list[int]:
+        """The step with the best evaluation, and the earliest of equals. Empty without `checkpoint.keep_best`."""
+        metric = self.settings.keep_best
+        rows = [row for row in self.folder.logs.evaluations if metric and row["step"] and row["step"] in steps]
+        values = {row["step"]: row[metric] for row in rows if metric and row.get(metric) is not None}
+        return [max(values, key=values.__getitem__)] if values else []
 
 
 def read_facts(path: Path) -> dict[str, Any]:

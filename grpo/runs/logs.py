@@ -13,7 +13,6 @@ from grpo.runs.secrets import Secrets
 
 logger = logging.getLogger(__name__)
 
-
 Rows = list[dict[str, Any]]
 
 NAMES = ("metrics.jsonl", "eval.jsonl")
@@ -25,9 +24,6 @@ class Logs:
         self.metrics: Rows = []
         self.evaluations: Rows = []
         self._unflushed: set[Path] = set()
-
-    def scrub(self, text: str) -> str:
-        return self.secrets.scrub(text)
 
     def read(self, step: int) -> list[int]:
         """Reads the logs up to `step`, and changes no file. Returns the steps that are missing."""

@@ -1,12 +1,16 @@
-"""Progress on stderr: a table above a live bar on a terminal, and plain lines elsewhere."""
+"""What a run shows on stderr as it trains: its progress, and warnings if it is unlikely to end well.
+
+Progress is a table above a live bar on a terminal, and plain lines elsewhere.
+"""
 
 import contextvars
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Self
+from statistics import median
+from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
@@ -14,6 +18,7 @@ from grpo.runs.logs import split_key
 from grpo.runs.terminal import console, line_prefix, say
 
 Metrics = Mapping[str, float | None]
+History = Sequence[Mapping[str, Any]]  # each step's metrics so far
 
 # The loss is left out on purpose: on-policy, with centred advantages, it is near zero while all is well.
 COLUMNS = [
@@ -27,12 +32,13 @@ COLUMNS = [
 ]
 RECENT_STEPS = 10
 LONGEST_SILENCE = 15.0  # seconds, in plain output
+PATIENCE = 3  # steps for which a symptom must last before it gets a warning
 
 
 class Display:
     """A context manager that shows the current phase, and the metrics of each step and evaluation."""
 
-    def __init__(self, steps: int | None = None, done: int = 0) -> None:
+    def __init__(self, done: int = 0) -> None:
         self.started = time.perf_counter()
         self.is_live = console.is_interactive and not line_prefix.get()
         self.unfinished: Callable[[], int] = lambda: 0  # counts the samples that the engines have yet to finish
@@ -47,7 +53,8 @@ class Display:
             transient=True,
             refresh_per_second=2,
         )
-        self.task, self.steps = self.progress.add_task("", total=steps, completed=done, left=""), steps or 0
+        self.task = self.progress.add_task("", total=None, completed=done, left="")
+        self.steps = 0  # until `set_steps`
         self._phase, self._header = ("starting", time.monotonic()), ""
         self._last_output, self._closed = time.monotonic(), threading.Event()
         self._watcher = threading.Thread(target=contextvars.copy_context().run, args=[self._watch], daemon=True)
@@ -132,3 +139,68 @@ def _rewards(metrics: Metrics) -> list[tuple[str, str]]:
 
 def _format(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
+
+
+class Health:
+    def __init__(self) -> None:
+        self.showing: set[Callable[[History], str | None]] = set()
+
+    def warnings(self, history: History) -> list[str]:
+        """A warning is given when its symptom appears, and not again while that lasts."""
+        advice = {symptom: text for symptom in SYMPTOMS if (text := symptom(history))}
+        new = [text for symptom, text in advice.items() if symptom not in self.showing]
+        self.showing = set(advice)
+        return new
+
+
+def _lasting(history: History, shows: Callable[[Mapping[str, Any]], bool]) -> bool:
+    return len(history) >= PATIENCE and all(map(shows, history[-PATIENCE:]))
+
+
+def equal_rewards(history: History) -> str | None:
+    if not _lasting(history, lambda step: step["groups/equal_fraction"] == 1):
+        return None
+    return (
+        f"in every group all rewards have been equal for {PATIENCE} steps, so the rewards teach nothing. Read the "
+        "completions in samples/. If all fail, use easier problems or raise rollout.group_size; if all pass, "
+        "use harder ones."
+    )
+
+
+def all_truncated(history: History) -> str | None:
+    if history[-1]["truncated/fraction"] < 1:
+        return None
+    return (
+        "every sample ran into the token limit. Raise rollout.max_new_tokens, or, if the model ends its answers "
+        "with a token that it does not declare, name that in rollout.stop_tokens."
+    )
+
+
+def kl_spike(history: History) -> str | None:
+    *earlier, now = [step.get("kl/mean") or 0.0 for step in history[-11:]]
+    if len(earlier) < 5 or now < max(10 * median(earlier), 0.1):
+        return None
+    return (
+        f"kl/mean jumped to {now:.3g} from about {median(earlier):.3g}. If it stays there, lower "
+        "train.learning_rate or raise algorithm.kl.beta. If kl/k1 did not jump too, a few rare tokens did it, "
+        "and algorithm.kl.term=k1-in-reward is far less moved by those."
+    )
+
+
+def entropy_collapse(history: History) -> str | None:
+    start = history[0]["entropy"] or 0.0
+    if not _lasting(history, lambda step: step["entropy"] is not None and step["entropy"] < min(start / 10, 0.05)):
+        return None
+    return (
+        f"entropy has fallen to {history[-1]['entropy']:.2g} from {start:.2g}, so the policy hardly explores. Unless "
+        "the task is solved, lower train.learning_rate, or raise algorithm.entropy_bonus or algorithm.kl.beta."
+    )
+
+
+def skipped(history: History) -> str | None:
+    if not history[-1].get("skipped"):
+        return None
+    return f"at step {history[-1]['step']} the loss or the gradient was not finite, so that update was skipped."
+
+
+SYMPTOMS = (skipped, equal_rewards, all_truncated, kl_spike, entropy_collapse)

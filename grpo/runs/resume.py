@@ -1,21 +1,31 @@
-"""Resuming a run: finding the checkpoint to go on from, and refusing changes that would alter the experiment."""
+"""Resuming a run: finding the checkpoint to go on from, and refusing changes that would alter the experiment.
 
+The models and the data are compared by fingerprints of their content, to tell a moved file from a changed one.
+"""
+
+import hashlib
+import json
 import logging
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from grpo.config.data import PYTHON_ROWS
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
-from grpo.runs.fingerprints import same_content
+from grpo.runs.checkpoints import ADAPTER_FILE
 from grpo.runs.folder import RunFolder, as_config, comparable, flatten, now
 from rewards.settings import OBJECT_MARK
+
+if TYPE_CHECKING:  # resuming a finished run does not need the slow imports of the data readers
+    from grpo.data.loading import PromptSet
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +51,7 @@ ROUNDING = (
     ),
 )
 ROUNDING_FACTS = ("engine", "versions.*", "hardware.*")
-
+PIECES, PIECE_BYTES = 256, 4096  # of each weights file: training changes every tensor, so a sample will do
 
 Effect = Literal["none", "rounding", "unknown", "experiment"]
 
@@ -142,9 +152,8 @@ class Resume:
         if self.checkpoint and facts["parameters"] != self.folder.facts.get("parameters"):
             raise InputError("model.name: the run's checkpoints are of a model of another size. Start a new run.")
         keys = [change.key for change in self.changes if change.key.startswith("lora.")]
-        keys += [
-            change.key for change in self.changes if (change.key, change.effect) == ("model.adapter", "experiment")
-        ]
+        if any(change.key == "model.adapter" and change.effect == "experiment" for change in self.changes):
+            keys.append("model.adapter")
         if self.checkpoint and keys:
             raise InputError(f"{keys[0]}: the run's checkpoints were made with another value. Start a new run.")
 
@@ -199,7 +208,7 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
     for key, text in _differences(before, after):
         if key.startswith("fingerprints."):
             key = key.removeprefix("fingerprints.")
-            if same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
+            if _same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
                 continue
             effect: Effect = "unknown" if key.startswith("rewards.") else "experiment"
             changes.append(Change(key, f"{key}: its content has changed", effect))
@@ -236,3 +245,50 @@ def _saved_config(folder: RunFolder) -> Config:
 
 def _weight_sizes(model: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in model.glob("*.safetensors")}
+
+
+def model_fingerprint(folder: Path) -> str:
+    digest = hashlib.sha256()
+    configs = [folder / name for name in ("config.json", "generation_config.json", ADAPTER_FILE)]
+    for path in filter(Path.exists, configs):
+        digest.update(json.dumps(json.loads(path.read_bytes()), sort_keys=True).encode())
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // PIECES, PIECE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(PIECE_BYTES))
+    return digest.hexdigest()
+
+
+def _same_content(saved: str | None, current: str | None) -> bool:
+    """An older run folder lacks the part after the `+`, which stands for the values of the data's decimals."""
+    return saved == current or (current is not None and saved == current.partition("+")[0])
+
+
+def data_fingerprint(prompt_sets: Sequence["PromptSet"]) -> str:
+    """Hashes the prompts as tokens, so that another tokenizer or chat template shows too."""
+    digest, decimals = hashlib.sha256(), list[str]()
+
+    def by_type(value: object) -> str:
+        if isinstance(value, Decimal):
+            decimals.append(str(value))
+        return type(value).__name__
+
+    for prompt_set in prompt_sets:
+        describe = _content if prompt_set.source.path == PYTHON_ROWS else by_type
+        for prompt in prompt_set.prompts:
+            row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
+            digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
+        digest.update(b"\n")
+    values = "+" + hashlib.sha256(" ".join(decimals).encode()).hexdigest() if decimals else ""
+    return digest.hexdigest() + values
+
+
+def _content(value: object) -> object:
+    """Describes a cell that JSON has no form for, in a way that is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if type(value).__repr__ is object.__repr__:
+        return getattr(value, "__dict__", None)
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -15,8 +15,7 @@ from grpo import InputError
 from grpo.config.data import PYTHON_ROWS, DataSettings
 from grpo.data.loading import keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
-from grpo.runs.fingerprints import data_fingerprint
-from grpo.runs.resume import changed_facts
+from grpo.runs.resume import changed_facts, data_fingerprint
 from tests.support.runs import write_jsonl
 from tests.support.scoring import make_scorer, reward_input, score_groups
 from tests.support.tiny import make_tokenizer

@@ -13,15 +13,16 @@ from typer.testing import CliRunner
 from grpo.cli import app
 from grpo.errors import InputError
 from grpo.experiments.report.command import run_report
-from grpo.experiments.report.measures import curve
 from grpo.experiments.report.study import read_study
-from grpo.experiments.report.summary import summarise
+from grpo.experiments.report.summary import curve, summarise
+from grpo.experiments.report.tables import for_terminal
 from tests.support.reports import write_run
 from tests.support.runs import ROOT, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_notes")
 HOSTILE = "</pre><script>document.title='ran'</script><img src='beacon.png'>{{ 7 * 7 }} &amp;"
 NAMES = ["=1+1", "<b>$\\x$</b>\x1b[31m"]
+VERSION_1 = ROOT / "tests" / "runs" / "version_1" / "run"
 NONE = "algorithm.kl.term=none"
 
 
@@ -104,7 +105,8 @@ def test_a_run_in_progress_is_shown_and_does_not_drag_a_mean_down(tmp_path, monk
     alone = write_run(Path("alone"), NONE, reward=0.3, steps=2, status="running")
     with (alone / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "rew')
-    first, second = summary_of(done, behind, alone).arms
+    summary = summary_of(done, behind, alone)
+    first, second = summary.arms
     assert (first.seeds, first.metrics["reward/mean"].mean, first.provisional) == ([0], 0.8, False)
     assert (second.step, second.metrics["reward/mean"].mean, second.provisional, second.differences) == (
         2,
@@ -112,8 +114,7 @@ def test_a_run_in_progress_is_shown_and_does_not_drag_a_mean_down(tmp_path, monk
         True,
         {},
     )
-    assert "provisional" in "\n".join(run_report([done, behind, alone], Path("new/r.html")))
-    assert json.loads(Path("new/r-files/summary.json").read_text())["runs"][1]["status"] == "unfinished"
+    assert "provisional" in "\n".join(for_terminal(summary))
 
 
 def test_without_held_out_prompts_the_last_tenth_of_training_stands_in(tmp_path):
@@ -146,8 +147,16 @@ def test_a_long_curve_is_binned_within_each_run():
     assert (points[3].n, points[3].mean) == (2, 4)
 
 
-def test_the_stored_version_1_run_gets_a_report(tmp_path):
-    lines = run_report([ROOT / "tests" / "runs" / "version_1" / "run"], tmp_path / "r.html")
+def test_a_run_in_progress_and_the_stored_version_1_run_get_a_report(tmp_path):
+    done = write_run(tmp_path / "done")
+    behind = write_run(tmp_path / "behind", seed=1, steps=2, status="running")
+    run_report([done, behind, VERSION_1], tmp_path / "new" / "r.html")
+    runs = json.loads((tmp_path / "new" / "r-files" / "summary.json").read_text())["runs"]
+    assert (runs[1]["status"], runs[2]["path"]) == ("unfinished", str(VERSION_1))
+
+
+def test_the_stored_version_1_run_gets_a_table():
+    lines = for_terminal(summary_of(VERSION_1))
     assert re.match(r"before training +1 +2 +0\.125 ", lines[1])
     assert re.match(r"run +1, at step 2 +2 +0\.125 ", lines[2])
 

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from grpo.experiments.report.completions import pick_completions
+from grpo.experiments.report.command import pick_completions
 from grpo.experiments.report.study import read_study
 from tests.support.reports import sample_row, write_mixed_run, write_run
 from tests.support.runs import write_jsonl

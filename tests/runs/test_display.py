@@ -38,8 +38,10 @@ def test_each_set_and_each_reward_is_shown_apart(capsys):
     metrics = (
         figures("", "reward/mean", 0.5) | figures("source/a/", "reward", 0.25) | figures("source/b/", "reward", 0.75)
     )
-    Display(10).evaluation(3, metrics)
-    Display(10).step(3, metrics | {"time/step": 1.0})
+    shown = Display()
+    shown.set_steps(10)
+    shown.evaluation(3, metrics)
+    shown.step(3, metrics | {"time/step": 1.0})
     *evaluation, step = capsys.readouterr().err.splitlines()
     assert evaluation == [
         "eval at step 3:  pass@1 50.0%  reward 1.500  math 0.500  tags 1.000  length 5.0",

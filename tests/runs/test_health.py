@@ -1,6 +1,6 @@
 import pytest
 
-from grpo.runs.health import Health
+from grpo.runs.progress import Health
 
 WELL = {"groups/equal_fraction": 0.5, "truncated/fraction": 0.5, "entropy": 1.0}
 

@@ -4,19 +4,15 @@ import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from grpo.errors import InputError, public_errors
-from grpo.experiments.ablation.folder import AblationFolder
-from grpo.experiments.ablation.runs import plan_runs
+from grpo.experiments.ablation.runs import AblationFolder, plan_runs
 from grpo.experiments.ablation.spec import load_spec
 from grpo.experiments.report.notes import fairness_notes
+from grpo.runs.checkpoints import Checkpoints
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.resume import program
 from grpo.runs.terminal import columns, say, without_repeated_notes
-
-if TYPE_CHECKING:
-    from grpo.experiments.ablation.scheduler import Job
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +38,8 @@ def run_ablation(
         for note in fairness_notes({run.arm: run.config for run in runs}):
             logger.warning(note)
         if dry:
-            return columns([["arm", "seed", "folder", "state"], *map(_dry_run_row, jobs)]), True
+            rows = [[job.run.arm, str(job.run.seed), job.run.path, job.state] for job in jobs]
+            return columns([["arm", "seed", "folder", "state"], *rows]), True
         todo = [job for job in jobs if not job.is_finished]
         needs = [job.requirements for job in todo if job.requirements]
         parallel = count_parallel_runs(needs, spec.settings.parallel) if todo else 0
@@ -54,7 +51,7 @@ def run_ablation(
         try:
             for job in jobs:
                 if job.is_finished and not keep:
-                    folder.drop_checkpoints(job.run)
+                    Checkpoints(folder.path / job.run.path / "checkpoints").remove_all()
             if todo:
                 say(f"{len(todo)} of {len(runs)} runs to do, {parallel} at a time, in {folder.path}\n{advice}")
                 Scheduler(todo, folder, allow_changes, keep).run(parallel, interrupts)
@@ -67,8 +64,3 @@ def run_ablation(
     if failed := sum(run.status == "failed" for run in study.runs):
         say(f"error: {failed} of {len(runs)} runs failed. {advice}", style="red")
     return lines, not failed
-
-
-def _dry_run_row(job: "Job") -> list[str]:
-    state = f"{job.steps - job.steps_done} of {job.steps} steps to do"
-    return [job.run.arm, str(job.run.seed), job.run.path, "finished" if job.is_finished else state]

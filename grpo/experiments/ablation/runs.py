@@ -1,4 +1,4 @@
-"""Expanding a spec into runs: one config for each arm, point of the grid and seed."""
+"""An ablation's runs, one for each arm, point of the grid and seed, and the folder whose ablation.json lists them."""
 
 import hashlib
 import itertools
@@ -6,7 +6,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from grpo.config.loading import dotted, overridden, read_settings, validate
 from grpo.config.schema import Config
 from grpo.errors import InputError
 from grpo.experiments.ablation.spec import Overrides, Spec
+from grpo.experiments.report.study import MANIFEST
+from grpo.runs.checkpoints import FORMAT_VERSION
+from grpo.runs.files import OutputFolder, new_folder, remove_partial_files, write_text
+from grpo.runs.folder import read_facts
 from grpo.runs.secrets import find_secrets
 from rewards.settings import leaves
 
@@ -161,3 +166,43 @@ def _baseline(spec: Spec, variant: Variant, variants: list[Variant]) -> str | No
 def _folder_name(name: str) -> str:
     safe = re.sub(r"^[^A-Za-z0-9]|[^A-Za-z0-9_.,=+-]", "_", name)[:80]
     return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
+
+
+class AblationFolder(OutputFolder):
+    kind = "ablation"
+    needs_resume = (
+        "holds an ablation, which is never overwritten. Choose another, or add --resume to run what it lacks."
+    )
+    holds_other_files = "is in use, and holds no ablation. Choose another."
+
+    def __init__(self, name: str, path: Path | None, resume: bool) -> None:
+        super().__init__(path or Path("runs", f"{name}-DATE").absolute(), bool(path), resume)
+        self.name = name
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._writing = threading.Lock()
+
+    def begin(self, runs: Sequence[PlannedRun], lengths: Sequence[int]) -> None:
+        """Creates or takes over the folder, and lists the runs in it. `lengths` has each run's number of steps."""
+        if self.existed:
+            earlier = {entry["path"] for entry in read_facts(self.path / MANIFEST)["runs"]}
+            unlisted = sorted(earlier - {run.path for run in runs})
+            if dropped := [path for path in unlisted if (self.path / path).exists()]:
+                logger.warning(f"no longer in the spec, so left on disk and out of the report: {', '.join(dropped)}.")
+        else:
+            self.path = self.path if self.is_named else new_folder(self.path.parent, f"{self.name}-")
+            self.create()
+        remove_partial_files(self.path)
+        for run, steps in zip(runs, lengths, strict=True):
+            entry = {"arm": run.arm, "grid": run.point, "baseline": run.baseline, "seed": run.seed, "path": run.path}
+            self._entries[run.path] = entry | {"steps": steps, "error": None}
+        self._write()
+
+    def record_failure(self, run: PlannedRun, error: str) -> None:
+        """The error goes into ablation.json, because a run can fail before it has a folder of its own."""
+        self._entries[run.path]["error"] = error
+        self._write()
+
+    def _write(self) -> None:
+        with self._writing:
+            content = {"format_version": FORMAT_VERSION, "name": self.name, "runs": list(self._entries.values())}
+            write_text(self.path / MANIFEST, json.dumps(content, indent=2, default=str) + "\n")

@@ -16,8 +16,7 @@ from grpo.cluster.placement import Machine
 from grpo.cluster.runtime import check_cluster, running_ray
 from grpo.config.rollout import ClusterSettings
 from grpo.errors import InputError, RunError, public_errors
-from grpo.experiments.ablation.folder import AblationFolder
-from grpo.experiments.ablation.runs import PlannedRun
+from grpo.experiments.ablation.runs import AblationFolder, PlannedRun
 from grpo.launch import launch
 from grpo.preflight.checks import run_facts
 from grpo.preflight.memory import estimate, object_store_bytes
@@ -57,6 +56,10 @@ class Job:
     steps_done: int
     is_finished: bool
     requirements: Requirements | None  # unknown in a dry run, which fetches no weights
+
+    @property
+    def state(self) -> str:
+        return "finished" if self.is_finished else f"{self.steps - self.steps_done} of {self.steps} steps to do"
 
 
 def check_runs(runs: Sequence[PlannedRun], ablation: AblationFolder, allow_changes: bool, dry: bool) -> list[Job]:
@@ -198,11 +201,11 @@ class Scheduler:
                     display.phase("reading the data", announce=True)
                     launch(config, scorer, folder, resume, display, interrupts, pools=pools)
                 if not self.keep_checkpoints:
-                    self.ablation.drop_checkpoints(job.run)
+                    folder.checkpoints.remove_all()
         except Exception as error:
             is_known = isinstance(error, InputError | RunError)
             say(f"error: {job.run.title} failed: {error if is_known else traceback.format_exc()}", style="red")
-            self.ablation.record_failure(job.run, folder.logs.scrub(str(error) if is_known else repr(error)))
+            self.ablation.record_failure(job.run, folder.secrets.scrub(str(error) if is_known else repr(error)))
 
 
 def _stop(threads: list[tuple[ThreadInterrupts, threading.Event]], interrupts: Interrupts) -> None:

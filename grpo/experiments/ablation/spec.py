@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -18,7 +18,6 @@ from grpo.errors import InputError
 from rewards.controls import Control
 
 logger = logging.getLogger(__name__)
-
 
 SPECS = RECIPES / "ablations"
 TEXT_KEYS = ("base", "baseline", "output_dir")  # on the command line, their values are taken as text
@@ -102,7 +101,7 @@ def load_spec(source: str, overrides: Iterable[str]) -> Spec:
     raw = read_yaml(path)
     if not isinstance(raw, dict) or "base" not in raw:
         raise InputError(f"{path} is not an ablation's spec, which needs `base` and has `arms`. See docs/ablations.md.")
-    keys = [_apply_override(raw, text, SpecSettings.model_fields) for text in overrides]
+    keys = [_apply_override(raw, text) for text in overrides]
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"{twice[0].removeprefix('overrides.')} is overridden twice. Keep one.")
     try:
@@ -111,13 +110,13 @@ def load_spec(source: str, overrides: Iterable[str]) -> Spec:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
 
 
-def _apply_override(raw: dict[str, Any], text: str, spec_keys: Collection[str]) -> str:
+def _apply_override(raw: dict[str, Any], text: str) -> str:
     """Sets a key of the spec, or else a config key for every run. Returns its dotted place in the spec."""
     key, equals, value = text.partition("=")
     first, _, rest = key.partition(".")
     if not equals or not all(key.split(".")):
         raise InputError(f"{text!r} is not an override. Write key=value, as in seeds=[0,1] or train.steps=50.")
-    if key in spec_keys:
+    if key in SpecSettings.model_fields:
         raw[key] = value if key in TEXT_KEYS and value != "null" else parse_yaml(value, key)
         return key
     if first == "grid":

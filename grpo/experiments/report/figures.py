@@ -15,9 +15,8 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from grpo.experiments.report.measures import PHASES, Curve, Titles, curve, held_out_titles, seconds, training_titles
-from grpo.experiments.report.statistics import Estimate
 from grpo.experiments.report.study import LONGEST_NAME, Arm, Study
+from grpo.experiments.report.summary import PHASES, Curve, Titles, curve, curve_kinds, held_out_titles, seconds
 from grpo.runs.logs import split_key
 from grpo.runs.terminal import printable
 
@@ -74,9 +73,8 @@ def _save(figure: Figure, svg: Path) -> None:
 
 
 def _figures(study: Study) -> Iterator[tuple[str, str | None, Figure | None]]:
-    training, held_out = training_titles(study.runs), held_out_titles(study.runs)
-    yield "reward-against-kl", None, _reward_against_kl(study, "kl/per_sequence" in held_out[None])
-    for kind, log, by_source in (("training", "metrics", training), ("held-out", "evaluations", held_out)):
+    yield "reward-against-kl", None, _reward_against_kl(study)
+    for kind, log, by_source in curve_kinds(study.runs):
         for source, titles in list(by_source.items())[: 1 + MOST_SOURCES]:
             yield kind, source, _curves(study, log, titles, source)
     yield "time", None, _time([arm for arm in study.arms if arm.counted])
@@ -130,7 +128,8 @@ def _band(axes: Axes, points: Curve, style: dict[str, Any]) -> None:
         axes.fill_between(steps, low, high, color=style["color"], alpha=0.13, linewidth=0)
 
 
-def _reward_against_kl(study: Study, held_out: bool) -> Figure | None:
+def _reward_against_kl(study: Study) -> Figure | None:
+    held_out = "kl/per_sequence" in held_out_titles(study.runs)[None]
     log, key, samples = (
         ("evaluations", "kl/per_sequence", "held-out") if held_out else ("metrics", "kl/mean", "training")
     )
@@ -144,15 +143,12 @@ def _reward_against_kl(study: Study, held_out: bool) -> Figure | None:
             continue
         axes.plot([kl[s].mean for s in steps], [reward[s].mean for s in steps], marker=".", alpha=0.6, **style)
         x, y = kl[steps[-1]], reward[steps[-1]]
-        axes.errorbar(x.mean, y.mean, _margin(y), _margin(x), marker=marker, markersize=7, capsize=3, **style)
+        xerr, yerr = (None if end.high is None else end.margin for end in (x, y))
+        axes.errorbar(x.mean, y.mean, yerr, xerr, marker=marker, markersize=7, capsize=3, **style)
         for last in (rows[-1] for rows in logs if held_out and rows and len(logs) > 1):
             if last.get(key) is not None and last["reward/mean"] is not None:
                 axes.plot(last[key], last["reward/mean"], marker, markersize=4, fillstyle="none", color=style["color"])
     return _legend(figure, study, across=85, markers=True) if axes.lines else None
-
-
-def _margin(value: Estimate) -> float | None:
-    return None if value.high is None else value.high - value.mean
 
 
 def _time(arms: list[Arm]) -> Figure | None:

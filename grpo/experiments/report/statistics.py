@@ -21,6 +21,11 @@ class Estimate:
     low: float | None
     high: float | None
 
+    @property
+    def margin(self) -> float:
+        """Half the width of the interval, and 0 without one."""
+        return 0.0 if self.high is None else self.high - self.mean
+
 
 @dataclass(frozen=True)
 class Difference(Estimate):

@@ -9,10 +9,9 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo.experiments.report.measures import curve, held_out_titles, training_titles
 from grpo.experiments.report.statistics import Difference, Estimate
 from grpo.experiments.report.study import Study
-from grpo.experiments.report.summary import ArmSummary, BeyondControl, Summary
+from grpo.experiments.report.summary import ArmSummary, BeyondControl, Summary, curve, curve_kinds
 from grpo.runs.logs import key_in, split_key
 from grpo.runs.terminal import columns, printable
 
@@ -70,7 +69,7 @@ def _start_alike(a: ArmSummary, b: ArmSummary, keys: Sequence[str], count: str) 
     def alike(ours: Estimate | None, theirs: Estimate | None) -> bool:
         if ours is None or theirs is None:
             return ours is theirs
-        return abs(ours.mean - theirs.mean) <= ROUNDING and abs(_margin(ours) - _margin(theirs)) <= ROUNDING
+        return abs(ours.mean - theirs.mean) <= ROUNDING and abs(ours.margin - theirs.margin) <= ROUNDING
 
     is_same_test = a.seeds == b.seeds and a.prompts.get(count) == b.prompts.get(count)
     return is_same_test and all(alike(a.start.get(key), b.start.get(key)) for key in keys)
@@ -98,17 +97,13 @@ def cell(summary: Summary, key: str, value: Estimate | None) -> str:
 
 def format_estimate(value: Estimate, decimals: int) -> str:
     """A difference has a sign, and gets more decimals if it would otherwise read as none. Zero has no sign."""
-    is_gap, size = isinstance(value, Difference), max(abs(value.mean), _margin(value))
+    is_gap, size = isinstance(value, Difference), max(abs(value.mean), value.margin)
     if is_gap and size and not round(size, decimals):
         decimals = 1 - math.floor(math.log10(size))
     form = f".{decimals}f" if decimals <= MOST_DECIMALS else ".1e"
     mean = f"{value.mean:z{form}}"
     sign = "+" if is_gap and float(mean) > 0 else ""
-    return sign + mean + ("" if value.high is None else f" ± {_margin(value):z{form}}")
-
-
-def _margin(value: Estimate) -> float:
-    return 0.0 if value.high is None else value.high - value.mean
+    return sign + mean + ("" if value.high is None else f" ± {value.margin:z{form}}")
 
 
 def share(found: BeyondControl) -> str:
@@ -194,10 +189,7 @@ def _runs_csv(summary: Summary) -> CsvLines:
 
 def _curves_csv(study: Study) -> CsvLines:
     yield ["arm", "samples", "metric", "step", *ESTIMATE_COLUMNS, "set"]
-    kinds = [
-        ("training", "metrics", training_titles(study.runs)),
-        ("held-out", "evaluations", held_out_titles(study.runs)),
-    ]
+    kinds = curve_kinds(study.runs)
     for arm in study.arms:
         for samples, log, by_source in kinds:
             for key in (key for titles in by_source.values() for key in titles):
