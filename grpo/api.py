@@ -10,12 +10,12 @@ from typing import Any
 from grpo.cluster.runtime import joined_cluster
 from grpo.commands.export import run_export
 from grpo.config.loading import ConfigOverrides, ConfigSource, load_config
-from grpo.errors import InputError, public_errors
+from grpo.errors import InputError, logger, public_errors
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume, how_to_resume
-from grpo.runs.terminal import enable_notes, say
+from grpo.runs.terminal import say
 from grpo.types import Callback, RunResult
 from rewards.scorer import Scorer
 from rollout_workers.gc_pause import gc_paused
@@ -48,7 +48,7 @@ def train(
     Raises InputError before training starts, and RunError after. SIGINT and SIGTERM raise KeyboardInterrupt
     once a checkpoint is saved.
     """
-    enable_notes()
+    logger.disabled = False  # `logging.config.dictConfig` disables existing loggers, which would hide our warnings
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     settings, callbacks = load_config(config, overrides, rewards, data, eval_data), callbacks or ()
     _check_callbacks(callbacks)
@@ -87,7 +87,7 @@ def evaluate(
 
     The arguments are those of `train`. `out` is a JSONL file for each prompt's columns, pass rate and samples.
     """
-    enable_notes()
+    logger.disabled = False
     if data is None and eval_data is not None:
         data = []  # a config needs training data, which is then not read
     settings = load_config(config, overrides, rewards, data, eval_data)
@@ -112,7 +112,7 @@ def export(
 
     An adapter is merged into its base, which `base` names if it has moved.
     """
-    enable_notes()
+    logger.disabled = False
     run_export(Path(checkpoint), Path(out), dtype, None if base is None else os.fspath(base), trust_remote_code)
     return Path(out).absolute()
 

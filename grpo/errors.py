@@ -1,11 +1,14 @@
-"""The two public errors, and the internal ones that become one of them on their way out."""
+"""How problems are reported: the logger, the two public errors, and the internal ones that become those."""
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Iterator
 
 from rewards.records import RewardError, RewardSetupError
+
+logger = logging.getLogger("grpo")  # for every note and warning; grpo/runs/terminal.py prints them
 
 
 class InputError(ValueError):

@@ -1,7 +1,6 @@
 """The order in which a run starts: the last checks, then the run folder, then the processes, then the loop."""
 
 import contextlib
-import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from grpo.cluster.placement import PlacementGroup
 from grpo.cluster.runtime import running_ray
 from grpo.config.schema import Config
 from grpo.data.order import PromptOrder
-from grpo.errors import public_errors
+from grpo.errors import logger, public_errors
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.objective.notices import notices
@@ -26,8 +25,7 @@ from grpo.rollout.batches import BatchSource
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
 from grpo.rollout.groups import GroupScorer
 from grpo.rollout.pool import PoolCache, WorkerPool
-from grpo.rollout.sync import WeightSync
-from grpo.rollout.sync_check import SyncCheck
+from grpo.rollout.sync import SyncCheck, WeightSync
 from grpo.runs.folder import RunFolder, Saver
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
@@ -39,8 +37,6 @@ from grpo.trainer import PhaseTimer, Trainer
 from grpo.types import Callback, Metrics
 from rewards.controls import of_unknown_form
 from rewards.scorer import Scorer
-
-logger = logging.getLogger(__name__)
 
 WORKER_MEMORY = "Lower rollout.kv_cache_gib, rollout.max_concurrent or rollout.workers."
 LEARNER_MEMORY = (

@@ -1,7 +1,6 @@
 """The training loop. Start reading at `Trainer.step`."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -14,22 +13,19 @@ from torch import Tensor
 from grpo.cluster.timeline import span
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import TrainSettings
-from grpo.errors import ActorError, RunError, is_disk_full
+from grpo.errors import ActorError, RunError, is_disk_full, logger
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.rollout.batches import BatchSource, RolloutBatch, compute_advantages
 from grpo.rollout.evaluation import Evaluator
 from grpo.rollout.groups import sample_rows
-from grpo.rollout.sync import WeightSync
-from grpo.rollout.sync_check import SyncCheck
+from grpo.rollout.sync import SyncCheck, WeightSync
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder, Saver
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display, Health
 from grpo.runs.terminal import say
 from grpo.types import StepResult
-
-logger = logging.getLogger(__name__)
 
 
 class PhaseTimer:
@@ -101,7 +97,7 @@ class Trainer:
             samples = self.batches.sample(step)
             batch = self.batches.score(step, samples)
         advantages = compute_advantages(self.algorithm, batch.for_learner)
-        with self.interrupts.held():  # an update cannot be taken back, so Ctrl-C waits for the end of the step
+        with self.interrupts.deferred():  # an update cannot be taken back, so Ctrl-C waits for the end of the step
             result = self.update(step, batch, advantages)
             try:
                 self.sync_weights(step, result)
@@ -178,7 +174,7 @@ class Trainer:
         step = self.state.step
         is_last = ends_early or step == self.train.steps
         if is_last or self.saver.is_due(step):  # first, so that a failing evaluation loses nothing
-            with self.timer.phase("saving", announce=step > 0), self.interrupts.held():
+            with self.timer.phase("saving", announce=step > 0), self.interrupts.deferred():
                 self.saver.save(self.state)
                 if is_last:
                     self.saver.save_model(step)
@@ -187,7 +183,7 @@ class Trainer:
             start = time.perf_counter()
             with self.timer.phase("evaluating", announce=True):
                 metrics, groups = self.evaluator.run(step, self.learner)
-            with self.interrupts.held():
+            with self.interrupts.deferred():
                 self.logs.add_evaluation(step, metrics, sample_rows(groups, self.logs.secrets))
                 self.folder.count_seconds("eval", start)
                 self.display.evaluation(step, metrics)

@@ -25,7 +25,7 @@ from rewards.records import Outcome, Progress, RewardSetupError, Signature
 from rewards.settings import ENTRY_POINTS, OwnSettings, RewardSettings
 from rewards.worker import kill_process_tree
 
-logger = logging.getLogger("grpo.rewards")
+logger = logging.getLogger("grpo")
 
 MAX_DEFAULT_WORKERS = 8
 GRACE_SECONDS = 1.0  # beyond the timeout, as the process of an async reward cancels a late sample itself

@@ -21,7 +21,7 @@ from rewards.records import (
 )
 from rewards.settings import RewardSettings
 
-logger = logging.getLogger("grpo.rewards")
+logger = logging.getLogger("grpo")
 
 Groups = Sequence[Sequence[RewardInput]]  # a group is the samples of one prompt
 

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from bin.config_reference import with_tables
 from grpo.config.keys import all_keys, without_positions
-from grpo.config.reference import with_tables
 from tests.support.runs import ROOT
 
 pytestmark = pytest.mark.quick
@@ -15,7 +15,7 @@ SOURCES = [path for package in ("grpo", "rewards", "rollout_workers") for path i
 
 def test_the_config_reference_is_up_to_date():
     page = (ROOT / "docs" / "config.md").read_text()
-    assert page == with_tables(page), "run: python -m grpo.config.reference docs/config.md"
+    assert page == with_tables(page), "run: python bin/config_reference.py docs/config.md"
     assert "| None |" not in page
 
 

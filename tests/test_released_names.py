@@ -18,8 +18,8 @@ def test_a_result_that_an_earlier_release_pickled_loads():
     assert pickle.loads(pickled) == result
 
 
-def test_notes_are_shown_to_a_program_whose_logging_config_disabled_our_loggers(tmp_path, monkeypatch, notes):
-    monkeypatch.setattr(logging.getLogger("grpo.runs.checkpoints"), "disabled", True)  # as `dictConfig` does
+def test_notes_are_shown_to_a_program_whose_logging_config_disabled_our_logger(tmp_path, monkeypatch, notes):
+    monkeypatch.setattr(logging.getLogger("grpo"), "disabled", True)  # as `dictConfig` does
     (tmp_path / "run" / "checkpoints" / "step-000001").mkdir(parents=True)
     with pytest.raises(grpo.InputError):
         grpo.export(tmp_path / "run", tmp_path / "out")

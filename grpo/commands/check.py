@@ -1,6 +1,5 @@
 """`grpo check`: tries a config, its data and its rewards, and estimates the memory, without loading weights."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,15 +11,13 @@ from grpo.commands.reward_check import RewardCheck
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
 from grpo.data.loading import PromptSet
-from grpo.errors import InputError, public_errors
+from grpo.errors import InputError, logger, public_errors
 from grpo.objective.notices import notices
 from grpo.preflight.checks import check_shared
 from grpo.preflight.memory import GIB, estimate
 from grpo.preflight.plan import Plan, make_plan
 from rewards.records import Progress
 from rewards.scorer import Scorer
-
-logger = logging.getLogger(__name__)
 
 GPUS_PER_NODE, CORES_PER_GPU = 8, 8
 LEARNER_FIX = "Raise learner.workers, set lora.rank, or lower learner.micro_batch_tokens"

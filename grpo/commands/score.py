@@ -1,6 +1,5 @@
 """`grpo score`: tries a config's rewards on saved completions, which may be a run's own samples."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,14 +14,12 @@ from grpo.data.loading import read_prompt_sets
 from grpo.data.problems import Problem, find_layout, read_problem
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.tables import Row, Table, read_file
-from grpo.errors import InputError, public_errors
+from grpo.errors import InputError, logger, public_errors
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.secrets import Secrets, find_secrets
 from grpo.runs.terminal import say
 from rewards.records import FIELDS, Progress, RewardInput, Score, find_column
 from rewards.scorer import Scorer
-
-logger = logging.getLogger(__name__)
 
 ProblemReader = Callable[[Row], Problem]  # gives the prompt and the answer of a row, or raises InputError
 

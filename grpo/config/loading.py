@@ -1,7 +1,6 @@
 """Makes a checked `Config` from a YAML file, a recipe's name or a mapping, with overrides on top."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
@@ -16,10 +15,8 @@ from grpo.config.error_messages import explain, explain_flag, nearest
 from grpo.config.keys import all_keys, holds_text, section_type
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from rewards.settings import spell_out_reward
-
-logger = logging.getLogger(__name__)
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 ConfigOverrides = Iterable[str] | Mapping[str, Any]

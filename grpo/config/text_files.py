@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -12,9 +11,7 @@ from typing import IO
 import chardet
 import fsspec
 
-from grpo.errors import InputError
-
-logger = logging.getLogger(__name__)
+from grpo.errors import InputError, logger
 
 VALUE_BYTES = 64  # about what a line or a value takes in memory, besides its text
 # Only these encodings are used on a guess. Each has a bonus on chardet's confidence, as a few accents say little.

@@ -1,7 +1,6 @@
 """Loads a config's prompts: reads each source, holds out evaluation data, and drops rows that cannot be used."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +11,9 @@ from grpo.data.columns import keep_rows
 from grpo.data.problems import Problem, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from rewards.scorer import Scorer
 from rollout_workers.gc_pause import gc_paused
-
-logger = logging.getLogger(__name__)
 
 # No token has more characters than this, so a far too long text can be dropped without tokenizing it.
 LONGEST_TOKEN = 200

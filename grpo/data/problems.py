@@ -1,6 +1,5 @@
 """Turns a table's rows into problems, each with a prompt and an answer, and fills in `data.prompt_template`."""
 
-import logging
 import re
 import reprlib
 from dataclasses import dataclass
@@ -20,11 +19,9 @@ from grpo.data.columns import (
     value_at,
 )
 from grpo.data.tables import Row, Table
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from rewards.records import find_column
 from rewards.scorer import Scorer
-
-logger = logging.getLogger(__name__)
 
 # This matches an escaped {{name}}, a LaTeX command with its arguments (which is kept as it is), or a placeholder.
 _TEMPLATE_PIECE = re.compile(r"\{\{(\w*)\}\}|\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")

@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import glob
-import logging
 import random
 import re
 import reprlib
@@ -17,9 +16,7 @@ from grpo.config.data import ARITHMETIC, GYM_PREFIX, PYTHON_ROWS, ArithmeticSett
 from grpo.config.text_files import explain_read_errors
 from grpo.data.columns import expected_columns
 from grpo.data.tables import MAX_DEPTH, Row, Table, make_table, read_data_set, read_file, too_deep
-from grpo.errors import InputError
-
-logger = logging.getLogger(__name__)
+from grpo.errors import InputError, logger
 
 _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|dev)(?![a-z])", re.IGNORECASE)
 

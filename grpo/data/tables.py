@@ -6,7 +6,6 @@ A JSON value keeps its own type, and every cell of a CSV or Excel file stays the
 
 import csv
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -18,10 +17,8 @@ from zipfile import ZipFile
 
 from grpo.config.data import FILE_SUFFIXES, Source, file_suffix
 from grpo.config.text_files import VALUE_BYTES, check_unpacked, explain_read_errors, open_text
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from rewards.records import find_column
-
-logger = logging.getLogger(__name__)
 
 MAX_ROW_SIZE = 16 * 2**20  # characters
 MAX_DEPTH = 64

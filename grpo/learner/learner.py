@@ -17,8 +17,7 @@ from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
 from grpo.learner.packing import MicroBatch, plan_micro_batches
 from grpo.learner.ranks import Ranks, RankSpec, full_tensor
-from grpo.learner.senders import SENDERS, NcclSender
-from grpo.learner.weights import Perturbation, Weights, blend, in_buckets
+from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
 from grpo.objective.loss import PolicyOutputs, policy_loss, sample_weights
 from grpo.types import StepResult, TrainingGroup, Trajectory

@@ -1,6 +1,5 @@
 """The plan of a run: its config, checked against the model, data, rewards and machines before any weights load."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,19 +12,17 @@ from grpo.config.rollout import refuse_unknown
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet, keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from grpo.learner.models import LearnerSpec
 from grpo.preflight.adapters import settings_of
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement, choose_transport, place
 from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, measure_shape
 from grpo.rollout.pool import PoolSpec
-from grpo.rollout.sync_check import PROBE_LENGTH
+from grpo.rollout.sync import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.types import EngineSpec, Sampling
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

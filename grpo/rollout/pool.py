@@ -1,18 +1,15 @@
 """The rollout workers, used as one. A worker that is lost is replaced, and its work is done again."""
 
 import contextlib
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from grpo.cluster.actors import Actor, ActorOptions, Call, R, as_completed
 from grpo.cluster.placement import PlacementGroup, Resources
-from grpo.errors import ActorError, ActorLostError, StaleSampleError
+from grpo.errors import ActorError, ActorLostError, StaleSampleError, logger
 from rollout_workers.engine import ENGINES, Engine
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
-
-logger = logging.getLogger(__name__)
 
 Worker = Actor[Engine]
 

@@ -2,17 +2,14 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from grpo.runs.files import atomic_folder, remove_folder, remove_partial_files
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STATE, SUMS = "state.json", "SHA256SUMS"

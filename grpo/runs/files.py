@@ -1,7 +1,6 @@
 """Files and folders on disk: atomic writes, which a kill cannot leave half done, and claiming an output folder."""
 
 import contextlib
-import logging
 import os
 import secrets
 import shutil
@@ -12,9 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from grpo.errors import InputError
-
-logger = logging.getLogger(__name__)
+from grpo.errors import InputError, logger
 
 LOCK = ".lock"
 PARTIAL_FILES = ".*.partial"  # what is still being written, or what a kill left behind

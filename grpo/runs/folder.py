@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import re
 import shutil
 import time
@@ -17,14 +16,12 @@ from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
 from grpo.config.schema import CheckpointSettings, Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints, RunState
 from grpo.runs.files import OutputFolder, atomic_folder, new_folder, remove_partial_files, write_text
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import SavedRewards, find_secrets
 from rewards.settings import OBJECT_MARK
-
-logger = logging.getLogger(__name__)
 
 
 class RunFolder(OutputFolder):

@@ -19,7 +19,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.forced = False  # whether a second signal has come
         self._signalled_at: float | None = None
-        self._held = False
+        self._deferring = False
         self._old_handlers: dict[int, Any] = {}
         # Ends this process if the cleanup after a second signal hangs. Its children notice, and end themselves.
         self._forced_exit = threading.Timer(FORCED_EXIT_SECONDS, os._exit, [130])
@@ -37,27 +37,27 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         """Delays a first signal until the end of the block."""
-        self._held = True
+        self._deferring = True
         try:
             yield
         finally:
-            self._held = False
+            self._deferring = False
         self.check()
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        """Inside `held`, lets a signal interrupt work that can be dropped."""
-        self._held = False
+        """Inside `deferred`, lets a signal interrupt work that can be dropped."""
+        self._deferring = False
         try:
             self.check()
             yield
         finally:
-            self._held = True
+            self._deferring = True
 
     def check(self) -> None:
-        """Raises KeyboardInterrupt if a signal has come: it was held, or a library swallowed the exception."""
+        """Raises KeyboardInterrupt if a signal has come: it was deferred, or a library swallowed the exception."""
         if self._signalled_at is not None:
             raise KeyboardInterrupt
 
@@ -65,7 +65,7 @@ class Interrupts:
         now = time.monotonic()
         if self._signalled_at is None:
             self._signalled_at = now
-            if not self._held:
+            if not self._deferring:
                 raise KeyboardInterrupt
         elif now - self._signalled_at > DUPLICATE_SECONDS and not self.forced:
             self.forced = True

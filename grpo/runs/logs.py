@@ -1,17 +1,15 @@
 """A run's logs: metrics.jsonl, eval.jsonl and the files in samples/."""
 
 import json
-import logging
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from grpo.errors import logger
 from grpo.runs.files import flush, write_text
 from grpo.runs.secrets import Secrets
-
-logger = logging.getLogger(__name__)
 
 Rows = list[dict[str, Any]]
 

@@ -5,7 +5,6 @@ The models and the data are compared by fingerprints of their content, to tell a
 
 import hashlib
 import json
-import logging
 import re
 import shlex
 import sys
@@ -19,15 +18,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from grpo.config.data import PYTHON_ROWS
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from grpo.runs.checkpoints import ADAPTER_FILE
 from grpo.runs.folder import RunFolder, as_config, comparable, flatten, now
 from rewards.settings import OBJECT_MARK
 
 if TYPE_CHECKING:  # resuming a finished run does not need the slow imports of the data readers
     from grpo.data.loading import PromptSet
-
-logger = logging.getLogger(__name__)
 
 # A resume may change the settings in these three lists. Any other change alters the experiment.
 # These change no weight and no measurement.

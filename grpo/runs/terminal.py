@@ -10,6 +10,8 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.console import Console
 
+from grpo.errors import logger
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 PACKAGE = Path(__file__).parents[1]
 
@@ -43,32 +45,18 @@ def with_docs_located(message: str) -> str:
 @contextlib.contextmanager
 def without_repeated_notes() -> Iterator[None]:
     """Within the block, each distinct note is shown only the first time that it is logged."""
-    # The filters go on the handlers, because a logger's own filters never see the records of its children.
-    filters = {handler: _FirstTimeOnly() for handler in logging.getLogger("grpo").handlers}
-    for handler, first_time_only in filters.items():
-        handler.addFilter(first_time_only)
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_seen = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not was_seen
+
+    logger.addFilter(is_new)
     try:
         yield
     finally:
-        for handler, first_time_only in filters.items():
-            handler.removeFilter(first_time_only)
-
-
-class _FirstTimeOnly(logging.Filter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        is_new = record.getMessage() not in self.seen
-        self.seen.add(record.getMessage())
-        return is_new
-
-
-def enable_notes() -> None:
-    """`logging.config.dictConfig` disables all existing loggers by default, which would silence our warnings."""
-    for name in [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "grpo"]:
-        logging.getLogger(name).disabled = False
+        logger.removeFilter(is_new)
 
 
 class _NoteHandler(logging.Handler):
@@ -76,8 +64,6 @@ class _NoteHandler(logging.Handler):
         say(f"note: {with_docs_located(record.getMessage())}", style="yellow")
 
 
-# Every note and warning goes to the logger "grpo". It does not propagate, or a program that has set up logging of its
-# own would see each line twice.
-logging.getLogger("grpo").addHandler(_NoteHandler())
-logging.getLogger("grpo").setLevel(logging.WARNING)
-logging.getLogger("grpo").propagate = False
+logger.addHandler(_NoteHandler())
+logger.setLevel(logging.WARNING)
+logger.propagate = False  # or a program with logging of its own would see each line twice

@@ -1,7 +1,6 @@
 """Starting and stopping the processes that copy a run's metrics to TensorBoard and to Weights & Biases."""
 
 import contextlib
-import logging
 import os
 import signal
 import subprocess
@@ -11,8 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from grpo.config.schema import LoggingSettings
-
-logger = logging.getLogger(__name__)
+from grpo.errors import logger
 
 CLOSING_SECONDS = 60
 CLOSING_SECONDS_AFTER_ERROR = 3  # after a failure or a signal

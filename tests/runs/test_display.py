@@ -53,7 +53,7 @@ def test_each_set_and_each_reward_is_shown_apart(capsys):
 
 
 def test_repeated_notes_are_dropped_only_within_the_block(capsys):
-    warn = logging.getLogger("grpo.some.module").warning
+    warn = logging.getLogger("grpo").warning
     with without_repeated_notes():
         for text in ("a", "b", "a"):
             warn(text)

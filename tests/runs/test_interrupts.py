@@ -13,7 +13,7 @@ def test_a_signal_waits_for_held_work_and_its_duplicate_is_no_second_signal():
     before, done = signal.getsignal(signal.SIGTERM), []
 
     def work():
-        with Interrupts() as interrupts, interrupts.held():
+        with Interrupts() as interrupts, interrupts.deferred():
             signal.raise_signal(signal.SIGTERM)
             signal.raise_signal(signal.SIGTERM)
             done.append(interrupts.forced)
@@ -27,7 +27,7 @@ def test_a_signal_waits_for_held_work_and_its_duplicate_is_no_second_signal():
 @pytest.mark.quick
 def test_a_second_signal_waits_for_nothing():
     with Interrupts() as interrupts:
-        with pytest.raises(KeyboardInterrupt), interrupts.held():  # noqa: PT012
+        with pytest.raises(KeyboardInterrupt), interrupts.deferred():  # noqa: PT012
             signal.raise_signal(signal.SIGINT)
             time.sleep(0.1)
             signal.raise_signal(signal.SIGTERM)

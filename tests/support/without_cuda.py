@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import ray.cloudpickle
 import torch
 
-from grpo.learner import senders
+from grpo.learner import weights
 from grpo.learner.learner import Learner
 from rollout_workers.types import Phase
 from rollout_workers.vllm_engine import VllmEngine
@@ -46,7 +46,7 @@ def stand_in_for_cuda():
     methods = {name: bound_like(getattr(real, name), method) for name, method in methods.items()}
     pynccl.PyNcclCommunicator = type("Communicator", (), methods | {"real": real})
     rest = [None] * (len(inspect.signature(rebuild_cuda_tensor).parameters) - 1)
-    senders.reduce_tensor = lambda tensor: (rebuild_cuda_tensor, (tensor.clone(), *rest))
+    weights.reduce_tensor = lambda tensor: (rebuild_cuda_tensor, (tensor.clone(), *rest))
     ipc_engine.rebuild_cuda_tensor = bound_like(rebuild_cuda_tensor, lambda tensor, *_: tensor)
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid="the-gpu")
     torch.cuda.synchronize = torch.cuda.ipc_collect = torch.cuda.current_stream = lambda: None

@@ -1,11 +1,10 @@
 """`grpo ablate`, from the command line to the report."""
 
-import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from grpo.errors import InputError, public_errors
+from grpo.errors import InputError, logger, public_errors
 from grpo.experiments.ablation.runs import AblationFolder, plan_runs
 from grpo.experiments.ablation.spec import load_spec
 from grpo.experiments.report.notes import fairness_notes
@@ -13,8 +12,6 @@ from grpo.runs.checkpoints import Checkpoints
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.resume import program
 from grpo.runs.terminal import columns, say, without_repeated_notes
-
-logger = logging.getLogger(__name__)
 
 
 def run_ablation(

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import logging
 import os
 import re
 import threading
@@ -14,7 +13,7 @@ from typing import Any
 
 from grpo.config.loading import dotted, overridden, read_settings, validate
 from grpo.config.schema import Config
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from grpo.experiments.ablation.spec import Overrides, Spec
 from grpo.experiments.report.study import MANIFEST
 from grpo.runs.checkpoints import FORMAT_VERSION
@@ -22,8 +21,6 @@ from grpo.runs.files import OutputFolder, new_folder, remove_partial_files, writ
 from grpo.runs.folder import read_facts
 from grpo.runs.secrets import find_secrets
 from rewards.settings import leaves
-
-logger = logging.getLogger(__name__)
 
 EVAL_SAMPLES = 4
 # These settings are valid only once `eval.samples` is set, so a config is first validated with them turned off.

@@ -1,6 +1,5 @@
 """Checking every run of an ablation before the first starts, and then running them, several at a time if they fit."""
 
-import logging
 import math
 import os
 import shutil
@@ -15,7 +14,7 @@ import psutil
 from grpo.cluster.placement import Machine
 from grpo.cluster.runtime import check_cluster, running_ray
 from grpo.config.rollout import ClusterSettings
-from grpo.errors import InputError, RunError, public_errors
+from grpo.errors import InputError, RunError, logger, public_errors
 from grpo.experiments.ablation.runs import AblationFolder, PlannedRun
 from grpo.launch import launch
 from grpo.preflight.checks import run_facts
@@ -29,8 +28,6 @@ from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
 from grpo.runs.terminal import line_prefix, say
 from rewards.scorer import Scorer
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -145,7 +142,7 @@ class Scheduler:
             others = [(ThreadInterrupts(interrupts), threading.Event()) for _ in range(count - 1)]
             started = []
             try:
-                with interrupts.held():
+                with interrupts.deferred():
                     for other in others:
                         threading.Thread(target=self._on_thread, args=other, daemon=True).start()
                         started.append(other)

@@ -1,6 +1,5 @@
 """An ablation's spec: its schema, and loading it from YAML with the command line's overrides."""
 
-import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,10 +13,8 @@ from grpo.config import Section
 from grpo.config.error_messages import nearest
 from grpo.config.loading import RECIPES, parse_overrides
 from grpo.config.yaml_text import parse_yaml, read_yaml
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from rewards.controls import Control
-
-logger = logging.getLogger(__name__)
 
 SPECS = RECIPES / "ablations"
 TEXT_KEYS = ("base", "baseline", "output_dir")  # on the command line, their values are taken as text

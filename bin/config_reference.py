@@ -1,4 +1,4 @@
-"""The tables of docs/config.md, made from the schema: `python -m grpo.config.reference docs/config.md`."""
+"""The tables of docs/config.md, made from the schema: `python bin/config_reference.py docs/config.md`."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, descr
 from grpo.config.schema import Config
 from rewards.settings import RewardSettings
 
-MARKER = "<!-- What follows is written by `python -m grpo.config.reference docs/config.md`. -->\n"
+MARKER = "<!-- What follows is written by `python bin/config_reference.py docs/config.md`. -->\n"
 HEADER = "| key | default | allowed | meaning |\n|---|---|---|---|"
 SOURCE_HEADING = """
 ### A source
