@@ -14,7 +14,7 @@ FORCED_EXIT_SECONDS = 5
 
 
 class Interrupts:
-    """A context manager that handles both signals. A second signal interrupts even work that is held."""
+    """A context manager that handles both signals. A second signal interrupts even work that defers the first."""
 
     def __init__(self) -> None:
         self.forced = False  # whether a second signal has come
