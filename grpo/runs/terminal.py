@@ -37,7 +37,7 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def with_docs_located(message: str) -> str:
-    """A message names a page as docs/NAME.md. In an installed package, which holds the pages, it gets their path."""
+    """Messages name pages such as docs/install.md. An installed package holds the pages, so it gives their paths."""
     page = r"(?<![\w/.-])docs/[\w-]+\.md"
     return re.sub(page, lambda found: str(path) if (path := PACKAGE / found[0]).is_file() else found[0], message)
 
