@@ -8,9 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from grpo.cluster.actors import Actor
-from grpo.cluster.runtime import local_ray
-from tests.support.tiny import save_model
+# Fixtures import what they need themselves, so the process that only hands out tests starts without torch.
 
 if find_spec("hypothesis"):  # the GPU tests run without it
     from hypothesis import settings
@@ -19,9 +17,15 @@ if find_spec("hypothesis"):  # the GPU tests run without it
     settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """The tests have imported torch and transformers by now. No later garbage collection needs to walk through them."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random model, made once for each architecture and settings."""
+    from tests.support.tiny import save_model
 
     @functools.cache
     def folder(architecture="qwen3", **settings):
@@ -59,6 +63,8 @@ def cli():
 @pytest.fixture(scope="session")
 def shared_ray():
     """One Ray for all runs in this process, in place of one for each."""
+    from grpo.cluster.runtime import local_ray
+
     with local_ray():
         yield
 
@@ -72,6 +78,8 @@ def idle_processes(shared_ray):
 @pytest.fixture(scope="module")
 def warm_processes(idle_processes):
     """Runs build their learners and engines anew, but in the processes of earlier runs. That saves the imports."""
+    from grpo.cluster.actors import Actor
+
     start_process, in_use = Actor._start_process, set()
 
     def idle_like(actor):
