@@ -62,9 +62,15 @@ def cli():
 
 @pytest.fixture(scope="session")
 def shared_ray():
-    """One Ray for all runs in this process, in place of one for each."""
-    from grpo.cluster.runtime import local_ray
+    """One Ray for all runs in this process, in place of one for each.
 
+    Its actors must not inherit what earlier tests left in the environment. Importing TRL, for one, silences vLLM.
+    """
+    from grpo.cluster.runtime import local_ray
+    from tests.support.runs import USERS_ENVIRONMENT
+
+    os.environ.clear()
+    os.environ.update(USERS_ENVIRONMENT)
     with local_ray():
         yield
 
