@@ -6,7 +6,6 @@ import math
 import multiprocessing.connection
 import os
 import threading
-from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,11 @@ from rollout_workers import compat
 from rollout_workers.buckets import Bucket
 from rollout_workers.gc_pause import gc_paused
 from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.vllm_sampling import TIES, read_group, sampling_parameters
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
 BLOCK_SIZE = 32
 GIB = 2**30
-TIES = 16  # top-k also keeps the tokens that tie with the kth, which is common in bfloat16
 SHARED_FILES = ("psm_", "sem.mp-", "vllm_dist_")  # how the names of vLLM's files in /dev/shm begin
 BACKENDS = {"object-store": "object-store", "cuda-ipc": "ipc", "nccl": "nccl"}
 ENVIRONMENT = {
@@ -106,51 +105,16 @@ class VllmEngine:
         self.version, self.phase = 0, Phase.SAMPLE
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        from vllm import SamplingParams
-
         # A cached prompt's last bits differ from a computed one's, and a worker that was replaced has cached nothing.
         self.reset_cache()
-        # Among the likeliest tokens' log-probs, those that were cut are minus infinity.
         vocabulary = self.llm.model_config.get_vocab_size()
-        listed = min(sampling.top_k + TIES, vocabulary) if sampling.returns_kept else 0
-        parameters = [
-            SamplingParams(
-                n=sampling.samples,
-                seed=request.seed,
-                max_tokens=sampling.max_new_tokens,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                ignore_eos=True,  # only the listed tokens stop a sample, as in every engine
-                stop_token_ids=list(sampling.stop_token_ids),
-                stop=list(sampling.stop),
-                logprobs=listed,
-                detokenize=bool(sampling.stop),
-                skip_special_tokens=False,  # a stop string may hold one
-                spaces_between_special_tokens=False,
-            )
-            for request in requests
-        ]
+        parameters = [sampling_parameters(request, sampling, vocabulary) for request in requests]
         prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
         results = self.llm.generate(prompts, parameters, use_tqdm=False)
-        return [
-            [self._sample(output, sampling) for output in sorted(result.outputs, key=lambda output: output.index)]
-            for result in results
-        ]
+        return [read_group(result, sampling, self.version) for result in results]
 
     def unfinished(self) -> int:
         return self.llm.llm_engine.get_num_unfinished_requests()
-
-    def _sample(self, output: Any, sampling: Sampling) -> Sample:
-        if output.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"vLLM gave up on a sample, with the reason {output.finish_reason!r}")
-        steps = list(zip(output.token_ids, output.logprobs, strict=True))
-        logprobs = tuple(entries[token].logprob for token, entries in steps)
-        kept = tuple(
-            array("i", [token, *(t for t, entry in entries.items() if t != token and entry.logprob > -math.inf)])
-            for token, entries in (steps if sampling.returns_kept else [])
-        )
-        return Sample(tuple(output.token_ids), logprobs, output.finish_reason, self.version, kept)
 
     def connect(self, host: str, port: int, world_size: int, first_rank: int) -> None:
         """Joins an `NcclSender`'s group, and leaves any earlier one."""
