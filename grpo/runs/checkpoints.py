@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
@@ -95,8 +96,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         # The list is sorted by name and state.json comes last, so a truncated list does not end with it.
         if list(expected)[-1:] != [STATE]:
             raise DamageError(f"{SUMS} is incomplete")
+        found = _digests([path / name for name in expected if (path / name).is_file()])
         for name, digest in expected.items():
-            if not (path / name).is_file() or _digest(path / name) != digest:
+            if found.get(path / name) != digest:
                 raise DamageError(f"{name} is missing, or is not as it was written")
         state = json.loads((path / STATE).read_bytes())
         if (version := state.pop("format_version")) > FORMAT_VERSION:
@@ -112,7 +114,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def _sums(folder: Path) -> str:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return "".join(f"{_digest(path)}  {path.relative_to(folder).as_posix()}\n" for path in files)
+    return "".join(f"{digest}  {path.relative_to(folder).as_posix()}\n" for path, digest in _digests(files).items())
+
+
+def _digests(files: Sequence[Path]) -> dict[Path, str]:
+    """Threads are enough, as hashlib releases the GIL and the learner divides its tensors into files of 2 GiB."""
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(files, pool.map(_digest, files), strict=True))
 
 
 def _digest(path: Path) -> str:

@@ -1,6 +1,8 @@
 import errno
+import hashlib
 import shutil
 import subprocess
+import threading
 
 import pytest
 
@@ -30,6 +32,30 @@ def test_the_newest_is_found_and_sha256sum_agrees_with_its_sums(saved, notes):
     assert not notes
     if shutil.which("sha256sum"):
         assert subprocess.check_output(["sha256sum", "-c", "SHA256SUMS"], cwd=newest.path).count(b"OK") == 3
+
+
+def test_files_are_hashed_at_the_same_time_on_writing_and_on_reading(tmp_path, monkeypatch):
+    all_three, real = threading.Barrier(3, timeout=20), hashlib.file_digest
+
+    def digest_in_company(file, algorithm):
+        all_three.wait()
+        return real(file, algorithm)
+
+    monkeypatch.setattr(hashlib, "file_digest", digest_in_company)
+    (checkpoints := Checkpoints(tmp_path)).save(RunState(1, [0], 1), write)
+    path, names = checkpoints.newest_intact().path, ["model/model.safetensors", "optimizer.safetensors", "state.json"]
+    expected = "".join(f"{hashlib.sha256((path / name).read_bytes()).hexdigest()}  {name}\n" for name in names)
+    assert (path / "SHA256SUMS").read_text() == expected
+
+
+def test_a_file_that_cannot_be_read_just_now_is_not_taken_for_damaged(saved, monkeypatch, notes):
+    def fail(*_):
+        raise OSError(errno.ESTALE, "stale handle")
+
+    monkeypatch.setattr(hashlib, "file_digest", fail)
+    with pytest.raises(InputError, match=r"stale handle.*Try again"):
+        saved.newest_intact()
+    assert not notes
 
 
 @pytest.mark.parametrize("name", ["model/model.safetensors", "optimizer.safetensors", "state.json", "SHA256SUMS"])
