@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import select
@@ -35,8 +36,8 @@ class TensorBoard:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        summary = Summary(value=[Summary.Value(tag=prefix + name, simple_value=v) for name, v in values.items()])
-        self.writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        scalars = [Summary.Value(tag=_encodable(prefix + name), simple_value=value) for name, value in values.items()]
+        self.writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
 
     def close(self, finished: bool) -> None:
         self.writer.close()
@@ -61,17 +62,23 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off", disable_git=True, save_code=False, x_disable_meta=True),
         )
         self.samples = folder / "samples"
-        self.known: set[str] = set()
+        self.names: dict[str, str] = {}  # each metric's name in W&B
         # What was sent before a resume cannot be taken back, and is not sent again.
         self.sent = {prefix: self.run.summary.get(f"{prefix}step", -1) for prefix in PREFIXES.values()}
 
     def add(self, prefix: str, step: int, values: dict[str, float]) -> None:
-        named = {prefix + name: value for name, value in values.items()}
-        for name in named.keys() - self.known:
-            self.run.define_metric(name, step_metric=f"{prefix}step")
-        self.known.update(named)
+        named = {self.define(prefix, name): value for name, value in values.items()}
         if step > self.sent[prefix]:
             self.run.log(named | {f"{prefix}step": step} | self.completions(prefix, step))
+
+    def define(self, prefix: str, name: str) -> str:
+        """Returns the metric's name in W&B, which takes `*` for a wildcard and does not tell upper from lower case."""
+        if (metric := prefix + name) not in self.names:
+            wanted, taken = _encodable(metric).replace("*", "_"), {each.lower() for each in self.names.values()}
+            choices = (wanted if number == 1 else f"{wanted}_{number}" for number in itertools.count(1))
+            self.names[metric] = next(choice for choice in choices if choice.lower() not in taken)
+            self.run.define_metric(self.names[metric], step_metric=f"{prefix}step")
+        return self.names[metric]
 
     def completions(self, prefix: str, step: int) -> dict[str, Any]:
         """A table for each evaluation, for the first step, and for a later step now and then."""
@@ -112,6 +119,11 @@ def _text(value: Any) -> str | None:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     half, cut = LONGEST_TEXT // 2, len(text) - LONGEST_TEXT
     text = text if cut <= 0 else f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}"
+    return _encodable(text)
+
+
+def _encodable(text: str) -> str:
+    """Both trackers refuse a lone surrogate, which can come from JSON or from a file name that is not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 

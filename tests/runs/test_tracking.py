@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import string
 from importlib.util import find_spec
 
 import pytest
@@ -75,6 +76,33 @@ def test_wandb_gets_the_metrics_and_the_group_and_the_folder_gets_no_key(run, no
     assert [(row["step"], row["reward/mean"]) for row in rows if "step" in row] == [(n, n / 4) for n in range(1, 5)]
     assert [row["eval/step"] for row in rows if "eval/step" in row] == [0, 2, 4]
     assert [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()] == []
+
+
+def test_every_name_reaches_both_trackers_as_a_metric_of_its_own(run, notes):
+    in_wandb = {
+        "source/a_b/reward": "source/a_b/reward",
+        "source/a*b/reward": "source/a_b/reward_2",
+        "source/part-*-train/reward": "source/part-_-train/reward",
+        "reward/judge/5*": "reward/judge/5_",
+        "source/caf\udce9/reward": "source/caf\\udce9/reward",
+        "reward/Judge": "reward/Judge",
+        "reward/judge": "reward/judge_2",
+    }
+    in_wandb |= {name: name for name in ("reward/judge.v2", f"source/é \n\0{string.punctuation.replace('*', '')}/n")}
+    row = {"step": 1} | {name: number for number, name in enumerate(in_wandb)}
+    for file in ("metrics.jsonl", "eval.jsonl"):
+        (run / file).write_text(json.dumps(row) + "\n")
+    with Trackers(LoggingSettings(tensorboard=True, wandb=True), run):
+        pass
+    assert not notes
+    assert json.loads((run / "metrics.jsonl").read_text()) == row
+    records = list(wandb_records(run))
+    logged = {item.key or item.nested_key[0]: item.value_json for record in records for item in record.history.item}
+    axes = {record.metric.name: record.metric.step_metric for record in records}
+    for prefix in ("", "eval/"):
+        for name, renamed in in_wandb.items():
+            assert (logged[prefix + renamed], axes[prefix + renamed]) == (str(row[name]), f"{prefix}step")
+            assert scalars(run, prefix + name.replace("\udce9", "\\udce9")) == [(1, row[name])]
 
 
 def logged_tables(folder, key):
