@@ -8,6 +8,8 @@ The dense mask works with any attention, at a cost of N² for a tree of N tokens
 """
 
 import functools
+import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,18 +21,20 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from grpo.learner.compat import attention_implementation, set_attention_implementation
-from grpo.learner.packing import Pack
+from grpo.learner.packing import Pack, build_pack
+from grpo.types import Trajectory
 
 IMPLEMENTATION = "prefix_tree"
 BLOCK = 128
 MIN_CHUNK = 32
 DENSE_UP_TO = 4 * BLOCK  # A tree this small has too few blocks to skip.
+FLEX_TOLERANCE = 0.05  # of a tensor's norm. Rounding to bfloat16 gives about 0.01.
 
 
 def tree_masks(pack: Pack, model: Any, dtype: torch.dtype) -> dict[str, Any]:
     """Returns the keyword arguments that make the model attend along the tree."""
     is_sparse = attention_implementation(model) == IMPLEMENTATION
-    if is_sparse and model.device.type == "cpu":
+    if is_sparse and not _uses_flex_attention(model):
         keys, bias = path_mask(pack, dtype)
         return {"attention_mask": bias, "path_keys": keys}
     if is_sparse and len(pack.token_ids) > DENSE_UP_TO:
@@ -41,9 +45,38 @@ def tree_masks(pack: Pack, model: Any, dtype: torch.dtype) -> dict[str, Any]:
 def allow_sparse_attention(model: Any) -> None:
     """Replaces SDPA only. A model that asks for eager attention does something in it that ours would leave out."""
     if attention_implementation(model) == "sdpa":
-        AttentionInterface.register(IMPLEMENTATION, _attend)
-        AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
-        set_attention_implementation(model, IMPLEMENTATION)
+        _set_attention(model, IMPLEMENTATION, _attend)
+
+
+@torch.no_grad()
+def why_no_flex_attention(model: Any, dtype: torch.dtype) -> str | None:
+    """Compiles and tests the kernels, if the model's sparse attention needs them. The model is of no use afterwards."""
+    if attention_implementation(model) != IMPLEMENTATION or not _uses_flex_attention(model):
+        return None
+    # This tree has full, partial and empty blocks, and ends in the middle of one.
+    branches = [Trajectory((0,) * 400 + (token,) * 300, (699,), (0.0,)) for token in (1, 2, 3)]
+    pack, device = build_pack(branches, range(len(branches))), model.device
+    attend = functools.partial(_attend_and_compare, dense_mask(pack, torch.float32, device))
+    _set_attention(model, f"{IMPLEMENTATION}_test", attend)
+    zeros = torch.zeros_like(pack.positions, device=device)[None]  # The tree may be deeper than the model's context.
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
+            model.base_model(zeros, attention_mask=block_mask(pack, device), position_ids=zeros, use_cache=False)
+    except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each raise errors of their own.
+        traceback.print_exc()  # into the learner's log
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())
+        return f"FlexAttention failed its test ({type(error).__name__}: {cause[:300]})"
+    return None
+
+
+def _uses_flex_attention(model: Any) -> bool:
+    return model.device.type != "cpu"
+
+
+def _set_attention(model: Any, name: str, function: Callable[..., Any]) -> None:
+    AttentionInterface.register(name, function)
+    AttentionMaskInterface.register(name, sdpa_mask)
+    set_attention_implementation(model, name)
 
 
 def dense_mask(pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -104,6 +137,33 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
             query, key, value, block_mask=attention_mask, scale=scale, enable_gqa=True
         )
     return output.transpose(1, 2).contiguous(), None
+
+
+def _attend_and_compare(
+    dense: Tensor, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    """`_attend`, which raises an error unless its output and gradients are those of the dense mask in float32.
+
+    Only the shapes, strides and dtypes are the model's. Its own keys can be so large that rounding swamps a gradient.
+    """
+    generator = torch.Generator(query.device).manual_seed(0)
+    inputs = [torch.empty_like(each).normal_(generator=generator).requires_grad_() for each in (query, key, value)]
+    with torch.enable_grad():
+        output, _ = _attend(module, inputs[0], inputs[1], inputs[2], attention_mask, **options)
+        with torch.autocast(query.device.type, enabled=False):
+            query, key, value = (each.to(output.dtype).float() for each in inputs)
+            expected, _ = sdpa_attention_forward(module, query, key, value, dense, **options)
+    upstream = torch.empty_like(output).normal_(generator=generator)
+    ours, theirs = ([each, *torch.autograd.grad(each, inputs, upstream.to(each.dtype))] for each in (output, expected))
+    # A pass without a gradient, such as the reference's, has a kernel of its own.
+    query, key, value = (each.detach() for each in inputs)
+    inference, _ = _attend(module, query, key, value, attention_mask, **options)
+    names = ("output", "query gradient", "key gradient", "value gradient", "output without a gradient")
+    for name, found, wanted in zip(names, [*ours, inference], [*theirs, expected], strict=True):
+        error = float((found.float() - wanted.float()).norm() / wanted.float().norm())
+        if not error < FLEX_TOLERANCE:  # which is also true of NaN
+            raise ValueError(f"its {name} differs from the dense mask's by {error:.0%}")
+    return inference, None
 
 
 @functools.cache

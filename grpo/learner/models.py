@@ -12,7 +12,7 @@ import torch
 
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
-from grpo.learner.attention import allow_sparse_attention
+from grpo.learner.attention import allow_sparse_attention, why_no_flex_attention
 from grpo.learner.checkpoint import load_adapter
 from grpo.learner.compat import is_recurrent
 from grpo.learner.cpu_kernels import use_onednn
@@ -53,6 +53,7 @@ class Models:
     def __init__(self, spec: LearnerSpec, ranks: Ranks) -> None:
         self.spec, self.ranks, self.dtype = spec, ranks, getattr(torch, spec.dtype)
         self.no_packing_reason: str | None = None
+        self.no_sparse_reason: str | None = None  # why a model's trees fall back to the dense mask
         self._is_sparse: dict[str, bool] = {}  # for each folder whose model has been checked
         if spec.reference:  # It is checked now, even if only an evaluation will load it.
             self._open(spec.reference)
@@ -97,7 +98,9 @@ class Models:
             if spec.settings.prefix_tree:
                 self.no_packing_reason = self.no_packing_reason or why_no_packing(small_copy, spec.max_length)
             wanted = spec.settings.prefix_tree and spec.settings.sparse_attention and not self.no_packing_reason
-            self._is_sparse[folder] = wanted and _takes_sparse_attention(small_copy)
+            problem = _why_no_sparse_attention(small_copy, self.dtype) if wanted else None
+            self._is_sparse[folder] = wanted and not problem
+            self.no_sparse_reason = self.no_sparse_reason or problem
         if self._is_sparse[folder]:
             allow_sparse_attention(model)
         return model, parts
@@ -125,15 +128,15 @@ def check_head(model: Any) -> None:
 
 def why_no_packing(model: Any, max_length: int) -> str | None:
     """Returns the reason why a prefix tree would give this model wrong results, or None if there is none."""
-    return _problem_in_config(model, max_length) or _problem_in_test_pass(model)
+    return problem_in_config(model, max_length) or _problem_in_test_pass(model)
 
 
-def _takes_sparse_attention(small_copy: Any) -> bool:
+def _why_no_sparse_attention(small_copy: Any, dtype: torch.dtype) -> str | None:
     """Not every model passes extra arguments on to its attention. The test changes the model that it is given."""
-    return not _problem_in_test_pass(small_copy, sparse=True)
+    return _problem_in_test_pass(small_copy, sparse=True) or why_no_flex_attention(small_copy, dtype)
 
 
-def _problem_in_config(model: Any, max_length: int) -> str | None:
+def problem_in_config(model: Any, max_length: int) -> str | None:
     """Finds what would show only in long sequences, which a short test pass cannot reveal."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or [])

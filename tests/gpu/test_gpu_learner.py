@@ -7,6 +7,7 @@ import torch
 
 from grpo.learner import attention
 from grpo.learner.learner import Learner
+from grpo.learner.offload import SLAB_BYTES, Offloader
 from rollout_workers.transformers_engine import TransformersEngine
 from rollout_workers.types import EngineSpec, Phase
 from tests.support.learning import assert_same_gradient, exported, learn, learner_spec, long_groups, random_groups
@@ -56,6 +57,39 @@ def test_sparse_attention_gives_the_gradient_of_single_samples_on_a_cpu(tiny, mo
         assert_same_gradient(gradient, expected, TOLERANCES[dtype])
     assert len({mask.seq_lengths for mask in made}) >= 3
     assert max(mask.sparsity() for mask in made) > 75  # per cent; a causal mask's is under 50
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_flex_attention_is_compiled_at_the_start_and_passes_its_test(tiny, monkeypatch, dtype):
+    kernel, calls = attention._flex_kernel("cuda"), set()
+
+    def recorded(query, *states, **options):
+        calls.add((query.dtype, query.requires_grad))
+        return kernel(query, *states, **options)
+
+    monkeypatch.setattr(attention, "_flex_kernel", lambda _: recorded)
+    assert Learner(learner_spec(tiny(), device="cuda", dtype=dtype)).models.no_sparse_reason is None
+    assert calls == {(getattr(torch, dtype), True), (getattr(torch, dtype), False)}
+
+
+def test_a_kernel_that_does_not_compile_gives_way_to_the_dense_mask(tiny):
+    folder = tiny(head_dim=8)  # Triton multiplies no matrices narrower than 16.
+    learner = drifted(learner_spec(folder, device="cuda"))
+    assert "FlexAttention failed its test" in learner.models.no_sparse_reason
+    theirs = train(drifted(learner_spec(folder, prefix_tree=False)), LONG[:1])
+    assert_same_gradient(train(learner, LONG[:1])[1][0], theirs[1][0], TOLERANCES["float32"])
+
+
+def test_offloading_pins_little_more_than_it_holds_however_often_it_is_repeated():
+    tensors = [torch.randn(2**24 + 1, device="cuda") for _ in range(16)]  # Rounding each one would double it.
+    expected, offloader = [tensor.clone() for tensor in tensors], Offloader(torch.device("cuda"))
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    for _ in range(3):
+        offloader.offload(tensors)
+        assert all(piece.is_pinned() for slices in offloader.offloaded.values() for piece in slices)
+        offloader.reload(tensors)
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - before <= 2**30 + SLAB_BYTES
+    assert all(map(torch.equal, tensors, expected))
 
 
 def test_the_learner_gives_its_memory_back_and_goes_on_as_before(tiny):

@@ -5,11 +5,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
+from torch.nn.functional import scaled_dot_product_attention
 
 from grpo.learner import attention, policy
 from grpo.learner.attention import BLOCK, block_mask, path_mask, query_chunk_size
+from grpo.learner.learner import Learner
 from grpo.learner.packing import build_pack
-from tests.support.learning import assert_same_gradient, learn, long_groups, make_learner, record_gradients
+from tests.support.learning import (
+    assert_same_gradient,
+    learn,
+    learner_spec,
+    long_groups,
+    make_learner,
+    record_gradients,
+)
 
 
 def tree(seed, prompts, size, prompt_length, longest):
@@ -91,3 +100,84 @@ def test_a_large_tree_on_a_cpu_gives_the_gradient_of_single_samples(tiny, monkey
         monkeypatch.setattr(attention, "dense_mask", None)  # which only the trial at the start may use
         learn(learner, long_groups(0, 3, 6, 40, 70), 1)
     assert_same_gradient(seen[0][0], seen[1][0])
+
+
+def stand_in(query, key, value, block_mask, **options):
+    """What the kernel should compute. torch's own has no backward pass on a CPU."""
+    visible = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, "cpu")
+    return scaled_dot_product_attention(query, key, value, visible, **options)
+
+
+def does_not_compile(*_, **__):
+    raise RuntimeError("Failed to find\nC compiler.\n\nSet TORCHDYNAMO_VERBOSE=1 for the internal stack trace")
+
+
+def ignores_the_tree(query, key, value, block_mask, **options):
+    return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+
+
+def halves_the_key_gradient(query, key, value, **options):
+    return stand_in(query, (key + key.detach()) / 2, value, **options)
+
+
+def gives_nan_without_a_gradient(*states, **options):
+    return stand_in(*states, **options) * (1 if torch.is_grad_enabled() else torch.nan)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "_uses_flex_attention", lambda _: True)
+    return lambda kernel: monkeypatch.setattr(attention, "_flex_kernel", lambda _: kernel)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("architecture", ["qwen3", "granite"])
+def test_the_kernel_is_tried_at_the_start_in_the_runs_dtype_and_a_sound_one_is_kept(
+    tiny, as_on_a_gpu, architecture, dtype
+):
+    calls = set()
+
+    def recorded(query, *states, **options):
+        calls.add((query.dtype, query.requires_grad))
+        return stand_in(query, *states, **options)
+
+    as_on_a_gpu(recorded)
+    learner = Learner(learner_spec(tiny(architecture), dtype=dtype))
+    assert learner.models.no_sparse_reason is None
+    assert calls == {(getattr(torch, dtype), True), (getattr(torch, dtype), False)}
+    calls.clear()
+    learner.policy.forward(tree(0, 3, 6, 40, 70), 70)
+    assert calls
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (does_not_compile, "(RuntimeError: Failed to find C compiler.)"),
+        (ignores_the_tree, "its output differs"),
+        (halves_the_key_gradient, "its key gradient differs from the dense mask's by 50%"),
+        (gives_nan_without_a_gradient, "its output without a gradient differs"),
+    ],
+)
+def test_a_kernel_that_fails_or_disagrees_gives_way_to_the_dense_mask(tiny, as_on_a_gpu, kernel, cause):
+    as_on_a_gpu(kernel)
+    learners = Learner(learner_spec(tiny(), micro_batch_tokens=2000)), make_learner(tiny(), prefix_tree=False)
+    assert cause in learners[0].models.no_sparse_reason
+    seen = [record_gradients(learner) for learner in learners]
+    packed, alone = (learn(learner, long_groups(0, 3, 6, 40, 70), 1)["tokens/packed"] for learner in learners)
+    assert attention.DENSE_UP_TO < packed < alone
+    assert_same_gradient(seen[0][0], seen[1][0])
+
+
+def test_a_model_that_takes_no_block_mask_gets_the_dense_one(tiny, as_on_a_gpu):
+    as_on_a_gpu(stand_in)
+    learner, pack = Learner(learner_spec(tiny("gpt2"))), tree(0, 3, 6, 40, 70)
+    assert "'BlockMask' object has no attribute" in learner.models.no_sparse_reason
+    assert len(pack.token_ids) > attention.DENSE_UP_TO
+    assert learner.policy.forward(pack, 70).logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize(("architecture", "options"), [("gemma2", {}), ("qwen3", {"sparse_attention": False})])
+def test_a_kernel_that_would_not_be_used_is_not_compiled(tiny, as_on_a_gpu, architecture, options):
+    as_on_a_gpu(does_not_compile)
+    assert Learner(learner_spec(tiny(architecture), **options)).models.no_sparse_reason is None
