@@ -14,7 +14,7 @@ from grpo.data.loading import PromptSet
 from grpo.errors import InputError, logger, public_errors
 from grpo.objective.notices import notices
 from grpo.preflight.checks import check_shared
-from grpo.preflight.memory import GIB, estimate
+from grpo.preflight.memory import GIB, estimate, main_memory
 from grpo.preflight.plan import Plan, make_plan
 from rewards.records import Progress
 from rewards.scorer import Scorer
@@ -23,6 +23,7 @@ GPUS_PER_NODE, CORES_PER_GPU = 8, 8
 LEARNER_FIX = "Raise learner.workers, set lora.rank, or lower learner.micro_batch_tokens"
 WORKER_FIX = "Raise rollout.tensor_parallel, or lower rollout.kv_cache_gib"
 SHARED_FIX = "A sync needs the weights of both sides on it. Use more GPUs, or a smaller model"
+MAIN_MEMORY_FIX = "Set lora.rank, or use more machines. A GPU that the two sides do not share offloads nothing"
 CPU_FIX = "Choose a smaller model, set lora.rank, or lower learner.workers and rollout.workers"
 
 
@@ -99,12 +100,23 @@ def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
         f"  weights travel by {transport}",
         *(f"  peak for {what}: about {_gib(peak)} of {_gib(room)}" for what, peak, _ in peaks),
     ]
-    for what, peak, fix in peaks:
-        if peak > room:
-            logger.warning(
-                f"this will probably not fit: the peak for {what} is about {_gib(peak)}, of {_gib(room)}. {fix}."
-            )
-    return lines, all(peak <= room for _, peak, _ in peaks)
+    fits = [_warn_unless_fits(what, peak, room, fix) for what, peak, fix in peaks]
+    if on_gpus:
+        needs = {machine: main_memory(plan, machine) for machine in machines}
+        fullest = min(machines, key=lambda machine: machine.memory - sum(needs[machine].values()))
+        what, peak = f"the main memory of {fullest.name}", sum(needs[fullest].values())
+        of = f" of {_gib(fullest.memory)}" if fullest.memory else ""  # --gpus does not say how much there is
+        lines.append(f"  peak for {what}: about {_gib(peak)}{of} ({_parts(needs[fullest])})")
+        fits.append(_warn_unless_fits(what, peak, fullest.memory or peak, MAIN_MEMORY_FIX))
+    return lines, all(fits)
+
+
+def _warn_unless_fits(what: str, peak: float, room: float, fix: str) -> bool:
+    if peak > room:
+        logger.warning(
+            f"this will probably not fit: the peak for {what} is about {_gib(peak)}, of {_gib(room)}. {fix}."
+        )
+    return peak <= room
 
 
 def _gib(size: float) -> str:

@@ -1,10 +1,17 @@
 """How much memory a run will take at its peak. docs/scaling.md compares the estimate with measurements."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from grpo.cluster.placement import Machine
+from grpo.learner.checkpoint import FILE_ELEMENTS
+from grpo.learner.compat import attention_implementation
+from grpo.learner.loading import meta_model
+from grpo.learner.models import problem_in_config
 from grpo.preflight.plan import Plan
 from grpo.preflight.shape import ENGINE_WORKSPACE, measure_shape
 from rollout_workers.vllm_engine import GIB, kv_cache_bytes
@@ -12,7 +19,7 @@ from rollout_workers.vllm_engine import GIB, kv_cache_bytes
 # Python, torch and the libraries in main memory; CUDA's context and kernels on a GPU.
 PROCESS = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
 DRIVER = 1.2 * GIB  # with Ray's daemons and a reward's process
-LOGIT_COPIES = {False: 5, True: 14}  # of a chunk, without and with an exact KL
+FUSED_IN_VLLM = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}  # each shares the other's tensor
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,39 @@ def estimate(plan: Plan) -> Estimate:
     )
 
 
+def main_memory(plan: Plan, machine: Machine) -> dict[str, float]:
+    """Bytes on one machine of a run on GPUs, if it gets the driver and as many other processes as it can take."""
+    config, rollout = plan.config, plan.config.rollout
+    ranks = min(config.learner.workers, machine.gpus)
+    engines = min(
+        rollout.workers * rollout.tensor_parallel, machine.gpus - (0 if plan.placement.shares_gpus else ranks)
+    )
+    parts = {}
+    if plan.placement.shares_gpus:  # torch keeps pinned memory for reuse, so the two add up although they take turns
+        learner = _learner(plan)
+        state = learner["weights"] + learner["optimiser"] + learner["reference"] * config.algorithm.kl.needs_reference
+        parts = {"offloaded learner": ranks * state, "offloaded engines": engines * _offloaded_engine(plan)}
+    return parts | {
+        "loading and saving": ranks * 4 * min(FILE_ELEMENTS, plan.shape.total),
+        "processes": (ranks + engines) * PROCESS["cpu"] + DRIVER + object_store_bytes(plan),
+    }
+
+
+def _offloaded_engine(plan: Plan) -> int:
+    """A sleeping vLLM pins a copy of each weight tensor by itself, and torch rounds each up to a power of two."""
+    size = getattr(torch, plan.engine_spec.dtype).itemsize
+    if plan.engine != "vllm":
+        return plan.shape.total * size
+    tensors = Counter[tuple[str, ...]]()
+    for name, parameter in _meta_model(plan).named_parameters():
+        tensors[tuple(FUSED_IN_VLLM.get(part, part) for part in name.split("."))] += parameter.numel() * size
+    return sum(2 ** (each - 1).bit_length() for each in tensors.values())
+
+
+def _meta_model(plan: Plan) -> Any:
+    return meta_model(plan.model.whole_config, plan.model.trusted)
+
+
 def _learner(plan: Plan) -> dict[str, float]:
     config, shape, device = plan.config, plan.shape, plan.engine_spec.device
     ranks, size, kl = config.learner.workers, getattr(torch, plan.engine_spec.dtype).itemsize, config.algorithm.kl
@@ -63,14 +103,20 @@ def _learner(plan: Plan) -> dict[str, float]:
             reference = weights if config.algorithm.reference.refresh_every else frozen
     head = plan.model.config.vocab_size * plan.model.config.hidden_size
     frozen_ends = bool(config.lora.rank) and not config.lora.modules_to_save  # the embeddings and the head
+    model = _meta_model(plan)
+    packs = config.learner.prefix_tree and not problem_in_config(model, plan.engine_spec.max_length)
+    tokens = _tokens_in_a_pass(plan, packs)
+    # The copies of a chunk that are held at once. An exact KL adds the reference's, and more if it has a gradient.
+    logit_copies = 9 if kl.is_exact else 7 if kl.needs_full_vocabulary else 5
     parts = {
         "weights": weights / ranks,
         "reference": reference / ranks,
         "gradients": 4 * shape.trained / ranks,
         "optimiser": 8 * shape.trained / ranks,
-        "activations": _activations(plan, size),
+        "activations": _activations(plan, tokens, size),
+        "attention": tokens**2 * _bytes_per_token_pair(plan, model, packs, size),
         # The head's gradient for one chunk, and their sum so far.
-        "logits": 4 * LOGIT_COPIES[kl.is_exact] * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
+        "logits": 4 * logit_copies * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
         + (size if frozen_ends else 4 + 2 * size) * head,
         "process": PROCESS[device],
     }
@@ -80,12 +126,28 @@ def _learner(plan: Plan) -> dict[str, float]:
     return parts
 
 
-def _activations(plan: Plan, size: int) -> float:
-    config, model, device = plan.config, plan.model.config, plan.engine_spec.device
+def _tokens_in_a_pass(plan: Plan, packs: bool) -> int:
+    config, device = plan.config, plan.engine_spec.device
     samples = math.ceil(config.train.prompts_per_step / config.train.minibatches) * config.rollout.group_size
     longest = plan.engine_spec.max_length
     budget = config.learner.budget(device, config.rollout.group_size * config.rollout.max_new_tokens)
-    tokens = max(longest, min(budget, samples * longest // config.learner.workers))
+    return max(longest, min(budget, samples * longest // config.learner.workers)) if packs else longest
+
+
+def _bytes_per_token_pair(plan: Plan, model: Any, packs: bool, size: int) -> int:
+    """What grows with the square of a pass's tokens: a dense mask, and eager attention's scores for each head."""
+    heads = getattr(plan.model.config, "num_attention_heads", 0)
+    is_capped = bool(getattr(plan.model.whole_config, "attn_logit_softcapping", None))  # see `open_model`
+    if not heads or not (is_capped or attention_implementation(model) == "eager"):
+        return size if packs and not plan.config.learner.sparse_attention else 0
+    # For its backward pass, a layer keeps the softmax in float32, any rounded copy of that, and the cap's tanh.
+    kept = 4 + size * (size < 4) + size * is_capped
+    recomputes = plan.config.learner.recomputes(plan.engine_spec.device)
+    return size + heads * (16 if recomputes else plan.shape.layers * kept + 8)
+
+
+def _activations(plan: Plan, tokens: int, size: int) -> float:
+    config, model, device = plan.config, plan.model.config, plan.engine_spec.device
     hidden = model.hidden_size
     if experts := getattr(model, "num_experts_per_tok", None):
         inner = experts * (getattr(model, "moe_intermediate_size", None) or model.intermediate_size)

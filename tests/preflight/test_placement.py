@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from transformers import Qwen2Config
@@ -83,6 +84,19 @@ def test_settings_that_do_not_fit_the_model_are_refused_before_it_loads(tiny, tm
         plan_for(tiny_config(tiny(), tmp_path), overrides.split())
 
 
+@pytest.fixture
+def config_7b(tiny, tmp_path):
+    """Qwen2.5-7B has 7.616e9 parameters, of which 0.545e9 are its input embeddings. At rank 16 an adapter has 40e6."""
+    (folder := tmp_path / "7b").mkdir()
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    Qwen2Config(vocab_size=152064, num_hidden_layers=28, **sizes).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "model.safetensors").symlink_to(tiny() / "model.safetensors")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
+    common = ["model.dtype=bfloat16", "learner.micro_batch_tokens=1024"]
+    return lambda overrides: load_config(tiny_config(folder, tmp_path), [*overrides.split(), *common])
+
+
 @pytest.mark.parametrize(
     ("gpus", "overrides", "weights", "fits"),
     [
@@ -92,17 +106,37 @@ def test_settings_that_do_not_fit_the_model_are_refused_before_it_loads(tiny, tm
         ("8x80", "learner.workers=8 rollout.workers=8", 3.5, True),
     ],
 )
-def test_check_estimates_a_7b_model_from_its_config(tiny, tmp_path, capfd, gpus, overrides, weights, fits):
-    """Qwen2.5-7B has 7.616e9 parameters, of which 0.545e9 are its input embeddings. At rank 16 an adapter has 40e6."""
-    (folder := tmp_path / "7b").mkdir()
-    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
-    Qwen2Config(vocab_size=152064, num_hidden_layers=28, **sizes).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
-    (folder / "model.safetensors").symlink_to(tiny() / "model.safetensors")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
-    overrides = [*overrides.split(), "model.dtype=bfloat16", "learner.micro_batch_tokens=1024"]
-    report = "\n".join(run_check(load_config(tiny_config(folder, tmp_path), overrides), gpus)[0])
+def test_check_estimates_a_7b_model_from_its_config(config_7b, capfd, gpus, overrides, weights, fits):
+    report = "\n".join(run_check(config_7b(overrides), gpus)[0])
     assert float(re.search(r"learner: .*\(weights ([\d.]+)", report)[1]) == weights
     assert "(weights 14.2" in report
     assert "weights travel by cuda-ipc" in report
     assert ("will probably not fit" not in capfd.readouterr().err) == fits
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "offloaded"),
+    [
+        # The learner has 12 bytes for each parameter, and a reference of 2, with its embeddings in float32: 100.3 GiB.
+        # In vLLM a layer has 31.5, 24.5, 259 and 129.5 MiB, which come to 832 once rounded. The embeddings and the
+        # head take 2 GiB each, so an engine has 28 × 832 MiB + 4 GiB = 26.75 GiB.
+        ("8x80", "learner.workers=8 rollout.workers=8", [100.3, 8 * 26.75]),
+        ("16x80", "learner.workers=16 rollout.workers=16", [100.3 / 2, 8 * 26.75]),
+        ("8x80", "learner.workers=8 rollout.workers=8 rollout.engine=transformers", [100.3, 8 * 14.185]),
+        ("8x80", "learner.workers=4 rollout.workers=4", []),
+    ],
+)
+def test_check_estimates_what_shared_gpus_offload_to_each_machine(config_7b, notes, gpus, overrides, offloaded):
+    report = "\n".join(run_check(config_7b(overrides), gpus)[0])
+    assert "peak for the main memory" in report
+    assert list(map(float, re.findall(r"offloaded \w+ ([\d.]+)", report))) == pytest.approx(offloaded, abs=0.1)
+    assert not [note for note in notes if "main memory" in note]
+
+
+@pytest.mark.parametrize(("gib", "fits"), [(128, False), (256, True)])
+def test_check_warns_of_too_little_main_memory(config_7b, monkeypatch, notes, gib, fits):
+    machine = replace(parse_gpus("8x80")[0], name="this machine", memory=gib * 2**30)
+    monkeypatch.setattr("grpo.preflight.plan.this_machine", lambda: machine)
+    lines = run_check(config_7b("learner.workers=8 rollout.workers=8 rollout.engine=transformers"))[0]
+    assert any("the peak for the main memory of this machine" in note for note in notes) != fits
+    assert ("but memory" in lines[-1] or "Memory stands" in "".join(lines)) != fits
