@@ -24,6 +24,12 @@ def drifted(spec):
     return learner
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """torch compiles at most eight variants of a function, which is enough for a run but not for all these models."""
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="module")
 def ranks():
     def own_gpu(rank):
