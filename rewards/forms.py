@@ -49,7 +49,11 @@ class SampleForm:
         inner = self.function.func if isinstance(self.function, partial) else self.function
         is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         advice = str(getattr(self.function, "gold_advice", ""))
-        return Signature(self.name, needs, wants, self.takes_all, self.batched, is_async, gold, advice)
+        return Signature(self.name, needs, wants, self.takes_all, self.batched, is_async, gold, advice, self.costly())
+
+    def costly(self) -> tuple[str, ...]:
+        """Those of `COSTLY_FIELDS` that reach the function."""
+        return ("completion_ids",) if self.takes_all or any(p.name == "completion_ids" for p in self.named) else ()
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         (sample,) = samples
@@ -86,6 +90,9 @@ class TrlForm(SampleForm):
         "completion_ids": ("completion_ids",),
         **dict.fromkeys(["trainer_state", "log_metric", "log_extra"], ()),
     }
+
+    def costly(self) -> tuple[str, ...]:
+        return ("plain_completion", *super().costly())
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         self.logged = {}
@@ -137,7 +144,7 @@ class VerlForm(SampleForm):
         # Each of verl's fields has a default, so a function that ignores `ground_truth` runs on data without one.
         found = super().signature()
         needs = tuple(name for name in found.needs if name != "answer")
-        return replace(found, needs=needs, wants_all=True, gold=None)
+        return replace(found, needs=needs, wants_all=True, gold=None, costly=("plain_completion",))
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         (sample,) = samples
@@ -178,7 +185,9 @@ class OpenRlhfForm(SampleForm):
 
     def signature(self) -> Signature:
         is_async = super().signature().is_async
-        return Signature(self.name, ("prompt",), ("transcript", "answer"), False, is_async=is_async)
+        return Signature(
+            self.name, ("prompt",), ("transcript", "answer"), False, is_async=is_async, costly=("transcript",)
+        )
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         (sample,) = samples

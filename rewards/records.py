@@ -7,6 +7,8 @@ from typing import Any
 
 # What a reward of our own form may ask for by name, besides the data's columns.
 FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt")
+# The fields of `RewardInput` that take time for each token. They are empty unless a reward reads them.
+COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript")
 # How a setting names an environment variable: ${NAME}.
 VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
@@ -16,7 +18,7 @@ class RewardInput:
     """One completion of one prompt, with everything about it that a reward may ask for."""
 
     completion: str
-    completion_ids: tuple[int, ...]
+    completion_ids: Any  # a tuple of integers for the reward; until it is sent, it may be an array
     finished: bool
     prompt: str | list[dict[str, Any]] | None  # as in the data, before any template
     answer: Any
@@ -49,6 +51,7 @@ class Signature:
     is_async: bool = False
     gold: str | None = None  # "answer", or the column, whose values it can check when the data loads
     gold_advice: str = ""  # what the user can do about golds that it cannot read
+    costly: tuple[str, ...] = ()  # those of `COSTLY_FIELDS` that it reads
 
     @property
     def takes_many(self) -> bool:
@@ -84,6 +87,11 @@ class RewardSetupError(ValueError):
 
 class RewardError(RuntimeError):
     """A reward has failed too often for the run to go on."""
+
+
+def as_list(ids: Any) -> list[int]:
+    """Python's own integers, also from an array, whose items would be numpy's."""
+    return ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:

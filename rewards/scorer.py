@@ -17,6 +17,7 @@ from rewards.records import (
     RewardSetupError,
     Score,
     Signature,
+    as_list,
     find_column,
 )
 from rewards.settings import RewardSettings
@@ -76,6 +77,10 @@ class Scorer:
     def signatures(self, labels: Collection[str] | None = None) -> dict[str, Signature]:
         """What those rewards, or all of them, ask for. It waits until they have loaded."""
         return {label: r.pool.signature for label, r in self._runners.items() if labels is None or label in labels}
+
+    def costly_fields(self, labels: Collection[str]) -> set[str]:
+        """Those of `COSTLY_FIELDS` that any of those rewards reads."""
+        return {name for signature in self.signatures(labels).values() for name in signature.costly}
 
     def check_columns(self, labels: Collection[str], columns: Collection[str], source: str) -> None:
         """Refuses a reward that asks for something that this data cannot give it."""
@@ -203,12 +208,14 @@ class RewardRunner:
         return outcomes[0] if failed_as_one else outcomes
 
     def _message(self, sample: RewardInput) -> dict[str, Any]:
-        """The sample's fields, without the columns that the reward does not ask for, which may be large."""
+        """The sample's fields, without the token ids and the columns that the reward does not ask for."""
         signature = self.pool.signature
+        ids = tuple(as_list(sample.completion_ids)) if "completion_ids" in signature.costly else ()
+        fields = vars(sample) | {"completion_ids": ids}
         if signature.wants_all:
-            return vars(sample)
+            return fields
         wanted = filter(None, (find_column(name, sample.columns) for name in signature.wants))
-        return vars(sample) | {"columns": {name: sample.columns[name] for name in wanted}}
+        return fields | {"columns": {name: sample.columns[name] for name in wanted}}
 
 
 class FailureMonitor:

@@ -4,37 +4,57 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from grpo.data.prompts import Prompt
-from rewards.records import RewardInput
+from rewards.records import COSTLY_FIELDS, RewardInput, as_list
 
 
 def reward_inputs(
-    prompt: Prompt, completions: Sequence[tuple[Sequence[int], bool]], tokenizer: Any, stops: Collection[int], seed: int
+    prompt: Prompt,
+    completions: Sequence[tuple[Any, bool]],
+    tokenizer: Any,
+    stops: Collection[int],
+    seed: int,
+    wanted: Collection[str] = COSTLY_FIELDS,
+    special_ids: frozenset[int] | None = None,
 ) -> list[RewardInput]:
-    """Each completion is its token ids, and whether it ended before the limit. `stops` are the stop tokens."""
+    """Each completion is its token ids, and whether it ended before the limit. `stops` are the stop tokens.
 
-    def decode(ids: Sequence[int], special: bool = True) -> str:
-        return tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+    A completion is decoded again only for a text in `wanted`. With `special_ids`, even the plain one seldom needs that.
+    """
 
-    def without_stop_token(ids: Sequence[int], finished: bool) -> Sequence[int]:
-        """Only a stop token is left out. A stop string stays, and so do special tokens such as <think>."""
-        return ids[:-1] if finished and ids and ids[-1] in stops else ids
+    def decode(ids: list[int], special: bool = True) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    problem, rendered = prompt.problem, decode(prompt.token_ids)
-    columns = problem.columns
-    return [
-        RewardInput(
-            completion=decode(without_stop_token(ids, finished)),
-            completion_ids=tuple(ids),
-            finished=finished,
-            prompt=problem.content,
-            answer=problem.answer,
-            columns=columns,
-            plain_completion=decode(without_stop_token(ids, finished), special=False),
-            rendered_prompt=rendered,
-            transcript=decode([*prompt.token_ids, *ids]),
-            origin=problem.origin,
-            rewards=problem.layout.rewards,
-            seed=seed + index,
+    problem, prompt_ids = prompt.problem, list(prompt.token_ids)
+    rendered, columns, inputs = decode(prompt_ids), problem.columns, []
+    for index, (token_ids, finished) in enumerate(completions):
+        ids = as_list(token_ids)
+        # Only a stop token is left out. A stop string stays, and so do special tokens such as <think>.
+        shown = ids[:-1] if finished and ids and ids[-1] in stops else ids
+        text, plain = decode(shown), ""
+        if "plain_completion" in wanted:
+            plain = text if special_ids is not None and special_ids.isdisjoint(shown) else decode(shown, special=False)
+        inputs.append(
+            RewardInput(
+                completion=text,
+                completion_ids=token_ids,
+                finished=finished,
+                prompt=problem.content,
+                answer=problem.answer,
+                columns=columns,
+                plain_completion=plain,
+                rendered_prompt=rendered,
+                transcript=decode(prompt_ids + ids) if "transcript" in wanted else "",
+                origin=problem.origin,
+                rewards=problem.layout.rewards,
+                seed=seed + index,
+            )
         )
-        for index, (ids, finished) in enumerate(completions)
-    ]
+    return inputs
+
+
+def special_token_ids(tokenizer: Any) -> frozenset[int] | None:
+    """The ids that `skip_special_tokens` may leave out, or None for a tokenizer that decodes by rules of its own."""
+    if not getattr(tokenizer, "is_fast", False):
+        return None
+    added = (number for number, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return frozenset([*added, *tokenizer.all_special_ids])
