@@ -56,6 +56,18 @@ def test_without_evaluations_training_samples_stand_in(tmp_path, late, texts):
     assert (found.by_source["s"].before.text, found.by_source["s"].after.text) == texts
 
 
+def test_a_thinned_log_gives_the_first_and_last_steps_that_it_has(tmp_path):
+    folder = write_run(tmp_path / "a", held_out=False)
+    for path in (folder / "samples").iterdir():
+        path.unlink()
+    assert picked(folder).by_source == {}
+    for step in (1, 3):
+        write_jsonl(folder / "samples" / f"step-{step:06}.jsonl", [sample_row("s", 1, f"at {step}", 1)])
+    found = picked(folder)
+    assert (found.first_step, found.last_step) == (1, 3)
+    assert (found.by_source["s"].before.text, found.by_source["s"].after.text) == ("at 1", "at 3")
+
+
 def test_a_large_file_is_not_held_whole(tmp_path):
     folder = write_mixed_run(tmp_path / "a")
     for step in (0, 4):  # 10 MB each

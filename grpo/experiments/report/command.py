@@ -116,9 +116,11 @@ def pick_completions(arm: Arm) -> ArmCompletions | None:
         return None
     held_out = bool(run.evaluations)
     kind, rows = ("eval", run.evaluations) if held_out else ("step", run.metrics)
-    first, last = rows[0]["step"], rows[-1]["step"]
-    early, late = (run.folder / "samples" / f"{kind}-{step:06}.jsonl" for step in (first, last))
-    picks = _pick(early if first != last else None, late)
+    files = {row["step"]: run.folder / "samples" / f"{kind}-{row['step']:06}.jsonl" for row in rows}
+    # With logging.samples_every, only some training steps have a file.
+    steps = [step for step, path in files.items() if held_out or path.is_file()] or list(files)
+    first, last = steps[0], steps[-1]
+    picks = _pick(files[first] if first != last else None, files[last])
     return ArmCompletions(run.seed, held_out, bool(run.control) and not held_out, first, last, picks)
 
 
