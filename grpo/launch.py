@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from grpo.cluster.actors import ActorOptions
 from grpo.cluster.placement import PlacementGroup
 from grpo.cluster.runtime import running_ray
@@ -20,7 +22,7 @@ from grpo.objective.notices import notices
 from grpo.preflight.adapters import merge_adapter
 from grpo.preflight.checks import check_disk, check_shared, run_facts
 from grpo.preflight.memory import object_store_bytes
-from grpo.preflight.plan import Plan, make_plan
+from grpo.preflight.plan import Plan, count_prompts, make_plan
 from grpo.rollout.batches import BatchSource
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
 from grpo.rollout.groups import GroupScorer
@@ -110,7 +112,10 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
             plan = replace(plan, engine_spec=replace(plan.engine_spec, model=merged))
         display.phase("starting Ray and loading the model", announce=True)
         logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # it is kept after a failure, whose message names it
-        with running_ray(config.cluster), _rollout_workers(plan, logs, PoolCache()) as pool:
+        with (
+            running_ray(config.cluster, samples_room(samples_bytes(plan))),
+            _rollout_workers(plan, logs, PoolCache()) as pool,
+        ):
             pool.wait_until_started()
             display.phase("evaluating", announce=True)
             display.unfinished = pool.unfinished
@@ -119,6 +124,20 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
     if out:
         write_pass_rates(out, groups, config.eval, find_secrets(config))
     return metrics
+
+
+def samples_bytes(plan: Plan) -> int:
+    """What samples of full length take in Ray's object store: the engines' output, and the learner's copy of it."""
+    config, retries = plan.config, plan.config.algorithm.dynamic_sampling
+    batches = (1 + config.max_staleness) * (1 + retries.enabled * retries.max_retries) + 1
+    training = batches * config.train.prompts_per_step * plan.sampling.bytes_per_group
+    evaluation = 2 * count_prompts(plan.held_out) * plan.eval_sampling.bytes_per_group
+    return training + evaluation
+
+
+def samples_room(wanted: int) -> int:
+    """The store takes memory only as it fills, but Ray refuses one that could take it all. The rest goes to disk."""
+    return min(wanted, psutil.virtual_memory().available // 4)
 
 
 def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None) -> None:
@@ -151,7 +170,8 @@ def _training_processes(plan: Plan, logs: Path, pools: PoolCache) -> Iterator[We
     """Starts Ray, the rollout workers and the learner, and yields the weight sync that connects the last two."""
     config, shares_gpus, ranks = plan.config, plan.placement.shares_gpus, plan.config.learner.workers
     options = ActorOptions(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY, config.profile)
-    with running_ray(config.cluster, object_store_bytes(plan)), contextlib.ExitStack() as stack:
+    store = object_store_bytes(plan) + samples_room(samples_bytes(plan))
+    with running_ray(config.cluster, store), contextlib.ExitStack() as stack:
         # The learner is placed first, as its ranks gain most from being on the same node.
         placement = PlacementGroup(options.resources, 0 if shares_gpus else ranks)
         stack.callback(placement.release)
@@ -195,6 +215,7 @@ def _make_trainer(plan: Plan, sync: WeightSync, folder: RunFolder, display: Disp
     return Trainer(
         train=config.train,
         algorithm=config.algorithm,
+        logging=config.logging,
         batches=BatchSource(
             prompts=order,
             pool=sync.pool,

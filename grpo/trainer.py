@@ -12,13 +12,14 @@ from torch import Tensor
 
 from grpo.cluster.timeline import span
 from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.schema import LoggingSettings
 from grpo.config.training import TrainSettings
 from grpo.errors import ActorError, RunError, is_disk_full, logger
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.rollout.batches import BatchSource, RolloutBatch, compute_advantages
 from grpo.rollout.evaluation import Evaluator
-from grpo.rollout.groups import sample_rows
+from grpo.rollout.groups import sample_rows, thinned
 from grpo.rollout.sync import SyncCheck, WeightSync
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder, Saver
@@ -60,6 +61,7 @@ class PhaseTimer:
 class Trainer:
     train: TrainSettings
     algorithm: AlgorithmSettings
+    logging: LoggingSettings
     batches: BatchSource
     learner: LearnerActors
     sync: WeightSync
@@ -108,7 +110,7 @@ class Trainer:
     def update(self, step: int, batch: RolloutBatch, advantages: Tensor) -> StepResult:
         self.sync.make_room_for_learner()
         self.update_unrecorded = True
-        calls = self.learner.start(Learner.step, batch.for_learner, advantages, step)
+        calls = self.learner.start(Learner.step, self.learner.share(batch.for_learner), advantages, step)
         if self.batches.max_staleness:
             self.sample_ahead(step)
         with self.timer.phase("learn"):
@@ -143,9 +145,10 @@ class Trainer:
                 self.sync_check.check_gap(gap, step)
 
     def record(self, step: int, batch: RolloutBatch, result: StepResult) -> None:
-        times, secrets = self.timer.metrics(), self.logs.secrets
-        rows = sample_rows(batch.groups, secrets, replaced=False) + sample_rows(batch.replaced, secrets, replaced=True)
-        self.logs.add_step(step, self.batches.metrics(batch) | result.metrics | times, rows)
+        times = self.timer.metrics()
+        rows = batch.sample_rows(self.logs.secrets, self.logging.samples_prompts)
+        metrics = self.batches.metrics(batch) | result.metrics | times
+        self.logs.add_step(step, metrics, rows if self.logging.saves_samples(step) else [])
         version = step if result.needs_sync else self.state.weights_version
         self.state, self.update_unrecorded = RunState(step, batch.data_positions, version), False
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if result.skipped else 0
@@ -184,7 +187,8 @@ class Trainer:
             with self.timer.phase("evaluating", announce=True):
                 metrics, groups = self.evaluator.run(step, self.learner)
             with self.interrupts.deferred():
-                self.logs.add_evaluation(step, metrics, sample_rows(groups, self.logs.secrets))
+                rows = sample_rows(thinned(groups, self.logging.samples_prompts), self.logs.secrets)
+                self.logs.add_evaluation(step, metrics, rows)
                 self.folder.count_seconds("eval", start)
                 self.display.evaluation(step, metrics)
                 self.saver.keep_if_best(self.state)

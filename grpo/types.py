@@ -5,30 +5,59 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollout_workers.types import Sample
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rollout_workers.types import Floats, Ints, KeptSets, Sample
 
 Metrics = dict[str, float | None]
 Callback = Callable[[dict[str, Any]], object]
 
 
-@dataclass(frozen=True)
+@dataclass(init=False, eq=False)
 class Trajectory:
-    """A token sequence, and the positions in it that the policy sampled. They need not be contiguous."""
+    """A token sequence, and the positions in it that the policy sampled. They need not be contiguous.
 
-    token_ids: tuple[int, ...]
-    sampled_positions: tuple[int, ...]  # ascending, and never 0
-    sampler_logprobs: tuple[float, ...]  # one for each sampled position
-    kept: tuple[Sequence[int], ...] = ()  # for each, the ids that passed top-k and top-p, the sampled one first
+    The sequence is `prefix` and then `rest`. So a group holds its prompt once, and a sample's ids are not copied.
+    """
+
+    rest: Ints
+    sampled_positions: range | Ints  # in the whole sequence: ascending, and never 0
+    sampler_logprobs: Floats  # one for each sampled position
+    kept: KeptSets  # one for each too, or none
+    prefix: Ints
+
+    def __init__(
+        self,
+        rest: ArrayLike,
+        sampled_positions: ArrayLike,
+        sampler_logprobs: ArrayLike,
+        kept: KeptSets | Sequence[Sequence[int]] = (),
+        prefix: ArrayLike = (),
+    ) -> None:
+        self.prefix, self.rest = np.asarray(prefix, np.int32), np.asarray(rest, np.int32)
+        positions = sampled_positions
+        self.sampled_positions = positions if isinstance(positions, range) else np.asarray(positions, np.int32)
+        self.sampler_logprobs, self.kept = np.asarray(sampler_logprobs, np.float32), KeptSets.of(kept)
 
     @classmethod
-    def from_sample(cls, prompt_ids: tuple[int, ...], sample: Sample) -> "Trajectory":
-        tokens = prompt_ids + sample.token_ids
-        return cls(tokens, tuple(range(len(prompt_ids), len(tokens))), sample.logprobs, sample.kept)
+    def from_sample(cls, prompt_ids: Sequence[int] | Ints, sample: Sample) -> "Trajectory":
+        positions = range(len(prompt_ids), len(prompt_ids) + len(sample.token_ids))
+        return cls(sample.token_ids, positions, sample.logprobs, sample.kept, prefix=prompt_ids)
 
     @property
-    def inputs(self) -> tuple[int, ...]:
-        """The tokens that the model must read. The last sampled token predicts nothing, so it is left out."""
-        return self.token_ids[: self.sampled_positions[-1]]
+    def token_ids(self) -> Ints:
+        return np.concatenate([self.prefix, self.rest])
+
+    @property
+    def input_length(self) -> int:
+        """The number of tokens that the model must read. The last sampled token predicts nothing, so it is left out."""
+        return int(self.sampled_positions[-1])
+
+    def tokens(self, start: int, stop: int) -> Ints:
+        """Returns `token_ids[start:stop]` without reading the others."""
+        skipped = len(self.prefix)
+        return np.concatenate([self.prefix[start:stop], self.rest[max(start - skipped, 0) : max(stop - skipped, 0)]])
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,16 @@
 """What goes into an engine, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+# Whatever there is of each token is an array, which Ray hands over as a read-only view of its object store.
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
 Transport = Literal["object-store", "cuda-ipc", "nccl"]
 
 # The tokens that top-p and top-k keep travel to the learner with each sampled token, so their number is bounded.
@@ -32,6 +38,11 @@ class Sampling:
     stop: tuple[str, ...] = ()  # a sample ends with the token that completes one of these texts
     returns_kept: bool = False  # whether samples say which tokens `top_k` and `top_p` kept
 
+    @property
+    def bytes_per_group(self) -> int:
+        """At full length. A token has an id and a log-prob, and perhaps a kept set with its size."""
+        return self.samples * self.max_new_tokens * 4 * (2 + self.returns_kept * (self.top_k + 1))
+
 
 @dataclass(frozen=True)
 class Request:
@@ -39,13 +50,45 @@ class Request:
     seed: int  # sample i is drawn with seed + i
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class KeptSets:
+    """For each sampled token, the tokens that passed top-k and top-p, with the sampled one first."""
+
+    ids: Ints  # one set after another
+    sizes: Ints
+
+    @classmethod
+    def of(cls, sets: "KeptSets | Sequence[Sequence[int]]") -> "KeptSets":
+        if isinstance(sets, KeptSets):
+            return sets
+        ids = np.array([token for tokens in sets for token in tokens], np.int32)
+        return cls(ids, np.array([len(tokens) for tokens in sets], np.int32))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __iter__(self) -> Iterator[Ints]:
+        return iter(np.split(self.ids, self.sizes.cumsum())[:-1])
+
+
+@dataclass(init=False, eq=False)
 class Sample:
-    token_ids: tuple[int, ...]  # with the stop token, if there is one
-    logprobs: tuple[float, ...]  # the sampler's, at the sampling temperature
+    token_ids: Ints  # with the stop token, if there is one
+    logprobs: Floats  # the sampler's, at the sampling temperature
     finish_reason: Literal["stop", "length"]
     weights_version: int
-    kept: tuple[Sequence[int], ...] = ()  # for each token, those that it was drawn among, with itself first
+    kept: KeptSets  # empty unless `Sampling.returns_kept`
+
+    def __init__(
+        self,
+        token_ids: ArrayLike,
+        logprobs: ArrayLike,
+        finish_reason: Literal["stop", "length"],
+        weights_version: int,
+        kept: KeptSets | Sequence[Sequence[int]] = (),
+    ) -> None:
+        self.token_ids, self.logprobs = np.asarray(token_ids, np.int32), np.asarray(logprobs, np.float32)
+        self.finish_reason, self.weights_version, self.kept = finish_reason, weights_version, KeptSets.of(kept)
 
     @property
     def finished(self) -> bool:

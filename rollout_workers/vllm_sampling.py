@@ -1,10 +1,10 @@
 """From a request to vLLM's sampling parameters, and from vLLM's output to a sample."""
 
-import math
-from array import array
 from typing import Any
 
-from rollout_workers.types import Request, Sample, Sampling
+import numpy as np
+
+from rollout_workers.types import KeptSets, Request, Sample, Sampling
 
 TIES = 16  # top-k also keeps the tokens that tie with the kth, which is common in bfloat16
 
@@ -24,6 +24,7 @@ def sampling_parameters(request: Request, sampling: Sampling, vocabulary: int) -
         stop=list(sampling.stop),
         # Among the likeliest tokens' log-probs, those that were cut are minus infinity.
         logprobs=min(sampling.top_k + TIES, vocabulary) if sampling.returns_kept else 0,
+        flat_logprobs=True,  # a few lists for each sample, and not a dictionary for each token
         detokenize=bool(sampling.stop),
         skip_special_tokens=False,  # a stop string may hold one
         spaces_between_special_tokens=False,
@@ -37,10 +38,15 @@ def read_group(result: Any, sampling: Sampling, version: int) -> list[Sample]:
 def _sample(output: Any, sampling: Sampling, version: int) -> Sample:
     if output.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM gave up on a sample, with the reason {output.finish_reason!r}")
-    steps = list(zip(output.token_ids, output.logprobs, strict=True))
-    logprobs = tuple(entries[token].logprob for token, entries in steps)
-    kept = tuple(
-        array("i", [token, *(t for t, entry in entries.items() if t != token and entry.logprob > -math.inf)])
-        for token, entries in (steps if sampling.returns_kept else [])
-    )
-    return Sample(tuple(output.token_ids), logprobs, output.finish_reason, version, kept)
+    # Each position has a row of the same length: the sampled token, and then the likeliest ones, which may repeat it.
+    flat, length = output.logprobs, len(output.token_ids)
+    if len(flat.start_indices) != length:
+        raise RuntimeError(f"vLLM gave log-probs for {len(flat.start_indices)} of a sample's {length} tokens")
+    logprobs = np.fromiter(flat.logprobs, np.float32).reshape(length, -1)
+    kept = KeptSets.of(())
+    if sampling.returns_kept:
+        ids = np.fromiter(flat.token_ids, np.int32).reshape(length, -1)
+        is_kept = (logprobs > -np.inf) & (ids != ids[:, :1])
+        is_kept[:, 0] = True
+        kept = KeptSets(ids[is_kept], is_kept.sum(1, dtype=np.int32))
+    return Sample(np.fromiter(output.token_ids, np.int32), logprobs[:, 0].copy(), output.finish_reason, version, kept)

@@ -102,8 +102,13 @@ class CheckpointSettings(Section):
 
 
 class LoggingSettings(Section):
-    """Copies of the metrics in [other tools](runs.md#tensorboard-and-weights--biases). A failure there stops no run."""
+    """Which [samples](runs.md#samples) are saved, and copies of the metrics in
+    [other tools](runs.md#tensorboard-and-weights--biases). A failure in such a tool stops no run."""
 
+    samples_every: int = Field(1, ge=0)
+    """Save the training samples of step 1 and of every step that is a multiple of this. With 0, none are saved."""
+    samples_prompts: int | None = Field(None, ge=0)
+    """Save the samples of at most this many prompts of a step or an evaluation. The default is all of them."""
     tensorboard: bool = False
     """Write TensorBoard's event files into the run folder."""
     wandb: bool = False
@@ -114,6 +119,9 @@ class LoggingSettings(Section):
     """The W&B group. An ablation sets it to the name of its folder."""
     name: str | None = None
     """The run's name in W&B. The default is the name of the run folder."""
+
+    def saves_samples(self, step: int) -> bool:
+        return self.samples_every > 0 and (step == 1 or step % self.samples_every == 0)
 
 
 class Config(Section):

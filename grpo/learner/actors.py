@@ -1,9 +1,9 @@
 """The driver's handle on the learner: one actor for each rank, and every call goes to all of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate
+from typing import Any, Concatenate, cast
 
-from grpo.cluster.actors import Actor, ActorOptions, Call, P, R, gather
+from grpo.cluster.actors import Actor, ActorOptions, Call, P, R, T, gather
 from grpo.cluster.host import init_method
 from grpo.errors import ActorError
 from grpo.learner.learner import Learner
@@ -34,6 +34,15 @@ class LearnerActors:
         rendezvous, timeout = first.run(init_method).result(), first.options.recovery.call_timeout
         ranks = [RankSpec(rank, size, rendezvous, timeout) for rank in range(size)]
         self.wait([actor.build(Learner, spec, rank) for actor, rank in zip(self.actors, ranks, strict=True)])
+
+    def share(self, value: T) -> T:
+        """Puts the value into Ray's object store, and returns a reference that is good only as an argument of a call.
+
+        Ray would store a plain argument once for each rank. The ranks get its arrays as views, without a copy.
+        """
+        import ray
+
+        return cast(T, ray.put(value))
 
     def run(self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls the method on every rank and waits. All ranks return the same, so the first one's result is used."""

@@ -1,48 +1,84 @@
-"""One step's samples as tensors. The log-probs are filled in as the forward passes over them are made."""
+"""One step's samples on one rank, and what its forward passes have found out about them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from grpo.config.algorithm import AlgorithmSettings
-from grpo.learner.packing import MicroBatch
+from grpo.learner.metrics import OldPolicyMetrics
+from grpo.learner.packing import MicroBatch, Pack
 from grpo.learner.ranks import Ranks
-from grpo.objective.advantages import advantages
+from grpo.objective.advantages import DEVIATION_FLOOR, advantages, deviation
 from grpo.objective.kl import kl_in_reward
 from grpo.objective.loss import PolicyOutputs, Targets
 from grpo.types import TrainingGroup
 
+BLOCK_TOKENS = 2**17  # how many are padded at once for a statistic of the whole batch
+
+
+class Table:
+    """A number for each token of some samples, without padding. Rows that it has no room for read as zeros."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths, self.starts = lengths, [0, *accumulate(lengths)]
+        self.values = torch.zeros(self.starts[-1], device=device)
+
+    def write(self, members: Sequence[int], rows: Tensor) -> None:
+        for member, row in zip(members, rows, strict=True):
+            self.values[self.starts[member] : self.starts[member + 1]] = row[: self.lengths[member]]
+
+    def read(self, members: Sequence[int], width: int) -> Tensor:
+        """Returns [members, width], with zeros after a sample's end."""
+        rows = self.values.new_zeros(len(members), width)
+        for member, row in zip(members, rows, strict=True):
+            row[: self.lengths[member]] = self.values[self.starts[member] : self.starts[member + 1]]
+        return rows
+
+    def column_blocks(self) -> Iterable[Tensor]:
+        """Yields all the rows, padded with zeros, a few columns at a time."""
+        starts = torch.tensor(self.starts, device=self.values.device)[:, None]
+        columns = torch.arange(max(self.lengths), device=starts.device)
+        for block in columns.split(max(BLOCK_TOKENS // len(self.lengths), 1)):
+            index = starts[:-1] + block
+            yield torch.where(index < starts[1:], self.values[index.clamp(max=len(self.values) - 1)], 0)
+
 
 class Batch:
-    """Tensors are [S, T] or [S], for S samples of up to T tokens. Sample s is member s % K of group s // K.
+    """Sample s is member s % K of group s // K. Only a micro-batch's rows are ever padded, to [members, width].
 
-    They hold one number for each token, so their padding costs next to nothing. The model never sees any padding.
+    The trajectories are views of Ray's object store, which the ranks on a machine share.
     """
 
     def __init__(
         self, settings: AlgorithmSettings, groups: Sequence[TrainingGroup], advantages: Tensor, device: torch.device
     ) -> None:
         self.settings, self.groups, self.group_size = settings, range(len(groups)), len(groups[0].trajectories)
-        self.trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        self.trajectories, self.device = [trajectory for group in groups for trajectory in group.trajectories], device
         rewards = [reward for group in groups for reward in group.rewards]
         self.rewards = torch.tensor([reward or 0.0 for reward in rewards], dtype=torch.float64, device=device)
         self.advantages = advantages.flatten().to(device)
-        logprobs = [torch.tensor(trajectory.sampler_logprobs) for trajectory in self.trajectories]
-        self.sampler = pad_sequence(logprobs, batch_first=True).to(device)
-        self.width = self.sampler.shape[1]
-        lengths = torch.tensor([len(row) for row in logprobs], device=device)
-        self.sampled = torch.arange(self.width, device=device) < lengths[:, None]
-        scored = torch.tensor([reward is not None for reward in rewards], device=device)
-        self.mask = self.sampled & scored[:, None]
-        self.old, self.reference, self.entropy, self.exact_kl, self.forward_kl = (
-            torch.zeros_like(self.sampler) for _ in range(5)
-        )
+        self.lengths = torch.tensor([len(each.sampled_positions) for each in self.trajectories], device=device)
+        self.width = int(self.lengths.max())
+        # An unscored sample has no tokens in the loss.
+        self.loss_tokens = self.lengths * torch.tensor([reward is not None for reward in rewards], device=device)
+        self.metrics = OldPolicyMetrics(settings)
+        self.packed_tokens = 0  # in this rank's packs
         self._recorded: set[int] = set()  # the samples whose old log-probs some rank has computed
-        self._recorded_here: list[int] = []
-        self._exchanged = 0  # how many had been recorded at the last `all_reduce`
-        self._penalised: dict[int, Tensor] = {}  # [K, T] advantages by group, with the KL penalty in their baseline
+        self._penalised: dict[int, Tensor] = {}  # the latest groups' [K, T] advantages, with the KL in their baseline
+        self._batch_deviation: Tensor | None = None
+
+    def allocate(self, micro_batches: Iterable[MicroBatch]) -> None:
+        """Makes room for what the objective needs of this rank's samples. A baseline needs all samples' penalties."""
+        kl, lengths = self.settings.kl, self.lengths.tolist()
+        members = {member for micro_batch in micro_batches for member in micro_batch.own}
+        own, none = [length * (member in members) for member, length in enumerate(lengths)], [0] * len(lengths)
+        penalties = lengths if kl.before_baseline else own if kl.in_reward else none
+        self._old = Table(own, self.device)
+        self._reference = Table(own if kl.term.endswith("-as-loss") else none, self.device)
+        self._penalties = Table([min(n, 1) for n in penalties] if kl.by_sequence else penalties, self.device)
 
     def members_of(self, group: int) -> range:
         return range(group * self.group_size, (group + 1) * self.group_size)
@@ -58,55 +94,73 @@ class Batch:
         return self.settings.kl.before_baseline and len(members) < len(self._baseline_groups(members)) * self.group_size
 
     def has_old(self, micro_batch: MicroBatch) -> bool:
-        return micro_batch.members[0] in self._recorded
+        return micro_batch.members_by_rank[0][0] in self._recorded
 
+    @torch.no_grad()
     def record_old(
-        self, micro_batch: MicroBatch, outputs: PolicyOutputs, reference: Tensor | None, forward_kl: Tensor | None
+        self, micro_batch: MicroBatch, pack: Pack, old: PolicyOutputs, reference: Tensor, forward_kl: Tensor
     ) -> None:
         self._recorded.update(micro_batch.members)
+        members = pack.members
+        sampled = self._mask(self.lengths, members) & (not micro_batch.is_idle)
+        self.metrics.add(old, self._sampler(members), reference, forward_kl, sampled)
         if not micro_batch.is_idle:
-            values = outputs.logprobs, outputs.entropy, outputs.exact_kl, reference, forward_kl
-            for table, rows in zip(self._tables, values, strict=True):
-                if rows is not None:
-                    table[micro_batch.pack.members] = rows.detach()
-            self._recorded_here += micro_batch.pack.members
+            self.packed_tokens += len(pack.token_ids)
+            self._old.write(members, old.logprobs)
+            self._reference.write(members, reference)
+            mask = self._mask(self.loss_tokens, members)
+            self._penalties.write(members, kl_in_reward(self.settings.kl, old.logprobs, reference, old.exact_kl, mask))
 
-    def all_reduce(self, ranks: Ranks) -> None:
-        """Gives every rank what the others have recorded. Each zeroes the rows that are not its own, and all add up."""
-        if ranks.size > 1 and len(self._recorded) > self._exchanged:
-            for table in self._tables:
-                own = table[self._recorded_here]
-                table.zero_()[self._recorded_here] = own
-                ranks.sum(table)
-            self._exchanged = len(self._recorded)
+    def exchange_penalties(self, ranks: Ranks) -> None:
+        """Gives every rank the penalties so far. It works once, while the other ranks' rows are still zero."""
+        if self.settings.kl.before_baseline and self._recorded:
+            ranks.sum(self._penalties.values)
 
     def targets(self, members: list[int], beta: float, weights: Tensor) -> Targets:
         """The inputs of these samples' loss that have no gradient."""
-        kl, mask = self.settings.kl, self.mask[members]
-        if kl.before_baseline:
+        mask = self._mask(self.loss_tokens, members)
+        if self.settings.kl.before_baseline:
             by_token = self._penalised_advantages(members, beta)
         else:  # the penalty is zero, or it is subtracted after the baseline and the scaling
-            by_token = torch.where(mask, self.advantages[members, None] - self._penalties(members, beta), 0)
-        old, reference = self.old[members], self.reference[members]
-        return Targets(self.sampler[members], old, reference, by_token.to(old.dtype), mask, weights[members])
+            by_token = torch.where(mask, self.advantages[members, None] - self._read_penalties(members, beta), 0)
+        old, reference = (table.read(members, self.width) for table in (self._old, self._reference))
+        return Targets(self._sampler(members), old, reference, by_token.to(old.dtype), mask, weights[members])
 
     def _penalised_advantages(self, members: list[int], beta: float) -> Tensor:
         """A KL penalty that enters the baseline is part of the reward, so the advantages are computed again with it."""
-        groups = self._baseline_groups(members)
-        if any(group not in self._penalised for group in groups):
-            rows = torch.tensor([list(self.members_of(group)) for group in groups], device=self.old.device)
-            found = advantages(self.settings, self.rewards[rows], self._penalties(rows, beta), self.mask[rows])
-            self._penalised.update(zip(groups, found, strict=True))
+        known, groups = self._penalised, {member // self.group_size for member in members}
+        self._penalised = {g: known[g] if g in known else self._penalise_group(g, beta) for g in groups}
         return torch.stack([self._penalised[member // self.group_size][member % self.group_size] for member in members])
 
-    def _penalties(self, rows: Tensor | list[int], beta: float) -> Tensor:
-        logprobs = self.old[rows], self.reference[rows]
-        return beta * kl_in_reward(self.settings.kl, *logprobs, self.exact_kl[rows], self.mask[rows])
+    def _penalise_group(self, group: int, beta: float) -> Tensor:
+        settings, members = self.settings, self.members_of(group)
+        inputs = self.rewards[members], self._read_penalties(members, beta), self._mask(self.loss_tokens, members)
+        rewards, penalties, mask = (each[None] for each in inputs)
+        if settings.scale != "batch":
+            return advantages(settings, rewards, penalties, mask)[0]
+        # `advantages` would need the whole batch at once, padded and in float64, to find the same divisor.
+        if self._batch_deviation is None:
+            valid = (self.loss_tokens > 0)[None, :, None]
+            returns = (self.rewards[:, None] - (beta * block).double() for block in self._penalties.column_blocks())
+            self._batch_deviation = torch.stack([deviation(block[None], valid).max() for block in returns]).max()
+        unscaled = advantages(settings.model_copy(update={"scale": "none"}), rewards, penalties.double(), mask)[0]
+        return unscaled / (self._batch_deviation + DEVIATION_FLOOR)
+
+    def _read_penalties(self, members: Sequence[int], beta: float) -> Tensor:
+        """A whole sequence's penalty is stored once, and holds at every position."""
+        rows = self._penalties.read(members, 1 if self.settings.kl.by_sequence else self.width)
+        return beta * rows.expand(-1, self.width)
+
+    def _sampler(self, members: Sequence[int]) -> Tensor:
+        rows = np.zeros((len(members), self.width), np.float32)
+        for member, row in zip(members, rows, strict=True):
+            logprobs = self.trajectories[member].sampler_logprobs
+            row[: len(logprobs)] = logprobs
+        return torch.from_numpy(rows).to(self.device)
+
+    def _mask(self, lengths: Tensor, members: Sequence[int]) -> Tensor:
+        return torch.arange(self.width, device=self.device) < lengths[list(members), None]
 
     def _baseline_groups(self, members: Sequence[int]) -> Sequence[int]:
         """The groups that these samples' baselines and scales are computed from."""
         return self.groups if self.settings.scale == "batch" else sorted({m // self.group_size for m in members})
-
-    @property
-    def _tables(self) -> tuple[Tensor, ...]:
-        return self.old, self.entropy, self.exact_kl, self.reference, self.forward_kl

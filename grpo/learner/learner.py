@@ -1,5 +1,6 @@
 """One rank of the learner. `Learner.step` learns from a batch; the other methods serve syncs and checkpoints."""
 
+import gc
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,11 +12,11 @@ from torch import Tensor
 from grpo.cluster.timeline import span
 from grpo.learner.batch import Batch
 from grpo.learner.checkpoint import load_state, save_state
-from grpo.learner.metrics import Update, batch_metrics, logprob_gap, mean_kl, measure_drift, update_metrics
+from grpo.learner.metrics import Update, measure_drift, update_metrics
 from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
-from grpo.learner.packing import MicroBatch, plan_micro_batches
+from grpo.learner.packing import MicroBatch, Pack, plan_micro_batches
 from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
@@ -47,6 +48,7 @@ class Learner:
         batch = Batch(self.algorithm, groups, advantages, self.ranks.device)
         count = self.train.minibatches
         minibatches = [self._plan_minibatch(batch, batch.groups[first::count]) for first in range(count)]
+        batch.allocate(micro_batch for minibatch in minibatches for micro_batch in minibatch)
         self._compute_old_logprobs(batch, minibatches)
         rate = learning_rate(self.train, step)
         for parameters in self.optimizer.param_groups:
@@ -56,24 +58,24 @@ class Learner:
             updates.append(self._update(batch, minibatch))
             if updates[-1].over_kl_limit or not updates[-1].finite:
                 break
-        batch.all_reduce(self.ranks)
-        packed = sum(len(each.pack.token_ids) for minibatch in minibatches for each in minibatch if not each.is_idle)
-        metrics = update_metrics(updates) | batch_metrics(batch)
-        metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([packed])[0])}
+        metrics = update_metrics(updates) | batch.metrics.means(self.ranks)
+        metrics["tokens/unpacked"] = sum(trajectory.input_length for trajectory in batch.trajectories)
+        metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([batch.packed_tokens])[0])}
         if self.algorithm.kl.term != "none":
             metrics["kl/beta"] = self.beta
-            self.beta = next_beta(self.algorithm.kl, self.beta, mean_kl(batch), step, self.train.steps)
+            self.beta = next_beta(self.algorithm.kl, self.beta, metrics["kl/mean"], step, self.train.steps)
         every = self.algorithm.reference.refresh_every
         if self.reference and every and step % every == 0:
             blend(self.reference.model, self.model, self.algorithm.reference.mix)
             self.reference_has_moved = True
         applied, skipped = sum(u.applied for u in updates), not all(u.finite for u in updates)
-        return StepResult(applied, skipped, logprob_gap(batch), time.perf_counter() - start, metrics)
+        return StepResult(applied, skipped, metrics["sync/logprob_gap"], time.perf_counter() - start, metrics)
 
     def _plan_minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
         """Groups without a gradient get no backward pass. At least one gets it, so gradients are zero and not None."""
         trained = [group for group in groups if batch.has_gradient(group)] or [groups[0]]
-        forward_only = self._pack(batch.trajectories, [batch.members_of(g) for g in groups if g not in trained])
+        others = sorted(set(groups) - set(trained))
+        forward_only = self._pack(batch.trajectories, [batch.members_of(g) for g in others])
         with_backward = self._pack(batch.trajectories, [batch.members_of(g) for g in trained])
         return [replace(micro_batch, has_gradient=False) for micro_batch in forward_only] + with_backward
 
@@ -93,13 +95,13 @@ class Learner:
         for number, minibatch in enumerate(minibatches):
             for micro_batch in minibatch:
                 if number > 0 or any(map(batch.needs_other_samples, micro_batch.members_by_rank)):
-                    self._forward(batch, micro_batch)
-        batch.all_reduce(self.ranks)
+                    self._forward(batch, micro_batch, micro_batch.pack(batch.trajectories))
+        batch.exchange_penalties(self.ranks)
 
-    def _forward(self, batch: Batch, micro_batch: MicroBatch) -> PolicyOutputs:
+    def _forward(self, batch: Batch, micro_batch: MicroBatch, pack: Pack) -> PolicyOutputs:
         """A micro-batch's first pass always comes before any update, so its log-probs are recorded as the old ones."""
         first, kl, bonus = not batch.has_old(micro_batch), self.algorithm.kl, self.algorithm.entropy_bonus > 0
-        pack, reference, forward_kl = micro_batch.pack, None, None
+        reference = forward_kl = torch.zeros(len(pack.members), batch.width, device=batch.device)
         if self.reference and (kl.is_exact or (first and kl.needs_full_vocabulary)):
             with span("forward and reference"):
                 outputs, reference, forward_kl = self.policy.compare(self.reference, pack, batch.width, bonus)
@@ -110,21 +112,23 @@ class Learner:
             with span("forward"):
                 outputs = self.policy.forward(pack, batch.width, bonus)
         if first:
-            batch.record_old(micro_batch, outputs, reference, forward_kl)
+            batch.record_old(micro_batch, pack, outputs, reference, forward_kl)
         return outputs
 
     def _update(self, batch: Batch, minibatch: list[MicroBatch]) -> Update:
         members = [member for micro_batch in minibatch for member in micro_batch.members]
         weights = torch.zeros_like(batch.rewards)
-        weights[members] = sample_weights(self.algorithm.aggregation, batch.mask[members], self.spec.max_new_tokens)
-        update = Update(tokens=int(batch.mask[members].sum()))
+        tokens = batch.loss_tokens[members, None]  # it stands in for their mask, of which only the row sums matter
+        weights[members] = sample_weights(self.algorithm.aggregation, tokens, self.spec.max_new_tokens)
+        update = Update(tokens=int(tokens.sum()))
         for micro_batch in minibatch:
+            pack = micro_batch.pack(batch.trajectories)
             with torch.set_grad_enabled(micro_batch.has_gradient):
-                outputs = self._forward(batch, micro_batch)
+                outputs = self._forward(batch, micro_batch, pack)
             if micro_batch.is_idle:
                 value = 0 * outputs.logprobs.sum()
             else:
-                targets = batch.targets(micro_batch.pack.members, self.beta, weights)
+                targets = batch.targets(pack.members, self.beta, weights)
                 loss = policy_loss(self.algorithm, self.beta, outputs, targets)
                 update.add(loss, outputs, targets)
                 value = loss.value * self.ranks.size  # FSDP averages over the ranks, and the loss is a sum
@@ -144,11 +148,15 @@ class Learner:
 
     def drift(self, trajectories: Sequence[Trajectory], group_size: int, temperature: float) -> dict[str, float]:
         """The policy's entropy, and its KL to the reference of step 0, which is loaded on demand."""
-        original = (not self.reference_has_moved and self.reference) or self.models.starting_reference()
-        policy, reference = (replace(each, temperature=temperature) for each in (self.policy, original))
+        original = None if self.reference_has_moved else self.reference
+        policy = replace(self.policy, temperature=temperature)
+        reference = replace(original or self.models.starting_reference(), temperature=temperature)
         groups = [range(first, first + group_size) for first in range(0, len(trajectories), group_size)]
-        metrics = measure_drift(policy, reference, self._pack(trajectories, groups), self.ranks)
+        metrics = measure_drift(policy, reference, trajectories, self._pack(trajectories, groups), self.ranks)
         self.models.reshard()
+        if not original:  # FSDP's hooks tie a model into cycles, which could hold its weights for many steps
+            del reference
+            gc.collect()
         return metrics
 
     def no_packing_reason(self) -> str | None:
@@ -201,7 +209,7 @@ class Learner:
         """The current policy's log-probs of each trajectory's sampled tokens. Each rank computes them all."""
         members, found = range(len(trajectories)), dict[int, list[float]]()
         for micro_batch in plan_micro_batches(trajectories, [members], self._token_budget(len(members)), 0, 1):
-            pack = micro_batch.pack
+            pack = micro_batch.pack(trajectories)
             rows = self.policy.forward(pack, max(pack.lengths)).logprobs.tolist()
             found |= {m: row[:length] for m, row, length in zip(pack.members, rows, pack.lengths, strict=True)}
         self.models.reshard()

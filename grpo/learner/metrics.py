@@ -1,20 +1,21 @@
 """The learner's metrics. docs/metrics.md explains each."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from grpo.learner.batch import Batch
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.learner.packing import MicroBatch
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
 from grpo.objective.kl import k1, k2, k3, sequence_sum
 from grpo.objective.loss import Loss, PolicyOutputs, Targets, mismatch_weights
+from grpo.types import Trajectory
 
 
 @dataclass
@@ -67,47 +68,53 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
     }
 
 
-def logprob_gap(batch: Batch) -> float:
-    return _token_mean(batch, (batch.sampler - batch.old).abs())
+class OldPolicyMetrics:
+    """Means over a batch, added up as its old log-probs are computed, so that no token's values are kept for them."""
 
+    def __init__(self, settings: AlgorithmSettings) -> None:
+        self.settings = settings
+        self._sums = defaultdict[str, Tensor | int](int)
+        self._counts = defaultdict[str, Tensor | int](int)
 
-def mean_kl(batch: Batch) -> float:
-    return _token_mean(batch, k3(batch.old, batch.reference))
+    def add(self, old: PolicyOutputs, sampler: Tensor, reference: Tensor, forward_kl: Tensor, sampled: Tensor) -> None:
+        """Each tensor is [S, T]. An idle rank calls it too, with nothing sampled, so that all have the same names."""
+        settings = self.settings
+        self._add({"entropy": old.entropy, "sync/logprob_gap": (sampler - old.logprobs).abs()}, sampled)
+        if settings.mismatch.correction != "none":
+            weights, outside = mismatch_weights(settings.mismatch, old.logprobs, sampler, sampled)
+            self._add({"mismatch/weight": weights, "mismatch/bounded_fraction": outside}, sampled)
+        if settings.kl.needs_reference:
+            tokens = old.logprobs, reference
+            sequences = [sequence_sum(logprobs.double(), sampled) for logprobs in tokens]
+            for estimator in (k1, k2, k3):
+                self._add({"kl/mean" if estimator is k3 else f"kl/{estimator.__name__}": estimator(*tokens)}, sampled)
+                self._add({f"kl/sequence_{estimator.__name__}": estimator(*sequences)}, sampled[:, :1])
+        if settings.kl.needs_full_vocabulary:
+            self._add({"kl/exact_reverse": old.exact_kl, "kl/exact_forward": forward_kl}, sampled)
 
+    def means(self, ranks: Ranks) -> dict[str, float]:
+        """Over all the ranks, so it is a collective."""
+        sums, counts = (ranks.totals(list(map(float, each.values()))) for each in (self._sums, self._counts))
+        return {name: total / count for name, total, count in zip(self._sums, sums, counts, strict=True)}
 
-def _token_mean(batch: Batch, values: Tensor) -> float:
-    return float(values[batch.sampled].double().mean())
-
-
-def batch_metrics(batch: Batch) -> dict[str, float]:
-    settings, token_mean = batch.settings, partial(_token_mean, batch)
-    metrics = {
-        "entropy": token_mean(batch.entropy),
-        "sync/logprob_gap": logprob_gap(batch),
-        "tokens/unpacked": sum(len(trajectory.inputs) for trajectory in batch.trajectories),
-    }
-    if settings.mismatch.correction != "none":
-        weights, outside = mismatch_weights(settings.mismatch, batch.old, batch.sampler, batch.sampled)
-        metrics |= {"mismatch/weight": token_mean(weights), "mismatch/bounded_fraction": token_mean(outside)}
-    if settings.kl.needs_reference:
-        tokens = batch.old, batch.reference
-        sequences = [sequence_sum(logprobs.double(), batch.sampled) for logprobs in tokens]
-        for estimator in (k1, k2, k3):
-            metrics["kl/mean" if estimator is k3 else f"kl/{estimator.__name__}"] = token_mean(estimator(*tokens))
-            metrics[f"kl/sequence_{estimator.__name__}"] = float(estimator(*sequences).mean())
-    if settings.kl.needs_full_vocabulary:
-        metrics |= {"kl/exact_reverse": token_mean(batch.exact_kl), "kl/exact_forward": token_mean(batch.forward_kl)}
-    return metrics
+    def _add(self, values: dict[str, Tensor], counted: Tensor) -> None:
+        for name, value in values.items():
+            self._sums[name] += torch.where(counted, value, 0).sum(dtype=torch.float64)
+            self._counts[name] += counted.count_nonzero()
 
 
 @torch.no_grad()
 def measure_drift(
-    policy: Policy, reference: Policy, micro_batches: Iterable[MicroBatch], ranks: Ranks
+    policy: Policy,
+    reference: Policy,
+    trajectories: Sequence[Trajectory],
+    micro_batches: Iterable[MicroBatch],
+    ranks: Ranks,
 ) -> dict[str, float]:
     """The KL is exact at each prefix. Over the policy's own samples, its sum is unbiased for a sequence's KL."""
     kl = entropy = tokens = samples = 0.0
     for micro_batch in micro_batches:
-        pack = micro_batch.pack
+        pack = micro_batch.pack(trajectories)
         outputs, _, _ = policy.compare(reference, pack, max(pack.lengths))
         if not micro_batch.is_idle:
             kl += float(outputs.exact_kl.double().sum())

@@ -7,14 +7,16 @@ within a budget of tokens, and each micro-batch gives one tree to each rank.
 import functools
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from grpo.types import Trajectory
+from rollout_workers.types import Ints, KeptSets
 
 # Groups are divided among ranks only if that shrinks the trees below this fraction of their size. A divided group's
 # prompt is computed twice, and a KL penalty in its reward needs one more pass.
@@ -45,32 +47,34 @@ class MicroBatch:
     """One pass of all the ranks. An idle rank runs a dummy pack, as it must take part in the collectives."""
 
     members_by_rank: list[list[int]]  # the indices of each rank's trajectories, without the idle ranks
-    pack: Pack  # this rank's
-    is_idle: bool
+    own: list[int]  # this rank's
     has_gradient: bool = True
 
     @property
     def members(self) -> list[int]:
         return [member for members in self.members_by_rank for member in members]
 
+    @property
+    def is_idle(self) -> bool:
+        return not self.own
+
+    def pack(self, trajectories: Sequence[Trajectory]) -> Pack:
+        """It is built anew for each pass, as a pack takes 40 bytes a token."""
+        return _DUMMY_PACK if self.is_idle else build_pack(trajectories, self.own)
+
 
 def plan_micro_batches(
     trajectories: Sequence[Trajectory], groups: Sequence[range], budget: int | None, rank: int, ranks: int
 ) -> list[MicroBatch]:
-    """Every rank makes the same plan, and builds only its own packs. Without a budget, each sample goes alone."""
+    """Every rank makes the same plan, from the samples' openings alone. Without a budget, each sample goes alone."""
     if budget:
         trees = plan_trees(trajectories, groups, budget, ranks)
     else:
         trees = [[member] for group in groups for member in group]
         if ranks > 1:
-            trees.sort(key=lambda tree: -len(trajectories[tree[0]].inputs))
-    micro_batches = []
-    for first in range(0, len(trees), ranks):
-        members_by_rank = trees[first : first + ranks]
-        is_idle = rank >= len(members_by_rank)
-        pack = _DUMMY_PACK if is_idle else build_pack(trajectories, members_by_rank[rank])
-        micro_batches.append(MicroBatch(members_by_rank, pack, is_idle))
-    return micro_batches
+            trees.sort(key=lambda tree: -trajectories[tree[0]].input_length)
+    passes = (trees[first : first + ranks] for first in range(0, len(trees), ranks))
+    return [MicroBatch(by_rank, by_rank[rank] if rank < len(by_rank) else []) for by_rank in passes]
 
 
 def plan_trees(
@@ -81,12 +85,13 @@ def plan_trees(
     A group stays in one tree where it can. Ranks wait for each other at every layer, so for several ranks the trees
     are sorted by size, and balanced: they get the smallest size limit that adds no micro-batch.
     """
-    inputs = [trajectory.inputs for trajectory in trajectories]
-    ordered = sorted((sorted(group, key=inputs.__getitem__) for group in groups), key=lambda g: inputs[g[0]])
+    by_inputs = _by_inputs(trajectories)
+    ordered = sorted((sorted(group, key=by_inputs) for group in groups), key=lambda group: by_inputs(group[0]))
 
     @functools.cache
     def new_tokens(before: int | None, member: int) -> int:
-        return len(inputs[member]) - (0 if before is None else _common_prefix_length(inputs[before], inputs[member]))
+        shared = 0 if before is None else _shared_length(trajectories[before], trajectories[member])
+        return trajectories[member].input_length - shared
 
     def added_tokens(members: Sequence[int], after: Sequence[int]) -> int:
         """An upper bound on the tokens that `members` add to a tree that ends with `after`."""
@@ -119,42 +124,70 @@ def plan_trees(
 
 def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int]) -> Pack:
     # In sorted order, a sequence shares with the tree so far exactly what it shares with the one before it.
-    members = sorted(members, key=lambda member: trajectories[member].inputs)
-    token_ids: list[int] = []
-    positions: list[int] = []
-    ends: list[int] = []
-    predictors: list[int] = []
-    path: list[int] = []  # the nodes of the latest sequence
-    previous: tuple[int, ...] = ()
-    for member in members:
-        inputs = trajectories[member].inputs
-        shared = _common_prefix_length(previous, inputs)
-        new_tokens = len(inputs) - shared
-        path[shared:] = range(len(token_ids), len(token_ids) + new_tokens)
-        token_ids += inputs[shared:]
-        positions += range(shared, len(inputs))
-        ends += [0] * new_tokens
-        for node in path:
-            ends[node] = len(token_ids)
-        predictors += [path[position - 1] for position in trajectories[member].sampled_positions]
-        previous = inputs
+    members = sorted(members, key=_by_inputs(trajectories))
     packed = [trajectories[member] for member in members]
-    choices = [trajectory.token_ids[position] for trajectory in packed for position in trajectory.sampled_positions]
-    kept = [torch.tensor(tokens, dtype=torch.int32) for trajectory in packed for tokens in trajectory.kept]
+    shared_lengths = [0, *map(_shared_length, packed, packed[1:])]
+    size = sum(trajectory.input_length for trajectory in packed) - sum(shared_lengths)
+    token_ids, positions, ends = (np.empty(size, np.int64) for _ in range(3))
+    predictors, choices = [], []
+    path, end = np.empty(0, np.int64), 0  # the nodes of the latest sequence, and the size of the tree so far
+    for trajectory, shared in zip(packed, shared_lengths, strict=True):
+        tokens, length, sampled = trajectory.token_ids, trajectory.input_length, _as_array(trajectory.sampled_positions)
+        start, end = end, end + length - shared
+        token_ids[start:end], positions[start:end] = tokens[shared:length], np.arange(shared, length)
+        path = np.concatenate([path[:shared], np.arange(start, end)])
+        ends[path] = end
+        predictors.append(path[sampled - 1])
+        choices.append(tokens[sampled])
     return Pack(
         members=members,
-        token_ids=torch.tensor(token_ids),
-        positions=torch.tensor(positions),
-        subtree_ends=torch.tensor(ends),
-        predictors=torch.tensor(predictors),
-        choices=torch.tensor(choices),
+        token_ids=torch.from_numpy(token_ids),
+        positions=torch.from_numpy(positions),
+        subtree_ends=torch.from_numpy(ends),
+        predictors=torch.from_numpy(np.concatenate(predictors)),
+        choices=torch.from_numpy(np.concatenate(choices, dtype=np.int64)),
         lengths=[len(trajectory.sampled_positions) for trajectory in packed],
-        kept=pad_sequence(kept, batch_first=True, padding_value=-1) if kept else None,
+        kept=_padded([trajectory.kept for trajectory in packed]) if packed[0].kept else None,
     )
 
 
-def _common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def _padded(kept: Sequence[KeptSets]) -> Tensor:
+    sizes = np.concatenate([sets.sizes for sets in kept])
+    table = np.full((len(sizes), sizes.max()), -1, np.int32)
+    table[np.arange(sizes.max()) < sizes[:, None]] = np.concatenate([sets.ids for sets in kept])
+    return torch.from_numpy(table)
+
+
+def _as_array(positions: range | Ints) -> Ints:
+    """By itself numpy would go through a range one Python integer at a time."""
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step, dtype=np.int32)
+    return positions
+
+
+def _by_inputs(trajectories: Sequence[Trajectory]) -> Callable[[int], Any]:
+    """A key that sorts members by the tokens that the model reads, as tuples of them would be sorted."""
+
+    def compare(first: int, second: int) -> int:
+        a, b = trajectories[first], trajectories[second]
+        shared = _shared_length(a, b)
+        if shared in (a.input_length, b.input_length):
+            return a.input_length - b.input_length
+        return int(a.tokens(shared, shared + 1)[0] - b.tokens(shared, shared + 1)[0])
+
+    return functools.cmp_to_key(compare)
+
+
+def _shared_length(a: Trajectory, b: Trajectory) -> int:
+    """The length of their inputs' common prefix. Samples soon differ, so it compares stretches that double in size."""
+    start, length = 0, min(a.input_length, b.input_length)
+    while start < length:
+        stop = min(2 * start + 256, length)
+        differs = a.tokens(start, stop) != b.tokens(start, stop)
+        if differs.any():
+            return start + int(differs.argmax())
+        start = stop
+    return length
 
 
 _DUMMY_PACK = build_pack([Trajectory((0, 0), (1,), (0.0,))], [0])

@@ -1,9 +1,10 @@
 """Makes each step's batch: the next prompts are sampled and scored, and their advantages are computed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -20,9 +21,12 @@ from grpo.rollout.groups import (
     group_metrics,
     metrics_by_source,
     sample_groups,
+    sample_rows,
+    thinned,
 )
 from grpo.rollout.pool import WorkerPool
 from grpo.rollout.sync import WorkerOutdatedError
+from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, TrainingGroup
 from rewards.controls import Control
 from rollout_workers.types import Sampling
@@ -35,6 +39,11 @@ class RolloutBatch:
     for_learner: list[TrainingGroup]  # `groups` as token ids and rewards
     lag: int  # the number of steps between the weights that sampled it and those that learn from it
     data_positions: list[int]  # the position in the data after this batch
+
+    def sample_rows(self, secrets: Secrets, most_prompts: int | None) -> Iterator[dict[str, Any]]:
+        flagged = [(group, False) for group in self.groups] + [(group, True) for group in self.replaced]
+        for group, is_replaced in thinned(flagged, most_prompts):
+            yield from sample_rows([group], secrets, replaced=is_replaced)
 
 
 @dataclass

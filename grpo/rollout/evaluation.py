@@ -7,9 +7,12 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations, pairwise
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
 
 from grpo.config.data import DataSettings
 from grpo.config.schema import EvalSettings
@@ -22,7 +25,7 @@ from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics
-from rollout_workers.types import Sampling
+from rollout_workers.types import Ints, Sampling
 
 Drift = dict[str, float]  # the entropy, and the KL to the starting reference
 
@@ -49,7 +52,8 @@ class Evaluator:
             temperature = self.sampling.temperature or 1.0
             for source in (prompt_set.source.title for prompt_set in self.held_out):
                 trajectories = [each for group in groups if group.source == source for each in group.trajectories()]
-                drifts[source] = learner.run(Learner.drift, trajectories, self.settings.samples, temperature)
+                shared = learner.share(trajectories)
+                drifts[source] = learner.run(Learner.drift, shared, self.settings.samples, temperature)
         measure = partial(_measure, self.settings, drifts)
         return measure(groups) | (metrics_by_source(groups, measure) if len(self.held_out) > 1 else {}), groups
 
@@ -81,10 +85,18 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def diversity(samples: Sequence[Sequence[int]]) -> float:
+def diversity(samples: Sequence[Ints]) -> float:
     """The mean Jaccard distance between two samples' sets of token pairs. It does not grow with their number."""
-    sets = [set(pairwise([-1, *tokens])) for tokens in samples]  # -1 gives a lone token a pair
-    return fmean(1 - len(a & b) / len(a | b) for a, b in combinations(sets, 2))
+
+    def pairs(tokens: Ints) -> NDArray[np.int64]:
+        ids = np.concatenate([[-1], tokens], dtype=np.int64)  # -1 gives a lone token a pair
+        return np.unique(ids[:-1] * 2**32 + ids[1:])
+
+    def distance(a: NDArray[np.int64], b: NDArray[np.int64]) -> float:
+        shared = len(np.intersect1d(a, b, assume_unique=True))
+        return 1 - shared / (len(a) + len(b) - shared)
+
+    return fmean(distance(a, b) for a, b in combinations(map(pairs, samples), 2))
 
 
 def check_out(path: Path, data: DataSettings) -> None:

@@ -1,16 +1,19 @@
 """From prompts to scored groups, and what is logged about them. A group is the k samples for one prompt."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt
 from grpo.rollout.pool import WorkerPool
-from grpo.rollout.reward_inputs import reward_inputs
-from grpo.runs.logs import Rows, key_in
+from grpo.rollout.reward_inputs import reward_inputs, special_token_ids
+from grpo.runs.logs import key_in
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Trajectory
 from rewards.controls import Control, under_control
@@ -18,6 +21,8 @@ from rewards.records import Progress, Score
 from rewards.scorer import Scorer
 from rewards.settings import RewardSettings
 from rollout_workers.types import Request, Sample, Sampling
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Group:
         return self.prompt.problem.layout.source.title
 
     def trajectories(self) -> tuple[Trajectory, ...]:
-        prompt_ids = tuple(self.prompt.token_ids)
+        prompt_ids = np.array(self.prompt.token_ids, np.int32)
         return tuple(Trajectory.from_sample(prompt_ids, rollout.sample) for rollout in self.rollouts)
 
 
@@ -71,11 +76,16 @@ class GroupScorer:
     stop_token_ids: Collection[int]
     total_steps: int
 
+    @cached_property
+    def special_ids(self) -> frozenset[int] | None:
+        return special_token_ids(self.tokenizer)
+
     def score(self, samples: UnscoredGroups, steps_done: int, control: Control | None = None) -> list[Group]:
         inputs = []
         for prompt, seed, group in zip(samples.prompts, samples.seeds, samples.groups, strict=True):
             completions = [(sample.token_ids, sample.finished) for sample in group]
-            inputs.append(reward_inputs(prompt, completions, self.tokenizer, self.stop_token_ids, seed))
+            wanted, stops = self.scorer.costly_fields(prompt.problem.layout.rewards), self.stop_token_ids
+            inputs.append(reward_inputs(prompt, completions, self.tokenizer, stops, seed, wanted, self.special_ids))
         scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps))
         by_label, groups = {reward.title: reward for reward in self.rewards}, []
         for prompt, *members in zip(samples.prompts, samples.groups, inputs, scores, strict=True):
@@ -117,9 +127,16 @@ def metrics_by_source(groups: Sequence[Group], measure: Callable[[list[Group]], 
     }
 
 
-def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Rows:
-    """The rows of a file in the run's samples/ folder."""
-    return [
+def thinned(items: Sequence[T], most: int | None) -> Sequence[T]:
+    """Picks evenly, so that sources keep their shares and every evaluation shows the same prompts."""
+    if most is None or most >= len(items):
+        return items
+    return [items[place * len(items) // most] for place in range(most)]
+
+
+def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Iterator[dict[str, Any]]:
+    """The rows of a file in the run's samples/ folder. They are made one at a time, as each holds a list of ids."""
+    return (
         {
             "source": group.source,
             "row": group.prompt.problem.number,
@@ -134,11 +151,11 @@ def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Rows:
             "finish_reason": rollout.sample.finish_reason,
             "weights_version": rollout.sample.weights_version,
             **more,
-            "completion_ids": rollout.sample.token_ids,
+            "completion_ids": rollout.sample.token_ids.tolist(),
         }
         for group in groups
         for rollout in group.rollouts
-    ]
+    )
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

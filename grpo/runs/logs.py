@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from grpo.errors import logger
 from grpo.runs.files import flush, write_text
 from grpo.runs.secrets import Secrets
 
-Rows = list[dict[str, Any]]
+Row = dict[str, Any]
+Rows = list[Row]
 
 NAMES = ("metrics.jsonl", "eval.jsonl")
 
@@ -42,13 +44,17 @@ class Logs:
             if (named := re.fullmatch(r"(?:step|eval)-(\d+)\.jsonl", path.name)) and int(named[1]) > step:
                 path.unlink()
 
-    def add_step(self, step: int, metrics: Mapping[str, Any], samples: Rows) -> None:
+    def add_step(self, step: int, metrics: Mapping[str, Any], samples: Iterable[Row]) -> None:
         self._write(f"samples/step-{step:06}.jsonl", "w", samples)
-        self.metrics += self._write("metrics.jsonl", "a", [{"step": step, **_finite(metrics)}])
+        row = {"step": step, **_finite(metrics)}
+        self._write("metrics.jsonl", "a", [row])
+        self.metrics.append(row)
 
-    def add_evaluation(self, step: int, metrics: Mapping[str, Any], samples: Rows) -> None:
+    def add_evaluation(self, step: int, metrics: Mapping[str, Any], samples: Iterable[Row]) -> None:
         self._write(f"samples/eval-{step:06}.jsonl", "w", samples)
-        self.evaluations += self._write("eval.jsonl", "a", [{"step": step, **_finite(metrics)}])
+        row = {"step": step, **_finite(metrics)}
+        self._write("eval.jsonl", "a", [row])
+        self.evaluations.append(row)
 
     def flush(self) -> None:
         """Puts the logs on disk. It is called before each checkpoint, which must never be ahead of them."""
@@ -56,11 +62,13 @@ class Logs:
             if (path := self._unflushed.pop()).exists():
                 flush(path)
 
-    def _write(self, name: str, mode: str, rows: Rows) -> Rows:
-        with (self.folder / name).open(mode) as file:
-            file.writelines(map(_line, rows))
-        self._unflushed.add(self.folder / name)
-        return rows
+    def _write(self, name: str, mode: str, rows: Iterable[Row]) -> None:
+        """Without a row, no file is made."""
+        lines = map(_line, rows)
+        if first := next(lines, None):
+            with (self.folder / name).open(mode) as file:
+                file.writelines(chain([first], lines))
+            self._unflushed.add(self.folder / name)
 
 
 def key_in(source: str | None, key: str) -> str:

@@ -1,8 +1,11 @@
+import random
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo.learner.packing import build_pack
+from grpo.types import Trajectory
 from tests.support.learning import long_groups, plan_packs, random_groups
 
 pytestmark = pytest.mark.quick
@@ -14,7 +17,7 @@ def flat(seed):
 
 
 def prefixes(trajectories):
-    return {t.token_ids[:end] for t in trajectories for end in range(1, len(t.token_ids))}
+    return {tuple(t.token_ids[:end].tolist()) for t in trajectories for end in range(1, len(t.token_ids))}
 
 
 @given(seed=st.integers())
@@ -47,3 +50,28 @@ def test_ranks_are_given_similar_numbers_of_tokens(seed, ranks, budget):
     assert max(sizes) <= budget
     waited = sum(max(sizes[first : first + ranks]) for first in range(0, len(sizes), ranks))
     assert waited <= 1.35 * sum(sizes) / ranks
+
+
+@settings(max_examples=20)
+@given(seed=st.integers())
+def test_long_episodes_are_packed_wherever_they_part_and_wherever_their_prefix_ends(seed):
+    """They part beyond the first stretch that is compared too, and every other token is the environment's."""
+    rng = random.Random(seed)
+    trunk = rng.choices(range(4), k=1000)
+    sequences = [trunk[: rng.choice([255, 256, 257, 768, 999])] + rng.choices(range(4), k=5) for _ in range(5)]
+    trajectories = []
+    for tokens in sequences:
+        cut, positions = rng.randrange(len(tokens)), [*range(len(tokens) - 1, 0, -2)][::-1]
+        trajectories.append(Trajectory(tokens[cut:], positions, [0.0] * len(positions), prefix=tokens[:cut]))
+    pack = build_pack(trajectories, range(5))
+    assert pack.members == sorted(range(5), key=lambda member: sequences[member][:-1])
+    trie = {}
+    for tokens in sequences:
+        node = 0
+        for token in tokens[:-1]:
+            node = trie.setdefault((node, token), len(trie) + 1)
+    assert len(pack.token_ids) == len(trie)
+    sampled = [(sequences[m], p) for m in pack.members for p in trajectories[m].sampled_positions]
+    assert pack.choices.tolist() == [tokens[p] for tokens, p in sampled]
+    assert pack.token_ids[pack.predictors].tolist() == [tokens[p - 1] for tokens, p in sampled]
+    assert pack.positions[pack.predictors].tolist() == [p - 1 for _, p in sampled]

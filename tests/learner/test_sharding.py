@@ -10,7 +10,16 @@ from grpo.config.algorithm import KLSettings
 from grpo.learner.learner import Learner
 from rollout_workers.types import Phase
 from tests.support.learning import assert_same_gradient, build_learner, learner_spec, plan_packs, random_groups
-from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, elements_held, flat, train
+from tests.support.ranks import (
+    TRAIN,
+    RankProcesses,
+    assert_same_run,
+    compare,
+    elements_held,
+    flat,
+    references_left_by_drift,
+    train,
+)
 
 TERMS = KLSettings.model_fields["term"].annotation.__args__
 
@@ -65,6 +74,11 @@ def test_each_rank_holds_half_of_the_policy_the_reference_and_the_optimiser(rank
     ranks.run(train, [random_groups(1)])
     total = build_learner(spec).model.num_parameters()
     assert ranks.each(elements_held) == [[total / 2, total / 2, total]] * 2
+
+
+def test_a_reference_that_is_loaded_to_measure_drift_is_gone_afterwards(ranks, tiny):
+    ranks.build(learner_spec(tiny(), {"kl": {"term": "none"}}), 2)
+    assert ranks.each(references_left_by_drift, random_groups(1)[0].trajectories) == [[False], [False]]
 
 
 def test_bfloat16_ranks_keep_float32_weights_and_follow_the_float32_gradient(ranks, tiny):

@@ -1,7 +1,9 @@
 import itertools
 import math
+import pickle
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from grpo.config.algorithm import AlgorithmSettings
@@ -10,7 +12,7 @@ from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups, shaping_metrics
 from grpo.rollout.evaluation import pass_at_k
-from grpo.rollout.groups import GroupScorer, UnscoredGroups
+from grpo.rollout.groups import Group, GroupScorer, Rollout, UnscoredGroups
 from grpo.types import TrainingGroup
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward
@@ -21,12 +23,13 @@ from tests.support.tiny import END, EOS, make_tokenizer
 AB = 4
 
 
-def scored(*completions):
+def scored(*completions, reward=None, tokenizer=None):
     samples = [Sample(ids, (0.0,) * len(ids), "stop" if ids[-1] in (EOS, END) else "length", 0) for ids in completions]
-    layout = TableLayout("file", "row", (), Source(path="file"), ("exact_match",), None, None)
-    with Scorer([parse_reward({"name": "exact_match"})]) as scorer:
+    reward = parse_reward(reward or {"name": "exact_match"})
+    layout = TableLayout("file", "row", (), Source(path="file"), (reward.title,), None, None)
+    with Scorer([reward]) as scorer:
         prompts = [Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))]
-        return GroupScorer(scorer, [], make_tokenizer(), (EOS, END), 1).score(
+        return GroupScorer(scorer, [], tokenizer or make_tokenizer(), (EOS, END), 1).score(
             UnscoredGroups(prompts, [0], [samples]), 0
         )[0]
 
@@ -36,8 +39,44 @@ def test_the_sampled_ids_reach_the_learner_and_the_reward_sees_their_text():
     group = scored((AB, EOS), (AB, END), (AB, 1))
     assert [rollout.text for rollout in group.rollouts] == ["ab", "ab", "ab<s>"]
     given = for_learner(AlgorithmSettings(), group, 2)
-    assert [t.token_ids for t in given.trajectories] == [(1, 20, AB, EOS), (1, 20, AB, END), (1, 20, AB, 1)]
+    assert [tuple(t.token_ids) for t in given.trajectories] == [(1, 20, AB, EOS), (1, 20, AB, END), (1, 20, AB, 1)]
     assert given.rewards == (1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "seen", "decodes"),
+    [
+        ("lambda completion: said(completion)", ["ab", "ab<s>"], 2),
+        ("lambda completion_ids: said(completion_ids)", [(AB, EOS), (AB, 1)], 2),
+        ("lambda **fields: said(fields['completion_ids'])", [(AB, EOS), (AB, 1)], 2),
+        # Only the sample that holds a special token is decoded again without it.
+        ("lambda completions: list(map(said, completions))", ["ab", "ab"], 3),
+        ("lambda completions, **more: list(map(said, more['completion_ids']))", [[AB, EOS], [AB, 1]], 3),
+        ("lambda solution_str, **more: said(solution_str)", ["ab", "ab"], 3),
+        ("lambda queries, prompts, labels: [said(queries[0])]", ["<s>pab</s>", "<s>pab<s>"], 4),
+    ],
+)
+def test_a_sample_is_decoded_again_only_for_a_reward_that_reads_another_text(tmp_path, function, seen, decodes):
+    (tmp_path / "own.py").write_text(f"said = lambda value: {{'score': 0, 'saw': repr(value)}}\nf = {function}")
+    tokenizer, calls = make_tokenizer(), []
+    decode = tokenizer.decode
+    tokenizer.decode = lambda ids, **options: calls.append(ids) or decode(ids, **options)
+    group = scored((AB, EOS), (AB, 1), reward={"function": f"{tmp_path}/own.py:f"}, tokenizer=tokenizer)
+    assert [rollout.score.texts["f/saw"] for rollout in group.rollouts] == list(map(repr, seen))
+    assert len(calls) == 1 + decodes  # the prompt too
+
+
+def test_a_group_travels_as_arrays_that_are_not_copied_with_its_prompt_once():
+    ids = np.arange(10_000)
+    samples = [Sample(ids, -ids, "length", 0, [(token, 7) for token in range(10_000)]) for _ in range(4)]
+    sent = Group(Prompt(None, range(5_000)), [Rollout(sample, "", None) for sample in samples]).trajectories()
+    buffers = []
+    pickled = pickle.dumps(sent, protocol=5, buffer_callback=buffers.append)  # as Ray does
+    assert len(pickled) < 2_000
+    assert sum(buffer.raw().nbytes for buffer in buffers) == 4 * (5_000 + 4 * 10_000 * (2 + 3))
+    received = pickle.loads(pickled, buffers=buffers)[3]
+    assert np.shares_memory(received.rest, samples[3].token_ids)
+    assert received.token_ids.tolist() == [*range(5_000), *range(10_000)]
 
 
 @pytest.mark.parametrize("stop", [EOS, END])

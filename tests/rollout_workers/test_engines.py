@@ -41,7 +41,7 @@ def model(tiny):
 def assert_true_logprobs(model, prompt, samples, temperature):
     for sample in samples:
         expected = naive.logprobs(model, Trajectory.from_sample(prompt, sample), temperature)
-        assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-4 / min(temperature, 1))
+        assert sample.logprobs.tolist() == pytest.approx(expected.tolist(), abs=2e-4 / min(temperature, 1))
 
 
 @pytest.mark.parametrize("temperature", [0.01, 0.6, 1.0, 2.0])
@@ -74,7 +74,7 @@ def test_every_stop_token_ends_a_sample_and_stays_in_it(pool, tiny):
 def test_samples_differ_between_members_workers_steps_and_run_seeds_and_can_be_repeated(pool):
     def tokens(*seed_key):
         groups = sample_groups(pool, [Prompt(None, PROMPT)] * 4, Sampling(4, 12, 1.5), seed_key).groups
-        return [sample.token_ids for group in groups for sample in group]
+        return [tuple(sample.token_ids) for group in groups for sample in group]
 
     drawn = [tokens(seed, "train", step) for seed in (0, 1) for step in (1, 2)]
     assert len({sample for samples in drawn for sample in samples}) == 4 * 4 * 4
@@ -83,7 +83,7 @@ def test_samples_differ_between_members_workers_steps_and_run_seeds_and_can_be_r
 
 def test_a_request_gives_the_same_samples_on_any_worker(pool):
     first, second = pool.generate_on_each(Request(PROMPT, 9), Sampling(4, 12, 1.0))
-    assert [sample.token_ids for sample in first] == [sample.token_ids for sample in second]
+    assert [tuple(sample.token_ids) for sample in first] == [tuple(sample.token_ids) for sample in second]
 
 
 def test_prompts_that_overflow_a_step_give_the_samples_that_they_give_in_small_batches(pool):
@@ -91,7 +91,7 @@ def test_prompts_that_overflow_a_step_give_the_samples_that_they_give_in_small_b
     requests = [Request(tuple(random.Random(n).choices(range(5, 64), k=90)), n) for n in range(96)]
     together = pool.generate(requests, Sampling(1, 4, 1.0))
     apart = [group for half in (requests[:48], requests[48:]) for group in pool.generate(half, Sampling(1, 4, 1.0))]
-    assert [group[0].token_ids for group in together] == [group[0].token_ids for group in apart]
+    assert [tuple(group[0].token_ids) for group in together] == [tuple(group[0].token_ids) for group in apart]
 
 
 def test_evaluation_can_be_greedy_or_truncated(pool, model):
@@ -110,7 +110,7 @@ def test_evaluation_can_be_greedy_or_truncated(pool, model):
 def test_a_sample_says_which_tokens_were_kept_and_has_their_renormalised_logprobs(pool, model, top_k, top_p):
     (group,) = pool.generate([Request(PROMPT, 0)], Sampling(4, 6, 0.8, (), top_p, top_k, returns_kept=True))
     for sample in group:
-        table = naive.distributions(model, PROMPT + sample.token_ids, 0.8)[len(PROMPT) - 1 : -1]
+        table = naive.distributions(model, [*PROMPT, *sample.token_ids], 0.8)[len(PROMPT) - 1 : -1]
         for row, token, logprob, kept in zip(table, sample.token_ids, sample.logprobs, sample.kept, strict=True):
             likeliest = row.topk(min(top_k, len(row)))
             shares = likeliest.values.softmax(0)
@@ -128,7 +128,8 @@ def test_a_stop_string_ends_a_sample_with_the_token_that_completes_it(pool):
     (stopped,) = pool.generate([Request(PROMPT, 0)], Sampling(48, 20, 1.5, stop=stops))
     for whole, pieces, sample in zip(free, texts, stopped, strict=True):
         end = next((n for n in range(1, 21) if any(stop in "".join(pieces[:n]) for stop in stops)), None)
-        assert (sample.token_ids, sample.finish_reason) == (whole.token_ids[:end], "stop" if end else "length")
+        assert sample.token_ids.tolist() == whole.token_ids[:end].tolist()
+        assert sample.finish_reason == ("stop" if end else "length")
         assert len(sample.logprobs) == len(sample.token_ids)
     assert {sample.finish_reason for sample in stopped} == {"stop", "length"}
 

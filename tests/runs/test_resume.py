@@ -62,6 +62,17 @@ def test_it_opens_and_goes_on_as_it_would_have(run, warm_processes):
     assert {path.name for path in (run / "checkpoints").iterdir()} == {f"step-{step:06}" for step in (best, 5)}
 
 
+def test_a_resume_may_thin_the_samples_log(run, warm_processes):
+    thinning = ["logging.samples_every=2", "logging.samples_prompts=1"]
+    grpo.train(run / "config.yaml", ["output_dir=run", "train.steps=5", *thinning], resume=True)
+    saved = {path.stem: read_jsonl(path) for path in (run / "samples").iterdir()}
+    before = {"step-000001": 8, "step-000002": 8, "eval-000000": 4, "eval-000002": 4}
+    after = {"step-000004": 4, "eval-000004": 2, "eval-000005": 2}
+    assert {name: len(rows) for name, rows in saved.items()} == before | after
+    assert [len({row["row"] for row in saved[name]}) for name in after] == [1, 1, 1]
+    assert len(read_jsonl(run / "metrics.jsonl")) == 5
+
+
 @pytest.mark.parametrize(
     ("override", "named"),
     [

@@ -16,6 +16,7 @@ from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
 from grpo.runs.secrets import find_secrets
 from rewards.records import Score
+from rollout_workers.types import Sample
 from tests.support.runs import read_jsonl
 
 pytestmark = pytest.mark.quick
@@ -132,7 +133,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     monkeypatch.setenv("JUDGE", key)
     texts = {"f/why": f"Sent {key}.", "f/long": "x" * 1980 + key + "x" * 50}
     scores = [Score(1, {"f": 1}, {}, {"f": f"raised status 401: 'bad {key[:30]}'"}, texts), Score(0, {"f": 0})]
-    sample = SimpleNamespace(token_ids=[1], finish_reason="stop", weights_version=0)
+    sample = Sample([1], [0.0], "stop", 0)
     layout = SimpleNamespace(rewards=("f",))
     problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
     rollouts = [SimpleNamespace(text="a", score=score, sample=sample) for score in scores]

@@ -10,13 +10,13 @@ from torch.distributions import Categorical, kl_divergence
 
 def memoised(model):
     """The model as a function that makes the pass over each sequence only once. Its weights must not change."""
-    forward = functools.cache(lambda token_ids: model(torch.tensor([token_ids])))
+    forward = functools.cache(lambda token_ids: model(torch.tensor([list(map(int, token_ids))])))
     return lambda batch: forward(tuple(batch[0].tolist()))
 
 
 def distributions(model, token_ids, temperature=1.0):
     """Row i is the log-distribution of token i + 1."""
-    return (model(torch.tensor([token_ids])).logits[0].float() / temperature).log_softmax(-1)
+    return (model(torch.tensor([list(map(int, token_ids))])).logits[0].float() / temperature).log_softmax(-1)
 
 
 def logprobs(model, trajectory, temperature=1.0):
@@ -43,7 +43,7 @@ def estimate(name, new, reference):
 def describe(trajectory, reward, models, temperature):
     """A sample as the policy, the old policy and the reference see it."""
     rows = [p - 1 for p in trajectory.sampled_positions]
-    picks = range(len(rows)), [trajectory.token_ids[p] for p in trajectory.sampled_positions]
+    picks = range(len(rows)), [int(trajectory.token_ids[p]) for p in trajectory.sampled_positions]
     new, old, reference = (distributions(model, trajectory.token_ids, temperature)[rows] for model in models)
     if trajectory.kept:  # the other tokens get a probability of 0
         cut = torch.tensor([[token not in kept for token in range(new.shape[1])] for kept in trajectory.kept])

@@ -1,9 +1,12 @@
 """A sharded learner in processes of its own, without Ray."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
+import weakref
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from unittest import mock
 
 import pytest
 import torch
@@ -120,3 +123,21 @@ def compare(ranks, size, spec, batches):
 
 def pack(learner, number):
     return learner.make_bucket(number, {0})
+
+
+def references_left_by_drift(learner, samples):
+    """For each reference that `drift` loads, whether any of its weights is left. Python collects no cycle meanwhile."""
+    loaded, load = [], learner.models.starting_reference
+
+    def watched():
+        reference = load()
+        loaded.append([weakref.ref(parameter) for parameter in reference.model.parameters()])
+        return reference
+
+    gc.disable()
+    try:
+        with mock.patch.object(learner.models, "starting_reference", watched):
+            learner.drift(samples, len(samples), 1.0)
+        return [any(weight() is not None for weight in weights) for weights in loaded]
+    finally:
+        gc.enable()

@@ -16,7 +16,7 @@ from grpo.cluster.runtime import check_cluster, running_ray
 from grpo.config.rollout import ClusterSettings
 from grpo.errors import InputError, RunError, logger, public_errors
 from grpo.experiments.ablation.runs import AblationFolder, PlannedRun
-from grpo.launch import launch
+from grpo.launch import launch, samples_bytes, samples_room
 from grpo.preflight.checks import run_facts
 from grpo.preflight.memory import estimate, object_store_bytes
 from grpo.preflight.plan import Plan, make_plan
@@ -38,10 +38,11 @@ class Requirements:
     cores: int
     gpus: float
     memory: float  # an estimate in bytes, for a run without GPUs
-    object_store: int
+    object_store: int  # for the weight sync
     facts: dict[str, Any]  # for run.json
     cluster: ClusterSettings
     machines: Sequence[Machine]
+    samples: int = 0  # their bytes in the object store
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def _requirements(plan: Plan) -> Requirements:
         gpus=ranks * learner.gpus + workers * worker.gpus,
         memory=estimate(plan).everything,
         object_store=object_store_bytes(plan),
+        samples=samples_bytes(plan),
         facts=facts,
         cluster=plan.config.cluster,
         machines=plan.placement.machines,
@@ -138,7 +140,8 @@ class Scheduler:
     def run(self, count: int, interrupts: Interrupts) -> None:
         """Uses `count` threads. One is the calling thread, so that a signal acts on its run as in `grpo train`."""
         needs = [job.requirements for job in self.waiting if job.requirements]
-        with running_ray(needs[0].cluster, count * max(need.object_store for need in needs)):
+        samples = samples_room(count * max(need.samples for need in needs))
+        with running_ray(needs[0].cluster, count * max(need.object_store for need in needs) + samples):
             others = [(ThreadInterrupts(interrupts), threading.Event()) for _ in range(count - 1)]
             started = []
             try:
