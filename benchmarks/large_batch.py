@@ -6,6 +6,7 @@ real Ray. It reads memory from /proc, so it needs Linux. docs/performance.md has
 
 import argparse
 import contextlib
+import ctypes
 import os
 import random
 import string
@@ -163,14 +164,18 @@ class Steps:
         return self.seconds.pop("all") - self.tokenizer.seconds
 
 
-def process_names(pool: WorkerPool, learner: LearnerActors) -> dict[int, str]:
+def process_names(actors: Sequence[Actor[Any]]) -> dict[int, str]:
     """This process and all that it has started, by their ids."""
     names = {os.getpid(): "driver"}
-    actors: list[Actor[Any]] = [*pool.workers, *learner.actors]
     names |= {actor.run(os.getpid).result(): actor.name for actor in actors}
     for child in psutil.Process().children(recursive=True):
         names.setdefault(child.pid, "reward" if "rewards.worker" in " ".join(child.cmdline()) else child.name())
     return names
+
+
+def return_freed_memory() -> None:
+    """Or the step would use that first, and seem to need less."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def memory(pid: int, field: str) -> int:
@@ -179,7 +184,10 @@ def memory(pid: int, field: str) -> int:
 
 def measure(steps: Steps, prompts: int, length: int) -> None:
     steps.step(1, GROUP_SIZE)  # a process's first step imports and starts things
-    names, tokens = process_names(steps.pool, steps.learner), prompts * GROUP_SIZE * length
+    actors: list[Actor[Any]] = [*steps.pool.workers, *steps.learner.actors]
+    gather([actor.run(return_freed_memory) for actor in actors])
+    return_freed_memory()
+    names, tokens = process_names(actors), prompts * GROUP_SIZE * length
     for pid in names:
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the kernel's record of the peak
     before = {pid: (memory(pid, "VmRSS"), memory(pid, "RssShmem")) for pid in names}
