@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from grpo.cluster.host import Host
+from grpo.cluster.host import Heartbeat, Host
 from grpo.cluster.placement import Resources
 from grpo.cluster.runtime import check_cluster
 from grpo.config.rollout import RecoverySettings
@@ -59,6 +59,7 @@ class Actor(Generic[T]):
         self.name, self.options = name, options
         self._handle = self._start_process(scheduling_strategy)
         self._heartbeat, self._silent_seconds = None, 0.0
+        self._progress, self._stalled_seconds = 0, 0.0
         self.unfinished = 0  # the work that was left at its last heartbeat
 
     @property
@@ -116,13 +117,17 @@ class Actor(Generic[T]):
             runtime_env={"env_vars": environment},
         ).remote(self.log, self.options.profile, os.getcwd())
 
-    def check_deadlines(self, call: Call[Any], waited: float, since_last_check: float) -> ActorLostError | None:
-        """Returns an error if the actor has stopped answering heartbeats, or if the call has taken too long."""
+    def check_deadlines(self, call: Call[Any], since_last_check: float) -> ActorLostError | None:
+        """Returns an error if the actor has stopped answering heartbeats, or if its call has stopped advancing."""
         import ray
 
+        self._stalled_seconds += since_last_check
         if self._heartbeat is None or ray.wait([self._heartbeat], timeout=0)[0]:
             with contextlib.suppress(ray.exceptions.RayError):  # its death is reported by the call that is awaited
-                self.unfinished = ray.get(self._heartbeat) if self._heartbeat else 0
+                beat = ray.get(self._heartbeat) if self._heartbeat else Heartbeat(0, 0)
+                if beat.progress != self._progress:
+                    self._stalled_seconds = 0.0
+                self._progress, self.unfinished = beat
             self._heartbeat = self._handle.heartbeat.options(concurrency_group="heartbeat").remote()
             self._silent_seconds = 0.0
         else:
@@ -130,8 +135,8 @@ class Actor(Generic[T]):
         limits = self.options.recovery
         if self._silent_seconds > limits.heartbeat_timeout * (START_PATIENCE if call.may_import else 1):
             what = f"has given no sign of life for {self._silent_seconds:.0f} s (recovery.heartbeat_timeout)"
-        elif waited > limits.call_timeout:
-            what = f"has not finished `{call.name}` after {waited:.0f} s (recovery.call_timeout)"
+        elif self._stalled_seconds > limits.call_timeout:
+            what = f"has made no progress in `{call.name}` for {self._stalled_seconds:.0f} s (recovery.call_timeout)"
         else:
             return None
         return ActorLostError(f"{self.name} {what}. Its output is in {self.log}")
@@ -140,11 +145,11 @@ class Actor(Generic[T]):
         """Returns a finished call's result, or an error that explains its failure to the user."""
         import ray
 
-        advice, self.unfinished = self.options.memory_advice, 0
+        advice, self.unfinished, self._stalled_seconds = self.options.memory_advice, 0, 0.0
         try:
             return ray.get(call.ref, timeout=self.options.recovery.call_timeout)
         except ray.exceptions.RayTaskError as error:
-            cause = f"{type(error.cause).__name__}: {error.cause}"
+            cause = str(error.cause) if isinstance(error.cause, ActorError) else repr(error.cause)
             fix = f"\nIt ran out of memory. {advice}" if any(s in cause.lower() for s in _OUT_OF_MEMORY) else ""
             return ActorError(f"{self.name} failed with {cause}{fix}\nIts traceback is in {self.log}")
         except ray.exceptions.RayError as error:
@@ -157,19 +162,18 @@ def as_completed(calls: Sequence[Call[R]]) -> Iterator[tuple[Call[R], R | ActorE
     """Yields each call with its result or its error, as soon as it has ended or missed a deadline."""
     import ray
 
-    pending, waited = list(calls), 0.0
+    pending = list(calls)
     while pending:
         start = time.monotonic()
         ready, _ = ray.wait([call.ref for call in pending], timeout=POLL_SECONDS)
         # Time in which the driver itself was suspended is not held against an actor.
         elapsed = min(time.monotonic() - start, 2 * POLL_SECONDS)
-        waited += elapsed
         check_cluster()
         for call in list(pending):
             if call.ref in ready:
                 pending.remove(call)
                 yield call, call.actor.fetch(call)
-            elif error := call.actor.check_deadlines(call, waited, elapsed):
+            elif error := call.actor.check_deadlines(call, elapsed):
                 pending.remove(call)
                 yield call, error
 

@@ -11,14 +11,27 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from grpo.cluster.timeline import recording, span
+from grpo.errors import ActorError
 
 PR_SET_PDEATHSIG = 1
 LOOPBACK = "127.0.0.1"
+_progress = 0
+
+
+class Heartbeat(NamedTuple):
+    progress: int  # it rises for as long as the work advances
+    unfinished: int  # the samples that are left
+
+
+def note_progress() -> None:
+    """A long call does this after each piece of its work, which starts `recovery.call_timeout` anew."""
+    global _progress
+    _progress += 1
 
 
 class Host:
@@ -58,9 +71,11 @@ class Host:
         """Ray stores the two results apart, so the driver can wait for the first and never fetch the second."""
         return None, self.call(method, *args, **kwargs)
 
-    def heartbeat(self) -> int:
-        """A thread of its own answers this while a call is running. It returns how much of that work is left."""
-        return self.target.unfinished() if hasattr(self.target, "unfinished") else 0
+    def heartbeat(self) -> Heartbeat:
+        """A thread of its own answers this while a call is running. An engine counts its progress itself."""
+        if hasattr(self.target, "unfinished"):
+            return Heartbeat(self.target.tokens_drawn, self.target.unfinished())
+        return Heartbeat(_progress, 0)
 
     @contextlib.contextmanager
     def _logged(self, name: str) -> Iterator[None]:
@@ -70,9 +85,9 @@ class Host:
         try:
             with recording(self.timeline), span(name):
                 yield
-        except Exception:
+        except Exception as error:
             traceback.print_exc()
-            raise
+            raise ActorError(f"{type(error).__name__}: {error}") from None  # Ray cannot pickle every kind of error
         finally:
             sys.stdout.flush()
             sys.stderr.flush()

@@ -104,7 +104,8 @@ class RecoverySettings(Section):
     heartbeat_timeout: float = Field(60.0, ge=1)
     """How many seconds a process may go without a heartbeat. While it starts, it gets five times as long."""
     call_timeout: float = Field(3600.0, ge=1)
-    """How many seconds one task may take, such as loading the model, sampling a batch, an update or a save."""
+    """How many seconds a process may work without progress, such as a token drawn, a forward pass, or a tensor saved.
+    An engine's start counts as one piece of work."""
     placement_timeout: float = Field(60.0, ge=1)
     """How many seconds to wait for free resources on a cluster, at the start or to replace a rollout worker."""
     max_restarts: int = Field(3, ge=0)

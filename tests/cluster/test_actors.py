@@ -10,6 +10,7 @@ import pytest
 import ray.cloudpickle
 
 from grpo.cluster.actors import Actor
+from grpo.cluster.host import note_progress
 from grpo.errors import ActorError, ActorLostError
 from tests.support.processes import actor_options, left_alive
 
@@ -19,7 +20,7 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 class Obedient:
     def run(self, code):
-        return eval(code, {"os": os, "signal": signal, "time": time})
+        return eval(code, {"os": os, "signal": signal, "time": time, "note_progress": note_progress})
 
 
 def started(folder, **recovery):
@@ -34,7 +35,7 @@ def started(folder, **recovery):
     ("code", "recovery", "message"),
     [
         ("signal.raise_signal(signal.SIGSTOP)", {}, "helper has given no sign of life.*heartbeat_timeout"),
-        ("time.sleep(999)", {"call_timeout": 3}, "helper has not finished `run` after 3 s.*call_timeout"),
+        ("time.sleep(999)", {"call_timeout": 3}, "helper has made no progress in `run` for 3 s.*call_timeout"),
         ("os.kill(os.getpid(), signal.SIGKILL)", {}, "helper died.*If it ran out of memory: Lower some.setting"),
     ],
 )
@@ -44,6 +45,18 @@ def test_a_lost_actor_is_noticed_and_can_be_ended(tmp_path, code, recovery, mess
         actor.call(Obedient.run, code).result()
     actor.stop()
     assert left_alive([process]) == []
+
+
+def test_a_call_that_advances_outlives_the_deadline(tmp_path):
+    actor, _ = started(tmp_path, call_timeout=2)
+    assert actor.call(Obedient.run, "len([(time.sleep(0.25), note_progress()) for _ in range(18)])").result() == 18
+    actor.stop()
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_message(tmp_path):
+    code = "exec('error = ValueError(\"the cause\"); error.held = (_ for _ in ()); raise error')"
+    with pytest.raises(ActorError, match="helper failed with ValueError: the cause"):
+        started(tmp_path)[0].call(Obedient.run, code).result()
 
 
 def test_out_of_memory_says_which_setting_to_lower(tmp_path):
