@@ -1,8 +1,21 @@
 """Every use of vLLM's private names, and every patch. tests/rollout_workers/test_compat.py fails when one moves."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
+
+Named = Iterable[tuple[str, Tensor]]
+PROBE_ROWS = 16
+GPT_OSS_EXPERTS = {
+    "gate_up_proj": "w13_weight",
+    "gate_up_proj_bias": "w13_bias",
+    "down_proj": "w2_weight",
+    "down_proj_bias": "w2_bias",
+}
 
 
 @contextlib.contextmanager
@@ -17,7 +30,33 @@ def inspecting_models_in_process() -> Iterator[None]:
         registry._run_in_subprocess = original
 
 
-# `LLM.collective_rpc` runs the next two functions on each of vLLM's workers.
+def report_tokens(llm: Any, report: Callable[[int], None]) -> None:
+    """Calls `report` with the number of tokens that each of the engine's steps has drawn."""
+    processor = llm.llm_engine.output_processor
+    process = processor.process_outputs
+
+    def process_outputs(outputs: list[Any], **options: Any) -> Any:
+        report(sum(len(output.new_token_ids) for output in outputs))
+        return process(outputs, **options)
+
+    processor.process_outputs = process_outputs
+
+
+def weights_in_use(model: Any) -> Named:
+    """Yields what the model computes with. A weight that a CPU has repacked cannot be read, so it is applied."""
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            if parameter.numel() and parameter.is_floating_point():
+                is_padded = hasattr(module, "shard_indices")  # to a round number of tokens
+                yield name, parameter[: module.shard_indices.num_org_elements] if is_padded else parameter
+        if hasattr(module, "cpu_linear"):
+            width = getattr(module, "embedding_dim", None) or getattr(module, "input_size_per_partition", None)
+            inputs = torch.randn(PROBE_ROWS, width or module.input_size, generator=torch.Generator().manual_seed(0))
+            outputs = module.cpu_linear(inputs.to(module.weight.dtype), module.weight, None)
+            yield f"{path}.weight (repacked)" if module.weight.numel() else f"{path}.weight", outputs.T
+
+
+# `LLM.collective_rpc` runs the patches below on each of vLLM's workers.
 
 
 def ignore_absent_head(worker: Any) -> None:
@@ -26,6 +65,49 @@ def ignore_absent_head(worker: Any) -> None:
     if not any(name.endswith("lm_head") for name, _ in model.named_modules(remove_duplicate=False)):
         load = model.load_weights
         model.load_weights = lambda weights: load(item for item in weights if item[0] != "lm_head.weight")
+
+
+def reload_gpt_oss(worker: Any) -> None:
+    """gpt-oss copies its sinks and its stacked experts straight into parameters, which a reload has swapped out.
+
+    So the sinks are kept in place, and the experts are handed over one by one, which goes through their loader.
+    """
+    from vllm.model_executor.model_loader.reload import meta
+
+    def unstacked(weights: Named) -> Named:
+        for name, tensor in weights:
+            layer, _, kind = name.partition(".mlp.experts.")
+            if kind in GPT_OSS_EXPERTS:
+                yield from ((f"{layer}.mlp.experts.{n}.{GPT_OSS_EXPERTS[kind]}", one) for n, one in enumerate(tensor))
+            else:
+                yield name, tensor
+
+    if worker.model_config.hf_config.model_type == "gpt_oss":
+        meta.SKIP_TENSORS.add("sinks")
+        meta.SKIP_LOAD_TENSORS.add("sinks")
+        model = worker.model_runner.get_model()
+        load = model.load_weights
+        model.load_weights = lambda weights: load(unstacked(weights))
+
+
+def repack_experts(worker: Any) -> None:
+    """For a CPU. vLLM packs experts for its kernel at the first load only, and would then read plain ones as packed."""
+
+    def process_and_pack(process: Callable[[Any], None], layer: Any) -> None:
+        process(layer)
+        layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+    for module in worker.model_runner.get_model().modules():
+        if hasattr(module, "w13_weight"):
+            method = module.quant_method
+            method.process_weights_after_loading = partial(process_and_pack, method.process_weights_after_loading)
+
+
+def rotate_latent_queries_in_torch(worker: Any) -> None:
+    """For a CPU. Latent attention rotates a slice of each head, and the CPU's kernel gets such a slice wrong."""
+    for module in worker.model_runner.get_model().modules():
+        if hasattr(module, "kv_lora_rank") and (rotary := getattr(module, "rotary_emb", None)):
+            rotary.forward = rotary.forward_native
 
 
 def allow_chunked_prefill(worker: Any) -> None:
@@ -47,3 +129,7 @@ def allow_chunked_prefill(worker: Any) -> None:
             generators.update(removed)
 
     runner.sample_tokens = sample_tokens
+
+
+PATCHES = (ignore_absent_head, reload_gpt_oss)
+CPU_PATCHES = (repack_experts, rotate_latent_queries_in_torch, allow_chunked_prefill)

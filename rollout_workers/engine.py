@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Protocol
 
 from rollout_workers.buckets import Bucket
+from rollout_workers.fingerprints import Changes
 from rollout_workers.transformers_engine import TransformersEngine
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.vllm_engine import VllmEngine
@@ -14,8 +15,10 @@ from rollout_workers.vllm_engine import VllmEngine
 class Engine(Protocol):
     """The driver imports every engine's module, so an engine must import its library only when it is built."""
 
+    tokens_drawn: int  # so far; another thread reads it, to tell a slow engine from one that is stuck
+
     def __init__(self, spec: EngineSpec) -> None:
-        """Loads the model. Its weights are version 0."""
+        """Loads the model, and takes the fingerprints of its weights, which are version 0."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """Returns a group for each request, in order. `Sampling`, `Request` and `Sample` say what must hold."""
@@ -31,6 +34,9 @@ class Engine(Protocol):
 
     def finish_weights(self, version: int) -> None:
         """Called after the last bucket. Forgets whatever was computed from the old ones."""
+
+    def changes(self) -> Changes:
+        """Compares the tensors that it samples with now with the fingerprints."""
 
     def set_phase(self, phase: Phase) -> None:
         """Keeps on a shared GPU only what that phase needs. No phase loses the weights."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from rollout_workers.buckets import Bucket
+from rollout_workers.fingerprints import Changes, Fingerprints
+from rollout_workers.models import auto_class, fix_long_rope, text_tensors
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 
 
@@ -26,14 +28,17 @@ class TransformersEngine:
     """Decodes one group at a time. `model.generate` would mix in the checkpoint's sampling defaults."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoConfig, AutoTokenizer
 
         options = {"dtype": spec.dtype, "trust_remote_code": spec.trust_remote_code}
-        self.model = AutoModelForCausalLM.from_pretrained(spec.model, **options).to(spec.device).eval()
+        config = AutoConfig.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
+        self.model = auto_class(config).from_pretrained(spec.model, **options).to(spec.device).eval()
+        fix_long_rope(self.model, spec.max_length)
+        self.fingerprints = Fingerprints(self._weights())
         self.concurrency, self.device = spec.concurrency, spec.device
         if spec.needs_tokenizer:
             self.tokenizer = AutoTokenizer.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
-        self.version = self._unfinished = 0
+        self.version = self.tokens_drawn = self._unfinished = 0
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         groups: list[list[Sample]] = []
@@ -84,6 +89,7 @@ class TransformersEngine:
                     kept[i].append(array("i", [token, *(other for other in possible if other != token)]))
                 if self._has_stopped(prompt_ids, tokens[i], sampling):
                     stopped.add(i)
+            self.tokens_drawn += len(rows)
             going = [i for i in rows if i not in stopped and len(tokens[i]) < sampling.max_new_tokens]
             if not going:
                 break
@@ -99,11 +105,11 @@ class TransformersEngine:
         ]
 
     def begin_weights(self) -> None:
-        self.awaited = self.model.state_dict()
+        self.awaited = text_tensors(self.model)
 
     def receive_weights(self, bucket: Bucket) -> None:
         for name, tensor in bucket.open().items():
-            self.awaited.pop(name).copy_(tensor)
+            self.awaited.pop(name).detach().copy_(tensor)
         if self.device == "cuda":
             torch.cuda.synchronize()  # before the sender frees the bucket
 
@@ -111,6 +117,12 @@ class TransformersEngine:
         if self.awaited:
             raise RuntimeError(f"the weight sync left out {min(self.awaited)}")
         self.version = version
+
+    def changes(self) -> Changes:
+        return self.fingerprints.compare(self._weights())
+
+    def _weights(self) -> list[tuple[str, Tensor]]:
+        return [(name, tensor) for name, tensor in text_tensors(self.model).items() if tensor.is_floating_point()]
 
     def set_phase(self, phase: Phase) -> None:
         self.model.to("cpu" if phase == Phase.LEARN else self.device)

@@ -14,13 +14,16 @@ import torch
 
 from rollout_workers import compat
 from rollout_workers.buckets import Bucket
+from rollout_workers.fingerprints import Changes
 from rollout_workers.gc_pause import gc_paused
+from rollout_workers.models import is_multimodal
 from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.vllm_sampling import TIES, read_group, sampling_parameters
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
 BLOCK_SIZE = 32
 GIB = 2**30
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 SHARED_FILES = ("psm_", "sem.mp-", "vllm_dist_")  # how the names of vLLM's files in /dev/shm begin
 BACKENDS = {"object-store": "object-store", "cuda-ipc": "ipc", "nccl": "nccl"}
 ENVIRONMENT = {
@@ -38,11 +41,16 @@ def kv_cache_bytes(config: Any, spec: EngineSpec) -> int:
     """On each device: room for `spec.concurrency` sequences of full length, within the limit, but always for one."""
     if spec.kv_cache_gib is not None:
         return int(spec.kv_cache_gib * GIB)
+    if set(getattr(config, "layer_types", None) or []) - ATTENTION_LAYERS or hasattr(config, "state_size"):
+        return spec.cache_limit  # vLLM enlarges its blocks until a recurrent layer's state fits into one
     heads = math.ceil(
         (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) / spec.tensor_parallel
     )
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    block = 2 * config.num_hidden_layers * heads * head_size * BLOCK_SIZE * getattr(torch, spec.dtype).itemsize
+    width = 2 * heads * head_size
+    if latent := getattr(config, "kv_lora_rank", None):  # some back ends cache the latent vector, and others the heads
+        width = max(width, latent + config.qk_rope_head_dim)
+    block = config.num_hidden_layers * width * BLOCK_SIZE * getattr(torch, spec.dtype).itemsize
     # The spare blocks: vLLM keeps one empty, and a sliding window can straddle one more.
     sequence, spare = math.ceil(spec.max_length / BLOCK_SIZE) * block, 2 * block
     return max(sequence, min(spec.concurrency * sequence, spec.cache_limit)) + spare
@@ -73,6 +81,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
         # Without stop strings it sees only token ids, but a multimodal model insists on a tokenizer.
         "skip_tokenizer_init": is_text_only and not spec.needs_tokenizer,
+        "language_model_only": is_multimodal(whole),
         "tensor_parallel_size": spec.tensor_parallel,
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
         "enable_sleep_mode": spec.shares_gpu and not on_cpu,
@@ -97,9 +106,11 @@ class VllmEngine:
         inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
         with inspecting, gc_paused():
             self.llm = LLM(**engine_arguments(spec))
-        self.llm.collective_rpc(compat.ignore_absent_head)
-        if spec.device == "cpu":
-            self.llm.collective_rpc(compat.allow_chunked_prefill)
+        for patch in compat.PATCHES + (compat.CPU_PATCHES if spec.device == "cpu" else ()):
+            self.llm.collective_rpc(patch)
+        self.llm.collective_rpc("take_fingerprints")
+        self.tokens_drawn = 0
+        compat.report_tokens(self.llm, self._count)
         if spec.tensor_parallel > 1:
             _watch_children()
         self.version, self.phase = 0, Phase.SAMPLE
@@ -115,6 +126,9 @@ class VllmEngine:
 
     def unfinished(self) -> int:
         return self.llm.llm_engine.get_num_unfinished_requests()
+
+    def _count(self, tokens: int) -> None:
+        self.tokens_drawn += tokens
 
     def connect(self, host: str, port: int, world_size: int, first_rank: int) -> None:
         """Joins an `NcclSender`'s group, and leaves any earlier one."""
@@ -132,6 +146,11 @@ class VllmEngine:
         self.llm.finish_weight_update()
         self.reset_cache()
         self.version = version
+
+    def changes(self) -> Changes:
+        by_device: list[Changes] = self.llm.collective_rpc("changes")
+        changed = dict.fromkeys(name for each in by_device for name in each.changed)
+        return Changes(list(changed), list(dict.fromkeys(name for each in by_device for name in each.stale)))
 
     def set_phase(self, phase: Phase) -> None:
         if phase > self.phase:

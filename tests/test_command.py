@@ -157,7 +157,8 @@ def test_export_gives_a_checkpoints_model_in_any_precision(run, cli, tmp_path):
     assert json.loads(done.stdout)["step"] == STEPS
     half, whole = (AutoModelForCausalLM.from_pretrained(f) for f in (tmp_path / "half", run.path / "model"))
     assert half.dtype == torch.bfloat16
-    assert all(map(torch.equal, half.parameters(), whole.bfloat16().parameters()))
+    for rounded, exact in zip(half.parameters(), whole.parameters(), strict=True):
+        assert ((rounded - exact).abs() <= exact.abs() / 128).all()  # one of the two nearest numbers
     assert AutoTokenizer.from_pretrained(tmp_path / "half").chat_template
 
 

@@ -11,6 +11,7 @@ from grpo.config.schema import ModelSettings
 from grpo.errors import InputError, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.files import atomic_folder
+from grpo.runs.folder import read_facts
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -75,20 +76,25 @@ def _merge(adapter: Path, target: Path, dtype: str, base: str | None, trusted: b
 
 
 def _copy(source: Path, target: Path, dtype: str) -> None:
+    """A run in `dtype` sampled and learned with its weights rounded to the nearest. Any other needs them unbiased."""
+    facts = source.absolute().parent.parent.parent / "run.json"  # from RUN/checkpoints/STEP/model
+    to_nearest = facts.is_file() and read_facts(facts).get("dtype") == dtype
     for file in source.iterdir():
         if file.is_dir():
             shutil.copytree(file, target / file.name)
         elif dtype == "float32" or file.suffix != ".safetensors":
             shutil.copy(file, target)
         else:
-            _convert(file, target / file.name, dtype)
+            _convert(file, target / file.name, dtype, to_nearest)
     config = json.loads((target / "config.json").read_bytes())
     (target / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")
 
 
-def _convert(source: Path, target: Path, dtype: str) -> None:
+def _convert(source: Path, target: Path, dtype: str, to_nearest: bool) -> None:
     import torch
     from safetensors.torch import load_file, save_file
 
-    cast = {name: t.to(getattr(torch, dtype)) if t.is_floating_point() else t for name, t in load_file(source).items()}
+    from grpo.learner.precision import for_export
+
+    cast = {name: for_export(t, getattr(torch, dtype), name, to_nearest) for name, t in load_file(source).items()}
     save_file(cast, target, metadata={"format": "pt"})

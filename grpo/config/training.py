@@ -89,7 +89,7 @@ class LearnerSettings(Section):
     """Compute a prefix that several samples share, such as their prompt, only once, if the model allows it."""
     sparse_attention: bool = True
     """With `prefix_tree`, skip most of the attention between tokens of different samples, which is masked out anyway.
-    On a GPU, this compiles a kernel at the first step."""
+    On a GPU, this compiles and tests a kernel at the start."""
     activation_checkpointing: bool | None = None
     """Save memory by computing each layer again in the backward pass. By default, this is done only on a GPU."""
 
@@ -110,7 +110,8 @@ class LoraSettings(Section):
     alpha: int = Field(32, ge=1)
     """The adapter's output is scaled by `alpha` / `rank`."""
     targets: list[str] | None = Field(None, min_length=1)
-    """The layers that get an adapter, such as `q_proj`. By default, every linear layer in the model's blocks does."""
+    """The layers that get an adapter, such as `q_proj`. By default, every linear layer in the model's blocks does.
+    Routed experts get none."""
     modules_to_save: list[str] | None = Field(None, min_length=1)
     """Modules that are trained in full and saved with the adapter, such as `lm_head` or `norm`."""
 

@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from grpo.cluster.host import note_progress
 from grpo.learner.compat import has_remote_code
 from grpo.learner.loading import loaded_tensors, read_in_parts
 from grpo.learner.lora import ADAPTER_NAME, adapted_layers, adapter_weights
@@ -64,10 +65,12 @@ def load_state(folder: Path, model: Any, optimizer: torch.optim.Optimizer, refer
         targets = model.state_dict()
         for part in read_in_parts(partial(type(model).from_pretrained, folder / "model", **options), model):
             for name, tensor in loaded_tensors(part).items():
+                note_progress()
                 if name in targets:  # a buffer may be one that the model computes for itself
                     load_shard(targets[name], tensor)
     parameters = dict(model.named_parameters())
     for key, saved in _read_tensors(folder / OPTIMIZER):
+        note_progress()
         name, _, kind = key.rpartition(".")
         moment = torch.zeros_like(saved, device=model.device) if kind == "step" else torch.zeros_like(parameters[name])
         load_shard(moment, saved)
@@ -86,7 +89,7 @@ def load_adapter(folder: Path, model: Any) -> None:
 
 def _save_model(folder: Path, model: Any, ranks: Ranks) -> None:
     """Writes what `save_pretrained` would, without ever holding the full model on one rank."""
-    weights = Weights(model)
+    weights = Weights(model, text_only=False)
     units = [([name for name in names if weights.owner[name] == name], size) for names, size in weights.units()]
     _write_units(folder / "model", units, lambda names: weights.gather(names, torch.float32, on_disk_names=True), ranks)
     if ranks.rank == 0:
@@ -126,6 +129,7 @@ def _write_units(stem: Path, units: Units, gather: Callable[[Sequence[str]], dic
         own_file, own_tensors = first + ranks.rank, {}
         for number, file_units in enumerate(files[first : first + ranks.size], first):
             for name, tensor in (item for names in file_units for item in gather(names).items()):
+                note_progress()
                 weight_map[name] = paths[number].name
                 total_size += tensor.nbytes
                 if number == own_file:

@@ -13,10 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
+from grpo.cluster.host import note_progress
 from grpo.learner.compat import without_device_hooks
+from grpo.learner.precision import needs_float32
 from grpo.learner.ranks import Ranks
+from rollout_workers.models import auto_class, text_part, text_tensors
 
 PART_ELEMENTS = 2**29  # 2 GiB in float32
 Parts = Iterator[dict[str, Tensor]]
@@ -33,6 +36,7 @@ class Backbone(nn.Module):
         self.model = model
 
     def forward(self, **inputs: Any) -> Tensor:
+        note_progress()
         return self.model.base_model(**inputs, use_cache=False)[0]
 
     def reshard(self) -> None:
@@ -46,7 +50,7 @@ def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts
     options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
 
     def load(**placement: Any) -> Any:
-        model, loading_info = AutoModelForCausalLM.from_pretrained(
+        model, loading_info = auto_class(config).from_pretrained(
             folder,
             dtype=torch.float32,
             output_loading_info=True,
@@ -62,6 +66,8 @@ def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts
     model = next(parts)
     # Some generation configs load but fail validation on saving, so the driver copies that file instead.
     model.generation_config = GenerationConfig()
+    for parameter in set(model.parameters()) - set(text_tensors(model).values()):
+        parameter.requires_grad_(False)
     # It stays in evaluation mode. With dropout, policy, old and reference would differ on equal weights.
     return model.eval(), map(loaded_tensors, parts)
 
@@ -78,6 +84,7 @@ def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep
     # Ranks exchange weights in the arithmetic's dtype, and add up gradients in float32.
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for unit in (*blocks, backbone):
+        note_progress()
         while any(parameter.is_meta for parameter in unit.parameters()):
             _add_part(model, next(parts))
         rounded = set() if keep_float32 else frozen_linear_weights(model, unit)
@@ -131,7 +138,7 @@ def _add_part(model: Any, part: dict[str, Tensor]) -> None:
 def meta_model(config: Any, trust_remote_code: bool = False) -> Any:
     """Returns a model on the meta device, whose tensors have shapes and take no memory."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
 
 @torch.no_grad()
@@ -149,14 +156,18 @@ def two_layer_copy(model: Any, device: str) -> Any:
 
 
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
-    """Returns the name and the list of the transformer's layers: the module list with the most parameters."""
+    """Returns the name and the list of the transformer's layers: the text part's list with the most parameters."""
+    text = set(text_part(model).modules())
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [(name, module) for name, module in lists if module in text]
     return max(lists, key=lambda found: sum(p.numel() for p in found[1].parameters()), default=("", nn.ModuleList()))
 
 
 def frozen_linear_weights(model: Any, within: nn.Module) -> set[Tensor]:
     """These may be stored in bfloat16, as bfloat16 arithmetic would round them before each use anyway."""
-    linear = {module.weight for module in within.modules() if type(module) is nn.Linear}
+    text = {*text_part(model).parameters(), model.get_output_embeddings().weight}  # the rest is saved as it came
+    layers = [(f".{name.removesuffix('.base_layer')}.weight", module) for name, module in within.named_modules()]
+    linear = {module.weight for name, module in layers if type(module) is nn.Linear and not needs_float32(name)} & text
     return {weight for weight in linear - {model.get_input_embeddings().weight} if not weight.requires_grad}
 
 

@@ -7,6 +7,7 @@ output head see plain layers. They are saved under the names that peft uses.
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,7 +50,26 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int, saved: str | None
         down, up = layer.lora_A[ADAPTER_NAME], layer.lora_B[ADAPTER_NAME]
         initial = nn.init.kaiming_uniform_(torch.empty(down.weight.shape), a=5**0.5, generator=generator)
         down.weight, up.weight = nn.Parameter(initial), nn.Parameter(torch.zeros(up.weight.shape))
+        if type(layer.base_layer) in (nn.Linear, Conv1D):
+            layer.forward = partial(_add_before_rounding, layer)
     model.eval()
+
+
+def _add_before_rounding(layer: Any, inputs: Tensor) -> Tensor:
+    """In bfloat16, peft rounds the base's output first, and then a small adapter's is too little to change it.
+
+    `addmm` adds the two in float32, and rounds once.
+    """
+    if not torch.is_autocast_enabled(inputs.device.type):
+        return type(layer).forward(layer, inputs)
+    base, rows = layer.base_layer, inputs.flatten(0, -2).bfloat16()
+    weight = base.weight if layer.fan_in_fan_out else base.weight.T
+    if layer.disable_adapters:
+        change = rows.new_zeros(len(rows), weight.shape[1])
+    else:
+        change = layer.lora_B[ADAPTER_NAME](layer.lora_A[ADAPTER_NAME](rows) * layer.scaling[ADAPTER_NAME])
+    outputs = torch.addmm(change, rows, weight).unflatten(0, inputs.shape[:-1])
+    return outputs if base.bias is None else outputs + base.bias.bfloat16()
 
 
 def adapted_layers(model: Any) -> dict[str, Any]:

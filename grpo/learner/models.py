@@ -22,6 +22,7 @@ from grpo.learner.packing import build_pack
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
 from grpo.types import Trajectory
+from rollout_workers.models import fix_long_rope
 from rollout_workers.types import Transport
 
 TOLERANCE = 1e-3  # on logits and log-probs, in float32
@@ -92,6 +93,7 @@ class Models:
     def _open(self, folder: str) -> tuple[Any, Parts]:
         spec = self.spec
         model, parts = open_model(folder, spec.trust_remote_code)
+        fix_long_rope(model, spec.max_length)
         if folder not in self._is_sparse:
             small_copy = two_layer_copy(model, spec.device)
             check_head(small_copy)
@@ -145,10 +147,6 @@ def problem_in_config(model: Any, max_length: int) -> str | None:
     window = getattr(config, "sliding_window", None)
     if window and window < max_length and (not layers or "sliding_attention" in layers):
         return f"its sliding window of {window} tokens is shorter than the longest sample"
-    rope = getattr(config, "rope_parameters", None) or {}
-    short_context = rope.get("original_max_position_embeddings", 0)
-    if rope.get("rope_type") == "longrope" and short_context < max_length:
-        return "its rotary embedding depends on the longest sequence in a batch"
     if not model.is_backend_compatible():  # such a model may add masks or biases by index, not by position
         return "its attention is not transformers' standard one"
     return None

@@ -15,22 +15,25 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.learner.loading import find_blocks
 from grpo.learner.lora import adapted_layers, merged_weight
+from grpo.learner.precision import needs_float32, round_unbiased
 from grpo.learner.ranks import full_tensor, local_shard
 from rollout_workers.buckets import Bucket, IpcBucket, RawBucket, gpu_id
+from rollout_workers.models import text_tensors
 from rollout_workers.types import Transport
 
 Name = TypeVar("Name")
-NOISE_LENGTH = 65_537  # A tensor's noise repeats after this many numbers. It is prime, so that rows differ.
+# For each dtype, an integer type of its size, and the bit that stands for a sixteenth of a number's power of two.
+FLIPPED_BIT = {torch.float32: (torch.int32, 1 << 19), torch.bfloat16: (torch.int16, 1 << 3)}
 
 
 class Weights:
     """A model's weights under the names of the plain model, with any adapter merged in."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, text_only: bool = True) -> None:
         self.model = model
         self.adapted = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
         # Not `named_parameters()`: it leaves out a tied head, and vLLM on a CPU would keep its old copy of it.
-        tensors = model.state_dict(keep_vars=True)
+        tensors = text_tensors(model) if text_only else model.state_dict(keep_vars=True)
         self.tensors = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
         owners: dict[Tensor, str] = {}  # Tied tensors have several names, of which the first is their owner.
         self.owner = {name: owners.setdefault(tensor, name) for name, tensor in self.tensors.items()}
@@ -53,12 +56,18 @@ class Weights:
         """A collective. `on_disk_names` undoes transformers' renaming and fusing, as vLLM and the files need."""
         gathered: dict[str, Tensor] = {}
         for name in names:
-            if self.owner[name] in gathered:
-                gathered[name] = gathered[self.owner[name]]
-            else:
-                tensor = merged_weight(self.adapted[name]) if name in self.adapted else self.tensors[name].detach()
-                gathered[name] = full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+            owner = self.owner[name]
+            gathered[name] = gathered[owner] if owner in gathered else self._gather_one(name, dtype)
         return revert_weight_conversion(self.model, gathered) if on_disk_names else gathered
+
+    def _gather_one(self, name: str, dtype: torch.dtype) -> Tensor:
+        """An engine may keep a small tensor in float32, so those are left for it to round."""
+        tensor = self.tensors[name].detach()
+        if needs_float32(name) or (tensor.ndim < 2 and not name.endswith(".bias")):
+            dtype = torch.float32
+        if name in self.adapted:  # the learner applies the adapter apart from the base, and so feels all of it
+            return round_unbiased(merged_weight(self.adapted[name]), dtype, name)
+        return full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def in_buckets(units: Iterable[tuple[Sequence[Name], int]], limit: float) -> list[list[Name]]:
@@ -81,27 +90,35 @@ def blend(reference: Any, policy: Any, mix: float) -> None:
 
 
 class Perturbation:
-    """A change to every trained weight, which can be undone exactly. The sync check uses it."""
+    """A change to every number in the model, frozen or not, that survives rounding and can be undone exactly.
+
+    In a matrix, one bit of each number is flipped, which changes it by 3 to 6% and needs no copy. That would leave a
+    zero next to nothing, so vectors and matrices of zeros are copied, and get noise.
+    """
 
     def __init__(self, model: Any) -> None:
-        self.parameters = [local_shard(parameter) for parameter in model.parameters() if parameter.requires_grad]
-        self.originals = [parameter.to("cpu", copy=True) for parameter in self.parameters]
+        tensors = [local_shard(t) for t in dict.fromkeys(text_tensors(model).values()) if t.is_floating_point()]
+        self.originals = {t: t.clone() for t in tensors if t.ndim < 2 or not t.any()}
+        self.matrices = [t for t in tensors if t not in self.originals]
+        self._flip()
 
     def apply(self, size: float) -> None:
-        """Adds noise to the original weights, of `size` times each tensor's root mean square."""
-        self.undo()
-        device = self.parameters[0].device
-        generator = torch.Generator(device).manual_seed(0)
-        for parameter in self.parameters:
-            rms = float(parameter.norm()) / max(parameter.numel(), 1) ** 0.5 or 0.02  # a zero bias moves too
-            noise = torch.empty(min(parameter.numel(), NOISE_LENGTH), device=device)
-            noise.uniform_(-(3**0.5), 3**0.5, generator=generator)
-            for part in parameter.view(-1).split(NOISE_LENGTH):
-                part.add_(noise[: len(part)], alpha=size * rms)
+        """The noise is about `size` times each number, or times its tensor's root mean square if that is larger."""
+        generator = torch.Generator().manual_seed(0)
+        for tensor, original in self.originals.items():
+            rms = float(original.norm()) / max(original.numel(), 1) ** 0.5 or 0.02
+            noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device) - 0.5
+            tensor.copy_(original + size * (noise + 0.75 * noise.sign()) * original.abs().clamp(min=rms))
 
     def undo(self) -> None:
-        for parameter, original in zip(self.parameters, self.originals, strict=True):
-            parameter.copy_(original)
+        self._flip()
+        for tensor, original in self.originals.items():
+            tensor.copy_(original)
+
+    def _flip(self) -> None:
+        for matrix in self.matrices:
+            integer, bit = FLIPPED_BIT[matrix.dtype]
+            matrix.view(integer).bitwise_xor_(bit)
 
 
 class Sender:

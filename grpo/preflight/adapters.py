@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from grpo.config.training import LoraSettings
 from grpo.errors import InputError
@@ -21,7 +21,9 @@ from grpo.learner.lora import (
     layers_to_adapt,
     target_layers,
 )
+from grpo.learner.precision import for_export
 from grpo.preflight.model_files import ADAPTER_WEIGHTS, ModelFiles
+from rollout_workers.models import auto_class
 
 # With one of these, a layer is no longer its weight plus the product of two matrices, which is what a sync sends.
 VARIANTS = (
@@ -89,10 +91,11 @@ def _check_trainable(model: Any, saved: dict[str, Any], folder: Path) -> None:
 
 
 def merge_adapter(files: ModelFiles, target: Path, dtype: str) -> None:
-    """Saves the model with its adapter as one. The sum is made in float32, and rounded afterwards."""
+    """Saves the model with its adapter as one. The sum is made in float32, and then rounded without bias."""
     from peft import PeftModel
 
-    model = AutoModelForCausalLM.from_pretrained(files.folder, dtype=torch.float32, trust_remote_code=files.trusted)
+    options = {"dtype": torch.float32, "trust_remote_code": files.trusted}
+    model = auto_class(files.whole_config).from_pretrained(files.folder, **options)
     # A tied head is set apart meanwhile, or what is added to it would be added to the embeddings too.
     head = model.get_output_embeddings()
     is_tied = head.weight is model.get_input_embeddings().weight
@@ -109,5 +112,7 @@ def merge_adapter(files: ModelFiles, target: Path, dtype: str) -> None:
         model.config.tie_word_embeddings = torch.equal(head.weight, embeddings.weight)
         head.weight = embeddings.weight if model.config.tie_word_embeddings else head.weight
     model.generation_config = GenerationConfig()  # transformers refuses to save some that it loads
-    model.to(getattr(torch, dtype)).save_pretrained(target)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = for_export(tensor.data, getattr(torch, dtype), name)
+    model.save_pretrained(target)
     files.save_beside_weights(target)

@@ -2,19 +2,21 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
 from grpo.runs.checkpoints import ADAPTER_FILE, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.folder import read_facts
 from grpo.runs.resume import model_fingerprint
+from rollout_workers.models import auto_class
 
 GENERATION_FILE = "generation_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -63,8 +65,7 @@ class ModelFiles:
                     f"{self.key}: {name} brings code of its own. Read it, then set model.trust_remote_code=true."
                 ) from error
             raise InputError(f"{self.key}: cannot read the config or tokenizer of {name}: {error}") from error
-        own_class = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        if (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_class) or config.is_encoder_decoder:
+        if not auto_class(config) or config.is_encoder_decoder:
             raise InputError(f"{self.key}: {name} is a {config.model_type} model. Choose a causal language model.")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # as transformers makes without files
             raise InputError(f"{self.key}: {name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -98,7 +99,10 @@ class ModelFiles:
         _count(self.adapter_key, folder / ADAPTER_WEIGHTS)
 
     def _find_base(self) -> None:
-        name = str(self.adapter_config.get("base_model_name_or_path"))
+        if not (name := str(self.adapter_config.get("base_model_name_or_path") or "")):
+            raise InputError(
+                f"{self.key}: {self.adapter} does not name its base model. Find that, and {NAME_THE_BASE}."
+            )
         self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
         try:
             if self.is_local and not Path(name).is_dir():
@@ -119,6 +123,15 @@ class ModelFiles:
                 f"{NAME_THE_BASE}."
             )
 
+    def check_trainable(self) -> None:
+        """A quantised engine could not take the learner's weights, and the learner computes with plain ones."""
+        for config in (self.whole_config, self.config):
+            if found := getattr(config, "quantization_config", None):
+                raise InputError(
+                    f"{self.key}: {self.name} is quantised ({found.get('quant_method', 'quantization_config')}), and "
+                    "training needs plain weights. Choose its bfloat16 version, or save one as docs/models.md shows."
+                )
+
     def check_weights(self) -> None:
         """Checks the weights as far as that can be done without a download."""
         if self.is_local:
@@ -137,8 +150,10 @@ class ModelFiles:
         return count
 
     def save_beside_weights(self, folder: Path) -> None:
-        """Saves the tokenizer and the original generation defaults. If there were none, config.json's apply."""
+        """Saves the tokenizer, any processor's files, and the original generation defaults if there were any."""
         self.tokenizer.save_pretrained(folder)
+        for file in self.folder.glob("*processor_config.json"):
+            shutil.copyfile(file, folder / file.name)
         if (adapter := folder / ADAPTER_FILE).exists():  # the learner knows the base only as a folder on this machine
             base = {"base_model_name_or_path": self.name, "revision": self.revision}
             adapter.write_text(json.dumps(json.loads(adapter.read_bytes()) | base, indent=2) + "\n")

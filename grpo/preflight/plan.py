@@ -17,11 +17,12 @@ from grpo.learner.models import LearnerSpec
 from grpo.preflight.adapters import settings_of
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement, choose_transport, place
-from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, measure_shape
+from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, check_vllm_runs, measure_shape
 from grpo.rollout.pool import PoolSpec
 from grpo.rollout.sync import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_device, vllm_installed
+from rollout_workers.models import needs_long_rope
 from rollout_workers.types import EngineSpec, Sampling
 
 
@@ -107,6 +108,7 @@ def make_plan(
     transport = choose_transport(config, placement, engine)
     model, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
+        model.check_trainable()
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
@@ -131,6 +133,13 @@ def make_plan(
         needs_tokenizer=bool(rollout.stop),
         arguments=rollout.engine_args,
     )
+    if engine == "vllm" and not hypothetical:
+        check_vllm_runs(model, spec)
+    if needs_long_rope(model.whole_config, spec.max_length):
+        logger.warning(
+            f"a sample may have {spec.max_length:,} tokens, which is more than the model's original context. So every "
+            "sample uses the long factors of its rotary embedding, as in vLLM. See docs/models.md."
+        )
     if placement.device == "cuda" or config.lora.rank:
         shape = measure_shape(model, config.lora)  # which refuses an adapter that does not fit the model
         if placement.device == "cuda":
@@ -252,6 +261,7 @@ def _load_reference(config: Config, model: ModelFiles, max_length: int, revision
     if config.model.reference is None or not (config.algorithm.kl.needs_reference or config.eval.drift):
         return None
     reference = ModelFiles(config.model, "reference", revision)
+    reference.check_trainable()
     ours, theirs = model.config.vocab_size, reference.config.vocab_size
     if ours != theirs or model.tokenizer.get_vocab() != reference.tokenizer.get_vocab():
         how = (

@@ -1,12 +1,13 @@
-"""A model's sizes, from its config alone."""
+"""A model's sizes, and whether vLLM can run it, from its config alone."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 from safetensors.torch import load_file
 
 from grpo.config.training import LoraSettings
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
 from grpo.learner.loading import find_blocks, frozen_linear_weights, meta_model
 from grpo.learner.lora import fully_trained_modules, layers_to_adapt, target_layers
 from grpo.learner.weights import Weights
@@ -50,6 +51,8 @@ def _adapter_size(model: torch.nn.Module, lora: LoraSettings, rank: int) -> int:
             raise InputError(f"lora.{key}: {error}.") from error
     if not (layers := layers_to_adapt(model, lora)):
         raise InputError("lora.modules_to_save holds every layer that could be adapted. Name fewer, or remove `lora`.")
+    if any(p.ndim == 3 and ".experts." in name for name, p in model.named_parameters()):
+        logger.warning("the routed experts are stored as stacks of matrices, and get no adapter. They stay frozen.")
     whole = {p for module in fully_trained_modules(model, lora.modules_to_save).values() for p in module.parameters()}
     return rank * sum(sum(layer.weight.shape) for layer in layers.values()) + sum(p.numel() for p in whole)
 
@@ -71,4 +74,20 @@ def check_tensor_parallel(files: ModelFiles, parts: int, engine: str) -> None:
         raise InputError(
             f"rollout.tensor_parallel: the attention heads of {files.name} cannot be divided among {parts} devices. "
             f"Choose one of: {', '.join(map(str, possible))}."
+        )
+
+
+def check_vllm_runs(files: ModelFiles, spec: EngineSpec) -> None:
+    """Refuses what vLLM would fail at only as it starts, or at its first sample."""
+    instead = "or set rollout.engine=transformers"
+    if hasattr(files.config, "linear_num_value_heads") and spec.device == "cpu" and spec.dtype != "bfloat16":
+        raise InputError(
+            f"On a CPU, vLLM runs the gated delta layers of {files.name} in bfloat16 only. Set model.dtype=bfloat16, "
+            f"{instead}."
+        )
+    reads_images = hasattr(files.whole_config, "vision_config") or files.config.model_type.startswith("qwen3_5")
+    if reads_images and not find_spec("torchvision"):
+        raise InputError(
+            f"vLLM needs torchvision for {files.name}, even to read only text. Install it as docs/models.md shows, "
+            f"{instead}."
         )

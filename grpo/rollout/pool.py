@@ -9,6 +9,7 @@ from grpo.cluster.actors import Actor, ActorOptions, Call, R, as_completed
 from grpo.cluster.placement import PlacementGroup, Resources
 from grpo.errors import ActorError, ActorLostError, StaleSampleError, logger
 from rollout_workers.engine import ENGINES, Engine
+from rollout_workers.fingerprints import Changes
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 
 Worker = Actor[Engine]
@@ -66,12 +67,11 @@ class WorkerPool:
 
     def generate_on_each(self, request: Request, sampling: Sampling) -> list[list[Sample]]:
         """Returns one group from each worker, all for the same request."""
-        self.restarts.clear()
-        while True:
-            self.before_sampling()
-            results = self._generate({worker: [request] for worker in self.workers}, sampling)
-            if not self.lost:
-                return [results[worker][0] for worker in self.workers]
+        results = self._until_all_answer(lambda: self._generate({each: [request] for each in self.workers}, sampling))
+        return [results[worker][0] for worker in self.workers]
+
+    def changes(self) -> dict[Worker, Changes]:
+        return self._until_all_answer(lambda: self.on_each(lambda worker: worker.call(Engine.changes)))
 
     def unfinished(self) -> int:
         """The number of samples that the workers had yet to finish at their last heartbeats."""
@@ -137,6 +137,14 @@ class WorkerPool:
                     f"are version {self.version}. It missed a weight sync: see {worker.log}"
                 )
         return results
+
+    def _until_all_answer(self, ask: Callable[[], R]) -> R:
+        self.restarts.clear()
+        while True:
+            self.before_sampling()
+            answers = ask()
+            if not self.lost:
+                return answers
 
     def _replace_until_none_lost(self) -> None:
         while self.lost:

@@ -1,14 +1,10 @@
-"""Sends the learner's weights to the rollout workers, and proves that they arrived.
-
-Weights travel in buckets of a few layers, none of which passes through the driver. The proof is the gap: the mean
-absolute difference between the sampler's log-probs and the learner's on the same tokens. It is measured on each batch,
-and on a probe, which is a few samples from a fixed random prompt.
-"""
+"""Sends the learner's weights to the rollout workers, in buckets of a few layers that never pass through the driver."""
 
 import contextlib
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import cast
 
@@ -22,13 +18,6 @@ from grpo.types import Trajectory
 from rollout_workers.engine import Engine
 from rollout_workers.types import Phase, Request, Sampling
 from rollout_workers.vllm_engine import VllmEngine
-
-GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}
-PROBE_SAMPLES = 4
-PROBE_TOKENS = 8
-PROBE_LENGTH = 65 + PROBE_TOKENS  # so that the prompt fills two blocks of vLLM's prefix cache
-PERTURBED_VERSION = -1
-NOISE_SIZES = (0.05, 0.15, 0.5, 1.5, 5.0, 15.0)  # an adapter is a product of two matrices, and needs the larger ones
 
 
 class WorkerOutdatedError(Exception):
@@ -148,9 +137,28 @@ class WeightSync:
         self._nccl_group = list(engines)
 
 
+GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}
+PROBE_SAMPLES = 4
+PROBE_TOKENS = 8
+PROBE_LENGTH = 65 + PROBE_TOKENS  # so that the prompt fills two blocks of vLLM's prefix cache
+PERTURBED_VERSION = -1
+NOISE_SIZES = (0.05, 0.15, 0.5, 1.5, 5.0, 15.0)
+MARGIN = 3  # how many times further a perturbation moves log-probs than the gap that is accepted after it
+ENOUGH_MOVEMENT = 1.5  # whatever the limit is; more noise would only magnify rounding
+NAMES_SHOWN = 8
+FAILED = "The weight sync's self-test failed"
+
+
 class SyncCheck:
-    def __init__(self, sync: WeightSync, max_gap: float | None, temperature: float, vocabulary: int) -> None:
-        self.sync, self.pool, self.learner = sync, sync.pool, sync.learner
+    def __init__(
+        self,
+        sync: WeightSync,
+        max_gap: float | None,
+        temperature: float,
+        vocabulary: int,
+        unchecked: Sequence[str] = (),
+    ) -> None:
+        self.sync, self.pool, self.learner, self.unchecked = sync, sync.pool, sync.learner, unchecked
         self.dtype = self.pool.spec.engine_spec.dtype
         self.limit = max_gap or GAP_LIMITS[self.dtype]
         self.sampling = Sampling(PROBE_SAMPLES, PROBE_TOKENS, temperature)
@@ -178,9 +186,10 @@ class SyncCheck:
             raise RunError(f"{failure} Log-probs {self._describe(gap)}.")
 
     def self_test(self, has_adapter: bool) -> None:
-        """Adds noise to every weight, syncs, compares log-probs, and restores the weights.
+        """Changes every weight and syncs, which must change every row of every tensor in the engines.
 
-        A real update is often too small for a missed sync to show in that step's gap. This change is large enough.
+        Then it restores the weights and syncs again, which must give back what the engines loaded from the files.
+        Log-probs are compared each time as well, which shows stale caches and whatever else an engine derives.
         """
         if self.pool.version:  # the engines come from an earlier run
             self.push_and_probe(0, "The warm engines did not take the starting weights.")
@@ -192,30 +201,47 @@ class SyncCheck:
                 f"Before any weight sync, the sampler's log-probs {self._describe(gap)}. {self.pool.spec.engine} and "
                 "the learner compute this model differently. Try model.dtype=float32 or rollout.engine=transformers."
             )
-        self._perturb(probes[0])
+        moved = self._perturb(probes[0])
         self.sync.push(PERTURBED_VERSION)
-        if not (gap := self.probe_gap()) <= self.limit:
-            raise RunError(f"The weight sync's self-test failed: log-probs {self._describe(gap)}. {self._diagnose()}")
+        for worker, changes in self.pool.changes().items():
+            if not changes.changed:
+                raise RunError(f"{FAILED}: {worker.name} still samples from the old weights. See {worker.log}")
+            self._refuse(worker, changes.stale, "kept old values")
+        gap, limit = self.probe_gap(), min(self.limit, moved / MARGIN)
+        diagnosis = None if gap <= limit else self._diagnose(limit)  # it waits, as the next check may name a tensor
         self.learner.run(Learner.restore)
-        self.push_and_probe(0, "The weight sync's self-test failed: the first sync worked, but not the second.")
+        self.sync.push(0)
+        if not has_adapter:  # which is in no file that the engines have loaded
+            for worker, changes in self.pool.changes().items():
+                self._refuse(worker, changes.changed, "did not return to the values in the model's files")
+        if diagnosis:
+            raise RunError(f"{FAILED}: log-probs {self._describe(gap, limit)}. {diagnosis}")
+        if not (gap := self.probe_gap()) <= self.limit:
+            raise RunError(f"{FAILED}: the first sync worked, but not the second. Log-probs {self._describe(gap)}.")
 
-    def _perturb(self, probe: list[Trajectory]) -> None:
-        """Adds noise until the old weights would give three times the limit, counting the limit as 0.1 at most."""
+    def _refuse(self, worker: Worker, tensors: list[str], fault: str) -> None:
+        if names := [name for name in tensors if not any(fnmatchcase(name, each) for each in self.unchecked)]:
+            more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+            raise RunError(
+                f"{FAILED}: these tensors of {worker.name} {fault}: {', '.join(names[:NAMES_SHOWN])}{more}. The engine "
+                f"cannot reload this model: see {worker.log}, or try rollout.engine=transformers. If they are no "
+                "weights of the model, list them in sync.unchecked_tensors."
+            )
+
+    def _perturb(self, probe: list[Trajectory]) -> float:
+        """Adds noise until the old weights would be far over the limit, and returns the gap that they would give."""
         for size in NOISE_SIZES:
             self.learner.run(Learner.perturb, size)
-            if self._gap(probe) > 3 * min(self.limit, GAP_LIMITS["bfloat16"]):
-                return
+            if (moved := self._gap(probe)) > min(MARGIN * self.limit, ENOUGH_MOVEMENT):
+                break
+        return moved
 
-    def _diagnose(self) -> str:
-        uncached = self._sample(self.new_prompt)
-        if self._worst_gap(uncached) <= self.limit:
+    def _diagnose(self, limit: float) -> str:
+        if self._worst_gap(self._sample(self.new_prompt)) <= limit:
             return "A new prompt agrees and a cached one does not: the engine's prefix cache was not cleared."
-        self.learner.run(Learner.restore)
-        if min(map(self._gap, uncached)) <= self.limit:
-            return "The engine still samples from the old weights: it loaded none of the new ones."
         return (
-            "The engine has some of the new weights, but not all. The likely cause is a stale output head: "
-            f"look for weights that were not loaded in {self.pool.workers[0].log}."
+            "Every tensor has changed, so the engine either keeps something that it derived from the old weights, or "
+            "computes this model differently. Try model.dtype=float32 or rollout.engine=transformers."
         )
 
     def _sample(self, request: Request) -> list[list[Trajectory]]:
@@ -229,5 +255,6 @@ class SyncCheck:
     def _worst_gap(self, groups: list[list[Trajectory]]) -> float:
         return max(map(self._gap, groups), key=lambda gap: (math.isnan(gap), gap))
 
-    def _describe(self, gap: float) -> str:
-        return f"differ from the learner's by {gap:.2g} on average, and the limit in {self.dtype} is {self.limit:g}"
+    def _describe(self, gap: float, limit: float | None = None) -> str:
+        limit = limit or self.limit
+        return f"differ from the learner's by {gap:.2g} on average, and the limit in {self.dtype} is {limit:.3g}"

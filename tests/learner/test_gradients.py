@@ -40,7 +40,10 @@ algorithms = st.fixed_dictionaries(
 def drifted_learner(folder, *args, **kwargs):
     """A learner whose policy has left its reference, in the same way each time."""
     learner = make_learner(folder, *args, **kwargs)
-    learner.perturb(0.1)
+    generator = torch.Generator().manual_seed(0)
+    for weights in (parameter.data for parameter in learner.model.parameters() if parameter.requires_grad):
+        noise = torch.empty(weights.shape).uniform_(-(3**0.5), 3**0.5, generator=generator)
+        weights.add_(noise, alpha=0.1 * (float(weights.square().mean().sqrt()) or 0.02))
     return learner
 
 

@@ -45,7 +45,7 @@ def test_bfloat16_arithmetic_keeps_small_updates(tiny, tmp_path):
     assert (after != before).float().mean() > 0.9
     assert (after.bfloat16() != before.bfloat16()).float().mean() < 0.01  # what bfloat16 would have kept
     assert {value.dtype for state in learner.optimizer.state.values() for value in state.values()} == {torch.float32}
-    assert {tensor.dtype for tensor in exported(learner).values()} == {torch.bfloat16}
+    assert {(t.ndim, t.dtype) for t in exported(learner).values()} == {(1, torch.float32), (2, torch.bfloat16)}
     learner.model.save_pretrained(tmp_path / "saved")
     assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), after)
 
@@ -232,7 +232,7 @@ def test_a_perturbation_changes_every_tensor_and_is_undone_to_the_bit(tiny):
     before = {name: tensor.clone() for name, tensor in learner.model.named_parameters()}
     learner.perturb(0.05)
     learner.perturb(0.5)
-    assert not any(torch.equal(before[name], tensor) for name, tensor in learner.model.named_parameters())
+    assert all((before[name].bfloat16() != t.bfloat16()).all() for name, t in learner.model.named_parameters())
     learner.restore()
     assert all(torch.equal(before[name], tensor) for name, tensor in learner.model.named_parameters())
 

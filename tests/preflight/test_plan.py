@@ -1,10 +1,12 @@
 """What is decided, and refused, before any weights load."""
 
+import json
 import shutil
 
 import pytest
 
 import grpo
+from rollout_workers.vllm_engine import kv_cache_bytes
 from tests.support.runs import needs_vllm, plan_for, tiny_config
 from tests.support.tiny import with_own_code
 
@@ -87,3 +89,30 @@ def test_evaluation_has_sampling_settings_of_its_own(tiny, tmp_path):
     assert (plan.eval_sampling.samples, plan.eval_sampling.top_p, plan.eval_sampling.temperature) == (4, 0.9, 0.8)
     assert len(plan.held_out[0].prompts) == 5
     assert plan.engine_spec.max_length == len(plan.held_out[0].prompts[0].token_ids) + 50
+
+
+@pytest.mark.parametrize("key", ["name", "reference"])
+def test_a_quantised_model_is_refused(tiny, tmp_path, key):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(grpo.InputError, match=rf"model.{key}: .* is quantised \(fp8\)"):
+        plan_for(tiny_config(tiny(), tmp_path), [f"model.{key}={model}"])
+
+
+@needs_vllm
+def test_a_hybrid_model_needs_bfloat16_on_a_cpu_and_gets_the_largest_cache(tiny, tmp_path):
+    config = tiny_config(tiny("qwen3_next"), tmp_path)
+    with pytest.raises(grpo.InputError, match="in bfloat16 only"):
+        plan_for(config)
+    plan = plan_for(config, ["model.dtype=bfloat16"])
+    assert kv_cache_bytes(plan.model.config, plan.engine_spec) == 4 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("architecture", "override", "note"),
+    [("qwen3_moe", "lora.rank=2", "get no adapter"), ("phi3", "rollout.max_new_tokens=8", "long factors")],
+)
+def test_what_a_user_would_not_expect_of_a_model_is_said(tiny, tmp_path, notes, architecture, override, note):
+    plan_for(tiny_config(tiny(architecture), tmp_path), [override])
+    assert any(note in text for text in notes)

@@ -2,7 +2,7 @@
 
 import inspect
 
-from rollout_workers.compat import inspecting_models_in_process
+from rollout_workers.compat import GPT_OSS_EXPERTS, inspecting_models_in_process
 from tests.support.runs import needs_vllm
 
 pytestmark = needs_vllm
@@ -24,3 +24,27 @@ def test_the_model_runner_has_what_the_patches_use():
     source = inspect.getsource(GPUModelRunner)
     for name in ("def get_model(", "def sample_tokens(", "self.discard_request_mask.np", "self.input_batch.generators"):
         assert name in source
+
+
+def test_a_reload_skips_the_tensors_that_are_named():
+    from vllm.model_executor.model_loader.reload import layerwise, meta
+
+    assert layerwise.SKIP_LOAD_TENSORS is meta.SKIP_LOAD_TENSORS
+    assert "not in SKIP_TENSORS" in inspect.getsource(meta.restore_layer_on_meta)
+
+
+def test_gpt_oss_takes_its_experts_one_by_one():
+    from vllm.model_executor.models import gpt_oss
+
+    assert set(GPT_OSS_EXPERTS.values()) <= gpt_oss._GPT_OSS_STREAMED_EXPERT_SUFFIX_TO_SHARD.keys()
+
+
+def test_experts_are_still_packed_at_the_first_load_only():
+    """If vLLM mends this, `repack_experts` would pack them twice."""
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+    on_any_load, _, on_first_load = inspect.getsource(UnquantizedFusedMoEMethod._setup_kernel).partition(
+        "if not is_weight_update:"
+    )
+    call = "fused_experts.process_weights_after_loading(layer)"
+    assert (call in on_any_load, call in on_first_load) == (False, True)

@@ -1,9 +1,11 @@
 """Real vLLM engines with one thing wrong in their weight sync, or that signal their own process."""
 
 import copy
+import itertools
 import math
 import os
 import sys
+import time
 from dataclasses import replace
 
 import ray.cloudpickle
@@ -13,8 +15,8 @@ from rollout_workers.vllm_engine import VllmEngine
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers cannot import the tests
 
 
-def without_head(bucket):
-    kept = [place for place, name in enumerate(bucket.names) if name != "lm_head.weight"]
+def without(bucket, omitted="lm_head.weight"):
+    kept = [place for place, name in enumerate(bucket.names) if name != omitted]
     return type(bucket)(*([column[place] for place in kept] for column in vars(bucket).values()))
 
 
@@ -37,7 +39,7 @@ def faulty_engine(fault, from_version=-1):
             elif not (self.broken and fault == "missed"):
                 super().begin_weights()
                 for bucket in self.buckets:
-                    super().receive_weights(without_head(bucket) if self.broken and fault == "head" else bucket)
+                    super().receive_weights(without(bucket) if self.broken and fault == "head" else bucket)
                 super().finish_weights(version)
 
         def reset_cache(self):
@@ -45,6 +47,51 @@ def faulty_engine(fault, from_version=-1):
                 super().reset_cache()
 
     return Faulty
+
+
+class OmittingEngine(VllmEngine):
+    """Leaves one tensor out of the self-test's two syncs."""
+
+    omitted = None
+
+    def omit(self, name):
+        """Returns the names of the tensors in the last sync."""
+        self.omitted = name
+        # A tensor that came in part holds anything, and may have left NaN in the cache for the next case.
+        self.llm.collective_rpc(lambda worker: [cache.data.zero_() is None for cache in worker.model_runner.kv_caches])
+        return getattr(self, "seen", [])
+
+    def begin_weights(self):
+        self.seen = []
+        super().begin_weights()
+
+    def receive_weights(self, bucket):
+        self.seen += bucket.names
+        super().receive_weights(without(bucket, self.omitted))
+
+
+class ScoringEngine(VllmEngine):
+    def score(self, sequences):
+        """vLLM's own log-probs of given tokens, from the second on."""
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": tokens} for tokens in sequences]
+        results = self.llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
+        return [
+            [entries[token].logprob for token, entries in zip(tokens[1:], result.prompt_logprobs[1:], strict=True)]
+            for tokens, result in zip(sequences, results, strict=True)
+        ]
+
+    def weight(self, name):
+        return self.llm.apply_model(lambda model: model.get_parameter(name).tolist())[0]
+
+
+class SlowEngine(VllmEngine):
+    """Each of its steps takes `pause` seconds more. From step `stuck_after` on it spins, and draws nothing."""
+
+    def slow_down(self, pause, stuck_after=math.inf):
+        step, count = self.llm.llm_engine.step, itertools.count()
+        self.llm.llm_engine.step = lambda: (time.sleep(pause), step() if next(count) < stuck_after else [])[1]
 
 
 class NanEngine(VllmEngine):
