@@ -156,7 +156,8 @@ class Steps:
             batch = source.score(1, source.sample(1))
             with self.timed("learn"):
                 advantages = compute_advantages(self.settings, batch.for_learner)
-                result = self.learner.run(Learner.step, self.learner.share(batch.for_learner), advantages, 1)
+                groups, outputs = batch.addresses()
+                result = self.learner.run(Learner.step, groups, advantages, 1, *outputs)
             with self.timed("log"):
                 self.logs.add_step(1, source.metrics(batch), batch.sample_rows(self.logs.secrets, None))
         assert result.metrics["tokens/unpacked"] == prompts * GROUP_SIZE * (PROMPT_TOKENS + length - 1)
@@ -218,7 +219,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         scorer = stack.enter_context(Scorer([REWARD]))
-        stack.enter_context(local_ray(2 * prompts * Sampling(GROUP_SIZE, given.tokens, 1.0).bytes_per_group))
+        stack.enter_context(local_ray(prompts * Sampling(GROUP_SIZE, given.tokens, 1.0).bytes_per_group))
         options = ActorOptions(Resources(threads=1), folder, RecoverySettings())
         spec = PoolSpec("made-up", EngineSpec("", "float32", "cpu", given.tokens, 1), WORKERS, options.resources)
         pool = stack.enter_context(PoolCache().open(spec, options))

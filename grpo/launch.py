@@ -127,9 +127,9 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
 
 
 def samples_bytes(plan: Plan) -> int:
-    """What samples of full length take in Ray's object store: the engines' output, and the learner's copy of it."""
+    """What samples of full length take in Ray's object store. An evaluation's are copied once, for its drift."""
     config, retries = plan.config, plan.config.algorithm.dynamic_sampling
-    batches = (1 + config.max_staleness) * (1 + retries.enabled * retries.max_retries) + 1
+    batches = (1 + config.max_staleness) * (1 + retries.enabled * retries.max_retries)
     training = batches * config.train.prompts_per_step * plan.sampling.bytes_per_group
     evaluation = 2 * count_prompts(plan.held_out) * plan.eval_sampling.bytes_per_group
     return training + evaluation

@@ -110,7 +110,8 @@ class Trainer:
     def update(self, step: int, batch: RolloutBatch, advantages: Tensor) -> StepResult:
         self.sync.make_room_for_learner()
         self.update_unrecorded = True
-        calls = self.learner.start(Learner.step, self.learner.share(batch.for_learner), advantages, step)
+        groups, outputs = batch.addresses()
+        calls = self.learner.start(Learner.step, groups, advantages, step, *outputs)
         if self.batches.max_staleness:
             self.sample_ahead(step)
         with self.timer.phase("learn"):

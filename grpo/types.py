@@ -69,6 +69,20 @@ class TrainingGroup:
 
 
 @dataclass(frozen=True)
+class GroupAddress:
+    """A `TrainingGroup` without its samples, which are group `place` of the engines' output number `output`."""
+
+    output: int
+    place: int
+    prompt_ids: Ints
+    rewards: tuple[float | None, ...]
+
+    def read(self, outputs: Sequence[list[list[Sample]]]) -> TrainingGroup:
+        samples = outputs[self.output][self.place]
+        return TrainingGroup(tuple(Trajectory.from_sample(self.prompt_ids, each) for each in samples), self.rewards)
+
+
+@dataclass(frozen=True)
 class StepResult:
     """What the learner did with one batch."""
 

@@ -21,9 +21,9 @@ from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
 from grpo.objective.loss import PolicyOutputs, policy_loss, sample_weights
-from grpo.types import StepResult, TrainingGroup, Trajectory
+from grpo.types import GroupAddress, StepResult, TrainingGroup, Trajectory
 from rollout_workers.buckets import Bucket
-from rollout_workers.types import Phase
+from rollout_workers.types import Phase, Sample
 
 
 class Learner:
@@ -42,10 +42,20 @@ class Learner:
         self.weights, self.sender = Weights(self.model), SENDERS[spec.transport]()
         self.buckets = in_buckets(self.weights.units(), spec.bucket_bytes / self.policy.dtype.itemsize)
 
-    def step(self, groups: Sequence[TrainingGroup], advantages: Tensor, step: int) -> StepResult:
-        """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group]."""
+    def step(
+        self,
+        groups: Sequence[TrainingGroup | GroupAddress],
+        advantages: Tensor,
+        step: int,
+        *outputs: list[list[Sample]],
+    ) -> StepResult:
+        """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group].
+
+        A run gives addresses in the engines' `outputs`, so that the driver need not copy the samples.
+        """
         start = time.perf_counter()
-        batch = Batch(self.algorithm, groups, advantages, self.ranks.device)
+        found = [group.read(outputs) if isinstance(group, GroupAddress) else group for group in groups]
+        batch = Batch(self.algorithm, found, advantages, self.ranks.device)
         count = self.train.minibatches
         minibatches = [self._plan_minibatch(batch, batch.groups[first::count]) for first in range(count)]
         batch.allocate(micro_batch for minibatch in minibatches for micro_batch in minibatch)

@@ -27,7 +27,7 @@ from grpo.rollout.groups import (
 from grpo.rollout.pool import WorkerPool
 from grpo.rollout.sync import WorkerOutdatedError
 from grpo.runs.secrets import Secrets
-from grpo.types import Metrics, TrainingGroup
+from grpo.types import GroupAddress, Metrics, TrainingGroup
 from rewards.controls import Control
 from rollout_workers.types import Sampling
 
@@ -39,6 +39,15 @@ class RolloutBatch:
     for_learner: list[TrainingGroup]  # `groups` as token ids and rewards
     lag: int  # the number of steps between the weights that sampled it and those that learn from it
     data_positions: list[int]  # the position in the data after this batch
+
+    def addresses(self) -> tuple[list[GroupAddress], list[Any]]:
+        """`for_learner` as references to the engines' outputs, which Ray resolves if each is an argument of a call."""
+        addresses, outputs = [], dict[Any, int]()
+        for group, given in zip(self.groups, self.for_learner, strict=True):
+            assert group.stored is not None
+            output = outputs.setdefault(group.stored.ref, len(outputs))
+            addresses.append(GroupAddress(output, group.stored.place, given.trajectories[0].prefix, given.rewards))
+        return addresses, list(outputs)
 
     def sample_rows(self, secrets: Secrets, most_prompts: int | None) -> Iterator[dict[str, Any]]:
         flagged = [(group, False) for group in self.groups] + [(group, True) for group in self.replaced]

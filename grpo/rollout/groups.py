@@ -11,7 +11,7 @@ import numpy as np
 
 from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt
-from grpo.rollout.pool import WorkerPool
+from grpo.rollout.pool import StoredGroup, WorkerPool
 from grpo.rollout.reward_inputs import reward_inputs, special_token_ids
 from grpo.runs.logs import key_in
 from grpo.runs.secrets import Secrets
@@ -47,6 +47,7 @@ class Rollout:
 class Group:
     prompt: Prompt
     rollouts: list[Rollout]
+    stored: StoredGroup | None = None  # if the samples came from a rollout worker
 
     @property
     def source(self) -> str:
@@ -93,7 +94,7 @@ class GroupScorer:
                 Rollout(sample, seen.completion, under_control(control, by_label, seen, score) if control else score)
                 for sample, seen, score in zip(*members, strict=True)
             ]
-            groups.append(Group(prompt, rollouts))
+            groups.append(Group(prompt, rollouts, members[0] if isinstance(members[0], StoredGroup) else None))
         return groups
 
 

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from grpo.cluster.actors import Actor, ActorOptions, Call, R, as_completed
 from grpo.cluster.placement import PlacementGroup, Resources
@@ -23,6 +24,14 @@ class PoolSpec:
     engine_spec: EngineSpec
     workers: int
     resources: Resources
+
+
+class StoredGroup(list[Sample]):
+    """A request's samples, which Ray's object store holds as group `place` of the result behind `ref`."""
+
+    def __init__(self, samples: Iterable[Sample], ref: Any, place: int) -> None:
+        super().__init__(samples)
+        self.ref, self.place = ref, place
 
 
 class WorkerPool:
@@ -128,8 +137,10 @@ class WorkerPool:
             placement.release()
 
     def _generate(self, work: dict[Worker, Sequence[Request]], sampling: Sampling) -> dict[Worker, list[list[Sample]]]:
-        results = self.on_each(lambda worker: worker.call(Engine.generate, work[worker], sampling), work)
+        calls = {worker: worker.call(Engine.generate, requests, sampling) for worker, requests in work.items()}
+        results = self.on_each(calls.__getitem__, work)
         for worker, groups in results.items():
+            groups[:] = [StoredGroup(group, calls[worker].ref, place) for place, group in enumerate(groups)]
             stale = {sample.weights_version for group in groups for sample in group} - {self.version}
             if stale:
                 raise StaleSampleError(
