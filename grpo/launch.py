@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from grpo.rollout.batches import BatchSource
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
 from grpo.rollout.groups import GroupScorer
 from grpo.rollout.pool import PoolCache, WorkerPool
-from grpo.rollout.sync import SyncCheck, WeightSync
+from grpo.rollout.sync import WeightSync
+from grpo.rollout.sync_check import SyncCheck
 from grpo.runs.folder import RunFolder, Saver
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
@@ -80,8 +82,8 @@ def launch(
             _training_processes(plan, folder.path / "logs", pools or PoolCache()) as sync,
         ):
             trainer = _make_trainer(plan, sync, folder, display, interrupts)
-            if reason := sync.learner.run(Learner.no_packing_reason):
-                logger.warning(f"this model is trained one sample at a time, without prefix sharing, because {reason}.")
+            for notice in dict.fromkeys(chain(*sync.learner.wait(sync.learner.start(Learner.notices)))):
+                logger.warning(notice)
             with trainer.timer.phase("testing the weight sync", announce=True):
                 trainer.sync_check.self_test(has_adapter=bool(plan.model.adapter))
             if resume.checkpoint:
@@ -230,7 +232,7 @@ def _make_trainer(plan: Plan, sync: WeightSync, folder: RunFolder, display: Disp
         ),
         learner=sync.learner,
         sync=sync,
-        sync_check=SyncCheck(sync, config.sync.max_logprob_gap, plan.sampling.temperature, vocabulary),
+        sync_check=SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary),
         evaluator=evaluator,
         saver=Saver(config.checkpoint, folder, write_checkpoint),
         folder=folder,

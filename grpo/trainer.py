@@ -20,7 +20,8 @@ from grpo.learner.learner import Learner
 from grpo.rollout.batches import BatchSource, RolloutBatch, compute_advantages
 from grpo.rollout.evaluation import Evaluator
 from grpo.rollout.groups import sample_rows, thinned
-from grpo.rollout.sync import SyncCheck, WeightSync
+from grpo.rollout.sync import WeightSync
+from grpo.rollout.sync_check import SyncCheck
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder, Saver
 from grpo.runs.interrupts import Interrupts

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 Named = Iterable[tuple[str, Tensor]]
+# On a GPU, vLLM samples with one thread, as idle ones would spin. It leaves OMP_NUM_THREADS alone unless this is set,
+# and Ray always sets that.
+THREADS_ARE_VLLMS = "VLLM_OMP_NUM_THREADS_SET_BY_VLLM"
 PROBE_ROWS = 16
 GPT_OSS_EXPERTS = {
     "gate_up_proj": "w13_weight",
@@ -42,9 +45,9 @@ def report_tokens(llm: Any, report: Callable[[int], None]) -> None:
     processor.process_outputs = process_outputs
 
 
-def weights_in_use(model: Any) -> Named:
+def weights_in_use(worker: Any) -> Named:
     """Yields what the model computes with. A weight that a CPU has repacked cannot be read, so it is applied."""
-    for path, module in model.named_modules():
+    for path, module in worker.model_runner.get_model().named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
             if parameter.numel() and parameter.is_floating_point():
                 is_padded = hasattr(module, "shard_indices")  # to a round number of tokens

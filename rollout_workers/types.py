@@ -110,5 +110,6 @@ class EngineSpec:
     tensor_parallel: int = 1
     transport: Transport = "object-store"
     shares_gpu: bool = False  # with a learner rank
+    chooses_threads: bool = False  # once it has loaded the model with those that it was given
     needs_tokenizer: bool = False  # for stop strings
     arguments: dict[str, Any] = field(default_factory=dict)  # the user's, for vLLM

@@ -14,7 +14,7 @@ import torch
 
 from rollout_workers import compat
 from rollout_workers.buckets import Bucket
-from rollout_workers.fingerprints import Changes
+from rollout_workers.fingerprints import Changes, Fingerprints
 from rollout_workers.gc_pause import gc_paused
 from rollout_workers.models import is_multimodal
 from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
@@ -94,6 +94,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         os.environ.update(ENVIRONMENT)
+        if spec.chooses_threads:
+            os.environ[compat.THREADS_ARE_VLLMS] = "1"
         os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # it would override the size that the config asks for
         with gc_paused():
             from vllm import LLM  # slow, so only a worker imports it
@@ -108,7 +110,7 @@ class VllmEngine:
             self.llm = LLM(**engine_arguments(spec))
         for patch in compat.PATCHES + (compat.CPU_PATCHES if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
-        self.llm.collective_rpc("take_fingerprints")
+        self.llm.collective_rpc(_take_fingerprints)
         self.tokens_drawn = 0
         compat.report_tokens(self.llm, self._count)
         if spec.tensor_parallel > 1:
@@ -121,8 +123,14 @@ class VllmEngine:
         vocabulary = self.llm.model_config.get_vocab_size()
         parameters = [sampling_parameters(request, sampling, vocabulary) for request in requests]
         prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
-        results = self.llm.generate(prompts, parameters, use_tqdm=False)
-        return [read_group(result, sampling, self.version) for result in results]
+        # Not `llm.generate`, which would hold every group's output as Python lists until the last one ends.
+        self.llm.enqueue(prompts, parameters, use_tqdm=False)
+        engine, groups = self.llm.llm_engine, {}
+        while engine.has_unfinished_requests():
+            for result in engine.step():
+                if result.finished:
+                    groups[int(result.request_id)] = read_group(result, sampling, self.version)
+        return [groups[number] for number in sorted(groups)]
 
     def unfinished(self) -> int:
         return self.llm.llm_engine.get_num_unfinished_requests()
@@ -148,7 +156,7 @@ class VllmEngine:
         self.version = version
 
     def changes(self) -> Changes:
-        by_device: list[Changes] = self.llm.collective_rpc("changes")
+        by_device: list[Changes] = self.llm.collective_rpc(_changes)
         changed = dict.fromkeys(name for each in by_device for name in each.changed)
         return Changes(list(changed), list(dict.fromkeys(name for each in by_device for name in each.stale)))
 
@@ -167,6 +175,14 @@ class VllmEngine:
         # A reload keeps the keys and values of cached prompts, and a failed reset only returns False.
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not clear its prefix cache, which holds the old weights' results")
+
+
+def _take_fingerprints(worker: Any) -> None:
+    worker.fingerprints = Fingerprints(compat.weights_in_use(worker))
+
+
+def _changes(worker: Any) -> Changes:
+    return worker.fingerprints.compare(compat.weights_in_use(worker))
 
 
 def _watch_children() -> None:

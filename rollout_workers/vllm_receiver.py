@@ -7,20 +7,10 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from rollout_workers.buckets import RawBucket
-from rollout_workers.compat import weights_in_use
-from rollout_workers.fingerprints import Changes, Fingerprints
 
 
 class WorkerExtension:
-    """vLLM mixes this class into each of its workers. Importing it there also registers the transport below."""
-
-    model_runner: Any
-
-    def take_fingerprints(self) -> None:
-        self.fingerprints = Fingerprints(weights_in_use(self.model_runner.get_model()))
-
-    def changes(self) -> Changes:
-        return self.fingerprints.compare(weights_in_use(self.model_runner.get_model()))
+    """Each of vLLM's worker processes imports this class, and by that registers the transport below."""
 
 
 class ObjectStoreReceiver(WeightTransferEngine):

@@ -60,24 +60,24 @@ def outcome(model, folder, overrides, monkeypatch):
     first, last = ({key: value for key, value in row.items() if key != "step"} for row in result.evaluations)
     assert grpo.evaluate(config, [*overrides, f"model.name={result.model_dir}"]) == last != first
     check_saved(model, result.model_dir)
-    failures = fail_without_each_tensor(config, [*overrides, f"output_dir={folder}/omitting"], monkeypatch)
+    tied = not any(name.endswith("lm_head.weight") for name in load_file(model / "model.safetensors"))
+    failures = fail_without_each_tensor(config, [*overrides, f"output_dir={folder}/omitting"], monkeypatch, tied)
     return f"trains, {len(failures)} tensors"
 
 
 def check_saved(start, saved):
     before, after = (load_file(folder / "model.safetensors") for folder in (start, saved))
-    assert before.keys() == after.keys()
-    for name in filter(re.compile("vision|visual|projector").search, before):
-        assert torch.equal(before[name], after[name])
+    tower = set(filter(re.compile("vision|visual|projector").search, before))
+    is_text_only = json.loads((saved / "config.json").read_text())["model_type"] == "qwen3_5_text"
+    assert after.keys() == before.keys() - (tower if is_text_only else set())
+    assert all(torch.equal(before[name], after[name]) for name in tower & after.keys())
     for file in start.glob("*processor_config.json"):
         assert (saved / file.name).read_bytes() == file.read_bytes()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_or_is_refused_as_the_table_says(tiny, tmp_path, monkeypatch, family):
-    model = shutil.copytree(
-        tiny(family, tie_word_embeddings=False) if family not in MULTIMODAL else tiny(family), tmp_path / "m"
-    )
+    model = shutil.copytree(tiny(family), tmp_path / "model")
     if family in MULTIMODAL:
         (model / "preprocessor_config.json").write_text(json.dumps({"do_resize": True}))
     if (family in MULTIMODAL or family == "qwen3_5_text") and not find_spec("torchvision"):

@@ -28,7 +28,8 @@ class RolloutSettings(Section):
     tensor_parallel: int = Field(1, ge=1, le=256)
     """The number of GPUs that each vLLM engine is split across. They must be on one machine."""
     threads: int | None = Field(None, ge=1, le=4096)
-    """The number of CPU threads for each rollout worker. By default, it gets an equal share of the cores."""
+    """The number of CPU threads for each rollout worker. By default, it gets an equal share of the cores. On a GPU,
+    vLLM then uses those only to load the model."""
     group_size: int = Field(8, ge=2, le=16_384)
     """The number of samples that are drawn for each prompt, which the other pages call k."""
     max_new_tokens: int = Field(256, ge=1, le=2**24)

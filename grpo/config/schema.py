@@ -88,6 +88,9 @@ class SyncSettings(Section):
     max_logprob_gap: float | None = Field(None, gt=0)
     """The run stops if `sync/logprob_gap`, the difference between the sampler's log-probabilities and the learner's, is
     above this. The default is 0.001 in float32 and 0.1 in bfloat16."""
+    unchecked_tensors: list[str] = Field([])
+    """Tensors of the engine that [the self-test](models.md#the-self-test) passes over, as they are no weights of the
+    model. Give the names from its message, in which `*` may stand for any text."""
 
 
 class CheckpointSettings(Section):

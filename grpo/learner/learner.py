@@ -169,8 +169,13 @@ class Learner:
             gc.collect()
         return metrics
 
-    def no_packing_reason(self) -> str | None:
-        return self.models.no_packing_reason
+    def notices(self) -> list[str]:
+        """What the user should know of how this rank computes. Each compiles for itself, so they may differ."""
+        slower = {
+            "this model is trained one sample at a time, without prefix sharing": self.models.no_packing_reason,
+            "attention uses the dense mask, which takes more time and memory": self.models.no_sparse_reason,
+        }
+        return [f"{what}, because {reason}." for what, reason in slower.items() if reason]
 
     def save(self, folder: str | Path) -> None:
         reference = self.reference.model if self.reference and self.reference_has_moved else None

@@ -155,7 +155,8 @@ def _activations(plan: Plan, tokens: int, size: int) -> float:
         inner = max(hidden, (plan.shape.layer // hidden - 2.5 * hidden) / 3)
     layer = size * (4 * inner + 5 * hidden) + 4 * 6 * hidden  # norms and the residual stream are float32
     kept = 4 * hidden if config.learner.recomputes(device) else layer
-    tables = 8 * 4 * config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens
+    sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens
+    tables = 4 * sampled * (2 / config.learner.workers + config.algorithm.kl.before_baseline)  # see `Batch.allocate`
     return tokens * (plan.shape.layers * kept + 2 * layer) + tables
 
 

@@ -19,7 +19,7 @@ from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement, choose_transport, place
 from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, check_vllm_runs, measure_shape
 from grpo.rollout.pool import PoolSpec
-from grpo.rollout.sync import PROBE_LENGTH
+from grpo.rollout.sync_check import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.models import needs_long_rope
@@ -132,6 +132,7 @@ def make_plan(
         shares_gpu=placement.shares_gpus,
         needs_tokenizer=bool(rollout.stop),
         arguments=rollout.engine_args,
+        chooses_threads=placement.device == "cuda" and not rollout.threads,
     )
     if engine == "vllm" and not hypothetical:
         check_vllm_runs(model, spec)

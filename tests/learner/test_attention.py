@@ -96,7 +96,7 @@ def test_a_large_tree_on_a_cpu_gives_the_gradient_of_single_samples(tiny, monkey
     folder, seen = tiny(architecture), []
     for options in ({"micro_batch_tokens": 2000}, {"prefix_tree": False}):
         seen.append(record_gradients(learner := make_learner(folder, **options)))
-        assert learner.no_packing_reason() is None
+        assert learner.models.no_packing_reason is None
         monkeypatch.setattr(attention, "dense_mask", None)  # which only the trial at the start may use
         learn(learner, long_groups(0, 3, 6, 40, 70), 1)
     assert_same_gradient(seen[0][0], seen[1][0])

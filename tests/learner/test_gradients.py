@@ -129,7 +129,7 @@ def test_logprobs_and_gradient_equal_the_naive_ones(tiny, architecture, seed, bu
 @given(seed=st.integers(), budget=st.integers(1, 120), chunk=st.integers(1, 40))
 def test_each_packed_logprob_and_entropy(tiny, architecture, seed, budget, chunk):
     learner = make_learner(tiny(architecture), temperature=0.7, logit_chunk_tokens=chunk)
-    assert learner.no_packing_reason() is None
+    assert learner.models.no_packing_reason is None
     model = naive_models(tiny(architecture)).reference
     trajectories = [t for group in random_groups(seed) for t in group.trajectories]
     for pack in plan_packs(trajectories, [range(len(trajectories))], budget):

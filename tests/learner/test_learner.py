@@ -242,7 +242,7 @@ def test_a_perturbation_changes_every_tensor_and_is_undone_to_the_bit(tiny):
 )
 def test_models_that_a_tree_would_get_wrong_take_the_plain_path(tiny, architecture, reason):
     learner = make_learner(tiny(architecture))
-    assert reason in learner.no_packing_reason()
+    assert reason in learner.models.no_packing_reason
     metrics = learn(learner, random_groups(0), 1)
     assert metrics["tokens/packed"] == metrics["tokens/unpacked"]
 
@@ -267,7 +267,7 @@ def test_a_model_that_cannot_take_sparse_attention_keeps_its_dense_tree(tiny, mo
     forward = LlamaModel.forward
     monkeypatch.setattr(LlamaModel, "forward", lambda *args, path_keys=None, **rest: forward(*args, **rest))
     learner = Learner(learner_spec(tiny("llama")))
-    assert (learner.no_packing_reason(), attention_implementation(learner.model)) == (None, "sdpa")
+    assert (learner.models.no_packing_reason, attention_implementation(learner.model)) == (None, "sdpa")
 
 
 def test_a_model_with_an_unknown_change_to_its_logits_is_refused():

@@ -158,3 +158,9 @@ def test_a_small_step_of_an_adapter_moves_a_bfloat16_engine_as_far_as_the_learne
 
     overrides = ["model.dtype=bfloat16", "lora.rank=16", "train.learning_rate=4e-5", "algorithm.kl.term=none"]
     with_sync(tiny_config(folder, tmp_path), overrides, monkeypatch, check)
+
+
+def test_a_tensor_that_is_listed_is_not_compared_but_the_logprobs_still_are(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(ENGINES, "vllm", faulty_engine("head"))
+    with pytest.raises(grpo.RunError, match="self-test failed: log-probs differ"):
+        grpo.train(tiny_config(tiny(), tmp_path), ["sync.unchecked_tensors=[lm_head.*]"])

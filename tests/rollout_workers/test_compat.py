@@ -2,7 +2,10 @@
 
 import inspect
 
-from rollout_workers.compat import GPT_OSS_EXPERTS, inspecting_models_in_process
+import pytest
+import torch
+
+from rollout_workers.compat import GPT_OSS_EXPERTS, THREADS_ARE_VLLMS, inspecting_models_in_process
 from tests.support.runs import needs_vllm
 
 pytestmark = needs_vllm
@@ -48,3 +51,16 @@ def test_experts_are_still_packed_at_the_first_load_only():
     )
     call = "fused_experts.process_weights_after_loading(layer)"
     assert (call in on_any_load, call in on_first_load) == (False, True)
+
+
+@pytest.mark.parametrize(("mark", "threads"), [("", []), ("1", [1])])
+def test_vllm_chooses_its_threads_only_with_the_mark(monkeypatch, mark, threads):
+    from vllm.utils.torch_utils import set_torch_threads_for_runtime
+
+    chosen = []
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    monkeypatch.setenv(THREADS_ARE_VLLMS, mark)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    set_torch_threads_for_runtime()
+    assert chosen == threads

@@ -15,8 +15,8 @@ from rollout_workers.vllm_engine import VllmEngine
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers cannot import the tests
 
 
-def without(bucket, omitted="lm_head.weight"):
-    kept = [place for place, name in enumerate(bucket.names) if name != omitted]
+def without(bucket, omitted=("lm_head.weight",)):
+    kept = [place for place, name in enumerate(bucket.names) if name not in omitted]
     return type(bucket)(*([column[place] for place in kept] for column in vars(bucket).values()))
 
 
@@ -50,13 +50,13 @@ def faulty_engine(fault, from_version=-1):
 
 
 class OmittingEngine(VllmEngine):
-    """Leaves one tensor out of the self-test's two syncs."""
+    """Leaves tensors out of the self-test's two syncs."""
 
-    omitted = None
+    omitted = ()
 
-    def omit(self, name):
+    def omit(self, names):
         """Returns the names of the tensors in the last sync."""
-        self.omitted = name
+        self.omitted = names
         # A tensor that came in part holds anything, and may have left NaN in the cache for the next case.
         self.llm.collective_rpc(lambda worker: [cache.data.zero_() is None for cache in worker.model_runner.kv_caches])
         return getattr(self, "seen", [])

@@ -5,7 +5,7 @@ import pytest
 import grpo
 from grpo.errors import RunError
 from grpo.learner.learner import Learner
-from grpo.rollout.sync import SyncCheck
+from grpo.rollout.sync_check import SyncCheck
 from rollout_workers.engine import ENGINES
 from tests.support.faults import OmittingEngine, ScoringEngine
 
@@ -33,19 +33,21 @@ def with_sync(config, overrides, monkeypatch, action):
     at_self_test(config, overrides, monkeypatch, ScoringEngine, lambda check, _: action(check.sync))
 
 
-def fail_without_each_tensor(config, overrides, monkeypatch):
+def fail_without_each_tensor(config, overrides, monkeypatch, tied=False):
     """Returns the self-test's message for each tensor that a sync sends, when that one is left out."""
     failures = {}
 
     def leave_out_each(check, self_test):
         (worker,) = check.pool.workers
         self_test()
-        for name in worker.call(OmittingEngine.omit, None).result():
-            worker.call(OmittingEngine.omit, name).result()
+        sent = worker.call(OmittingEngine.omit, ()).result()
+        heads = [name for name in sent if tied and name.endswith("lm_head.weight")]  # the embeddings' second name
+        for name in (name for name in sent if name not in heads):
+            worker.call(OmittingEngine.omit, [name, *(heads if "embed_tokens" in name else [])]).result()
             with pytest.raises(RunError, match="self-test failed: these tensors") as failure:
                 self_test()
             failures[name] = str(failure.value)
-            worker.call(OmittingEngine.omit, None).result()
+            worker.call(OmittingEngine.omit, ()).result()
             check.learner.run(Learner.restore)
             check.sync.push(0)
         self_test()  # so each failure was that tensor's doing
