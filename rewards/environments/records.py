@@ -1,0 +1,69 @@
+"""What passes between the driver and an episode's process. It imports nothing heavy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]  # with a `role` and a `content`, as chat templates take it
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a loaded environment offers and asks for."""
+
+    form: str  # how it is called
+    tools: list[dict[str, Any]]  # JSON schemas, as chat templates take them
+    reads_text: bool  # whether it answers a turn that calls no tool. If not, such a turn ends the episode.
+    gives_reward: bool
+    needs: tuple[str, ...] = ()  # the columns that an episode cannot start without
+
+
+@dataclass(frozen=True)
+class Start:
+    """The problem that an episode is played on."""
+
+    messages: list[Message]  # the row's prompt as a chat, with the system prompt, examples and prompt template
+    prompt: str | list[Message] | None  # as in the data
+    answer: Any
+    columns: Mapping[str, Any]
+    group_seed: int  # for what `reset` draws, so that a group's episodes get the same problem
+    seed: int  # for what is drawn afterwards
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None  # why the call is malformed, in words for the model
+
+
+@dataclass(frozen=True)
+class Action:
+    """One turn of the policy."""
+
+    text: str  # all that it wrote, without the stop token
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The environment's answer to a turn. Each tool call gets one message, with the role `tool` and the tool's `name`."""
+
+    messages: list[Message]
+    reward: float | None = None
+    done: bool = False
+    tool_errors: int = 0  # the calls that were malformed, named no tool, or raised
+
+
+@dataclass(frozen=True)
+class Ending:
+    reward: float | None = None  # what the environment gives at the end, besides its replies' rewards
+    snapshot: bytes | None = None  # the pickled environment, if a reward asks for it
+
+
+class EpisodeLostError(Exception):
+    """An episode's process has failed, and is gone. `failure` is a kind as in `rewards.records.Outcome`."""
+
+    def __init__(self, failure: str, detail: str = "") -> None:
+        super().__init__(failure, detail)
+        self.failure, self.detail = failure, detail
