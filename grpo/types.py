@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,21 @@ Metrics = dict[str, float | None]
 Callback = Callable[[dict[str, Any]], object]
 
 
-@dataclass(init=False, eq=False)
-class Trajectory:
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One call of the engine in an episode: the ids that it was given, and what it sampled."""
+
+    context: Ints
+    sample: Sample
+
+    def extends(self, earlier: "Turn") -> bool:
+        """Whether this turn's context begins with the earlier turn's context and sample."""
+        whole = np.concatenate([earlier.context, earlier.sample.token_ids])
+        return np.array_equal(self.context[: len(whole)], whole)
+
+
+@dataclass(eq=False)
+class Branch:
     """A token sequence, and the positions in it that the policy sampled. They need not be contiguous.
 
     The sequence is `prefix` and then `rest`. So a group holds its prompt once, and a sample's ids are not copied.
@@ -23,27 +37,7 @@ class Trajectory:
 
     rest: Ints
     sampled_positions: range | Ints  # in the whole sequence: ascending, and never 0
-    sampler_logprobs: Floats  # one for each sampled position
-    kept: KeptSets  # one for each too, or none
     prefix: Ints
-
-    def __init__(
-        self,
-        rest: ArrayLike,
-        sampled_positions: ArrayLike,
-        sampler_logprobs: ArrayLike,
-        kept: KeptSets | Sequence[Sequence[int]] = (),
-        prefix: ArrayLike = (),
-    ) -> None:
-        self.prefix, self.rest = np.asarray(prefix, np.int32), np.asarray(rest, np.int32)
-        positions = sampled_positions
-        self.sampled_positions = positions if isinstance(positions, range) else np.asarray(positions, np.int32)
-        self.sampler_logprobs, self.kept = np.asarray(sampler_logprobs, np.float32), KeptSets.of(kept)
-
-    @classmethod
-    def from_sample(cls, prompt_ids: Sequence[int] | Ints, sample: Sample) -> "Trajectory":
-        positions = range(len(prompt_ids), len(prompt_ids) + len(sample.token_ids))
-        return cls(sample.token_ids, positions, sample.logprobs, sample.kept, prefix=prompt_ids)
 
     @property
     def token_ids(self) -> Ints:
@@ -58,6 +52,67 @@ class Trajectory:
         """Returns `token_ids[start:stop]` without reading the others."""
         skipped = len(self.prefix)
         return np.concatenate([self.prefix[start:stop], self.rest[max(start - skipped, 0) : max(stop - skipped, 0)]])
+
+
+@dataclass(init=False, eq=False)
+class Trajectory(Branch):
+    """One row of a batch: the sampled tokens of a sample, or of all the turns of an episode.
+
+    It is its own first branch. An episode has further ones where a turn's context does not extend the turn before.
+    """
+
+    sampler_logprobs: Floats  # one for each sampled token, branch after branch
+    kept: KeptSets  # one for each too, or none
+    forks: tuple[Branch, ...]  # the branches after the first
+    turns: int
+
+    def __init__(
+        self,
+        rest: ArrayLike,
+        sampled_positions: ArrayLike,
+        sampler_logprobs: ArrayLike,
+        kept: KeptSets | Sequence[Sequence[int]] = (),
+        prefix: ArrayLike = (),
+        forks: Sequence[Branch] = (),
+        turns: int = 1,
+    ) -> None:
+        self.prefix, self.rest = np.asarray(prefix, np.int32), np.asarray(rest, np.int32)
+        positions = sampled_positions
+        self.sampled_positions = positions if isinstance(positions, range) else np.asarray(positions, np.int32)
+        self.sampler_logprobs, self.kept = np.asarray(sampler_logprobs, np.float32), KeptSets.of(kept)
+        self.forks, self.turns = tuple(forks), turns
+
+    @classmethod
+    def from_sample(cls, prompt_ids: Sequence[int] | Ints, sample: Sample) -> "Trajectory":
+        positions = range(len(prompt_ids), len(prompt_ids) + len(sample.token_ids))
+        return cls(sample.token_ids, positions, sample.logprobs, sample.kept, prefix=prompt_ids)
+
+    @classmethod
+    def from_turns(cls, turns: Sequence[Turn]) -> "Trajectory":
+        """Each turn is scored in the context in which it was sampled. Without turns, the row has no tokens."""
+        turns = [turn for turn in turns if len(turn.sample.token_ids)]
+        if not turns:
+            return cls((), (), (), turns=0)
+        starts = [0, *(number for number in range(1, len(turns)) if not turns[number].extends(turns[number - 1]))]
+        first, *forks = (_merged(turns[start:stop]) for start, stop in pairwise([*starts, len(turns)]))
+        logprobs, sets = np.concatenate([turn.sample.logprobs for turn in turns]), [turn.sample.kept for turn in turns]
+        kept = KeptSets(np.concatenate([each.ids for each in sets]), np.concatenate([each.sizes for each in sets]))
+        return cls(first.rest, first.sampled_positions, logprobs, kept, first.prefix, forks, len(turns))
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens, in all branches."""
+        return len(self.sampler_logprobs)
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        return (self, *self.forks) if self.length else ()
+
+
+def _merged(turns: Sequence[Turn]) -> Branch:
+    """Each of these turns extends the one before, so the last one holds all the tokens, and no context is copied."""
+    positions = [len(turn.context) + np.arange(len(turn.sample.token_ids), dtype=np.int32) for turn in turns]
+    return Branch(turns[-1].sample.token_ids, np.concatenate(positions), np.asarray(turns[-1].context, np.int32))
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,8 @@ class Batch:
         rewards = [reward for group in groups for reward in group.rewards]
         self.rewards = torch.tensor([reward or 0.0 for reward in rewards], dtype=torch.float64, device=device)
         self.advantages = advantages.flatten().to(device)
-        self.lengths = torch.tensor([len(each.sampled_positions) for each in self.trajectories], device=device)
-        self.width = int(self.lengths.max())
+        self.lengths = torch.tensor([each.length for each in self.trajectories], device=device)
+        self.width = max(int(self.lengths.max()), 1)  # the dummy pack has one choice
         # An unscored sample has no tokens in the loss.
         self.loss_tokens = self.lengths * torch.tensor([reward is not None for reward in rewards], device=device)
         self.metrics = OldPolicyMetrics(settings)
@@ -94,7 +94,7 @@ class Batch:
         return self.settings.kl.before_baseline and len(members) < len(self._baseline_groups(members)) * self.group_size
 
     def has_old(self, micro_batch: MicroBatch) -> bool:
-        return micro_batch.members_by_rank[0][0] in self._recorded
+        return not self._recorded.isdisjoint(micro_batch.members)
 
     @torch.no_grad()
     def record_old(

@@ -1,6 +1,7 @@
 """One rank of the learner. `Learner.step` learns from a batch; the other methods serve syncs and checkpoints."""
 
 import gc
+import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from grpo.learner.metrics import Update, measure_drift, update_metrics
 from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
-from grpo.learner.packing import MicroBatch, Pack, plan_micro_batches
+from grpo.learner.packing import MicroBatch, Pack, plan_micro_batches, token_budget
 from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
@@ -69,11 +70,12 @@ class Learner:
             if updates[-1].over_kl_limit or not updates[-1].finite:
                 break
         metrics = update_metrics(updates) | batch.metrics.means(self.ranks)
-        metrics["tokens/unpacked"] = sum(trajectory.input_length for trajectory in batch.trajectories)
+        metrics["tokens/unpacked"] = sum(branch.input_length for each in batch.trajectories for branch in each.branches)
         metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([batch.packed_tokens])[0])}
         if self.algorithm.kl.term != "none":
             metrics["kl/beta"] = self.beta
-            self.beta = next_beta(self.algorithm.kl, self.beta, metrics["kl/mean"], step, self.train.steps)
+            measured = metrics["kl/mean"] if batch.lengths.any() else math.nan  # NaN leaves an adaptive β as it is
+            self.beta = next_beta(self.algorithm.kl, self.beta, measured, step, self.train.steps)
         every = self.algorithm.reference.refresh_every
         if self.reference and every and step % every == 0:
             blend(self.reference.model, self.model, self.algorithm.reference.mix)
@@ -87,17 +89,18 @@ class Learner:
         others = sorted(set(groups) - set(trained))
         forward_only = self._pack(batch.trajectories, [batch.members_of(g) for g in others])
         with_backward = self._pack(batch.trajectories, [batch.members_of(g) for g in trained])
+        with_backward = with_backward or [MicroBatch([], [])]  # if these groups have no tokens, all ranks idle
         return [replace(micro_batch, has_gradient=False) for micro_batch in forward_only] + with_backward
 
     def _pack(self, trajectories: Sequence[Trajectory], groups: list[range]) -> list[MicroBatch]:
-        budget = self._token_budget(max(map(len, groups), default=0))
+        budget = self._token_budget(trajectories, max(map(len, groups), default=0))
         return plan_micro_batches(trajectories, groups, budget, self.ranks.rank, self.ranks.size)
 
-    def _token_budget(self, group_size: int) -> int | None:
+    def _token_budget(self, trajectories: Sequence[Trajectory], group_size: int) -> int | None:
         """The most tokens in one micro-batch, or None if each sample must go alone."""
-        spec = self.spec
+        spec, turns = self.spec, max((trajectory.turns for trajectory in trajectories), default=0)
         packs = spec.settings.prefix_tree and not self.models.no_packing_reason
-        return spec.settings.budget(spec.device, group_size * spec.max_new_tokens) if packs else None
+        return token_budget(spec.settings, spec.device, group_size * spec.max_new_tokens, turns) if packs else None
 
     @torch.no_grad()
     def _compute_old_logprobs(self, batch: Batch, minibatches: list[list[MicroBatch]]) -> None:
@@ -223,12 +226,13 @@ class Learner:
     def logprobs(self, trajectories: Sequence[Trajectory]) -> list[list[float]]:
         """The current policy's log-probs of each trajectory's sampled tokens. Each rank computes them all."""
         members, found = range(len(trajectories)), dict[int, list[float]]()
-        for micro_batch in plan_micro_batches(trajectories, [members], self._token_budget(len(members)), 0, 1):
+        budget = self._token_budget(trajectories, len(members))
+        for micro_batch in plan_micro_batches(trajectories, [members], budget, 0, 1):
             pack = micro_batch.pack(trajectories)
             rows = self.policy.forward(pack, max(pack.lengths)).logprobs.tolist()
             found |= {m: row[:length] for m, row, length in zip(pack.members, rows, pack.lengths, strict=True)}
         self.models.reshard()
-        return [found[member] for member in members]
+        return [found.get(member, []) for member in members]
 
     def perturb(self, size: float) -> None:
         self.perturbation = self.perturbation or Perturbation(self.model)

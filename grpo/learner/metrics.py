@@ -93,9 +93,9 @@ class OldPolicyMetrics:
             self._add({"kl/exact_reverse": old.exact_kl, "kl/exact_forward": forward_kl}, sampled)
 
     def means(self, ranks: Ranks) -> dict[str, float]:
-        """Over all the ranks, so it is a collective."""
+        """Over all the ranks, so it is a collective. A batch without tokens has means of zero."""
         sums, counts = (ranks.totals(list(map(float, each.values()))) for each in (self._sums, self._counts))
-        return {name: total / count for name, total, count in zip(self._sums, sums, counts, strict=True)}
+        return {name: total / max(count, 1) for name, total, count in zip(self._sums, sums, counts, strict=True)}
 
     def _add(self, values: dict[str, Tensor], counted: Tensor) -> None:
         for name, value in values.items():
@@ -121,4 +121,5 @@ def measure_drift(
             entropy += float(outputs.entropy.double().sum())
             tokens, samples = tokens + sum(pack.lengths), samples + len(pack.members)
     kl, entropy, tokens, samples = ranks.totals([kl, entropy, tokens, samples])
+    tokens, samples = max(tokens, 1), max(samples, 1)  # every episode may have been lost before its first turn
     return {"kl/per_token": kl / tokens, "kl/per_sequence": kl / samples, "entropy": entropy / tokens}

@@ -1,7 +1,8 @@
 """Packing trajectories into prefix trees, so that a prefix that several share is computed once.
 
 A *choice* is a token that was sampled, and a tree's *members* are the trajectories in it. A batch is cut into trees
-within a budget of tokens, and each micro-batch gives one tree to each rank.
+within a budget of tokens, and each micro-batch gives one tree to each rank. An episode's branches are never parted,
+as its ratio and its KL need all its tokens in one loss.
 """
 
 import functools
@@ -9,18 +10,23 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.types import Trajectory
+from grpo.config.training import LearnerSettings
+from grpo.types import Branch, Trajectory
 from rollout_workers.types import Ints, KeptSets
 
 # Groups are divided among ranks only if that shrinks the trees below this fraction of their size. A divided group's
 # prompt is computed twice, and a KL penalty in its reward needs one more pass.
 DIVIDE_BELOW = 0.85
+# The default budgets for episodes of several turns. Under those for samples, few episodes would share a tree, and
+# their prompt would be computed again for each.
+EPISODE_BUDGET = {"cpu": 4096, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Pack:
     predictors: Tensor  # [M] for each sampled token, the index of the token whose logits predict it
     choices: Tensor  # [M] the sampled tokens' ids, member by member
     lengths: list[int]  # each member's number of choices
+    rows: int  # 1, unless the N tokens are an episode's branches as rows of equal width
+    needs_tree_mask: bool
     kept: Tensor | None = None  # [M, K] the tokens that each choice was made among: itself, the others, then −1
 
     def visibility(self, device: torch.device) -> Tensor:
@@ -48,6 +56,7 @@ class MicroBatch:
 
     members_by_rank: list[list[int]]  # the indices of each rank's trajectories, without the idle ranks
     own: list[int]  # this rank's
+    as_tree: bool = True
     has_gradient: bool = True
 
     @property
@@ -60,21 +69,32 @@ class MicroBatch:
 
     def pack(self, trajectories: Sequence[Trajectory]) -> Pack:
         """It is built anew for each pass, as a pack takes 40 bytes a token."""
-        return _DUMMY_PACK if self.is_idle else build_pack(trajectories, self.own)
+        return _DUMMY_PACK if self.is_idle else build_pack(trajectories, self.own, self.as_tree)
+
+
+def token_budget(settings: LearnerSettings, device: str, group_tokens: int, turns: int) -> int:
+    """The most tokens in a tree. A group samples up to `group_tokens` in a turn, and has up to `turns` of them."""
+    if turns > 1:
+        return settings.micro_batch_tokens or EPISODE_BUDGET[device]
+    return settings.budget(device, group_tokens)
 
 
 def plan_micro_batches(
-    trajectories: Sequence[Trajectory], groups: Sequence[range], budget: int | None, rank: int, ranks: int
+    trajectories: Sequence[Trajectory], groups: Sequence[Sequence[int]], budget: int | None, rank: int, ranks: int
 ) -> list[MicroBatch]:
-    """Every rank makes the same plan, from the samples' openings alone. Without a budget, each sample goes alone."""
+    """Every rank makes the same plan, from the samples' openings alone. Without a budget, each sample goes alone.
+
+    An episode that was lost before its first turn has no tokens, and is in no micro-batch.
+    """
+    groups = [members for group in groups if (members := [m for m in group if trajectories[m].length])]
     if budget:
         trees = plan_trees(trajectories, groups, budget, ranks)
     else:
         trees = [[member] for group in groups for member in group]
         if ranks > 1:
-            trees.sort(key=lambda tree: -trajectories[tree[0]].input_length)
+            trees.sort(key=lambda tree: -sum(branch.input_length for branch in trajectories[tree[0]].branches))
     passes = (trees[first : first + ranks] for first in range(0, len(trees), ranks))
-    return [MicroBatch(by_rank, by_rank[rank] if rank < len(by_rank) else []) for by_rank in passes]
+    return [MicroBatch(by_rank, by_rank[rank] if rank < len(by_rank) else [], bool(budget)) for by_rank in passes]
 
 
 def plan_trees(
@@ -90,8 +110,9 @@ def plan_trees(
 
     @functools.cache
     def new_tokens(before: int | None, member: int) -> int:
+        """Of episodes, only the first branches are compared. They hold the prompt, which is most of what is shared."""
         shared = 0 if before is None else _shared_length(trajectories[before], trajectories[member])
-        return trajectories[member].input_length - shared
+        return _tree_size(trajectories[member]) - shared
 
     def added_tokens(members: Sequence[int], after: Sequence[int]) -> int:
         """An upper bound on the tokens that `members` add to a tree that ends with `after`."""
@@ -122,33 +143,68 @@ def plan_trees(
     return sorted(trees, key=lambda tree: -added_tokens(tree, []))
 
 
-def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int]) -> Pack:
-    # In sorted order, a sequence shares with the tree so far exactly what it shares with the one before it.
+def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int], as_tree: bool = True) -> Pack:
     members = sorted(members, key=_by_inputs(trajectories))
     packed = [trajectories[member] for member in members]
-    shared_lengths = [0, *map(_shared_length, packed, packed[1:])]
-    size = sum(trajectory.input_length for trajectory in packed) - sum(shared_lengths)
-    token_ids, positions, ends = (np.empty(size, np.int64) for _ in range(3))
-    predictors, choices = [], []
-    path, end = np.empty(0, np.int64), 0  # the nodes of the latest sequence, and the size of the tree so far
-    for trajectory, shared in zip(packed, shared_lengths, strict=True):
-        tokens, length, sampled = trajectory.token_ids, trajectory.input_length, _as_array(trajectory.sampled_positions)
-        start, end = end, end + length - shared
-        token_ids[start:end], positions[start:end] = tokens[shared:length], np.arange(shared, length)
-        path = np.concatenate([path[:shared], np.arange(start, end)])
-        ends[path] = end
-        predictors.append(path[sampled - 1])
-        choices.append(tokens[sampled])
+    branches = [branch for trajectory in packed for branch in trajectory.branches]
+    token_ids, positions, ends, predictors = (_tree if as_tree else _rows)(branches)
+    choices = [branch.token_ids[_as_array(branch.sampled_positions)] for branch in branches]
     return Pack(
         members=members,
         token_ids=torch.from_numpy(token_ids),
         positions=torch.from_numpy(positions),
         subtree_ends=torch.from_numpy(ends),
-        predictors=torch.from_numpy(np.concatenate(predictors)),
+        predictors=torch.from_numpy(predictors),
         choices=torch.from_numpy(np.concatenate(choices, dtype=np.int64)),
-        lengths=[len(trajectory.sampled_positions) for trajectory in packed],
+        lengths=[trajectory.length for trajectory in packed],
+        rows=1 if as_tree else len(branches),
+        needs_tree_mask=as_tree and len(branches) > 1,
         kept=_padded([trajectory.kept for trajectory in packed]) if packed[0].kept else None,
     )
+
+
+def _tree(branches: Sequence[Branch]) -> tuple[np.ndarray, ...]:
+    """Returns a pack's token ids, positions, subtree ends and predictors."""
+    order = _shared_in_order(branches)
+    size = sum(branches[number].input_length - shared for number, shared in order)
+    token_ids, positions, ends = (np.empty(size, np.int64) for _ in range(3))
+    predictors = {}
+    path, end = np.empty(0, np.int64), 0  # the nodes of the latest branch, and the size of the tree so far
+    for number, shared in order:
+        branch = branches[number]
+        start, end = end, end + branch.input_length - shared
+        token_ids[start:end] = branch.tokens(shared, branch.input_length)
+        positions[start:end] = np.arange(shared, branch.input_length)
+        path = np.concatenate([path[:shared], np.arange(start, end)])
+        ends[path] = end
+        predictors[number] = path[_as_array(branch.sampled_positions) - 1]
+    return token_ids, positions, ends, np.concatenate([predictors[number] for number in range(len(branches))])
+
+
+def _rows(branches: Sequence[Branch]) -> tuple[np.ndarray, ...]:
+    """`_tree` for a model that cannot take one. Each branch is a row, padded at its end, which no earlier token sees.
+
+    So an episode takes one forward pass however often it forks, and FSDP's ranks all make the same number.
+    """
+    width = max(branch.input_length for branch in branches)
+    token_ids, predictors = np.zeros((len(branches), width), np.int64), []
+    for row, branch in enumerate(branches):
+        token_ids[row, : branch.input_length] = branch.tokens(0, branch.input_length)
+        predictors.append(row * width + _as_array(branch.sampled_positions) - 1)
+    rows, positions = np.divmod(np.arange(token_ids.size), width)
+    return token_ids.ravel(), positions, (rows + 1) * width, np.concatenate(predictors, dtype=np.int64)
+
+
+def _shared_in_order(branches: Sequence[Branch]) -> list[tuple[int, int]]:
+    """The branches' indices in depth-first order, each with the number of its tokens that those before it hold."""
+    # In sorted order, a sequence shares with the tree so far exactly what it shares with the one before it.
+    order = sorted(range(len(branches)), key=_by_inputs(branches))
+    return [(order[0], 0), *((b, _shared_length(branches[a], branches[b])) for a, b in pairwise(order))]
+
+
+def _tree_size(trajectory: Trajectory) -> int:
+    branches = trajectory.branches
+    return sum(branches[number].input_length - shared for number, shared in _shared_in_order(branches))
 
 
 def _padded(kept: Sequence[KeptSets]) -> Tensor:
@@ -165,11 +221,11 @@ def _as_array(positions: range | Ints) -> Ints:
     return positions
 
 
-def _by_inputs(trajectories: Sequence[Trajectory]) -> Callable[[int], Any]:
-    """A key that sorts members by the tokens that the model reads, as tuples of them would be sorted."""
+def _by_inputs(branches: Sequence[Branch]) -> Callable[[int], Any]:
+    """A key that sorts indices by the tokens that the model reads, as tuples of them would be sorted."""
 
     def compare(first: int, second: int) -> int:
-        a, b = trajectories[first], trajectories[second]
+        a, b = branches[first], branches[second]
         shared = _shared_length(a, b)
         if shared in (a.input_length, b.input_length):
             return a.input_length - b.input_length
@@ -178,7 +234,7 @@ def _by_inputs(trajectories: Sequence[Trajectory]) -> Callable[[int], Any]:
     return functools.cmp_to_key(compare)
 
 
-def _shared_length(a: Trajectory, b: Trajectory) -> int:
+def _shared_length(a: Branch, b: Branch) -> int:
     """The length of their inputs' common prefix. Samples soon differ, so it compares stretches that double in size."""
     start, length = 0, min(a.input_length, b.input_length)
     while start < length:

@@ -101,14 +101,14 @@ class Policy:
         return [_padded(torch.cat(parts)[order], pack, width) for parts in zip(*results, strict=True)]
 
     def hidden_states(self, pack: Pack) -> Tensor:
-        """Returns [N, hidden]. A single sequence uses the model's own masks, which is right for any architecture."""
+        """Returns [N, hidden]. Plain sequences use the model's own masks, which is right for any architecture."""
         device = self.model.device
-        inputs: dict[str, Any] = {"input_ids": pack.token_ids[None].to(device)}
-        if len(pack.members) > 1:
+        inputs: dict[str, Any] = {"input_ids": pack.token_ids.view(pack.rows, -1).to(device)}
+        if pack.needs_tree_mask:
             inputs |= tree_masks(pack, self.model, self.dtype)
             inputs["position_ids"] = pack.positions[None].to(device)
         with self._autocast(), adapter_off(self.model) if self.without_adapter else contextlib.nullcontext():
-            return self.backbone(**inputs)[0]
+            return self.backbone(**inputs).flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():

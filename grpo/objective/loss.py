@@ -54,7 +54,8 @@ def sample_weights(aggregation: Aggregation, mask: Tensor, max_new_tokens: int) 
     """[S, T] to [S]: what each of a sample's token losses is multiplied by.
 
     Give it the mask of the whole update. The loss is then a plain weighted sum, which is the same under any
-    split into micro-batches. Masked tokens and samples are in no denominator.
+    split into micro-batches. Masked tokens and samples are in no denominator. An episode is one sample, and
+    `max_new_tokens` is the limit of one turn: any constant is unbiased, and this one does not change with the turns.
     """
     lengths = mask.sum(-1).double()
     valid = (lengths > 0).double()

@@ -1,13 +1,11 @@
 """The tuned path against the naive one."""
 
 import copy
-import functools
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
 
 from grpo.config.algorithm import PRESETS
 from grpo.experiments.kl_lab.convergence import arms
@@ -16,12 +14,14 @@ from tests.support import naive
 from tests.support.learning import (
     MAX_NEW_TOKENS,
     assert_same_gradient,
-    gradient,
+    drifted_learner,
     learn,
     make_learner,
+    naive_models,
     plan_packs,
     random_groups,
     record_gradients,
+    record_weights,
 )
 
 ARCHITECTURES = ["llama", "qwen3", "gpt2", "mistral"]
@@ -35,51 +35,6 @@ algorithms = st.fixed_dictionaries(
         ),
     }
 )
-
-
-def drifted_learner(folder, *args, **kwargs):
-    """A learner whose policy has left its reference, in the same way each time."""
-    learner = make_learner(folder, *args, **kwargs)
-    generator = torch.Generator().manual_seed(0)
-    for weights in (parameter.data for parameter in learner.model.parameters() if parameter.requires_grad):
-        noise = torch.empty(weights.shape).uniform_(-(3**0.5), 3**0.5, generator=generator)
-        weights.add_(noise, alpha=0.1 * (float(weights.square().mean().sqrt()) or 0.02))
-    return learner
-
-
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
-
-
-class NaiveModels:
-    """transformers' own models for one folder, with none of the learner's kernels or attention."""
-
-    def __init__(self, folder):
-        old, self.policy = load(folder), load(folder)
-        self.drifted_weights = drifted_learner(folder).model.state_dict()
-        old.load_state_dict(self.drifted_weights)
-        self.old = naive.memoised(old.requires_grad_(False))
-        self.reference = naive.memoised(load(folder).requires_grad_(False))
-
-    def gradient(self, learner, groups, weights=None, minibatch=slice(None)):
-        """The gradient of a drifted learner's loss, at `weights` or else before its first update."""
-        self.policy.load_state_dict(weights or self.drifted_weights)
-        self.policy.zero_grad()
-        models, temperature = (naive.memoised(self.policy), self.old, self.reference), learner.spec.temperature
-        naive.loss(models, groups, learner.spec.algorithm, temperature, MAX_NEW_TOKENS, minibatch).backward()
-        return gradient(self.policy)
-
-
-naive_models = functools.cache(NaiveModels)
-
-
-def record_weights(learner):
-    """A list that receives the weights before each update."""
-    seen = []
-    learner.optimizer.register_step_pre_hook(
-        lambda *_: seen.append({name: tensor.clone() for name, tensor in learner.model.state_dict().items()})
-    )
-    return seen
 
 
 def as_sampled(groups, model, temperature=1.0, noise=0.0):

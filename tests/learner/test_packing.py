@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from grpo.learner.packing import build_pack
 from grpo.types import Trajectory
-from tests.support.learning import long_groups, plan_packs, random_groups
+from tests.support.learning import from_turns, long_groups, plan_packs, random_episodes, random_groups
 
 pytestmark = pytest.mark.quick
 
@@ -38,6 +38,21 @@ def test_packs_keep_to_the_budget_and_divide_a_group_only_if_it_cannot_fit(seed,
     for group in groups:
         if len(prefixes([trajectories[member] for member in group])) <= budget:
             assert any(set(group) <= set(pack.members) for pack in packs)
+
+
+@given(seed=st.integers(), budget=st.integers(1, 200))
+def test_a_tree_of_episodes_holds_each_prefix_of_their_turns_once_and_keeps_to_the_budget(seed, budget):
+    groups = random_episodes(seed, lost=0)
+    episodes = [turns for group in groups for turns in group.trajectories]
+    trajectories = [each for group in from_turns(groups) for each in group.trajectories]
+    packs = plan_packs(trajectories, [range(first, first + 4) for first in (0, 4, 8)], budget)
+    assert sorted(member for pack in packs for member in pack.members) == list(range(12))
+    for pack in packs:
+        turns = [turn for member in pack.members for turn in episodes[member]]
+        sequences = [(*turn.context.tolist(), *turn.sample.token_ids.tolist()) for turn in turns]
+        seen = [tuple(pack.token_ids[row].tolist()) for row in pack.visibility("cpu")]
+        assert sorted(seen) == sorted({tokens[:end] for tokens in sequences for end in range(1, len(tokens))})
+        assert len(seen) <= budget or len(pack.members) == 1
 
 
 @given(seed=st.integers(), ranks=st.integers(2, 8), budget=st.integers(400, 3000))

@@ -8,8 +8,17 @@ from transformers import AutoModelForCausalLM
 
 from grpo.config.algorithm import KLSettings
 from grpo.learner.learner import Learner
+from grpo.types import TrainingGroup
 from rollout_workers.types import Phase
-from tests.support.learning import assert_same_gradient, build_learner, learner_spec, plan_packs, random_groups
+from tests.support.learning import (
+    assert_same_gradient,
+    build_learner,
+    from_turns,
+    learner_spec,
+    plan_packs,
+    random_episodes,
+    random_groups,
+)
 from tests.support.ranks import (
     TRAIN,
     RankProcesses,
@@ -60,6 +69,23 @@ def test_three_ranks_with_uneven_and_empty_shards(ranks, tiny, architecture, alg
     samples = [trajectory for group in random_groups(3, prompts=1, size=2) for trajectory in group.trajectories]
     assert ranks.run(Learner.drift, samples, 2, 0.8) == pytest.approx(alone.drift(samples, 2, 0.8), rel=1e-3)
     assert ranks.run(Learner.logprobs, samples)[0] == pytest.approx(alone.logprobs(samples)[0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "algorithm", "options"),
+    [
+        ("llama", {"kl": {"term": "k1-in-reward"}, "surrogate": "sequence-ratio"}, {"micro_batch_tokens": 30}),
+        ("mistral", {"aggregation": "sample-mean"}, {"activation_checkpointing": True}),  # the plain path
+    ],
+)
+def test_two_ranks_learn_from_episodes_as_one_does(ranks, tiny, architecture, algorithm, options):
+    """The ranks' episodes have different numbers of branches. The first batch has no tokens at all."""
+    lost = TrainingGroup(([],) * 5, (None,) * 5)
+    batches = [from_turns([lost]), from_turns([lost, *random_episodes(0, size=5, lost=0.4, top_k=True)])]
+    assert {len(each.branches) for group in batches[1] for each in group.trajectories} >= {0, 1, 2, 3}
+    alone = compare(ranks, 2, learner_spec(tiny(architecture), algorithm, TRAIN, **options), batches)
+    episodes = [each for group in batches[1] for each in group.trajectories]
+    assert ranks.run(Learner.drift, episodes, 5, 0.8) == pytest.approx(alone.drift(episodes, 5, 0.8), rel=1e-3)
 
 
 def test_two_ranks_skip_the_same_backward_passes(ranks, tiny):

@@ -1,10 +1,13 @@
 """Learners and batches for tests that need no Ray."""
 
 import copy
+import functools
 import random
 from unittest import mock
 
+import numpy as np
 import torch
+from transformers import AutoModelForCausalLM
 
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
@@ -13,7 +16,9 @@ from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.packing import build_pack, plan_trees
 from grpo.learner.ranks import full_tensor
 from grpo.rollout.batches import compute_advantages
-from grpo.types import TrainingGroup, Trajectory
+from grpo.types import TrainingGroup, Trajectory, Turn
+from rollout_workers.types import Sample
+from tests.support import naive
 
 MAX_NEW_TOKENS = 7
 _opened = {}
@@ -113,6 +118,45 @@ def long_groups(seed, prompts, size, prompt_length, longest):
     return groups
 
 
+def turn(context, tokens, logprobs=None, kept=()):
+    return Turn(np.array(context, np.int32), Sample(tokens, logprobs or [0.0] * len(tokens), "stop", 0, kept))
+
+
+def random_episodes(seed, prompts=3, size=4, lost=0.0, top_k=False):
+    """Groups whose episodes are lists of up to four turns, as the naive implementation takes them.
+
+    A later context keeps all that went before, or only a beginning of it. A lost episode may have no turns at all.
+    """
+    rng = random.Random(seed)
+
+    def tokens(fewest, most):
+        return rng.choices([2, 5, 6], k=rng.randint(fewest, most))
+
+    def episode(context, count):
+        turns = []
+        for _ in range(count):
+            sampled = tokens(1, 4)
+            kept = [(token, *rng.sample(range(8, 64), rng.randint(1, 5))) for token in sampled if top_k]
+            turns.append(turn(context, sampled, [rng.gauss(-4, 0.3) for _ in sampled], kept))
+            whole = context + sampled
+            context = whole[: rng.choice([len(whole), len(whole), len(context), rng.randint(1, len(whole))])]
+            context += tokens(0, 2)
+        return turns
+
+    groups = []
+    for _ in range(prompts):
+        prompt = [1, 7, *tokens(1, 5)]
+        rewards = tuple(None if i > 1 and rng.random() < lost else rng.random() for i in range(size))
+        counts = [rng.choice([0, 2]) if reward is None else rng.randint(1, 4) for reward in rewards]
+        groups.append(TrainingGroup(tuple(episode(prompt, count) for count in counts), rewards))
+    return groups
+
+
+def from_turns(groups):
+    """`random_episodes` as the learner takes them."""
+    return [TrainingGroup(tuple(map(Trajectory.from_turns, group.trajectories)), group.rewards) for group in groups]
+
+
 def gradient(model):
     return torch.cat([full_tensor(p.grad).flatten().cpu() for p in model.parameters() if p.requires_grad])
 
@@ -142,3 +186,48 @@ def record_gradients(learner):
 def assert_same_gradient(ours, theirs, tolerance=1e-4):
     assert theirs.norm() > 0
     assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def drifted_learner(folder, *args, **kwargs):
+    """A learner whose policy has left its reference, in the same way each time."""
+    learner = make_learner(folder, *args, **kwargs)
+    generator = torch.Generator().manual_seed(0)
+    for weights in (parameter.data for parameter in learner.model.parameters() if parameter.requires_grad):
+        noise = torch.empty(weights.shape).uniform_(-(3**0.5), 3**0.5, generator=generator)
+        weights.add_(noise, alpha=0.1 * (float(weights.square().mean().sqrt()) or 0.02))
+    return learner
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+class NaiveModels:
+    """transformers' own models for one folder, with none of the learner's kernels or attention."""
+
+    def __init__(self, folder):
+        old, self.policy = load(folder), load(folder)
+        self.drifted_weights = drifted_learner(folder).model.state_dict()
+        old.load_state_dict(self.drifted_weights)
+        self.old = naive.memoised(old.requires_grad_(False))
+        self.reference = naive.memoised(load(folder).requires_grad_(False))
+
+    def gradient(self, learner, groups, weights=None, minibatch=slice(None)):
+        """The gradient of a drifted learner's loss, at `weights` or else before its first update."""
+        self.policy.load_state_dict(weights or self.drifted_weights)
+        self.policy.zero_grad()
+        models, temperature = (naive.memoised(self.policy), self.old, self.reference), learner.spec.temperature
+        naive.loss(models, groups, learner.spec.algorithm, temperature, MAX_NEW_TOKENS, minibatch).backward()
+        return gradient(self.policy)
+
+
+naive_models = functools.cache(NaiveModels)
+
+
+def record_weights(learner):
+    """A list that receives the weights before each update."""
+    seen = []
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: seen.append({name: tensor.clone() for name, tensor in learner.model.state_dict().items()})
+    )
+    return seen

@@ -19,9 +19,28 @@ def distributions(model, token_ids, temperature=1.0):
     return (model(torch.tensor([list(map(int, token_ids))])).logits[0].float() / temperature).log_softmax(-1)
 
 
+def sampled(model, sample, temperature):
+    """The log-distribution that each sampled token was drawn from, the tokens, and their kept sets and log-probs.
+
+    `sample` is a trajectory without forks, or an episode as a list of turns, each of which gets a pass of its own.
+    """
+    if not isinstance(sample, list):
+        positions = list(sample.sampled_positions)
+        table = distributions(model, sample.token_ids, temperature)[[p - 1 for p in positions]]
+        return table, sample.token_ids[positions].tolist(), list(sample.kept), sample.sampler_logprobs
+    tables, tokens, kept, sampler = [], [], [], []
+    for turn in sample:
+        whole = [*turn.context, *turn.sample.token_ids]
+        tables.append(distributions(model, whole, temperature)[len(turn.context) - 1 : -1])
+        tokens += turn.sample.token_ids.tolist()
+        kept += turn.sample.kept
+        sampler += turn.sample.logprobs.tolist()
+    return torch.cat(tables), tokens, kept, sampler
+
+
 def logprobs(model, trajectory, temperature=1.0):
-    table = distributions(model, trajectory.token_ids, temperature)
-    return torch.stack([table[p - 1, trajectory.token_ids[p]] for p in trajectory.sampled_positions])
+    table, tokens, _, _ = sampled(model, trajectory, temperature)
+    return table[range(len(tokens)), tokens]
 
 
 def advantages(rewards, baseline, scale):
@@ -42,16 +61,15 @@ def estimate(name, new, reference):
 
 def describe(trajectory, reward, models, temperature):
     """A sample as the policy, the old policy and the reference see it."""
-    rows = [p - 1 for p in trajectory.sampled_positions]
-    picks = range(len(rows)), [int(trajectory.token_ids[p]) for p in trajectory.sampled_positions]
-    new, old, reference = (distributions(model, trajectory.token_ids, temperature)[rows] for model in models)
-    if trajectory.kept:  # the other tokens get a probability of 0
-        cut = torch.tensor([[token not in kept for token in range(new.shape[1])] for kept in trajectory.kept])
+    (new, tokens, sets, sampler), (old, *_), (reference, *_) = (sampled(m, trajectory, temperature) for m in models)
+    picks = range(len(tokens)), tokens
+    if sets:  # the other tokens get a probability of 0
+        cut = torch.tensor([[token not in kept for token in range(new.shape[1])] for kept in sets])
         new, old, reference = (table.masked_fill(cut, -1e4).log_softmax(-1) for table in (new, old, reference))
     old, reference = old.detach(), reference.detach()
     return SimpleNamespace(
         reward=reward,
-        sampler=torch.tensor(trajectory.sampler_logprobs),
+        sampler=torch.tensor(sampler),
         new=new[picks],
         old=old[picks],
         reference=reference[picks],
