@@ -48,11 +48,14 @@ def report_tokens(llm: Any, report: Callable[[int], None]) -> None:
 def weights_in_use(worker: Any) -> Named:
     """Yields what the model computes with. A weight that a CPU has repacked cannot be read, so it is applied."""
     for path, module in worker.model_runner.get_model().named_modules():
+        is_repacked = getattr(module, "cpu_linear", torch.nn.functional.linear) is not torch.nn.functional.linear
         for name, parameter in module.named_parameters(path, recurse=False):
             if parameter.numel() and parameter.is_floating_point():
+                # Some of a CPU's kernels widen the bias after it has been rounded.
+                parameter = parameter.to(module.weight.dtype) if is_repacked else parameter
                 is_padded = hasattr(module, "shard_indices")  # to a round number of tokens
                 yield name, parameter[: module.shard_indices.num_org_elements] if is_padded else parameter
-        if hasattr(module, "cpu_linear"):
+        if is_repacked:
             width = getattr(module, "embedding_dim", None) or getattr(module, "input_size_per_partition", None)
             inputs = torch.randn(PROBE_ROWS, width or module.input_size, generator=torch.Generator().manual_seed(0))
             outputs = module.cpu_linear(inputs.to(module.weight.dtype), module.weight, None)

@@ -18,7 +18,7 @@ class Engine(Protocol):
     tokens_drawn: int  # so far; another thread reads it, to tell a slow engine from one that is stuck
 
     def __init__(self, spec: EngineSpec) -> None:
-        """Loads the model, and takes the fingerprints of its weights, which are version 0."""
+        """Loads the model. Its weights are version 0."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """Returns a group for each request, in order. `Sampling`, `Request` and `Sample` say what must hold."""
@@ -35,8 +35,11 @@ class Engine(Protocol):
     def finish_weights(self, version: int) -> None:
         """Called after the last bucket. Forgets whatever was computed from the old ones."""
 
+    def take_fingerprints(self) -> None:
+        """Hashes the tensors that it samples with."""
+
     def changes(self) -> Changes:
-        """Compares the tensors that it samples with now with the fingerprints."""
+        """Compares those tensors with the fingerprints."""
 
     def set_phase(self, phase: Phase) -> None:
         """Keeps on a shared GPU only what that phase needs. No phase loses the weights."""

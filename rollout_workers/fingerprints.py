@@ -4,7 +4,7 @@ Engines fuse several of a checkpoint's tensors into one, so each row of a matrix
 hash of its own. vLLM's own checksums cover whole tensors, and miss the weights that it repacks on a CPU.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,10 +15,23 @@ CHUNK_ELEMENTS = 2**20
 
 @dataclass(frozen=True)
 class Changes:
-    """The names of an engine's tensors, compared with those that it loaded from the model's files."""
+    """The names of an engine's tensors, by how they compare with their fingerprints."""
 
-    changed: list[str]  # those that differ anywhere
-    stale: list[str]  # those that are the same in whole or in part
+    changed: list[str]  # those in which some row differs
+    unchanged: list[str]  # the others
+    old_rows: list[str]  # those in which some row is the same, and is no padding
+
+    @property
+    def stale(self) -> list[str]:
+        return list(dict.fromkeys(self.old_rows + self.unchanged))
+
+    @classmethod
+    def join(cls, by_device: Sequence["Changes"]) -> "Changes":
+        """With tensor parallelism a device's whole share may be padding, as when only the first one adds a bias."""
+        changed = dict.fromkeys(name for each in by_device for name in each.changed)
+        unchanged = dict.fromkeys(name for each in by_device for name in each.unchanged if name not in changed)
+        old_rows = dict.fromkeys(name for each in by_device for name in each.old_rows)
+        return cls(list(changed), list(unchanged), list(old_rows))
 
 
 class Fingerprints:
@@ -26,15 +39,14 @@ class Fingerprints:
         self.hashes = {name: row_hashes(tensor) for name, tensor in tensors}
 
     def compare(self, tensors: Iterable[tuple[str, Tensor]]) -> Changes:
-        changes = Changes([], [])
+        changes = Changes([], [], [])
         for name, tensor in tensors:
             before = self.hashes[name]
             same = row_hashes(tensor) == before
-            if not same.all():
-                changes.changed.append(name)
+            (changes.unchanged if same.all() else changes.changed).append(name)
             is_padding = (before == 0) & (tensor.ndim > 1)  # a row of zeros
-            if same.all() or (same & ~is_padding).any():
-                changes.stale.append(name)
+            if (same & ~is_padding).any():
+                changes.old_rows.append(name)
         return changes
 
 

@@ -1,8 +1,13 @@
 """How transformers must load a model so that it computes what vLLM does. The learner uses this too."""
 
+import copy
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
+
+DEQUANTISED = ("fp8", "mxfp4")  # the methods that transformers can undo as it loads
 
 
 def auto_class(config: Any) -> Any:
@@ -16,6 +21,20 @@ def auto_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return None
+
+
+def quantisation(config: Any) -> str | None:
+    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
+    return found.get("quant_method", "an unknown method") if found else None
+
+
+def dequantised(config: Any) -> dict[str, Any]:
+    """Arguments for `from_pretrained`. By itself it makes plain weights only where it lacks the kernels."""
+    if quantisation(config) not in DEQUANTISED or not hasattr(config, "quantization_config"):
+        return {}
+    plain = copy.deepcopy(config)
+    plain.quantization_config["dequantize"] = True
+    return {"config": plain}
 
 
 def is_multimodal(config: Any) -> bool:
@@ -40,11 +59,13 @@ def needs_long_rope(config: Any, max_length: int) -> bool:
 
 def fix_long_rope(model: Any, max_length: int) -> None:
     """vLLM uses LongRoPE's long factors for every sequence if any may need them. transformers goes by each pass."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     if needs_long_rope(model.config, max_length):
-        for module in model.modules():
-            if getattr(module, "rope_type", None) == "longrope":
-                frequencies, _ = ROPE_INIT_FUNCTIONS["longrope"](module.config, seq_len=max_length)
-                module.inv_freq.copy_(frequencies)
-                module.rope_type = "default"  # which keeps the frequencies as they are
+        for module in text_part(model).modules():
+            if "Rotary" in type(module).__name__:
+                module.forward = partial(_with_last_position, module, max_length - 1)
+
+
+def _with_last_position(rotary: Any, last: int, states: Tensor, position_ids: Tensor, **options: Any) -> Any:
+    """Shows the rotary embedding one more position, at the end of the context, and drops its result."""
+    cos, sin = type(rotary).forward(rotary, states, pad(position_ids, (0, 1), value=last), **options)
+    return cos[..., :-1, :], sin[..., :-1, :]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout_workers.buckets import Bucket
 from rollout_workers.fingerprints import Changes, Fingerprints
-from rollout_workers.models import auto_class, fix_long_rope, text_tensors
+from rollout_workers.models import auto_class, dequantised, fix_long_rope, text_tensors
 from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
 
 
@@ -32,9 +32,10 @@ class TransformersEngine:
 
         options = {"dtype": spec.dtype, "trust_remote_code": spec.trust_remote_code}
         config = AutoConfig.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
-        self.model = auto_class(config).from_pretrained(spec.model, **options).to(spec.device).eval()
+        self.model = (
+            auto_class(config).from_pretrained(spec.model, **options, **dequantised(config)).to(spec.device).eval()
+        )
         fix_long_rope(self.model, spec.max_length)
-        self.fingerprints = Fingerprints(self._weights())
         self.concurrency, self.device = spec.concurrency, spec.device
         if spec.needs_tokenizer:
             self.tokenizer = AutoTokenizer.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
@@ -117,6 +118,9 @@ class TransformersEngine:
         if self.awaited:
             raise RuntimeError(f"the weight sync left out {min(self.awaited)}")
         self.version = version
+
+    def take_fingerprints(self) -> None:
+        self.fingerprints = Fingerprints(self._weights())
 
     def changes(self) -> Changes:
         return self.fingerprints.compare(self._weights())

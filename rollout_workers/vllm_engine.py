@@ -110,7 +110,6 @@ class VllmEngine:
             self.llm = LLM(**engine_arguments(spec))
         for patch in compat.PATCHES + (compat.CPU_PATCHES if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
-        self.llm.collective_rpc(_take_fingerprints)
         self.tokens_drawn = 0
         compat.report_tokens(self.llm, self._count)
         if spec.tensor_parallel > 1:
@@ -155,10 +154,11 @@ class VllmEngine:
         self.reset_cache()
         self.version = version
 
+    def take_fingerprints(self) -> None:
+        self.llm.collective_rpc(_take_fingerprints)
+
     def changes(self) -> Changes:
-        by_device: list[Changes] = self.llm.collective_rpc(_changes)
-        changed = dict.fromkeys(name for each in by_device for name in each.changed)
-        return Changes(list(changed), list(dict.fromkeys(name for each in by_device for name in each.stale)))
+        return Changes.join(self.llm.collective_rpc(_changes))
 
     def set_phase(self, phase: Phase) -> None:
         if phase > self.phase:

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from grpo.config.schema import ModelSettings
-from grpo.errors import InputError, public_errors
+from grpo.errors import InputError, logger, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.files import atomic_folder
 from grpo.runs.folder import read_facts
@@ -76,9 +76,7 @@ def _merge(adapter: Path, target: Path, dtype: str, base: str | None, trusted: b
 
 
 def _copy(source: Path, target: Path, dtype: str) -> None:
-    """A run in `dtype` sampled and learned with its weights rounded to the nearest. Any other needs them unbiased."""
-    facts = source.absolute().parent.parent.parent / "run.json"  # from RUN/checkpoints/STEP/model
-    to_nearest = facts.is_file() and read_facts(facts).get("dtype") == dtype
+    to_nearest = dtype != "float32" and _was_trained_in(source, dtype)
     for file in source.iterdir():
         if file.is_dir():
             shutil.copytree(file, target / file.name)
@@ -88,6 +86,16 @@ def _copy(source: Path, target: Path, dtype: str) -> None:
             _convert(file, target / file.name, dtype, to_nearest)
     config = json.loads((target / "config.json").read_bytes())
     (target / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n")
+
+
+def _was_trained_in(model: Path, dtype: str) -> bool:
+    """Such a run sampled and learned with its weights rounded to the nearest. Any other needs them unbiased."""
+    facts = model.absolute().parent.parent.parent / "run.json"  # from RUN/checkpoints/STEP/model
+    try:
+        return facts.is_file() and read_facts(facts).get("dtype") == dtype
+    except InputError:
+        logger.warning(f"{facts} cannot be read, so the weights are rounded as for a run in float32.")
+        return False
 
 
 def _convert(source: Path, target: Path, dtype: str, to_nearest: bool) -> None:

@@ -105,8 +105,7 @@ class CheckpointSettings(Section):
 
 
 class LoggingSettings(Section):
-    """Which [samples](runs.md#samples) are saved, and copies of the metrics in
-    [other tools](runs.md#tensorboard-and-weights--biases). A failure in such a tool stops no run."""
+    """Which samples are saved, and copies of the metrics in [other tools](runs.md#tensorboard-and-weights--biases)."""
 
     samples_every: int = Field(1, ge=0)
     """Save the training samples of step 1 and of every step that is a multiple of this. With 0, none are saved."""

@@ -19,7 +19,7 @@ from grpo.cluster.host import note_progress
 from grpo.learner.compat import without_device_hooks
 from grpo.learner.precision import needs_float32
 from grpo.learner.ranks import Ranks
-from rollout_workers.models import auto_class, text_part, text_tensors
+from rollout_workers.models import auto_class, dequantised, text_part, text_tensors
 
 PART_ELEMENTS = 2**29  # 2 GiB in float32
 Parts = Iterator[dict[str, Tensor]]
@@ -56,6 +56,7 @@ def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts
             output_loading_info=True,
             trust_remote_code=trust_remote_code,
             **options,
+            **dequantised(config),
             **placement,
         )
         if loading_info["missing_keys"]:  # transformers would fill them with random numbers

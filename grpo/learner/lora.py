@@ -89,13 +89,14 @@ def adapter_off(model: Any) -> Iterator[None]:
 
 
 @torch.no_grad()
-def merged_weight(layer: Any) -> Tensor:
+def merged_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    """In float32. The base is first rounded to `dtype`, as it is in the learner's passes."""
     delta = (
         full_tensor(layer.lora_B[ADAPTER_NAME].weight)
         @ full_tensor(layer.lora_A[ADAPTER_NAME].weight)
         * layer.scaling[ADAPTER_NAME]
     )
-    return (delta.T if layer.fan_in_fan_out else delta).add_(full_tensor(layer.base_layer.weight))
+    return (delta.T if layer.fan_in_fan_out else delta).add_(full_tensor(layer.base_layer.weight.to(dtype)))
 
 
 def adapter_weights(model: Any) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ class Weights:
         if needs_float32(name) or (tensor.ndim < 2 and not name.endswith(".bias")):
             dtype = torch.float32
         if name in self.adapted:  # the learner applies the adapter apart from the base, and so feels all of it
-            return round_unbiased(merged_weight(self.adapted[name]), dtype, name)
+            return round_unbiased(merged_weight(self.adapted[name], dtype), dtype, name)
         return full_tensor(tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
@@ -100,10 +100,15 @@ class Perturbation:
         tensors = [local_shard(t) for t in dict.fromkeys(text_tensors(model).values()) if t.is_floating_point()]
         self.originals = {t: t.clone() for t in tensors if t.ndim < 2 or not t.any()}
         self.matrices = [t for t in tensors if t not in self.originals]
+        self.shift = 0
         self._flip()
 
     def apply(self, size: float) -> None:
         """The noise is about `size` times each number, or times its tensor's root mean square if that is larger."""
+        if not self.originals:  # a model without vectors moves further by a higher bit
+            self._flip()
+            self.shift = min(int(10 * size), 3)
+            self._flip()
         generator = torch.Generator().manual_seed(0)
         for tensor, original in self.originals.items():
             rms = float(original.norm()) / max(original.numel(), 1) ** 0.5 or 0.02
@@ -118,7 +123,7 @@ class Perturbation:
     def _flip(self) -> None:
         for matrix in self.matrices:
             integer, bit = FLIPPED_BIT[matrix.dtype]
-            matrix.view(integer).bitwise_xor_(bit)
+            matrix.view(integer).bitwise_xor_(bit << self.shift)
 
 
 class Sender:

@@ -16,7 +16,7 @@ from grpo.errors import InputError
 from grpo.runs.checkpoints import ADAPTER_FILE, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.folder import read_facts
 from grpo.runs.resume import model_fingerprint
-from rollout_workers.models import auto_class
+from rollout_workers.models import DEQUANTISED, auto_class, quantisation
 
 GENERATION_FILE = "generation_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -123,14 +123,14 @@ class ModelFiles:
                 f"{NAME_THE_BASE}."
             )
 
-    def check_trainable(self) -> None:
-        """A quantised engine could not take the learner's weights, and the learner computes with plain ones."""
-        for config in (self.whole_config, self.config):
-            if found := getattr(config, "quantization_config", None):
-                raise InputError(
-                    f"{self.key}: {self.name} is quantised ({found.get('quant_method', 'quantization_config')}), and "
-                    "training needs plain weights. Choose its bfloat16 version, or save one as docs/models.md shows."
-                )
+    def check_trainable(self, in_vllm: bool) -> None:
+        """The learner needs plain weights. It can make them from some formats, but vLLM could not take them back."""
+        method = quantisation(self.whole_config)
+        if method and (in_vllm or method not in DEQUANTISED):
+            raise InputError(
+                f"{self.key}: {self.name} is quantised ({method}), and training needs plain weights. Choose its "
+                "bfloat16 version, or save one as docs/models.md shows."
+            )
 
     def check_weights(self) -> None:
         """Checks the weights as far as that can be done without a download."""

@@ -108,7 +108,7 @@ def make_plan(
     transport = choose_transport(config, placement, engine)
     model, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
-        model.check_trainable()
+        model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
@@ -262,7 +262,7 @@ def _load_reference(config: Config, model: ModelFiles, max_length: int, revision
     if config.model.reference is None or not (config.algorithm.kl.needs_reference or config.eval.drift):
         return None
     reference = ModelFiles(config.model, "reference", revision)
-    reference.check_trainable()
+    reference.check_trainable(in_vllm=False)
     ours, theirs = model.config.vocab_size, reference.config.vocab_size
     if ours != theirs or model.tokenizer.get_vocab() != reference.tokenizer.get_vocab():
         how = (

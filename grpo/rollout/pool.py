@@ -79,8 +79,12 @@ class WorkerPool:
         results = self._until_all_answer(lambda: self._generate({each: [request] for each in self.workers}, sampling))
         return [results[worker][0] for worker in self.workers]
 
-    def changes(self) -> dict[Worker, Changes]:
-        return self._until_all_answer(lambda: self.on_each(lambda worker: worker.call(Engine.changes)))
+    def take_fingerprints(self) -> list[Worker]:
+        return list(self._until_all_answer(lambda: self.on_each(lambda worker: worker.call(Engine.take_fingerprints))))
+
+    def changes(self, among: Sequence[Worker]) -> dict[Worker, Changes]:
+        """A worker that has replaced one of those has no fingerprints, and is left out."""
+        return self.on_each(lambda worker: worker.call(Engine.changes), [w for w in self.workers if w in among])
 
     def unfinished(self) -> int:
         """The number of samples that the workers had yet to finish at their last heartbeats."""

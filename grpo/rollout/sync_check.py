@@ -59,10 +59,10 @@ class SyncCheck:
         if not (gap := self.probe_gap()) <= self.limit:
             raise RunError(f"{failure} Log-probs {self._describe(gap)}.")
 
-    def self_test(self, has_adapter: bool) -> None:
+    def self_test(self, has_adapter: bool, may_repeat: bool = True) -> None:
         """Changes every weight and syncs, which must change every row of every tensor in the engines.
 
-        Then it restores the weights and syncs again, which must give back what the engines loaded from the files.
+        Then it restores the weights and syncs again, which must give back what the engines had before.
         Log-probs are compared each time as well, which shows stale caches and whatever else an engine derives.
         """
         if self.pool.version:  # the engines come from an earlier run
@@ -75,9 +75,10 @@ class SyncCheck:
                 f"Before any weight sync, the sampler's log-probs {self._describe(gap)}. {self.pool.spec.engine} and "
                 "the learner compute this model differently. Try model.dtype=float32 or rollout.engine=transformers."
             )
+        hashed = self.pool.take_fingerprints()
         moved = self._perturb(probes[0])
         self.sync.push(PERTURBED_VERSION)
-        for worker, changes in self.pool.changes().items():
+        for worker, changes in self.pool.changes(hashed).items():
             if not changes.changed:
                 raise RunError(f"{FAILED}: {worker.name} still samples from the old weights. See {worker.log}")
             self._refuse(worker, changes.stale, "kept old values")
@@ -85,9 +86,13 @@ class SyncCheck:
         diagnosis = None if gap <= limit else self._diagnose(limit)  # it waits, as the next check may name a tensor
         self.learner.run(Learner.restore)
         self.sync.push(0)
-        if not has_adapter:  # which is in no file that the engines have loaded
-            for worker, changes in self.pool.changes().items():
-                self._refuse(worker, changes.changed, "did not return to the values in the model's files")
+        for worker, changes in self.pool.changes(hashed).items():
+            self._refuse(worker, changes.changed, "did not return to their first values")
+        if not any(worker in self.pool.workers for worker in hashed):
+            if not may_repeat:
+                raise RunError(f"{FAILED}: every rollout worker was lost during it, twice. See {hashed[0].log}")
+            self.self_test(has_adapter=False, may_repeat=False)  # their replacements had no fingerprints
+            return
         if diagnosis:
             raise RunError(f"{FAILED}: log-probs {self._describe(gap, limit)}. {diagnosis}")
         if not (gap := self.probe_gap()) <= self.limit:

@@ -91,12 +91,12 @@ def test_evaluation_has_sampling_settings_of_its_own(tiny, tmp_path):
     assert plan.engine_spec.max_length == len(plan.held_out[0].prompts[0].token_ids) + 50
 
 
-@pytest.mark.parametrize("key", ["name", "reference"])
-def test_a_quantised_model_is_refused(tiny, tmp_path, key):
+@pytest.mark.parametrize(("key", "method"), [pytest.param("name", "fp8", marks=needs_vllm), ("reference", "gptq")])
+def test_a_quantised_model_is_refused(tiny, tmp_path, key, method):
     model = shutil.copytree(tiny(), tmp_path / "model")
-    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": method}}
     (model / "config.json").write_text(json.dumps(config))
-    with pytest.raises(grpo.InputError, match=rf"model.{key}: .* is quantised \(fp8\)"):
+    with pytest.raises(grpo.InputError, match=rf"model.{key}: .* is quantised \({method}\)"):
         plan_for(tiny_config(tiny(), tmp_path), [f"model.{key}={model}"])
 
 

@@ -74,9 +74,11 @@ def test_a_sampler_whose_logprobs_are_nan_does_not_pass_the_check(tiny, tmp_path
         grpo.train(tiny_config(tiny(), tmp_path))
 
 
-@pytest.mark.parametrize("overrides", [[], ["lora.rank=4"]])
-def test_bfloat16_passes_the_checks(tiny, tmp_path, overrides):
-    config = tiny_config(tiny(tie_word_embeddings=True), tmp_path)
+@pytest.mark.parametrize(
+    ("architecture", "overrides"), [("qwen3", []), ("qwen3", ["lora.rank=4"]), ("gpt2", ["lora.rank=4"])]
+)
+def test_bfloat16_passes_the_checks(tiny, tmp_path, architecture, overrides):
+    config = tiny_config(tiny(architecture, tie_word_embeddings=True), tmp_path)
     result = grpo.train(config, ["model.dtype=bfloat16", "train.steps=5", *overrides])
     assert 1e-3 < max(row["sync/logprob_gap"] for row in result.metrics) < 0.05
     assert result.evaluations[-1]["reward/mean"] > result.evaluations[0]["reward/mean"]

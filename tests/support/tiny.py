@@ -66,6 +66,7 @@ ARCHITECTURES = {
     "qwen3_5_text": DECODER | HYBRID,
     "gemma3_text": DECODER | ALTERNATING | {"query_pre_attn_scalar": 32},
     "phi3": DECODER | LONG_ROPE,
+    "phimoe": DECODER | LONG_ROPE | {"num_local_experts": 4},
     "olmo2": DECODER,
     "olmo3": DECODER | ALTERNATING,
     "smollm3": DECODER | {"no_rope_layers": [1, 0]},
