@@ -12,7 +12,7 @@ from typing import Literal
 from rewards.builtin.final_answer import conclusion, final_answer, question_of
 from rewards.builtin.multiple_choice import MultipleChoice
 from rewards.builtin.text import Regex
-from rewards.records import RewardInput, Score
+from rewards.records import ENVIRONMENT, RewardInput, Score
 from rewards.settings import RewardSettings
 
 Control = Literal["random", "format"]
@@ -24,10 +24,16 @@ def under_control(control: Control, rewards: Mapping[str, RewardSettings], sampl
     """The score with the control's reward as its total. The real rewards stay among its parts, to be logged."""
     if control == "random":
         total = float(random.Random(f"{LABEL} {sample.seed}").random() < 0.5)
+    elif score.parts.keys() == {ENVIRONMENT} and ENVIRONMENT not in rewards:
+        total = float(sample.finished and not sample.lost and bool(sample.completion.strip()))
     else:
+        sample = replace(sample, finished=False) if sample.lost else sample
+        # An environment may look at the answer, so its part is left out.
         # A reward that failed, perhaps by hanging, is not run again here, where there is no deadline.
-        parts = ((rewards[label], value) for label, value in score.parts.items() if label not in score.failures)
-        total = math.fsum(reward.weight * _format_reward(reward, sample, value) for reward, value in parts)
+        labels = (label for label in score.parts if label in rewards and label not in score.failures)
+        total = math.fsum(
+            rewards[name].weight * _format_reward(rewards[name], sample, score.parts[name]) for name in labels
+        )
     return replace(score, total=total, parts=score.parts | {LABEL: total})
 
 

@@ -53,14 +53,26 @@ class SampleForm:
 
     def costly(self) -> tuple[str, ...]:
         """Those of `COSTLY_FIELDS` that reach the function."""
-        return ("completion_ids",) if self.takes_all or any(p.name == "completion_ids" for p in self.named) else ()
+        ids = ("completion_ids",) if self.takes_all or self.asks_for("completion_ids") else ()
+        return (*ids, "environment") if self.asks_for("environment") and not self.batched else ids
+
+    def asks_for(self, name: str) -> bool:
+        return any(parameter.name == name for parameter in self.named)
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         (sample,) = samples
         own = {name: getattr(sample, name) for name in FIELDS}
         # The rendered prompt is given only by name, and a data column of that name comes first.
-        if all(p.name != "rendered_prompt" for p in self.named) or find_column("rendered_prompt", sample.columns):
+        if not self.asks_for("rendered_prompt") or find_column("rendered_prompt", sample.columns):
             del own["rendered_prompt"]
+        if sample.messages is not None:
+            own["messages"] = sample.messages
+        elif any(p.name == "messages" and p.default is p.empty for p in self.named) and not find_column(
+            "messages", sample.columns
+        ):
+            own["messages"] = _single_turn(sample)
+        if sample.environment is not None:
+            own["environment"] = sample.environment
         return self.call_with(sample.columns, own)
 
     def read(self, result: Any, count: int) -> list[Outcome]:
@@ -92,7 +104,8 @@ class TrlForm(SampleForm):
     }
 
     def costly(self) -> tuple[str, ...]:
-        return ("plain_completion", *super().costly())
+        environment = ("environment",) if self.takes_all or self.asks_for("environments") else ()
+        return ("plain_completion", *super().costly(), *environment)
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         self.logged = {}
@@ -103,22 +116,26 @@ class TrlForm(SampleForm):
             columns.pop(taken, None)
         if "answer" not in columns and any(s.answer is not None for s in samples):
             columns["answer"] = [s.answer for s in samples]
-        if any(p.name == "finished" for p in self.named):
+        if self.asks_for("finished"):
             columns["finished"] = [s.finished for s in samples]
+        if any(s.environment is not None for s in samples):
+            columns["environments"] = [s.environment for s in samples]
         own = {
-            "prompts": [s.prompt for s in samples],
-            "completions": [
-                [{"role": "assistant", "content": s.plain_completion}]
-                if isinstance(s.prompt, list)
-                else s.plain_completion
-                for s in samples
-            ],
+            "prompts": [s.prompt if s.messages is None else s.messages[: s.opening_length] for s in samples],
+            "completions": [self.completion(s) for s in samples],
             "completion_ids": [list(s.completion_ids) for s in samples],
             "trainer_state": SimpleNamespace(global_step=progress.steps_done, max_steps=progress.steps),
             "log_metric": lambda name, value: self.logged.update({name: value}),
             "log_extra": lambda column, values: self.logged.update({column: values}),
         }
         return self.call_with(columns, own)
+
+    @staticmethod
+    def completion(sample: RewardInput) -> str | list[dict[str, Any]]:
+        if sample.messages is not None:
+            return sample.messages[sample.opening_length :]
+        text = sample.plain_completion
+        return [{"role": "assistant", "content": text}] if isinstance(sample.prompt, list) else text
 
 
 class VerlForm(SampleForm):
@@ -219,16 +236,22 @@ def form_of(function: Callable[..., Any], form: str) -> SampleForm:
     return FORMS[form](function)
 
 
+def _single_turn(sample: RewardInput) -> list[dict[str, Any]]:
+    """The conversation of a sample that was played in no environment."""
+    prompt = sample.prompt if isinstance(sample.prompt, list) else [{"role": "user", "content": sample.prompt or ""}]
+    return [*prompt, {"role": "assistant", "content": sample.completion}]
+
+
 def _read_result(result: Any, logged: Mapping[str, Any] | None = None) -> Outcome:
     """Reads a number, None, or a mapping with one of those as `score`, whose other numbers and texts are kept."""
     value, others = result, dict(logged or {})
     if isinstance(result, Mapping) and (key := next((k for k in ("score", "reward") if k in result), None)):
         value, others = result[key], others | {name: item for name, item in result.items() if name != key}
-    if value is not None and _number(value) is None:
+    if value is not None and as_number(value) is None:
         return _invalid(result, 'a finite number, None, or {"score": number, ...}')
-    extras = {str(name): number for name, item in others.items() if (number := _number(item)) is not None}
+    extras = {str(name): number for name, item in others.items() if (number := as_number(item)) is not None}
     texts = ((str(name)[:MAX_NAME_LENGTH], text) for name, item in others.items() if (text := _text(item)))
-    return Outcome(_number(value), extras, texts=dict(islice(texts, MAX_TEXTS)))
+    return Outcome(as_number(value), extras, texts=dict(islice(texts, MAX_TEXTS)))
 
 
 def _read_results(results: Any, count: int, logged: Mapping[str, Any]) -> list[Outcome]:
@@ -250,7 +273,7 @@ def _as_list(value: Any) -> list[Any] | None:
     return value.tolist() if getattr(value, "ndim", 0) > 0 else None
 
 
-def _number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
     if not hasattr(value, "__float__") or isinstance(value, str | bytes) or getattr(value, "ndim", 0) > 0:
         return None
     try:

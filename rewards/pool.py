@@ -31,7 +31,7 @@ MAX_DEFAULT_WORKERS = 8
 GRACE_SECONDS = 1.0  # beyond the timeout, as the process of an async reward cancels a late sample itself
 # Our folder goes first on the import path, as a `rewards` module of the user's own may be on it too.
 _START_SCRIPT = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from rewards.worker import main; "
+    "import sys; sys.path.insert(0, sys.argv[1]); from {program} import main; "
     "numbers = map(int, sys.argv[2:]); del sys.argv[1:]; main(*numbers)"
 )
 
@@ -44,20 +44,45 @@ class ProcessLostError(Exception):
         self.outcome = Outcome(failure=failure, detail=detail)
 
 
-class RewardProcess:
-    """One process that runs `rewards.worker`, and the connection to it."""
+def connect() -> tuple[Connection, socket.socket]:
+    """Our end of a new connection, and the end for another process."""
+    ours, theirs = socket.socketpair()
+    # Writing must not block for ever on a process that has been stopped.
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 60, 0))
+    return Connection(ours.detach()), theirs
 
-    def __init__(self, environment: dict[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        # Writing must not block for ever on a process that has been stopped.
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 60, 0))
+
+def receive(connection: Connection, timeout: float) -> Any:
+    """The next message. It raises TimeoutError if none comes, and EOFError or another OSError if the sender is gone."""
+    # In short polls, so that a suspension of the whole job uses up one second of the timeout at most.
+    polls = math.ceil(timeout)
+    if not any(connection.poll(timeout / polls) for _ in range(polls)):
+        raise TimeoutError
+    return connection.recv()
+
+
+def describe_exit(status: int) -> str:
+    how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+    return f"Its process ended {how}."
+
+
+def import_path() -> list[str]:
+    """The driver's import path, for a process that loads users' code."""
+    return [os.path.abspath(entry) for entry in [*sys.path, "."]]
+
+
+class RewardProcess:
+    """One process that runs the module `program`, and the connection to it."""
+
+    def __init__(self, environment: dict[str, str], program: str = "rewards.worker") -> None:
+        self.connection, theirs = connect()
         # Nothing is written to this pipe. It closes when the driver ends in any way, which wakes the watchdog.
         watched, held = os.pipe()
         self._watchdog_pipe = os.fdopen(held, "wb")
-        self._connection = Connection(ours.detach())
+        script = _START_SCRIPT.format(program=program)
         shared = (theirs.fileno(), watched)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _START_SCRIPT, str(Path(__file__).parent.parent), *map(str, shared)],
+            [sys.executable, "-P", "-u", "-c", script, str(Path(__file__).parent.parent), *map(str, shared)],
             pass_fds=shared,
             stdin=subprocess.DEVNULL,
             stdout=2,  # stdout is for results
@@ -66,6 +91,7 @@ class RewardProcess:
         )
         theirs.close()
         os.close(watched)
+        self.pid = self._process.pid
 
     @property
     def alive(self) -> bool:
@@ -74,31 +100,28 @@ class RewardProcess:
     def request(self, message: Any, timeout: float) -> Any:
         """Sends a message and returns the reply. If none comes, it ends the process and raises ProcessLostError."""
         try:
-            self._connection.send(message)
-            # In short polls, so that a suspension of the whole job uses up one second of the timeout at most.
-            polls = math.ceil(timeout)
-            if any(self._connection.poll(timeout / polls) for _ in range(polls)):
-                return self._connection.recv()
+            self.connection.send(message)
+            return receive(self.connection, timeout)
+        except TimeoutError:
+            was_stopped = self.alive and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+            self.close()
+            raise ProcessLostError("timeout", was_signalled=was_stopped) from None
         except (EOFError, OSError) as error:
             self.close()
             status = self._process.returncode
-            how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
             was_killed = -status in (signal.SIGKILL, signal.SIGTERM)
-            raise ProcessLostError("crash", f"Its process ended {how}.", was_signalled=was_killed) from error
-        was_stopped = self.alive and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
-        self.close()
-        raise ProcessLostError("timeout", was_signalled=was_stopped)
+            raise ProcessLostError("crash", describe_exit(status), was_signalled=was_killed) from error
 
     def kill(self) -> None:
         """May be called while another thread waits in `request`, which then ends."""
         if not self._watchdog_pipe.closed:  # until then the watchdog keeps the group's number from being reused
-            kill_process_tree(self._process.pid)
+            kill_process_tree(self.pid)
 
     def close(self) -> None:
         self.kill()
         self._process.wait()
         self._watchdog_pipe.close()
-        self._connection.close()
+        self.connection.close()
 
 
 class ProcessPool:
@@ -216,7 +239,7 @@ def _load_request(settings: RewardSettings) -> dict[str, Any]:
         "source": source,
         "arguments": settings.arguments(),
         "form": getattr(settings, "form", "auto"),
-        "path": [os.path.abspath(entry) for entry in [*sys.path, "."]],
+        "path": import_path(),
         "memory": int(settings.memory_gib * 2**30),
         "timeout": settings.timeout,
     }

@@ -7,8 +7,10 @@ from typing import Any
 
 # What a reward of our own form may ask for by name, besides the data's columns.
 FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt")
-# The fields of `RewardInput` that take time for each token. They are empty unless a reward reads them.
-COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript")
+# The fields of `RewardInput` that take time to make. They are empty unless a reward reads them.
+COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript", "environment")
+# The label of the part of a score that an episode's environment gives.
+ENVIRONMENT = "environment"
 # How a setting names an environment variable: ${NAME}.
 VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
@@ -29,6 +31,16 @@ class RewardInput:
     origin: str  # the file and row, for messages
     rewards: tuple[str, ...]  # the labels of the rewards that score it
     seed: int = 0
+    # The rest is for an episode, whose `completion` is its last turn.
+    messages: list[dict[str, Any]] | None = None  # the whole conversation
+    opening_length: int = 0  # how many of those messages came before the policy's first turn
+    environment: Any = None  # the environment's snapshot; in a reward's process, the object that is restored from it
+    environment_key: str | None = None  # which of the scorer's environments it was played in
+    episode: "Outcome | None" = None  # the sum of the environment's rewards, or how the episode was lost
+
+    @property
+    def lost(self) -> bool:
+        return self.episode is not None and self.episode.failure is not None
 
 
 @dataclass(frozen=True)

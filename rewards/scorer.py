@@ -7,8 +7,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, Self
 
+from rewards.environments.pool import Environment
+from rewards.environments.settings import EnvironmentSettings
 from rewards.pool import ProcessLostError, ProcessPool
 from rewards.records import (
+    ENVIRONMENT,
     FIELDS,
     Outcome,
     Progress,
@@ -25,6 +28,7 @@ from rewards.settings import RewardSettings
 logger = logging.getLogger("grpo")
 
 Groups = Sequence[Sequence[RewardInput]]  # a group is the samples of one prompt
+PartSettings = RewardSettings | EnvironmentSettings  # of one part of the weighted sum
 
 GOLDS_PER_CALL = 64
 MAX_FAILED_BATCHES = 3  # in a row
@@ -36,17 +40,29 @@ EXPLOITABLE_FAILURES = ("timeout", "memory", "crash")
 class Scorer:
     """All the rewards of a config, as a context manager. They load in the background, each in processes of its own.
 
-    A reward that keeps failing raises RewardError, unless `keep_going` is set.
+    A reward that keeps failing raises RewardError, unless `keep_going` is set. The scorer also holds the
+    environments, as what they give is one more part of the sum, under the same rules for failures.
     """
 
-    def __init__(self, settings: Sequence[RewardSettings], keep_going: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Sequence[RewardSettings],
+        keep_going: bool = False,
+        environments: Mapping[str, EnvironmentSettings] = {},
+    ) -> None:
         self.settings = {reward.title: reward for reward in settings}
+        if environments and ENVIRONMENT in self.settings:
+            raise RewardSetupError(
+                f"The label {ENVIRONMENT} is that of the environment's reward. Give the reward another `label`."
+            )
+        self._environment_monitors = {key: FailureMonitor(each, keep_going) for key, each in environments.items()}
         self._monitors = {reward.title: FailureMonitor(reward, keep_going) for reward in settings}
         self._runners: dict[str, RewardRunner] = {}
         with contextlib.ExitStack() as stack:
             for reward in settings:
                 pool = stack.enter_context(contextlib.closing(ProcessPool(reward)))
                 self._runners[reward.title] = RewardRunner(pool)
+            self.environments = {key: stack.enter_context(Environment(each)) for key, each in environments.items()}
             self._closing = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -60,17 +76,26 @@ class Scorer:
         sent = {label: [[s for s in group if self._is_sent(label, s)] for group in groups] for label in self.settings}
         # Every reward is started before any is waited for.
         pending = {label: runner.score(sent[label], progress) for label, runner in self._runners.items()}
-        batches = {label: self._collect(label, sent[label], pending[label]) for label in self.settings}
-        outcomes = {label: iter(_with_fallbacks(self.settings[label], batch)) for label, batch in batches.items()}
+        episodes = {key: iter(self._episode_outcomes(key, groups)) for key in self.environments}
+        batches = {label: _collect(self._monitors[label], sent[label], pending[label]) for label in self.settings}
+        scored = {label: _with_fallbacks(self.settings[label], batch) for label, batch in batches.items()}
+        outcomes = {label: iter(batch) for label, batch in scored.items()}
+        # A lost episode is the worst in every part, so that it cannot outscore a sound one.
+        lost = {label: Outcome(_worst(self.settings[label], batch)) for label, batch in scored.items()}
         unfinished = {label: Outcome(_worst(self.settings[label], batch)) for label, batch in batches.items()}
 
         def next_score(sample: RewardInput) -> Score:
+            unsent = lost if sample.lost else unfinished
             parts = {
-                label: next(outcomes[label]) if self._is_sent(label, sample) else unfinished[label]
+                label: next(outcomes[label]) if self._is_sent(label, sample) else unsent[label]
                 for label in self.settings
                 if label in sample.rewards
             }
-            return self._weighted_sum(parts)
+            weights = {label: self.settings[label].weight for label in parts}
+            if sample.episode is not None:
+                key = str(sample.environment_key)
+                parts[ENVIRONMENT], weights[ENVIRONMENT] = next(episodes[key]), self.environments[key].settings.weight
+            return _weighted_sum(parts, weights)
 
         return [[next_score(sample) for sample in group] for group in groups]
 
@@ -80,13 +105,17 @@ class Scorer:
 
     def costly_fields(self, labels: Collection[str]) -> set[str]:
         """Those of `COSTLY_FIELDS` that any of those rewards reads."""
-        return {name for signature in self.signatures(labels).values() for name in signature.costly}
+        names = {name for signature in self.signatures(labels).values() for name in signature.costly}
+        return names if self._has_factory else names - {"environment"}
 
     def check_columns(self, labels: Collection[str], columns: Collection[str], source: str) -> None:
         """Refuses a reward that asks for something that this data cannot give it."""
         for label, signature in self.signatures(labels).items():
+            given = {*FIELDS, "messages"} if signature.form == "sample" else {*FIELDS}
+            if self._has_factory and "environment" in signature.costly:
+                given.add("environments" if signature.form == "trl" else "environment")
             for name in signature.needs:
-                if name not in FIELDS and not find_column(name, columns):
+                if name not in given and not find_column(name, columns):
                     own = FIELDS if signature.form == "sample" else ()
                     raise RewardSetupError(
                         f"The reward {label} (called in {signature.form} form) asks for {name!r}, which {source} does "
@@ -113,31 +142,21 @@ class Scorer:
         advice = (signature.gold_advice for signature in self.signatures(labels).values())
         return " ".join(dict.fromkeys(filter(None, advice)))
 
+    @property
+    def _has_factory(self) -> bool:
+        """Whether there is an environment's object for a reward to look at, which tools alone do not have."""
+        return any(environment.settings.factory is not None for environment in self.environments.values())
+
     def _is_sent(self, label: str, sample: RewardInput) -> bool:
-        return label in sample.rewards and (sample.finished or not self.settings[label].require_finished)
+        is_complete = sample.finished or not self.settings[label].require_finished
+        return label in sample.rewards and is_complete and not sample.lost
 
-    def _collect(self, label: str, groups: Groups, pending: Iterator[Outcome]) -> list[Outcome]:
-        """Waits for one reward group by group, so that a run can stop before a failing batch has ended."""
-        batch: list[Outcome] = []
-        for group in groups:
-            outcomes = list(islice(pending, len(group)))
-            self._monitors[label].record_group(group, outcomes)
-            batch += outcomes
-        self._monitors[label].record_batch(batch)
-        return batch
-
-    def _weighted_sum(self, outcomes: dict[str, Outcome]) -> Score:
-        counted = [(weight, outcome) for label, outcome in outcomes.items() if (weight := self.settings[label].weight)]
-        weighted = [weight * outcome.value for weight, outcome in counted if outcome.value is not None]
-        left_unscored = any(outcome.failure and outcome.value is None for _, outcome in counted)
-        exploitable = any(outcome.failure in EXPLOITABLE_FAILURES for _, outcome in counted)
-        return Score(
-            total=math.fsum(weighted) if weighted and (exploitable or not left_unscored) else None,
-            parts={label: outcome.value for label, outcome in outcomes.items()},
-            extras={f"{label}/{name}": v for label, outcome in outcomes.items() for name, v in outcome.extras.items()},
-            failures={label: outcome.detail for label, outcome in outcomes.items() if outcome.failure},
-            texts={f"{label}/{name}": t for label, outcome in outcomes.items() for name, t in outcome.texts.items()},
-        )
+    def _episode_outcomes(self, key: str, groups: Groups) -> list[Outcome]:
+        """What one environment gave its episodes, with `on_failure` applied to those that were lost."""
+        played = [[s for s in group if s.episode and s.environment_key == key] for group in groups]
+        outcomes = (sample.episode for group in played for sample in group if sample.episode)
+        monitor = self._environment_monitors[key]
+        return _with_fallbacks(monitor.settings, _collect(monitor, played, outcomes))
 
 
 class RewardRunner:
@@ -208,10 +227,14 @@ class RewardRunner:
         return outcomes[0] if failed_as_one else outcomes
 
     def _message(self, sample: RewardInput) -> dict[str, Any]:
-        """The sample's fields, without the token ids and the columns that the reward does not ask for."""
+        """The sample's fields, without the large ones and the columns that the reward does not ask for."""
         signature = self.pool.signature
         ids = tuple(as_list(sample.completion_ids)) if "completion_ids" in signature.costly else ()
-        fields = vars(sample) | {"completion_ids": ids}
+        fields = vars(sample) | {"completion_ids": ids, "episode": None}
+        if "environment" not in signature.costly:
+            fields["environment"] = None
+        if not (signature.wants_all or signature.form == "trl" or "messages" in signature.wants):
+            fields["messages"] = None
         if signature.wants_all:
             return fields
         wanted = filter(None, (find_column(name, sample.columns) for name in signature.wants))
@@ -219,10 +242,11 @@ class RewardRunner:
 
 
 class FailureMonitor:
-    """Logs each kind of one reward's failures once, and raises RewardError when the run should stop."""
+    """Logs each kind of one part's failures once, and raises RewardError when the run should stop."""
 
-    def __init__(self, settings: RewardSettings, keep_going: bool) -> None:
+    def __init__(self, settings: PartSettings, keep_going: bool) -> None:
         self.settings, self.keep_going = settings, keep_going
+        self.name = f"reward {settings.title}" if isinstance(settings, RewardSettings) else "environment"
         self.logged_kinds: set[str] = set()
         self.latest = ""
         self.has_worked = False
@@ -253,7 +277,7 @@ class FailureMonitor:
     def _log(self, sample: RewardInput, outcome: Outcome) -> None:
         trace = [outcome.detail] if outcome.detail.startswith("Traceback") else []
         fields = [f"{name}: {_shorten(repr(getattr(sample, name)))}" for name in ("prompt", "answer", "completion")]
-        headline = f"the reward {self.settings.title} {_describe_failure(self.settings, outcome)}"
+        headline = f"the {self.name} {_describe_failure(self.settings, outcome)}"
         self.latest = "\n".join([headline, *trace, f"sample: {sample.origin}", *fields])
         if self.settings.on_failure == "stop" and not self.keep_going:
             raise RewardError(f"on_failure is stop, and {self.latest}")
@@ -267,12 +291,37 @@ class FailureMonitor:
     def _stop(self, extent: str) -> None:
         if not self.keep_going and self.settings.max_failure_rate < 1:
             raise RewardError(
-                f"The reward {self.settings.title} keeps failing: on {extent}. Mend it, or set its max_failure_rate "
+                f"The {self.name} keeps failing: on {extent}. Mend it, or set its max_failure_rate "
                 f"to 1 to go on regardless. Most recently, {self.latest}"
             )
 
 
-def _with_fallbacks(settings: RewardSettings, batch: list[Outcome]) -> list[Outcome]:
+def _collect(monitor: FailureMonitor, groups: Groups, pending: Iterator[Outcome]) -> list[Outcome]:
+    """Waits for one part group by group, so that a run can stop before a failing batch has ended."""
+    batch: list[Outcome] = []
+    for group in groups:
+        outcomes = list(islice(pending, len(group)))
+        monitor.record_group(group, outcomes)
+        batch += outcomes
+    monitor.record_batch(batch)
+    return batch
+
+
+def _weighted_sum(outcomes: dict[str, Outcome], weights: dict[str, float]) -> Score:
+    counted = [(weight, outcome) for label, outcome in outcomes.items() if (weight := weights[label])]
+    weighted = [weight * outcome.value for weight, outcome in counted if outcome.value is not None]
+    left_unscored = any(outcome.failure and outcome.value is None for _, outcome in counted)
+    exploitable = any(outcome.failure in EXPLOITABLE_FAILURES for _, outcome in counted)
+    return Score(
+        total=math.fsum(weighted) if weighted and (exploitable or not left_unscored) else None,
+        parts={label: outcome.value for label, outcome in outcomes.items()},
+        extras={f"{label}/{name}": v for label, outcome in outcomes.items() for name, v in outcome.extras.items()},
+        failures={label: outcome.detail for label, outcome in outcomes.items() if outcome.failure},
+        texts={f"{label}/{name}": t for label, outcome in outcomes.items() for name, t in outcome.texts.items()},
+    )
+
+
+def _with_fallbacks(settings: PartSettings, batch: list[Outcome]) -> list[Outcome]:
     """The batch, in which each failed sample has the value that `on_failure` gives it, and its cause in one line."""
     worst = _worst(settings, batch)
 
@@ -287,13 +336,13 @@ def _with_fallbacks(settings: RewardSettings, batch: list[Outcome]) -> list[Outc
     return [fallback(outcome) if outcome.failure else outcome for outcome in batch]
 
 
-def _worst(settings: RewardSettings, batch: Iterable[Outcome]) -> float:
+def _worst(settings: PartSettings, batch: Iterable[Outcome]) -> float:
     """A value that gains nothing over 0 or over any sample of the batch."""
     values = [0.0, *(outcome.value for outcome in batch if outcome.value is not None)]
     return max(values) if settings.weight < 0 else min(values)
 
 
-def _describe_failure(settings: RewardSettings, outcome: Outcome) -> str:
+def _describe_failure(settings: PartSettings, outcome: Outcome) -> str:
     last = outcome.detail.rpartition("\n")[2][:300]
     return {
         "exception": f"raised {last}",

@@ -14,6 +14,7 @@ from rewards.records import VARIABLE
 
 ENTRY_POINTS = "grpo.rewards"
 OBJECT_MARK = "<python object>"
+SOURCE = re.compile(r".+:[^\W\d][\w.]*")  # file.py:name or module:name
 Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
 # A word may say what kind of secret follows, as in "Bearer ${KEY}".
 _ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
@@ -33,6 +34,28 @@ def _start_timeout(seconds: float) -> Any:
 
 def _batch_size(count: int) -> Any:
     return Field(count, ge=1, description="Samples in one call of a batch or async reward. A group is never divided.")
+
+
+def check_on_failure(value: Any) -> Any:
+    """Gives one message, where pydantic would give one for each member of the union."""
+    finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    if not finite and value not in ("worst", "unscored", "stop"):
+        raise ValueError(f"must be a number, worst, unscored or stop, but is {value!r}")
+    return value
+
+
+def object_name(function: Any) -> str:
+    inner = getattr(function, "func", function)  # of a functools.partial
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+
+
+def saved_name(function: Any, title: str) -> str:
+    """An object is saved as the place that it can be loaded from, if there is one."""
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not function:
+        return f"{OBJECT_MARK}:{title}"
+    file = getattr(module, "__file__", None) or ""
+    return f"{os.path.abspath(file) if file.endswith('.py') else module.__name__}:{name}"
 
 
 class RewardSettings(BaseModel):
@@ -66,11 +89,7 @@ class RewardSettings(BaseModel):
     @field_validator("on_failure", mode="before")
     @classmethod
     def _check_on_failure(cls, value: Any) -> Any:
-        """Gives one message, where pydantic would give one for each member of the union."""
-        finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
-        if not finite and value not in ("worst", "unscored", "stop"):
-            raise ValueError(f"must be a number, worst, unscored or stop, but is {value!r}")
-        return value
+        return check_on_failure(value)
 
     @property
     def title(self) -> str:
@@ -105,7 +124,7 @@ class OwnSettings(RewardSettings):
     def _check_function(cls, function: Any) -> Any:
         if isinstance(function, str) and function.startswith(OBJECT_MARK):
             raise ValueError("this reward was a Python object. Pass it to grpo.train again, or name its file here")
-        named = isinstance(function, str) and re.fullmatch(r".+:[^\W\d][\w.]*", function)
+        named = isinstance(function, str) and SOURCE.fullmatch(function)
         if not (named or function is None or callable(function)):
             raise ValueError(f"must be file.py:name or module:name, but is {function!r}")
         return function
@@ -124,21 +143,13 @@ class OwnSettings(RewardSettings):
 
     @field_serializer("function")
     def _serialize_function(self, function: Any) -> str | None:
-        """An object is saved as the place that it can be loaded from, if there is one."""
-        if not callable(function):
-            return function
-        module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
-        if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not function:
-            return f"{OBJECT_MARK}:{self.title}"
-        file = getattr(module, "__file__", None) or ""
-        return f"{os.path.abspath(file) if file.endswith('.py') else module.__name__}:{name}"
+        return saved_name(function, self.title) if callable(function) else function
 
     @property
     def title(self) -> str:
         if not callable(self.function):
             return self.label or self.name or self.function.rpartition(":")[2]
-        inner = getattr(self.function, "func", self.function)  # of a functools.partial
-        return self.label or getattr(inner, "__name__", type(inner).__name__).strip("<>")
+        return self.label or object_name(self.function)
 
     def arguments(self) -> dict[str, Any]:
         return dict(self.settings)

@@ -168,10 +168,9 @@ class Sandbox:
                 "`apt install bubblewrap`, or from conda-forge"
             )
         # Root stays root in a user namespace, where no process limit binds it. It falls back on an unused user id.
-        users = [None, 2**30 + os.getpid()] if os.geteuid() == 0 else [None]
-        for user in users:
-            self.user = user
-            self.command = _command(bwrap, limits["output_limit_mib"], changes_user=user is not None)
+        for changes_user in [False, True] if os.geteuid() == 0 else [False]:
+            self.changes_user = changes_user
+            self.command = _command(bwrap, limits["output_limit_mib"], changes_user)
             try:
                 if self.run({"program": _LIMIT_CHECK}, time_limit=30).output.strip() == "limited":
                     return
@@ -184,7 +183,9 @@ class Sandbox:
         )
 
     def run(self, task: Job, *, stdin: str = "", time_limit: float | None = None) -> JobResult:
-        rules = self.limits | {"time_limit": time_limit or self.limits["time_limit"], "user": self.user}
+        # A forked process needs a user of its own, as the limit on processes counts all of a user's.
+        user = 2**30 + os.getpid() if self.changes_user else None
+        rules = self.limits | {"time_limit": time_limit or self.limits["time_limit"], "user": user}
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as job:
             given.write(stdin.encode(errors="replace"))
             job.write(marshal.dumps(dict[str, Any](task)))

@@ -6,6 +6,9 @@ from typing import Any
 
 Message = dict[str, Any]  # with a `role` and a `content`, as chat templates take it
 
+BUILT_IN_TOOLS = ("calculator", "python")
+TOOL_CONFIG_SUFFIXES = (".yaml", ".yml")  # of the file in which verl lists its tools
+
 
 @dataclass(frozen=True)
 class Description:
@@ -15,7 +18,7 @@ class Description:
     tools: list[dict[str, Any]]  # JSON schemas, as chat templates take them
     reads_text: bool  # whether it answers a turn that calls no tool. If not, such a turn ends the episode.
     gives_reward: bool
-    needs: tuple[str, ...] = ()  # the columns that an episode cannot start without
+    needs: tuple[str, ...] = ()  # the columns that an episode cannot start without. "answer" is the row's answer.
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,13 @@ class Action:
 
 @dataclass(frozen=True)
 class Reply:
-    """The environment's answer to a turn. Each tool call gets one message, with the role `tool` and the tool's `name`."""
+    """The environment's answer to a turn. Each tool call gets one message, with the role `tool` and a `name`."""
 
     messages: list[Message]
     reward: float | None = None
     done: bool = False
     tool_errors: int = 0  # the calls that were malformed, named no tool, or raised
+    cut_observations: int = 0  # the messages that were cut to a number of characters, before any count of tokens
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,199 @@
+"""The program of an environment's processes. The first loads the user's code, and forks a process for each episode.
+
+As with a reward, only built-in types cross a connection. The first process makes no environment and no event loop,
+since a fork would inherit their connections without their threads.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import pickle
+import reprlib
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any
+
+from rewards.environments import snapshots, stand_ins
+from rewards.environments.builtin_tools import calculator, python_tool
+from rewards.environments.forms import make_form
+from rewards.environments.records import TOOL_CONFIG_SUFFIXES, Description, Ending, Message, Reply, Start, ToolCall
+from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_of
+from rewards.forms import as_number
+from rewards.importing import find_function, release_package_name, with_variables
+from rewards.records import RewardSetupError
+from rewards.worker import as_failure, limit_memory, reply, run_process, seed_generators, why_not_loaded
+
+CHARACTERS_PER_TOKEN = 32  # far above any text's mean, so that the driver's count of tokens decides what is kept
+MAX_OPENING_CHARACTERS = 2**23
+
+
+def main(channel: int, driver_pipe: int) -> None:
+    run_process(_serve, channel, driver_pipe)
+
+
+def _serve(connection: Connection) -> None:
+    request = connection.recv()
+    sys.path[:] = request["path"]
+    try:
+        episode = Episode(request)
+    except BaseException as error:
+        reply(connection, why_not_loaded(error))
+        return
+    gc.freeze()  # or a collection in a fork would copy every page that holds an object
+    reply(connection, None)
+    while True:
+        task, pid = connection.recv()
+        if task == "fork":
+            reply(connection, _fork(connection, episode))
+        else:
+            reply(connection, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _fork(connection: Connection, episode: "Episode") -> int:
+    """Starts a process on the connection that the driver sends, and returns its id."""
+    channel = recv_handle(connection)
+    os.set_blocking(connection.fileno(), True)  # that call undoes it, if the user has set a default timeout for sockets
+    os.set_inheritable(channel, False)
+    if (pid := os.fork()) == 0:
+        try:
+            connection.close()
+            _play(Connection(channel), episode)
+        finally:
+            os._exit(1)  # never back into the loop above
+    os.setpgid(pid, pid)  # a group of its own, to be killed with all that it starts
+    os.close(channel)
+    return pid
+
+
+def _play(connection: Connection, episode: "Episode") -> None:
+    """Answers with a result and None, or with None and the failure, until the driver kills this process."""
+    limit_memory(episode.request["memory"])
+    while True:
+        task, argument = connection.recv()
+        try:
+            reply(connection, (getattr(episode, task)(argument), None))
+        except BaseException as error:
+            failure = as_failure(error)
+            kind = "crash" if isinstance(error, SystemExit) else failure.failure
+            reply(connection, (None, (kind, why_not_loaded(error) if task == "describe" else failure.detail)))
+
+
+class Episode:
+    """The loaded code, of which each fork has its own copy. The public methods are the driver's tasks."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        for name in ("asyncio", "cloudpickle", "numpy.random"):  # once, and numpy in time to be seeded
+            importlib.import_module(name)
+        stand_ins.install()
+        release_package_name()
+        self.request, self.settings = request, with_variables(request["settings"])
+        self.factory = request["factory"] and _find(request["factory"])
+        self.tools = [tool for source in request["tools"] for tool in self._load_tools(source)]
+        if self.settings and not self.factory and not any(isinstance(tool, VerlTool) for tool in self.tools):
+            raise RewardSetupError("its `settings` are for a factory, and it has none. Plain tools take no settings")
+
+    def describe(self, _: None) -> dict[str, Any]:
+        self._make()
+        form, tools = self.form, self.toolbox.tools.values()
+        if not tools and not form.reads_text and not form.gives_reward:
+            raise RewardSetupError("it has no `step`, no `get_reward` and no public method to offer as a tool")
+        of_tools = "verl" if any(tool.form == "verl" for tool in tools) else "own"
+        gives_reward = form.gives_reward or any(tool.gives_reward for tool in tools)
+        schemas = json.loads(json.dumps([tool.schema() for tool in tools]))
+        name = form.name if self.factory else "trl" if self.request["form"] == "trl" else of_tools
+        return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs()))
+
+    def start(self, fields: dict[str, Any]) -> list[Message]:
+        start = Start(**fields)
+        _seed(start.group_seed)
+        self._make()
+        self.toolbox.begin(start)
+        opening = json.dumps(_checked(self.form.reset(start)))
+        if len(opening) > MAX_OPENING_CHARACTERS:
+            raise ValueError(f"the opening conversation has {len(opening):,} characters, which no model can read")
+        _seed(start.seed)
+        return json.loads(opening)
+
+    def call(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return self._bounded(self.toolbox.answer(ToolCall(**fields)))
+
+    def step(self, text: str) -> dict[str, Any]:
+        return self._bounded(self.form.step(text))
+
+    def finish(self, wants_snapshot: bool) -> tuple[dict[str, Any], bool]:
+        """The ending, and whether this process has children."""
+        reward, snapshot = _reward(self.form.final_reward()), None
+        # An episode that earns nothing has earned 0. With None it would be left out of its group's comparison.
+        if reward is None and (self.form.reads_text or any(t.gives_reward for t in self.toolbox.tools.values())):
+            reward = 0.0
+        if wants_snapshot and self.form.environment is not None:
+            source = self.request["factory"]
+            file = source.rpartition(":")[0] if isinstance(source, str) else ""
+            snapshot = snapshots.take(self.form.environment, file if file.endswith(".py") else None)
+        self.form.close()
+        return vars(Ending(reward, snapshot)), _has_children()
+
+    def _load_tools(self, source: str | bytes) -> list[Tool]:
+        if source == "calculator":
+            return [Tool(calculator)]
+        if source == "python":
+            return [Tool(python_tool(self.request["timeout"], self.request["memory"]))]
+        if isinstance(source, str) and source.endswith(TOOL_CONFIG_SUFFIXES):
+            return read_verl_tools(Path(source).absolute())
+        return [tool_of(_find(source), self.request["form"], self.settings)]
+
+    def _make(self) -> None:
+        self.form = make_form(self.factory, self.request["form"], self.settings, self.request["max_turns"])
+        self.toolbox = Toolbox([*self.tools, *self.form.tools()])
+
+    def _bounded(self, answer: Reply) -> dict[str, Any]:
+        """The reply in built-in types. Its messages share one allowance, so that their number is bounded too."""
+        left = self.request["max_observation_tokens"] * CHARACTERS_PER_TOKEN
+        messages, cut = [], 0
+        for message in _checked(answer.messages):
+            if left <= 0:
+                cut = 1
+                break
+            text = as_text(message["content"])
+            names = {key: str(message[key]) for key in ("role", "name") if key in message}
+            # A lone surrogate would raise in the driver's tokenizer.
+            messages.append(names | {"content": text[:left].encode(errors="replace").decode()})
+            cut, left = int(len(text) > left), left - len(text) - 1
+        return vars(replace(answer, messages=messages, reward=_reward(answer.reward), cut_observations=cut))
+
+
+def _find(source: str | bytes) -> Any:
+    return pickle.loads(source) if isinstance(source, bytes) else find_function(source)
+
+
+def _seed(seed: int) -> None:
+    seed_generators(seed)
+    if torch := sys.modules.get("torch"):  # or every fork would draw the same numbers
+        torch.default_generator.manual_seed(seed % 2**63)
+
+
+def _checked(messages: Any) -> list[Message]:
+    if not isinstance(messages, list) or not all(
+        isinstance(m, Mapping) and {"role", "content"} <= {*m} for m in messages
+    ):
+        raise TypeError(f"it gave {reprlib.repr(messages)} for a list of messages, each with a role and a content")
+    return messages
+
+
+def _reward(value: Any) -> float | None:
+    if value is not None and as_number(value) is None:
+        raise ValueError(f"it gave the reward {reprlib.repr(value)}, which must be a finite number or None")
+    return as_number(value)
+
+
+def _has_children() -> bool:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        return True
+    return False
