@@ -127,13 +127,13 @@ class RewardProcess:
 class ProcessPool:
     """One reward's processes. Each of `threads` waits on one of them, so time in the queue counts for no timeout."""
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, has_environments: bool = False) -> None:
         self.settings = settings
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         workers = settings.workers or min(cores, MAX_DEFAULT_WORKERS)
         self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
         self._environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": str(max(1, cores // workers)), **os.environ}
-        self._request = _load_request(settings)
+        self._request = _load_request(settings) | {"has_environments": has_environments}
         self._source = _read_source(self._request)
         self._lock, self._closed = threading.Lock(), False
         self._all: list[RewardProcess] = []

@@ -60,7 +60,7 @@ class Scorer:
         self._runners: dict[str, RewardRunner] = {}
         with contextlib.ExitStack() as stack:
             for reward in settings:
-                pool = stack.enter_context(contextlib.closing(ProcessPool(reward)))
+                pool = stack.enter_context(contextlib.closing(ProcessPool(reward, bool(environments))))
                 self._runners[reward.title] = RewardRunner(pool)
             self.environments = {key: stack.enter_context(Environment(each)) for key, each in environments.items()}
             self._closing = stack.pop_all()

@@ -51,6 +51,10 @@ def run_process(serve: Callable[[Connection], None], channel: int, driver_pipe: 
 def _serve(connection: Connection) -> None:
     request = connection.recv()
     sys.path[:] = request["path"]
+    if request["has_environments"] and request["kind"] != "built-in":
+        from rewards.environments import stand_ins
+
+        stand_ins.install()  # the reward may share a file with the tools, or be given a copy of an agent
     try:
         form = form_of(load_reward(request["kind"], request["source"], request["arguments"]), request["form"])
         signature = form.signature()

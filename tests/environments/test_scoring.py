@@ -11,6 +11,7 @@ from rewards.records import Outcome, RewardError, RewardSetupError, Score
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward, spell_out_reward
 from tests.support.environments import problem, user
+from tests.support.runs import ROOT
 from tests.support.scoring import reward_input, score_groups, totals
 
 GAME = """
@@ -94,6 +95,16 @@ def test_rewards_see_the_conversation_and_the_environment(scorer_of, tmp_path):
         (score,) = score_groups(scorer, [played(2.0, columns={"messages": []}, **fields)])
     assert score.parts == {"of_trl": 2, "ours": 32, "value": 1, "environment": 2}
     assert score.texts["of_trl/seen"] == str([messages[:1], messages[1:]]).replace("'", '"')
+
+
+def test_a_reward_can_read_an_agent_whose_base_class_is_a_stand_in():
+    agent = EnvironmentSettings(factory=f"{ROOT}/examples/environments/openrlhf_form.py:AgentExecutor")
+    reward = parse_reward({"function": lambda environment: environment.turns})
+    with Scorer([reward], environments={"a": agent}) as scorer:
+        episode = scorer.environments["a"].start(problem())
+        episode.act(Action("no"))
+        (score,) = score_groups(scorer, [played(0.0, environment=episode.finish(snapshot=True).snapshot)])
+    assert (score.total, score.failures) == (1, {})
 
 
 def test_without_an_episode_messages_is_the_column_or_else_the_one_turn():
