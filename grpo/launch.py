@@ -27,6 +27,7 @@ from grpo.preflight.plan import Plan, count_prompts, make_plan
 from grpo.rollout.batches import BatchSource
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
 from grpo.rollout.groups import GroupScorer
+from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import PoolCache, WorkerPool
 from grpo.rollout.sync import WeightSync
 from grpo.rollout.sync_check import SyncCheck
@@ -134,7 +135,11 @@ def samples_bytes(plan: Plan) -> int:
     batches = (1 + config.max_staleness) * (1 + retries.enabled * retries.max_retries)
     training = batches * config.train.prompts_per_step * plan.sampling.bytes_per_group
     evaluation = 2 * count_prompts(plan.held_out) * plan.eval_sampling.bytes_per_group
-    return training + evaluation
+    if not plan.scorer.environments:
+        return training + evaluation
+    # The driver adds the episodes' contexts. Forks would take more, and what does not fit goes to disk.
+    contexts = 4 * config.train.prompts_per_step * plan.sampling.samples * plan.engine_spec.max_length
+    return 2 * plan.max_turns * (training + evaluation) + contexts
 
 
 def samples_room(wanted: int) -> int:
@@ -152,6 +157,8 @@ def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None
             f"the format control cannot tell what form {', '.join(labels)} asks for, and pays any finished sample "
             "that is not blank. For a stricter control, add an arm with a reward of your own."
         )
+    if config.control == "format" and not config.rewards:
+        logger.warning("the format control knows nothing of the environment, and pays any finished last turn.")
     if resume.has_past:
         say(
             f"Resuming after step {resume.step}." if resume.step else "Starting again, as there is no whole checkpoint."
@@ -200,7 +207,8 @@ def _training_processes(plan: Plan, logs: Path, pools: PoolCache) -> Iterator[We
 def _make_evaluator(plan: Plan, pool: WorkerPool) -> Evaluator:
     config, stops = plan.config, plan.sampling.stop_token_ids
     scorer = GroupScorer(plan.scorer, config.rewards, plan.model.tokenizer, stops, config.train.steps)
-    return Evaluator(config.eval, plan.held_out, pool, plan.eval_sampling, scorer, config.train.seed)
+    player = EpisodePlayer(pool, plan.scorer, plan.encoder)
+    return Evaluator(config.eval, plan.held_out, pool, plan.eval_sampling, scorer, config.train.seed, player)
 
 
 def _make_trainer(plan: Plan, sync: WeightSync, folder: RunFolder, display: Display, interrupts: Interrupts) -> Trainer:
@@ -229,6 +237,7 @@ def _make_trainer(plan: Plan, sync: WeightSync, folder: RunFolder, display: Disp
             max_staleness=config.max_staleness,
             has_several_sources=len(plan.train) > 1,
             timed=timer.timed,
+            player=evaluator.player,
         ),
         learner=sync.learner,
         sync=sync,

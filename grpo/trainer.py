@@ -112,7 +112,7 @@ class Trainer:
         self.sync.make_room_for_learner()
         self.update_unrecorded = True
         groups, outputs = batch.addresses()
-        calls = self.learner.start(Learner.step, groups, advantages, step, *outputs)
+        calls = self.learner.start(Learner.step, self.learner.share(groups), advantages, step, *outputs)
         if self.batches.max_staleness:
             self.sample_ahead(step)
         with self.timer.phase("learn"):

@@ -1,6 +1,6 @@
 """The protocol that every engine follows, and the choice between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Protocol
@@ -22,6 +22,14 @@ class Engine(Protocol):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """Returns a group for each request, in order. `Sampling`, `Request` and `Sample` say what must hold."""
+
+    def advance(
+        self, turns: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
+    ) -> dict[int, Sample]:
+        """Adds these turns of one sample each to those that it is drawing, and returns the ones that end.
+
+        It works for about `seconds`, or with None until all have ended. `is_first` drops what earlier calls have left.
+        """
 
     def unfinished(self) -> int:
         """The samples that `generate` has yet to finish. Another thread asks while it runs."""

@@ -1,7 +1,7 @@
 """A plain transformers engine, for machines without vLLM."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -47,9 +47,16 @@ class TransformersEngine:
             self._unfinished = (len(requests) - len(groups)) * sampling.samples
             seeds = range(request.seed, request.seed + sampling.samples)
             batches = [seeds[i : i + self.concurrency] for i in range(0, len(seeds), self.concurrency)]
-            groups.append([s for batch in batches for s in self._draw(request.prompt_ids, batch, sampling)])
+            prompt_ids = tuple(map(int, request.prompt_ids))
+            groups.append([s for batch in batches for s in self._draw(prompt_ids, batch, sampling)])
         self._unfinished = 0
         return groups
+
+    def advance(
+        self, turns: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
+    ) -> dict[int, Sample]:
+        """Draws each turn whole, from its whole context, so it leaves none for a later call."""
+        return {number: self.generate([request], sampling)[0][0] for number, (request, sampling) in turns.items()}
 
     def unfinished(self) -> int:
         return self._unfinished

@@ -46,7 +46,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    prompt_ids: tuple[int, ...]
+    prompt_ids: tuple[int, ...] | Ints
     seed: int  # sample i is drawn with seed + i
 
 

@@ -6,10 +6,12 @@ import math
 import multiprocessing.connection
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from rollout_workers import compat
@@ -111,6 +113,7 @@ class VllmEngine:
         for patch in compat.PATCHES + (compat.CPU_PATCHES if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
         self.tokens_drawn = 0
+        self.turns: dict[str, Sampling] = {}  # those in flight, by their request's id
         compat.report_tokens(self.llm, self._count)
         if spec.tensor_parallel > 1:
             _watch_children()
@@ -121,7 +124,7 @@ class VllmEngine:
         self.reset_cache()
         vocabulary = self.llm.model_config.get_vocab_size()
         parameters = [sampling_parameters(request, sampling, vocabulary) for request in requests]
-        prompts = [{"prompt_token_ids": list(request.prompt_ids)} for request in requests]
+        prompts = [_prompt(request) for request in requests]
         # Not `llm.generate`, which would hold every group's output as Python lists until the last one ends.
         self.llm.enqueue(prompts, parameters, use_tqdm=False)
         engine, groups = self.llm.llm_engine, {}
@@ -130,6 +133,24 @@ class VllmEngine:
                 if result.finished:
                     groups[int(result.request_id)] = read_group(result, sampling, self.version)
         return [groups[number] for number in sorted(groups)]
+
+    def advance(
+        self, turns: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
+    ) -> dict[int, Sample]:
+        if is_first:  # later turns find their earlier ones in the cache
+            self.reset_cache()
+        engine, vocabulary = self.llm.llm_engine, self.llm.model_config.get_vocab_size()
+        for number, (request, sampling) in turns.items():
+            self.turns[str(number)] = sampling
+            engine.add_request(str(number), _prompt(request), sampling_parameters(request, sampling, vocabulary))
+        end, drawn, ended = time.monotonic() + (math.inf if seconds is None else seconds), self.tokens_drawn, {}
+        # It never returns without a token, so that an engine which is stuck runs into its deadline.
+        while self.turns and (time.monotonic() < end or self.tokens_drawn == drawn):
+            for result in engine.step():
+                if result.finished:
+                    sampling = self.turns.pop(result.request_id)
+                    ended[int(result.request_id)] = read_group(result, sampling, self.version)[0]
+        return ended
 
     def unfinished(self) -> int:
         return self.llm.llm_engine.get_num_unfinished_requests()
@@ -144,6 +165,7 @@ class VllmEngine:
         self.llm.init_weight_transfer_engine({"init_info": place})
 
     def begin_weights(self) -> None:
+        self._drop_turns()
         self.llm.start_weight_update()
 
     def receive_weights(self, bucket: Bucket) -> None:
@@ -171,10 +193,21 @@ class VllmEngine:
             raise RuntimeError("vLLM did not wake up")
         self.phase = phase
 
+    def _drop_turns(self) -> None:
+        """Turns are left in flight if the driver has given up their batch."""
+        if self.turns:
+            self.llm.llm_engine.abort_request(list(self.turns))
+            self.turns = {}
+
     def reset_cache(self) -> None:
+        self._drop_turns()
         # A reload keeps the keys and values of cached prompts, and a failed reset only returns False.
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not clear its prefix cache, which holds the old weights' results")
+
+
+def _prompt(request: Request) -> dict[str, Any]:
+    return {"type": "token", "prompt_token_ids": np.asarray(request.prompt_ids).tolist()}
 
 
 def _take_fingerprints(worker: Any) -> None:

@@ -11,6 +11,7 @@ TIES = 16  # top-k also keeps the tokens that tie with the kth, which is common 
 
 def sampling_parameters(request: Request, sampling: Sampling, vocabulary: int) -> Any:
     from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
 
     return SamplingParams(
         n=sampling.samples,
@@ -24,6 +25,7 @@ def sampling_parameters(request: Request, sampling: Sampling, vocabulary: int) -
         stop=list(sampling.stop),
         # Among the likeliest tokens' log-probs, those that were cut are minus infinity.
         logprobs=min(sampling.top_k + TIES, vocabulary) if sampling.returns_kept else 0,
+        output_kind=RequestOutputKind.FINAL_ONLY,
         flat_logprobs=True,  # a few lists for each sample, and not a dictionary for each token
         detokenize=bool(sampling.stop),
         skip_special_tokens=False,  # a stop string may hold one

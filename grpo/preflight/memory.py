@@ -12,6 +12,7 @@ from grpo.learner.checkpoint import FILE_ELEMENTS
 from grpo.learner.compat import attention_implementation
 from grpo.learner.loading import meta_model
 from grpo.learner.models import problem_in_config
+from grpo.learner.packing import token_budget
 from grpo.preflight.plan import Plan
 from grpo.preflight.shape import ENGINE_WORKSPACE, measure_shape
 from rollout_workers.vllm_engine import GIB, kv_cache_bytes
@@ -127,11 +128,15 @@ def _learner(plan: Plan) -> dict[str, float]:
 
 
 def _tokens_in_a_pass(plan: Plan, packs: bool) -> int:
-    config, device = plan.config, plan.engine_spec.device
+    """An episode is never split. At worst each of its turns is a fork, which a tree joins and a plain pass does not."""
+    config, device, turns = plan.config, plan.engine_spec.device, plan.max_turns
     samples = math.ceil(config.train.prompts_per_step / config.train.minibatches) * config.rollout.group_size
-    longest = plan.engine_spec.max_length
-    budget = config.learner.budget(device, config.rollout.group_size * config.rollout.max_new_tokens)
-    return max(longest, min(budget, samples * longest // config.learner.workers)) if packs else longest
+    context, new_tokens = plan.engine_spec.max_length, config.rollout.max_new_tokens
+    if not packs:
+        return turns * context
+    longest = context + (turns - 1) * new_tokens
+    budget = token_budget(config.learner, device, config.rollout.group_size * new_tokens, turns)
+    return max(longest, min(budget, samples * longest // config.learner.workers))
 
 
 def _bytes_per_token_pair(plan: Plan, model: Any, packs: bool, size: int) -> int:
@@ -155,7 +160,7 @@ def _activations(plan: Plan, tokens: int, size: int) -> float:
         inner = max(hidden, (plan.shape.layer // hidden - 2.5 * hidden) / 3)
     layer = size * (4 * inner + 5 * hidden) + 4 * 6 * hidden  # norms and the residual stream are float32
     kept = 4 * hidden if config.learner.recomputes(device) else layer
-    sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens
+    sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens * plan.max_turns
     tables = 4 * sampled * (2 / config.learner.workers + config.algorithm.kl.before_baseline)  # see `Batch.allocate`
     return tokens * (plan.shape.layers * kept + 2 * layer) + tables
 

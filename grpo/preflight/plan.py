@@ -25,6 +25,8 @@ from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.models import needs_long_rope
 from rollout_workers.types import EngineSpec, Sampling
 
+TURN_MARKERS = 64  # the tokens that a chat template may put around a turn and its observation
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -32,6 +34,7 @@ class Plan:
     model: ModelFiles
     reference: ModelFiles | None  # if it is not the model itself
     scorer: Scorer
+    encoder: PromptEncoder
     train: list[PromptSet]
     held_out: list[PromptSet]
     sampling: Sampling
@@ -43,6 +46,10 @@ class Plan:
     @property
     def models(self) -> list[ModelFiles]:
         return [self.model, self.reference] if self.reference else [self.model]
+
+    @property
+    def max_turns(self) -> int:
+        return max((each.settings.max_turns for each in self.scorer.environments.values()), default=1)
 
     @cached_property
     def shape(self) -> Shape:
@@ -106,14 +113,14 @@ def make_plan(
     )
     _check_engine_args(config, engine, hypothetical=bool(hypothetical))
     transport = choose_transport(config, placement, engine)
-    model, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
+    model, encoder, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
         model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
     lengths = [
-        max(len(prompt.token_ids) for prompt in prompt_set.prompts) + how.max_new_tokens
+        _longest_context(prompt_set, how.max_new_tokens, scorer, model)
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
         for prompt_set in prompt_sets
     ]
@@ -151,6 +158,7 @@ def make_plan(
         model=model,
         reference=reference,
         scorer=scorer,
+        encoder=encoder,
         train=train,
         held_out=held_out,
         sampling=sampling,
@@ -159,6 +167,21 @@ def make_plan(
         engine=engine,
         engine_spec=spec,
     )
+
+
+def _longest_context(prompt_set: PromptSet, max_new_tokens: int, scorer: Scorer, model: ModelFiles) -> int:
+    """An episode has room for one observation before each turn, unless `environment.max_context_tokens` is given."""
+    prompt = max(len(prompt.token_ids) for prompt in prompt_set.prompts)
+    if not (key := prompt_set.prompts[0].problem.layout.environment):
+        return prompt + max_new_tokens
+    settings = scorer.environments[key].settings
+    if (limit := settings.max_context_tokens) and not prompt < limit <= (model.context or limit):
+        raise InputError(
+            f"environment.max_context_tokens is {limit:,}. It must be above the longest prompt of "
+            f"{prompt_set.source.path}, which has {prompt:,} tokens, and within the model's context."
+        )
+    limit = limit or prompt + settings.max_turns * (settings.max_observation_tokens + TURN_MARKERS + max_new_tokens)
+    return min(limit, model.context or limit)
 
 
 def _resolve_steps(config: Config, prompts: int) -> Config:
@@ -240,7 +263,7 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
 
 def _load_inputs(
     config: Config, scorer: Scorer, training: bool, revision: str | None
-) -> tuple[ModelFiles, list[PromptSet], list[PromptSet]]:
+) -> tuple[ModelFiles, PromptEncoder, list[PromptSet], list[PromptSet]]:
     """The model without its weights, and each source's prompts for training and for evaluation."""
     train, held_out = read_prompt_sets(config.data, scorer, training)
     held_out = keep_first(held_out, config.eval.max_prompts)
@@ -254,7 +277,7 @@ def _load_inputs(
         prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "rollout"))
     for prompt_set in held_out:
         prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "eval"))
-    return model, train, held_out
+    return model, encoder, train, held_out
 
 
 def _load_reference(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:

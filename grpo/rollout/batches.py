@@ -24,6 +24,7 @@ from grpo.rollout.groups import (
     sample_rows,
     thinned,
 )
+from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import WorkerPool
 from grpo.rollout.sync import WorkerOutdatedError
 from grpo.runs.secrets import Secrets
@@ -40,14 +41,17 @@ class RolloutBatch:
     lag: int  # the number of steps between the weights that sampled it and those that learn from it
     data_positions: list[int]  # the position in the data after this batch
 
-    def addresses(self) -> tuple[list[GroupAddress], list[Any]]:
-        """`for_learner` as references to the engines' outputs, which Ray resolves if each is an argument of a call."""
-        addresses, outputs = [], dict[Any, int]()
-        for group, given in zip(self.groups, self.for_learner, strict=True):
-            assert group.stored is not None
-            output = outputs.setdefault(group.stored.ref, len(outputs))
-            addresses.append(GroupAddress(output, group.stored.place, given.trajectories[0].prefix, given.rewards))
-        return addresses, list(outputs)
+    def addresses(self) -> tuple[list[GroupAddress | TrainingGroup], list[Any]]:
+        """`for_learner` as references to the engines' outputs, which Ray resolves if each is an argument of a call.
+
+        Episodes are put together in the driver, so they go as they are.
+        """
+        groups, outputs = list[GroupAddress | TrainingGroup](self.for_learner), dict[Any, int]()
+        for number, (group, given) in enumerate(zip(self.groups, self.for_learner, strict=True)):
+            if group.stored is not None:
+                output = outputs.setdefault(group.stored.ref, len(outputs))
+                groups[number] = GroupAddress(output, group.stored.place, given.trajectories[0].prefix, given.rewards)
+        return groups, list(outputs)
 
     def sample_rows(self, secrets: Secrets, most_prompts: int | None) -> Iterator[dict[str, Any]]:
         flagged = [(group, False) for group in self.groups] + [(group, True) for group in self.replaced]
@@ -67,6 +71,7 @@ class BatchSource:
     max_staleness: int
     has_several_sources: bool
     timed: Callable[[str], AbstractContextManager[None]]
+    player: EpisodePlayer | None = None
     buffer: dict[int, RolloutBatch] = field(default_factory=dict)  # the batches that were made ahead, by their step
 
     def sample(self, step: int) -> UnscoredGroups:
@@ -98,13 +103,15 @@ class BatchSource:
     def metrics(self, batch: RolloutBatch) -> Metrics:
         sampled = batch.groups + batch.replaced
         metrics = group_metrics(sampled)
+        if episodes := [rollout.episode for group in sampled for rollout in group.rollouts if rollout.episode]:
+            metrics["time/environment"] = fmean(episode.waited for episode in episodes)
         if self.has_several_sources:
             metrics |= metrics_by_source(sampled, group_metrics)
         return metrics | shaping_metrics(self.algorithm, batch.groups, batch.replaced, self.sampling.max_new_tokens)
 
     def _sample(self, count: int, seed_key: tuple[object, ...]) -> UnscoredGroups:
         with self.timed("sample"):
-            return sample_groups(self.pool, self.prompts.take(count), self.sampling, seed_key)
+            return sample_groups(self.pool, self.prompts.take(count), self.sampling, seed_key, self.player)
 
 
 def compute_advantages(settings: AlgorithmSettings, groups: Sequence[TrainingGroup]) -> torch.Tensor:
@@ -122,7 +129,7 @@ def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) 
     """Keeps only what the learner needs, and subtracts the penalty for overlong samples from the rewards."""
 
     def shaped(rollout: Rollout) -> float | None:
-        reward, length = _reward(settings, rollout), len(rollout.sample.token_ids)
+        reward, length = _reward(settings, rollout), rollout.longest_turn
         return None if reward is None else reward - overlong_penalty(settings.overlong, length, max_new_tokens)
 
     return TrainingGroup(group.trajectories(), tuple(map(shaped, group.rollouts)))
@@ -154,13 +161,15 @@ def shaping_metrics(
     if settings.dynamic_sampling.enabled:
         metrics["groups/replaced"] = len(replaced)
     if settings.overlong.penalty:
-        lengths = [len(rollout.sample.token_ids) for group in groups for rollout in group.rollouts]
+        lengths = [rollout.longest_turn for group in groups for rollout in group.rollouts]
         metrics["overlong/penalty"] = fmean(overlong_penalty(settings.overlong, n, max_new_tokens) for n in lengths)
     return metrics
 
 
 def _reward(settings: AlgorithmSettings, rollout: Rollout) -> float | None:
-    return None if settings.overlong.mask_truncated and not rollout.sample.finished else rollout.score.total
+    """An episode that was lost before its first turn says nothing about the policy, so it is in no baseline."""
+    is_masked = settings.overlong.mask_truncated and not rollout.sample.finished
+    return None if is_masked or not rollout.longest_turn else rollout.score.total
 
 
 def _all_equal(settings: AlgorithmSettings, group: Group) -> bool:

@@ -21,10 +21,12 @@ from grpo.errors import InputError
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.rollout.groups import Group, GroupScorer, group_metrics, metrics_by_source, sample_groups
+from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics
+from rewards.records import ENVIRONMENT
 from rollout_workers.types import Ints, Sampling
 
 Drift = dict[str, float]  # the entropy, and the KL to the starting reference
@@ -38,6 +40,7 @@ class Evaluator:
     sampling: Sampling
     scorer: GroupScorer
     seed: int
+    player: EpisodePlayer | None = None
 
     def is_due(self, step: int, is_last: bool) -> bool:
         every = self.settings.every
@@ -46,7 +49,8 @@ class Evaluator:
     def run(self, steps_done: int, learner: LearnerActors | None = None) -> tuple[Metrics, list[Group]]:
         prompts = [prompt for prompt_set in self.held_out for prompt in prompt_set.prompts]
         # Every evaluation of a run has the same seeds, so a change in the result is a change in the policy.
-        groups = self.scorer.score(sample_groups(self.pool, prompts, self.sampling, (self.seed, "eval")), steps_done)
+        samples = sample_groups(self.pool, prompts, self.sampling, (self.seed, "eval"), self.player)
+        groups = self.scorer.score(samples, steps_done)
         drifts: dict[str, Drift] = {}
         if learner and self.settings.drift:
             temperature = self.sampling.temperature or 1.0
@@ -74,7 +78,8 @@ def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequen
 
 
 def count_passes(settings: EvalSettings, group: Group) -> int:
-    labels = group.prompt.problem.layout.rewards
+    layout = group.prompt.problem.layout
+    labels = [*layout.rewards, *([ENVIRONMENT] if layout.environment else [])]
     label = settings.pass_reward if settings.pass_reward in labels else labels[0]
     scores = [rollout.score for rollout in group.rollouts if label not in rollout.score.failures]
     return sum((value := score.parts[label]) is not None and value >= settings.pass_threshold for score in scores)
@@ -136,7 +141,8 @@ def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings
                     "reward": rollout.score.total,
                     "rewards": rollout.score.parts | rollout.score.extras,
                     **secrets.reward_texts(rollout.score),
-                    "finish_reason": rollout.sample.finish_reason,
+                    "finish_reason": rollout.finish_reason,
+                    **(rollout.episode.for_logs(secrets) if rollout.episode else {}),
                 }
                 for rollout in group.rollouts
             ],

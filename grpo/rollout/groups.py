@@ -11,13 +11,15 @@ import numpy as np
 
 from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt
+from grpo.rollout.episodes import Episode, episode_metrics
+from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import StoredGroup, WorkerPool
 from grpo.rollout.reward_inputs import reward_inputs, special_token_ids
 from grpo.runs.logs import key_in
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Trajectory
 from rewards.controls import Control, under_control
-from rewards.records import Progress, Score
+from rewards.records import Progress, RewardInput, Score
 from rewards.scorer import Scorer
 from rewards.settings import RewardSettings
 from rollout_workers.types import Request, Sample, Sampling
@@ -31,16 +33,26 @@ class UnscoredGroups:
 
     prompts: Sequence[Prompt]
     seeds: list[int]
-    groups: list[list[Sample]]
+    groups: Sequence[Sequence[Sample | Episode]]
 
 
 @dataclass(frozen=True)
 class Rollout:
     """A sample with its score."""
 
-    sample: Sample
-    text: str  # for rewards and logs only; it is never encoded again
+    sample: Sample  # for an episode, the tokens of all its turns
+    text: str  # for rewards and logs only; it is never encoded again. For an episode, its last turn.
     score: Score
+    episode: Episode | None = None
+
+    @property
+    def finish_reason(self) -> str:
+        return (self.episode or self.sample).finish_reason
+
+    @property
+    def longest_turn(self) -> int:
+        samples = [turn.sample for turn in self.episode.turns] if self.episode else [self.sample]
+        return max((len(sample.token_ids) for sample in samples), default=0)
 
 
 @dataclass(frozen=True)
@@ -55,16 +67,25 @@ class Group:
 
     def trajectories(self) -> tuple[Trajectory, ...]:
         prompt_ids = np.array(self.prompt.token_ids, np.int32)
-        return tuple(Trajectory.from_sample(prompt_ids, rollout.sample) for rollout in self.rollouts)
+        return tuple(
+            rollout.episode.trajectory() if rollout.episode else Trajectory.from_sample(prompt_ids, rollout.sample)
+            for rollout in self.rollouts
+        )
 
 
 def sample_groups(
-    pool: WorkerPool, prompts: Sequence[Prompt], sampling: Sampling, seed_key: tuple[object, ...]
+    pool: WorkerPool,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    seed_key: tuple[object, ...],
+    player: EpisodePlayer | None = None,
 ) -> UnscoredGroups:
     """A prompt's seed comes from `seed_key` and its index in the list, and never from the worker that samples it."""
     seeds = [derive_seed(*seed_key, index) for index in range(len(prompts))]
-    requests = [Request(tuple(prompt.token_ids), seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-    return UnscoredGroups(prompts, seeds, pool.generate(requests, sampling))
+    episodes = player.play(prompts, seeds, sampling) if player else {}
+    plain = [index for index in range(len(prompts)) if index not in episodes]
+    samples = iter(pool.generate([Request(tuple(prompts[i].token_ids), seeds[i]) for i in plain], sampling))
+    return UnscoredGroups(prompts, seeds, [episodes.get(index) or next(samples) for index in range(len(prompts))])
 
 
 @dataclass(frozen=True)
@@ -82,20 +103,27 @@ class GroupScorer:
         return special_token_ids(self.tokenizer)
 
     def score(self, samples: UnscoredGroups, steps_done: int, control: Control | None = None) -> list[Group]:
-        inputs = []
-        for prompt, seed, group in zip(samples.prompts, samples.seeds, samples.groups, strict=True):
-            completions = [(sample.token_ids, sample.finished) for sample in group]
-            wanted, stops = self.scorer.costly_fields(prompt.problem.layout.rewards), self.stop_token_ids
-            inputs.append(reward_inputs(prompt, completions, self.tokenizer, stops, seed, wanted, self.special_ids))
+        inputs = [self._inputs(*each) for each in zip(samples.prompts, samples.seeds, samples.groups, strict=True)]
         scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps))
         by_label, groups = {reward.title: reward for reward in self.rewards}, []
         for prompt, *members in zip(samples.prompts, samples.groups, inputs, scores, strict=True):
-            rollouts = [
-                Rollout(sample, seen.completion, under_control(control, by_label, seen, score) if control else score)
-                for sample, seen, score in zip(*members, strict=True)
-            ]
+            rollouts = []
+            for drawn, seen, score in zip(*members, strict=True):
+                score = under_control(control, by_label, seen, score) if control else score
+                sample, episode = (drawn.as_sample(), drawn) if isinstance(drawn, Episode) else (drawn, None)
+                rollouts.append(Rollout(sample, seen.completion, score, episode))
             groups.append(Group(prompt, rollouts, members[0] if isinstance(members[0], StoredGroup) else None))
         return groups
+
+    def _inputs(self, prompt: Prompt, seed: int, group: Sequence[Sample | Episode]) -> list[RewardInput]:
+        wanted, stops = self.scorer.costly_fields(prompt.problem.layout.rewards), self.stop_token_ids
+        last = [each.last_sample() if isinstance(each, Episode) else each for each in group]
+        completions = [(sample.token_ids, sample.finished) for sample in last]
+        inputs = reward_inputs(prompt, completions, self.tokenizer, stops, seed, wanted, self.special_ids)
+        return [
+            each.reward_input(seen, self.tokenizer) if isinstance(each, Episode) else seen
+            for each, seen in zip(group, inputs, strict=True)
+        ]
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:
@@ -116,6 +144,7 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         "length/mean": fmean(len(rollout.sample.token_ids) for rollout in rollouts),
         "length/max": max(len(rollout.sample.token_ids) for rollout in rollouts),
         "truncated/fraction": fmean(not rollout.sample.finished for rollout in rollouts),
+        **episode_metrics([rollout.episode for rollout in rollouts if rollout.episode]),
     }
 
 
@@ -149,8 +178,9 @@ def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Itera
             "failures": {label: secrets.scrub(text) for label, text in rollout.score.failures.items()},
             **secrets.reward_texts(rollout.score),
             "length": len(rollout.sample.token_ids),
-            "finish_reason": rollout.sample.finish_reason,
+            "finish_reason": rollout.finish_reason,
             "weights_version": rollout.sample.weights_version,
+            **(rollout.episode.for_logs(secrets) if rollout.episode else {}),
             **more,
             "completion_ids": rollout.sample.token_ids.tolist(),
         }

@@ -102,6 +102,13 @@ class WorkerPool:
                 results[done.actor] = result
         return results
 
+    def check_versions(self, worker: Worker, samples: Iterable[Sample]) -> None:
+        if stale := {sample.weights_version for sample in samples} - {self.version}:
+            raise StaleSampleError(
+                f"{worker.name} sampled with version {min(stale)} of the weights, and the learner's "
+                f"are version {self.version}. It missed a weight sync: see {worker.log}"
+            )
+
     def replace_lost(self) -> None:
         """Starts a worker for each lost one, if the cluster has room. A replacement may fail too, so callers loop."""
         lost, self.lost, self.phase = self.lost, {}, None
@@ -145,12 +152,7 @@ class WorkerPool:
         results = self.on_each(calls.__getitem__, work)
         for worker, groups in results.items():
             groups[:] = [StoredGroup(group, calls[worker].ref, place) for place, group in enumerate(groups)]
-            stale = {sample.weights_version for group in groups for sample in group} - {self.version}
-            if stale:
-                raise StaleSampleError(
-                    f"{worker.name} sampled with version {min(stale)} of the weights, and the learner's "
-                    f"are version {self.version}. It missed a weight sync: see {worker.log}"
-                )
+            self.check_versions(worker, (sample for group in groups for sample in group))
         return results
 
     def _until_all_answer(self, ask: Callable[[], R]) -> R:
