@@ -104,6 +104,17 @@ class ArithmeticSettings(Section):
         return self
 
 
+class ExampleCall(Section):
+    """A call of a tool in a worked example."""
+
+    name: str = Field(min_length=1)
+    """The tool's name."""
+    arguments: dict[str, JsonValue] = Field({})
+    """The arguments, by their names."""
+    result: str = Field(coerce_numbers_to_str=True, strict=False)
+    """What the tool answers. The tool is not run for an example."""
+
+
 class Example(Section):
     """A worked example, which is shown before each prompt."""
 
@@ -111,6 +122,8 @@ class Example(Section):
     """The example's question. `prompt_template` is applied to it, as to any other."""
     completion: str = Field(min_length=1)
     """The reply that the model is shown."""
+    calls: list[ExampleCall] | None = None
+    """Tool calls to show before the reply, one in each turn. A run without tools leaves them out."""
 
 
 class Source(Section):
@@ -209,7 +222,8 @@ class DataSettings(Section):
     system_prompt: str | None = None
     """A system message for the rows that have none of their own."""
     examples: list[Example] | None = None
-    """[Worked examples](data.md#worked-examples) to show before each prompt. Each is `{prompt: …, completion: …}`."""
+    """[Worked examples](data.md#worked-examples) to show before each prompt. Each is `{prompt: …, completion: …}`,
+    and may show [tool calls](tool-calls.md#worked-examples)."""
     chat_template: str | None = Field(None, min_length=1)
     """A chat template to use in place of the tokenizer's. Give a Jinja file, or the template's text."""
     chat_template_kwargs: TemplateKwargs = Field({})

@@ -5,17 +5,18 @@ import functools
 import re
 import reprlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
-from grpo.config.data import DataSettings, check_template_kwargs, is_template_text
+from grpo.config.data import DataSettings, Example, Source, check_template_kwargs, is_template_text
 from grpo.data.columns import Messages, parse_cell, without_nulls
+from grpo.data.conversation import Codec, Conversation, Dialect, check_second_turn, find_thinking_key, is_prefilled
 from grpo.data.problems import Problem, fill_template
+from grpo.data.tool_calls import TEMPLATE_ERRORS, Schema, ToolFormat, as_message, find_format
 from grpo.errors import InputError
+from rewards.environments.records import ToolCall
 from rewards.records import find_column
 
 _VARIABLES_COLUMN = "chat_template_kwargs"
@@ -35,6 +36,7 @@ class PromptEncoder:
         _use_own_template(settings, tokenizer)
         self.tokenizer = tokenizer
         self._noted: set[str] = set()
+        self._dialects: list[tuple[Source, Dialect]] = []  # for the sources that have an environment
         self.chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
         system = any(s.system_prompt is not None for s in settings.sources(False) + settings.sources(True))
         if not tokenizer.chat_template and (settings.chat or system):
@@ -72,7 +74,9 @@ class PromptEncoder:
         if not with_tools or "tools column" in self._noted:
             return []
         first = next((problem for problem in with_tools if not _row_tools(problem)), with_tools[0])
-        if not (tools := _row_tools(first)):
+        if self._tool_format(first):
+            cause = "it is shown the environment's tools in their place"
+        elif not (tools := _row_tools(first)):
             cause = "they are not a list of definitions. Write each as a JSON schema"
         elif not self.chat or self._render_chat(first, tools) == self._render_chat(first, None):
             cause = "the chat template ignores them" if self.chat else "no chat template is in use"
@@ -82,18 +86,27 @@ class PromptEncoder:
         self._noted.add("tools column")
         return [f"the model is not shown the `tools` of {first.origin} or of rows like it, as {cause}."]
 
-    def _render(self, problem: Problem) -> str:
-        if self.chat:
-            return self._render_chat(problem, _row_tools(problem))
-        if isinstance(problem.content, str):
-            shown = (f"{question}{reply}\n\n" for question, reply in _examples(problem))
-            return "".join(shown) + _apply_prompt_template(problem.content, problem)
-        raise InputError(
-            f"{problem.origin} holds chat messages, but no chat template is in use. Choose a model that has "
-            "one and leave data.chat unset, or give plain texts."
-        )
+    def use_tools(self, source: Source, schemas: list[Schema], tool_format: str = "auto") -> None:
+        """Makes the source's prompts the openings of episodes, which show these tools. Call it before `encode`."""
+        if not self.chat:
+            raise InputError(
+                "An environment needs a chat template, to lay out its turns, and none is in use. Leave data.chat "
+                "unset, and choose an instruction-tuned model or give a template as data.chat_template."
+            )
+        variables = source.chat_template_kwargs
+        found = find_format(tool_format, schemas, self.tokenizer, variables)
+        called = [call.name for example in source.examples or [] for call in example.calls or []]
+        if schemas and (unknown := [name for name in called if name not in found.functions]):
+            raise InputError(
+                f"data.examples call {unknown[0]}, but the tools of {source.title} are {', '.join(found.functions)}. "
+                "Correct the name, or give that source its own examples."
+            )
+        render = functools.partial(self._apply_template, variables=variables, tool_format=found)
+        check_second_turn(render, found)
+        self._dialects.append((source, Dialect(self._codec, found, find_thinking_key(self.tokenizer, variables))))
 
-    def _render_chat(self, problem: Problem, tools: list[dict[str, Any]] | None) -> str:
+    def messages(self, problem: Problem) -> Messages:
+        """The row's chat, with the system prompt, the worked examples and the prompt template."""
         given = problem.content if isinstance(problem.content, list) else [{"role": "user", "content": problem.content}]
         # Parquet gives every message the keys that any has, and a template may ask only whether a key is there.
         messages: Messages = [{key: value for key, value in m.items() if value is not None} for m in given]
@@ -108,25 +121,58 @@ class PromptEncoder:
         if (system := problem.layout.source.system_prompt) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         first = 1 if messages[0]["role"] == "system" else 0
-        messages[first:first] = [
-            {"role": role, "content": text}
-            for example in _examples(problem)
-            for role, text in zip(("user", "assistant"), example, strict=True)
-        ]
-        variables, prefilled = _template_variables(problem), messages[-1]["role"] == "assistant"
-        if prefilled and messages[-1].get("tool_calls") and not messages[-1]["content"]:
+        with_calls = self._tool_format(problem) is not None
+        messages[first:first] = [m for example in _examples(problem) for m in _as_turns(*example, with_calls)]
+        if messages[-1]["role"] == "assistant" and messages[-1].get("tool_calls") and not messages[-1]["content"]:
             raise InputError(f"{problem.origin}: the prompt ends with a tool call. Add its result, or remove it.")
-        variables = variables | {"tools": tools or variables.get("tools") or None}
+        return messages
+
+    def conversation(self, problem: Problem, opening: Messages, stop_token_ids: Collection[int]) -> Conversation:
+        """Starts an episode. `opening` is the row's `messages`, as the environment's reset has left them."""
+        dialect = self._dialect(problem)
+        assert dialect, "use_tools must be called for the source first"
+        render = functools.partial(self._render_chat, problem, _row_tools(problem))
+        return Conversation(opening, self.messages(problem), render, dialect, stop_token_ids)
+
+    @functools.cached_property
+    def _codec(self) -> Codec:
+        return Codec(self.tokenizer)
+
+    def _dialect(self, problem: Problem) -> Dialect | None:
+        own = problem.layout.source
+        return next((dialect for source, dialect in self._dialects if source is own or source == own), None)
+
+    def _tool_format(self, problem: Problem) -> ToolFormat | None:
+        """It is None unless the row's environment has tools."""
+        dialect = self._dialect(problem)
+        return dialect.tool_format if dialect and dialect.tool_format.schemas else None
+
+    def _render(self, problem: Problem) -> str:
+        if self.chat:
+            return self._render_chat(problem, _row_tools(problem))
+        if isinstance(problem.content, str):
+            shown = (f"{question}{example.completion}\n\n" for question, example in _examples(problem))
+            return "".join(shown) + _apply_prompt_template(problem.content, problem)
+        raise InputError(
+            f"{problem.origin} holds chat messages, but no chat template is in use. Choose a model that has "
+            "one and leave data.chat unset, or give plain texts."
+        )
+
+    def _render_chat(self, problem: Problem, tools: list[Schema] | None, messages: Messages | None = None) -> str:
+        messages, variables = messages or self.messages(problem), _template_variables(problem)
+        variables = variables | {"tools": tools or variables.get("tools")}
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **variables,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
+            return self._apply_template(messages, variables, self._tool_format(problem))
+        except TEMPLATE_ERRORS as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
+
+    def _apply_template(self, messages: Messages, variables: dict[str, Any], tool_format: ToolFormat | None) -> str:
+        tools = variables.get("tools") or None
+        if tool_format:
+            messages, tools = tool_format.for_template(messages)
+        prefilled = is_prefilled(messages)
+        options = {"tools": tools, "add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | options)
 
 
 def _use_own_template(settings: DataSettings, tokenizer: Any) -> None:
@@ -140,7 +186,7 @@ def _use_own_template(settings: DataSettings, tokenizer: Any) -> None:
     question = [{"role": "user", "content": _PROBE}]
     try:
         rendered = tokenizer.apply_chat_template(question, tokenize=False, **settings.chat_template_kwargs)
-    except (TemplateError, TypeError, ValueError) as error:
+    except TEMPLATE_ERRORS as error:
         raise InputError(f"data.chat_template fails on a chat of one user message: {error}. Mend it.") from error
     if question[0]["content"] not in rendered:
         raise InputError("data.chat_template leaves the user's message out. It must write the `content` of `messages`.")
@@ -151,7 +197,7 @@ class _TurnMarkers:
 
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
         chat, rendered = [{"role": "user", "content": _PROBE}], ""
-        with contextlib.suppress(TemplateError, TypeError, ValueError):  # rendering a row reports the error
+        with contextlib.suppress(*TEMPLATE_ERRORS):  # rendering a row reports the error
             rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
         self.closing = rendered.partition(_PROBE)[2].strip()
         self.end_of_turn = next(iter(_MARKER.findall(self.closing)), None)
@@ -172,16 +218,24 @@ def _apply_prompt_template(text: str, problem: Problem) -> str:
         raise InputError(f"{problem.origin} has no value for {error}, which data.prompt_template needs.") from None
 
 
-def _examples(problem: Problem) -> list[tuple[str, str]]:
-    """Each worked example's question and reply. An example has no columns but its prompt."""
+def _examples(problem: Problem) -> list[tuple[str, Example]]:
+    """Each worked example, after its question in the prompt template. An example has no columns but its prompt."""
     source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
     template, examples = source.prompt_template or "{prompt}", source.examples or []
     try:
-        return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e.completion) for e in examples]
+        return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e) for e in examples]
     except KeyError as error:
         raise InputError(
             f"data.examples have no column {error}, which data.prompt_template needs. Remove the one or the other."
         ) from None
+
+
+def _as_turns(question: str, example: Example, with_calls: bool) -> Messages:
+    turns: Messages = [{"role": "user", "content": question}]
+    for call in (example.calls or []) if with_calls else []:
+        turns.append(as_message("", [ToolCall(call.name, call.arguments)]))
+        turns.append({"role": "tool", "name": call.name, "content": call.result})
+    return [*turns, as_message(example.completion, [])]
 
 
 def _template_variables(problem: Problem) -> dict[str, Any]:

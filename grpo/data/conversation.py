@@ -1,0 +1,223 @@
+"""An episode's conversation as token ids. docs/tool-calls.md says how a context is built.
+
+The chat template never sees what the policy wrote. It renders an outline, in which each turn is a placeholder. Only the
+text between the placeholders is encoded, and the sampled ids are put in their places.
+"""
+
+import bisect
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from grpo.data.tool_calls import PLAIN_FIX, QUESTION, TEMPLATE_ERRORS, ToolFormat, as_message
+from grpo.errors import InputError
+from rewards.environments.records import Action, Message
+
+Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
+CUT_MARK = " [cut]"
+_LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than its limit could hold.
+# Unicode keeps these three code points for a program's own use, so no real text has them.
+_BREAK, _THINKING, _ANSWER = "\ufdd0", "\ufdd1", "\ufdd2"
+_NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{_ANSWER}\ud800-\udfff]")
+_PLACEHOLDER = re.compile(rf"(?P<thinking>{_THINKING}[^{_ANSWER}]*)?{_ANSWER}(?P<turn>\d+){_ANSWER}")
+_THOUGHT = re.compile(r"(?P<open>\s*+(?:<think>\s*+)?+)(?P<thinking>.*)(?P<close></think>)\s*", re.DOTALL)
+
+
+class Codec:
+    """Encodes the pieces of a context. It can keep a control token's name, such as `<|im_end|>`, as plain text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()[1:]]
+        self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._anchor = tokenizer.eos_token if tokenizer.eos_token in names else ""
+
+    def escape(self, text: str) -> str:
+        """Puts a break into each control token. `split_special_tokens` would miss those like Qwen's <tool_call>."""
+        return self._control.sub(lambda name: name[0][0] + _BREAK + name[0][1:], _NOT_TEXT.sub("\ufffd", text))
+
+    def encode(self, text: str, opens_context: bool = False) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(text.split(_BREAK)):
+            # SentencePiece puts a space in front of a text, but not after a special token.
+            anchor = "" if opens_context and index == 0 else self._anchor
+            ids += self._tokenizer.encode(anchor + part, add_special_tokens=False, verbose=False)[bool(anchor) :]
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def cut(self, text: str, max_tokens: int) -> str:
+        """The text, or its start and a mark if it has more tokens than that."""
+        start = text[: max_tokens * _LONGEST_TOKEN]
+        ids = self.encode(self.escape(start))
+        if len(ids) <= max_tokens and start == text:
+            return text
+        return self.decode(ids[: max(max_tokens - len(self.encode(CUT_MARK)), 0)]).rstrip("\ufffd") + CUT_MARK
+
+    def ids_from(self, ids: list[int], offset: int) -> list[int]:
+        """The ids whose text starts at that character. Only a token that lies across it is replaced, by its rest."""
+        index = bisect.bisect_right(range(len(ids) + 1), offset, key=lambda end: len(self.decode(ids[:end]))) - 1
+        start, text = len(self.decode(ids[:index])), self.decode(ids[: index + 1])
+        return self.encode(text[offset:]) + ids[index + 1 :] if text[start:offset].strip() else ids[index:]
+
+
+@dataclass(frozen=True)
+class _Turn:
+    ids: list[int]
+    stop: int | None  # the stop token that ended it, if one did
+    before: str  # the template's text between the previous turn and this one, when this one was sampled
+    thought: re.Match[str] | None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the conversations of one source have in common."""
+
+    codec: Codec
+    tool_format: ToolFormat
+    thinking_key: str | None  # where the template takes a message's thinking, if not in its content
+
+
+class Conversation:
+    """`context` is what the engine is given for the next turn. `messages` is the whole chat, for rewards and logs."""
+
+    def __init__(
+        self, opening: list[Message], row: list[Message], render: Render, dialect: Dialect, stops: Collection[int]
+    ) -> None:
+        """`row` is the opening as the data has it. What the environment has added to that stays plain text."""
+        self._render, self._stops = render, stops
+        self._codec, self._format, self._thinking_key = dialect.codec, dialect.tool_format, dialect.thinking_key
+        self.messages = list(opening)
+        self._outline = [message if message in row else self._escaped(message, row) for message in opening]
+        self._turns: list[_Turn] = []
+        self._encoded: dict[tuple[str, int | None], list[int]] = {}
+        self._remainders: dict[tuple[int, int], list[int]] = {}
+        self._build_context()
+
+    def add_turn(self, token_ids: Sequence[int], finished: bool) -> Action:
+        """Records what was sampled from `context`. `finished` is whether it ended before the limit."""
+        ids = numpy.asarray(token_ids).tolist()
+        stopped = finished and bool(ids) and ids[-1] in self._stops
+        text = self._codec.decode(ids[:-1] if stopped else ids)
+        thought = _THOUGHT.match(text) if "</think>" in text else None
+
+        # The turn may have been begun for the model: by the prompt's last message, or by the template with <think>.
+        prefilled = is_prefilled(self._outline)
+        prefill = self.messages.pop()["content"] if prefilled else ""
+        begun = self._outline.pop()["content"] if prefilled else "".join(re.findall(r"<think>\s*\Z", self._last_text))
+
+        start = thought.end() if thought else 0
+        if not thought and "<think>" in begun.rpartition("</think>")[2]:
+            start = len(text)
+        answer, *unfinished_thinking = text[start:].partition("<think>")
+        content, calls = self._format.parse(answer)
+        well_formed = [call for call in calls if call.error is None]
+        # A malformed call stays in the text, as it would otherwise be missing from the logs.
+        shown = text
+        if calls and well_formed == calls:
+            shown = (text[:start] + content + "".join(unfinished_thinking)).strip()
+        self.messages.append(as_message(prefill + shown, well_formed))
+
+        self._outline.append(self._placeholder(thought, begun if thought or prefilled else "", prefilled))
+        self._turns.append(_Turn(ids, ids[-1] if stopped else None, self._last_text, thought))
+        return Action(text, calls)
+
+    def add_replies(self, messages: list[Message], max_tokens: int) -> int:
+        """Adds the answers to the last turn, and builds the next context. Returns how many of them were cut."""
+        contents = [self._codec.cut(message["content"], max_tokens) for message in messages]
+        for message, content in zip(messages, contents, strict=True):
+            self.messages.append(message | {"content": _NOT_TEXT.sub("\ufffd", content)})
+            self._outline.append(self._escaped(self.messages[-1], []))
+        self._build_context()
+        return sum(content != message["content"] for message, content in zip(messages, contents, strict=True))
+
+    def _escaped(self, message: Message, row: list[Message]) -> Message:
+        """The message as plain text, except for a start that is one of the row's own messages."""
+        content = message.get("content") or ""
+        own = max(
+            (m["content"] for m in row if m.get("content") and content.startswith(m["content"])), key=len, default=""
+        )
+        # A tool's name comes from the model, and some templates write it.
+        name = {"name": self._codec.escape(message["name"])} if message.get("name") else {}
+        return message | name | {"content": own + self._codec.escape(content[len(own) :])}
+
+    def _placeholder(self, thought: re.Match[str] | None, begun: str, prefilled: bool) -> Message:
+        """The turn for the outline. Its thinking has a mark of its own, to show whether the template keeps it."""
+        answer = f"{_ANSWER}{len(self._turns)}{_ANSWER}"
+        if not thought:
+            return as_message(begun + answer, [])
+        thinking = _THINKING if thought["thinking"] else ""
+        if self._thinking_key and not prefilled:
+            return as_message(answer, []) | {self._thinking_key: thinking}
+        closing = thought.string[thought.start("close") : thought.end()]
+        return as_message(begun + thought["open"] + thinking + closing + answer, [])
+
+    def _build_context(self) -> None:
+        rendered, ids, position, stop = self._render(self._outline), [], 0, None
+        for place in _PLACEHOLDER.finditer(rendered):
+            number = int(place["turn"])
+            before, sampled = self._as_kept(number, rendered[position : place.start()], bool(place["thinking"]))
+            ids += self._encode(before, stop, position == 0) + sampled
+            position, stop = place.end(), self._turns[number].stop
+        self._last_text = rendered[position:]
+        self.context = numpy.array(ids + self._encode(self._last_text, stop, position == 0), dtype=numpy.int32)
+
+    def _as_kept(self, number: int, before: str, has_thinking: bool) -> tuple[str, list[int]]:
+        """The text to put before a turn, and those of its ids that the template keeps."""
+        turn = self._turns[number]
+        thought, sampled_after = turn.thought, turn.before.rstrip()
+        if before.startswith(sampled_after):
+            # Whatever else the template writes here, such as <think>, the model has written in its own way.
+            keeps_empty_thinking = thought and not thought["thinking"] and "</think>" in before[len(sampled_after) :]
+            if not thought or has_thinking or keeps_empty_thinking:
+                return turn.before, turn.ids
+        if not thought:
+            return before, turn.ids
+        offset = thought.start("thinking") if has_thinking else thought.end()
+        space = thought.string[thought.end("close") : thought.end()]
+        if not has_thinking and before.endswith(space):  # The template has left it in, so its ids can stay.
+            before, offset = before.removesuffix(space), offset - len(space)
+        if (number, offset) not in self._remainders:
+            self._remainders[number, offset] = self._codec.ids_from(turn.ids, offset)
+        return before, self._remainders[number, offset]
+
+    def _encode(self, text: str, stop: int | None, opens_context: bool) -> list[int]:
+        """The template's text between two turns. It starts with the end of a turn, which the model may have written."""
+        if (text, stop) not in self._encoded:
+            ids = self._codec.encode(text, opens_context)
+            if stop is not None and stop in ids and not self._codec.decode(ids[: ids.index(stop)]).strip():
+                ids = ids[ids.index(stop) + 1 :]
+            self._encoded[text, stop] = ids
+        return self._encoded[text, stop]
+
+
+def is_prefilled(messages: list[Message]) -> bool:
+    """Whether the model is to continue the last message. A turn that it has sampled is over."""
+    return messages[-1]["role"] == "assistant" and not str(messages[-1].get("content")).endswith(_ANSWER)
+
+
+def find_thinking_key(tokenizer: Any, variables: dict[str, Any]) -> str | None:
+    """The key of a message from which the chat template reads the model's thinking."""
+    for key in ("reasoning_content", "reasoning", "thinking"):
+        chat = [QUESTION, as_message("Hello again", []) | {key: _THINKING}]
+        if _THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):
+            return key
+    return None
+
+
+def check_second_turn(render: Render, tool_format: ToolFormat) -> None:
+    """Refuses a template that does not show a turn, given as text, and then the reply to it."""
+    turn, result = f"{_ANSWER}0{_ANSWER}", "31415926"
+    name = next(iter(tool_format.functions), None)
+    reply = {"role": "tool", "name": name, "content": result} if name else {"role": "user", "content": result}
+    fix = PLAIN_FIX if name and tool_format.name != "plain" else "Give another template as data.chat_template."
+    try:
+        rendered = render([QUESTION, as_message(turn, []), reply])
+    except TEMPLATE_ERRORS as error:
+        raise InputError(f"The chat template fails on an episode's second turn: {error}. {fix}") from error
+    if result not in rendered.partition(turn)[2]:
+        raise InputError(f"The chat template leaves out an episode's first turn, or the reply to it. {fix}")
