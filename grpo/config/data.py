@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serializer, field_validator, model_validator
 
 from grpo.config import Section
+from rewards.environments.settings import EnvironmentSettings
 
 ARITHMETIC = "arithmetic"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
@@ -153,6 +154,8 @@ class Source(Section):
     keep: Conditions = Field(None, description=_OVERRIDE)
     chat_template_kwargs: TemplateKwargs = Field({})
     """Variables for the chat template. They are added to `data.chat_template_kwargs`, and override it."""
+    environment: EnvironmentSettings | None = None
+    """The tools or the environment of this source, in place of the whole top-level `environment` section."""
     _rows: Any = PrivateAttr(None)
 
     @model_validator(mode="after")
