@@ -99,8 +99,8 @@ MULTIMODAL = {
 }
 
 
-def make_tokenizer(chat=True, wrap="<s> $A"):
-    core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(TOKENS)}, unk_token="_"))
+def make_tokenizer(chat=True, wrap="<s> $A", tokens=TOKENS):
+    core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(tokens)}, unk_token="_"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     core.decoder = decoders.Fuse()
     core.post_processor = processors.TemplateProcessing(single=wrap, special_tokens=[("<s>", BOS), ("</s>", EOS)])

@@ -1,0 +1,209 @@
+"""Whole runs with tools and environments, in real vLLM."""
+
+import json
+import signal
+from importlib.util import find_spec
+
+import psutil
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import grpo
+from grpo.rollout.episodes import Episode
+from rollout_workers.engine import ENGINES
+from tests.support import naive
+from tests.support.episodes import FORGETFUL_TEMPLATE, STOP_TOKENS, game_config, player
+from tests.support.faults import mortal_engine
+from tests.support.processes import left_alive
+from tests.support.runs import ROOT, needs_vllm, read_jsonl, unexplained, write_jsonl
+from tests.support.survival import PAUSING_IN_SAVES, Run, outcome
+
+pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
+
+FAULTY = '''
+import os, time
+
+class Box:
+    def reset(self, fault, **row):
+        self.fault = fault
+        with open(os.path.join(os.path.dirname(__file__), "pids"), "a") as file:
+            print(os.getpid(), file=file)
+
+    def go(self) -> str:
+        """Goes."""
+        if self.fault == "hang":
+            time.sleep(999)
+        if self.fault == "exit":
+            os._exit(3)
+        return "a" * 10**8 if self.fault == "flood" else "ok"
+
+    def get_reward(self):
+        return 1.0
+'''
+# The first episode's first step ends only once the other problem's episodes have had all their turns.
+WAITING = """
+import glob, os, time
+
+class Waiting:
+    def reset(self, tag):
+        self.tag, self.turns = tag, 0
+
+    def step(self, action):
+        self.turns += 1
+        here = os.path.dirname(__file__)
+        while self.tag == 0 and len(glob.glob(f"{here}/done-*")) < 4:
+            time.sleep(0.01)
+        if self.tag == 1 and self.turns == 3:
+            open(f"{here}/done-{os.getpid()}", "w").close()
+        return "go on", len(action) / 10, self.turns == 3
+"""
+
+
+def samples_of(result, step=1):
+    return read_jsonl(result.output_dir / "samples" / f"step-{step:06}.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("forgets", "overrides"),
+    [
+        (False, ["rollout.top_k=20", "eval.drift=true", "algorithm.kl.term=k1-in-reward"]),
+        (True, ["environment.reproducible=false", "environment.max_concurrent=5"]),
+        (True, ["rollout.engine=transformers", "learner.prefix_tree=false"]),
+    ],
+)
+def test_the_learner_scores_each_turn_as_it_was_sampled(tiny, tmp_path, monkeypatch, forgets, overrides):
+    model, played, trajectory = player(tiny, tmp_path, "</think>"), [], Episode.trajectory
+    monkeypatch.setattr(Episode, "trajectory", lambda episode: played.append(episode) or trajectory(episode))
+    config = game_config(model, tmp_path)
+    config["data"] |= {"chat_template": FORGETFUL_TEMPLATE} if forgets else {}
+    result = grpo.train(config, overrides)
+    assert max(row["sync/logprob_gap"] for row in result.metrics) < 1e-4
+    assert all(row["turns/mean"] == 3 and row["grad_norm"] > 0 for row in result.metrics)
+    assert unexplained(result.metrics[0] | result.evaluations[0]) == []
+    assert any(trajectory(episode).forks for episode in played) == forgets
+
+    first = [episode for episode in played if episode.weights_version == 0][-12:]
+    tokenizer, rows = AutoTokenizer.from_pretrained(model), samples_of(result)
+    for episode, row in zip(first, rows, strict=True):
+        turns = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
+        assert row["reward"] == pytest.approx(sum(map(str.isdigit, "".join(turns))) / 6)
+        assert (row["completion"], row["turns"]) == (turns[-1], 3)
+        assert row["completion_ids"] == [int(token) for turn in episode.turns for token in turn.sample.token_ids]
+        assert row["messages"][2]["content"] in tokenizer.decode(episode.turns[1].context)
+    assert result.metrics[0]["length/mean"] == pytest.approx(sum(len(row["completion_ids"]) for row in rows) / 12)
+    if forgets:  # without top-k, so the sampler's log-probs are the plain model's
+        plain = AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
+        for turn in (turn for episode in first for turn in episode.turns):
+            tokens, count = [*turn.context.tolist(), *turn.sample.token_ids.tolist()], len(turn.sample.token_ids)
+            expected = naive.distributions(plain, tokens[:-1])[-count:][torch.arange(count), tokens[-count:]]
+            assert turn.sample.logprobs.tolist() == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("form", "calls"),
+    [
+        ("tools", ["calculator(37 * 48)", "digit_sum(12)", "nothing()"]),
+        ("trl", ["dial(1)", "dial(2)", "dial(3)"]),
+        ("verl", ["multiply(37, 48)", "check(1776, 37, 48)"]),
+        ("openrlhf", ["f()"]),
+        pytest.param("skyrl", ["f()"], marks=pytest.mark.skipif(not find_spec("skyrl_gym"), reason="no skyrl-gym")),
+    ],
+)
+def test_the_example_of_each_form_trains(tiny, tmp_path, form, calls):
+    phrases = [f"\ncall: {call}\n" for call in calls] + ["#### 1776", " 1776", " 1064"]
+    overrides = {
+        "model.name": player(tiny, tmp_path, *phrases),
+        "rollout": {"max_new_tokens": 16, "stop_tokens": STOP_TOKENS, "group_size": 8},
+        "train": {"steps": 2, "learning_rate": 1e-3},
+        "output_dir": tmp_path / "run",
+    }
+    metrics = grpo.train(ROOT / "examples" / "environments" / f"{form}.yaml", overrides).metrics
+    assert all(row["turns/max"] > 1 and row["failed/environment"] == 0 for row in metrics)
+    assert max(row["sync/logprob_gap"] for row in metrics) < 1e-4
+    assert any(row["grad_norm"] > 0 and row["groups/equal_fraction"] < 1 for row in metrics)
+    assert (metrics[0]["tools/calls"] > metrics[0]["tools/errors"]) == (form in ("tools", "trl", "verl"))
+
+
+def test_a_faulty_tool_or_a_model_that_never_stops_costs_only_its_episode(tiny, tmp_path):
+    config, faults = game_config(player(tiny, tmp_path, "\ncall: go()\n"), tmp_path), ["none", "hang", "exit", "flood"]
+    (tmp_path / "box.py").write_text(FAULTY)
+    config["data"] = {"train": str(write_jsonl(tmp_path / "faults.jsonl", [{"prompt": f, "fault": f} for f in faults]))}
+    config["environment"] |= {"factory": f"{tmp_path}/box.py:Box", "timeout": 4, "max_turns": 2, "max_failure_rate": 1}
+    result = grpo.train(config, ["train.steps=1", "train.prompts_per_step=4", "rollout.group_size=16"])
+    (metrics,), rows = result.metrics, samples_of(result)
+    for row in rows:
+        is_lost = row["prompt"] in ("hang", "exit") and row["tool_calls"] > 0
+        assert (row["finish_reason"] == "failed", row["reward"]) == (is_lost, 0 if is_lost else 1)
+        assert len(json.dumps(row)) < 5000
+
+    def count(prompt, reason=None):
+        return sum(row["prompt"] == prompt and row["finish_reason"] == reason for row in rows)
+
+    assert all(count(fault, "failed") and count(fault, "stop") for fault in ("hang", "exit"))
+    assert metrics["failed/environment"] == (count("hang", "failed") + count("exit", "failed")) / 64
+    assert metrics["finish/max_turns"] == (count("none", "max_turns") + count("flood", "max_turns")) / 64 > 0
+    assert metrics["tools/cut"] == sum(row["tool_calls"] for row in rows if row["prompt"] == "flood") / 64 > 0
+    pids = list(map(int, (tmp_path / "pids").read_text().split()))
+    assert len(set(pids)) == 64
+    assert left_alive([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], 0) == []
+
+
+def test_a_slow_step_holds_up_only_its_own_episode(tiny, tmp_path):
+    config = game_config(tiny(), tmp_path)
+    (tmp_path / "waiting.py").write_text(WAITING)
+    config["environment"] |= {"factory": f"{tmp_path}/waiting.py:Waiting", "reproducible": False}
+    overrides = ["data.eval=null", "data.shuffle=false", "train.steps=1", "train.prompts_per_step=2"]
+    (metrics,) = grpo.train(config, overrides).metrics
+    assert (metrics["turns/mean"], metrics["failed/environment"]) == (3, 0)
+
+
+def test_episodes_end_at_the_bound_on_their_context_beside_a_source_without_any(tiny, tmp_path):
+    config = game_config(tiny(), tmp_path)
+    game = {"path": config["data"]["train"], "environment": config.pop("environment") | {"max_context_tokens": 115}}
+    config["data"] = {"train": [game, config["data"]["eval"]]}
+    config["rewards"] = [{"name": "length", "limit": 8}]
+    result = grpo.train(config, ["train.steps=1", "train.prompts_per_step=8"])
+    episodes = [row for row in samples_of(result) if row["source"] == "train"]
+    assert {row["finish_reason"] for row in episodes} == {"max_context"}
+    assert [row for row in samples_of(result) if "messages" in row] == episodes
+    assert (len(episodes), result.metrics[0]["finish/max_context"]) == (24, 1)
+    assert result.metrics[0]["sync/logprob_gap"] < 1e-4
+
+
+def test_an_evaluations_file_has_whole_conversations(tiny, tmp_path):
+    metrics = grpo.evaluate(game_config(tiny(), tmp_path), ["eval.pass_threshold=0.3"], out=tmp_path / "out.jsonl")
+    samples = [sample for row in read_jsonl(tmp_path / "out.jsonl") for sample in row["samples"]]
+    assert {tuple(message["role"] for message in sample["messages"]) for sample in samples} == {
+        ("user", "assistant") * 3
+    }
+    assert 0 < metrics["pass@1"] == sum(sample["reward"] >= 0.3 for sample in samples) / 8 < 1
+
+
+@pytest.mark.slow
+def test_a_run_with_an_environment_is_killed_and_resumed_to_the_bit(tiny, tmp_path):
+    config = game_config(player(tiny, tmp_path, "</think>"), tmp_path)
+    config["data"]["chat_template"] = FORGETFUL_TEMPLATE
+    config |= {"checkpoint": {"every": 2}, "algorithm": {"mismatch": {"correction": "truncate"}}}
+    config["train"] |= {"steps": 7, "learning_rate": 3e-4}
+    (path := tmp_path / "game.yaml").write_text(yaml.safe_dump(config))
+    with Run(path, tmp_path / "killed", program=PAUSING_IN_SAVES) as run:
+        run.pause_at("save-6")
+        run.process.kill()
+    grpo.train(path, [f"output_dir={run.path}"], resume=True)
+    expected = outcome(grpo.train(path).output_dir)
+    assert all(row["grad_norm"] > 0.01 for row in expected["metrics"])
+    assert outcome(run.path) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reproducible", [True, False])
+def test_the_turns_of_a_lost_worker_are_drawn_again(tiny, tmp_path, monkeypatch, notes, reproducible):
+    config = game_config(tiny(), tmp_path)
+    overrides = ["rollout.workers=2", f"environment.reproducible={reproducible}"]
+    expected = grpo.train(config, [*overrides, f"output_dir={tmp_path}/steady"])
+    monkeypatch.setitem(ENGINES, "vllm", mortal_engine(tmp_path, {1: ("generate", signal.SIGKILL)}))
+    result = grpo.train(config, overrides)
+    assert any("Starting another" in note for note in notes)
+    assert samples_of(result, 2) == samples_of(expected, 2)
