@@ -1,5 +1,6 @@
 """The tables of docs/config.md, made from the schema: `python bin/config_reference.py docs/config.md`."""
 
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -27,7 +28,7 @@ def with_tables(page: str) -> str:
     lines = [page.partition(MARKER)[0] + MARKER.rstrip()]
     for key, field in Config.model_fields.items():
         section = section_type(field)
-        introduction = f"\n{section.__doc__}\n" if section else ""
+        introduction = f"\n{inspect.getdoc(section)}\n" if section else ""
         lines += [f"\n## `{key}`\n{introduction}", HEADER]
         if section is RewardSettings:
             lines += _reward_rows()

@@ -36,7 +36,7 @@ def train(
 
     `config` is a YAML file, a shipped recipe's name, or a mapping with a file's content. `overrides` are texts such
     as "train.steps=50", or a mapping such as {"train.steps": 50}. `rewards` replaces the config's list, and may hold
-    functions and classes themselves.
+    functions and classes themselves. So may `environment.tools` and `environment.factory`, in a mapping.
 
     `data` and `eval_data` replace the config's sources with a `datasets.Dataset` or a list of rows. `eval_data` may
     also map names to several of those. Each of `callbacks` is called after every step with that step's row of
@@ -64,7 +64,7 @@ def train(
             advice = partial(how_to_resume, folder, source, list(overrides))
             with (
                 Display(done=past.step) as display,
-                Scorer(settings.rewards) as scorer,
+                Scorer(settings.rewards, environments=settings.environments) as scorer,
                 joined_cluster(settings.cluster),
             ):
                 display.phase("reading the data", announce=True)
@@ -93,7 +93,12 @@ def evaluate(
     settings = load_config(config, overrides, rewards, data, eval_data)
     if not (settings.data.eval or settings.data.eval_fraction):
         raise InputError("data.eval: required for an evaluation, and not given. Set it, or data.eval_fraction.")
-    with Interrupts(), public_errors(), Display() as display, Scorer(settings.rewards) as scorer:
+    with (
+        Interrupts(),
+        public_errors(),
+        Display() as display,
+        Scorer(settings.rewards, environments=settings.environments) as scorer,
+    ):
         display.phase("reading the data", announce=True)
         with gc_paused():
             from grpo.launch import launch_evaluation

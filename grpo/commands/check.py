@@ -1,4 +1,4 @@
-"""`grpo check`: tries a config, its data and its rewards, and estimates the memory, without loading weights."""
+"""`grpo check`: tries a config's data, rewards and environments, and estimates the memory, without loading weights."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,17 @@ from statistics import median_low
 from typing import Any
 
 from grpo.cluster.placement import Machine
-from grpo.commands.reward_check import RewardCheck
+from grpo.commands.episode_check import EpisodeCheck
+from grpo.commands.reward_check import Finding, RewardCheck
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
 from grpo.data.loading import PromptSet
 from grpo.errors import InputError, logger, public_errors
 from grpo.objective.notices import notices
-from grpo.preflight.checks import check_shared
+from grpo.preflight.checks import check_named_rewards, check_shared
 from grpo.preflight.memory import GIB, estimate, main_memory
 from grpo.preflight.plan import Plan, make_plan
+from grpo.runs.secrets import find_secrets
 from rewards.records import Progress
 from rewards.scorer import Scorer
 
@@ -30,10 +32,11 @@ CPU_FIX = "Choose a smaller model, set lora.rank, or lower learner.workers and r
 def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The report's lines, and the training rows."""
     hypothetical = parse_gpus(gpus) if gpus is not None else []
-    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
+    with public_errors(), Scorer(config.rewards, keep_going=True, environments=config.environments) as scorer:
         plan = make_plan(config, scorer, training=True, hypothetical=hypothetical)
         for model in plan.models:
             model.check_weights()
+        check_named_rewards(plan)
         check_shared(plan, Path(config.output_dir or "runs").absolute())
         lines = [f"Model: {plan.summary()}", f"Objective: {config.algorithm.summary()}"]
         updates = config.train.epochs * config.train.minibatches
@@ -45,16 +48,34 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
             lines.append(f"Reward {reward.title}: {how}, weight {reward.weight:g}")
         for kind, shares in (("Training", plan.train), ("Evaluation", plan.held_out)):
             lines += [line for share in shares for line in _describe_source(kind, share)]
-        faults, progress = [], Progress(0, config.train.steps)
-        tokenizer, stop_token_ids = plan.model.tokenizer, plan.sampling.stop_token_ids
-        for share in plan.train:
-            check = RewardCheck(share, scorer, tokenizer, stop_token_ids, progress, source_count=len(plan.train))
-            lines += check.report()
-            for finding in check.findings():
+        faults = []
+        for share in [*plan.train, *_only_evaluated_environments(plan)]:
+            report, findings = _try_source(share, plan)
+            lines += report
+            for finding in findings:
                 faults.append(f"on {share.source.title}, {finding.headline}.")
                 logger.warning(f"{faults[-1]} {finding.detail}")
         layout, fits = _describe_placement(plan)
-    return [*lines, *layout, "", *_verdict(faults, fits)], _rows(plan.train)
+    return [*lines, *layout, "", *_verdict(faults, fits, bool(config.environments))], _rows(plan.train)
+
+
+def _only_evaluated_environments(plan: Plan) -> list[PromptSet]:
+    trained = {None, *(share.problems[0].layout.environment for share in plan.train)}
+    return [share for share in plan.held_out if share.problems[0].layout.environment not in trained]
+
+
+def _try_source(share: PromptSet, plan: Plan) -> tuple[list[str], list[Finding]]:
+    """Plays an episode if the source has an environment, and then tries its rewards."""
+    config, scorer, tokenizer, stops = plan.config, plan.scorer, plan.model.tokenizer, plan.sampling.stop_token_ids
+    layout, lines, findings, played = share.problems[0].layout, [], [], None
+    if layout.environment:
+        episode = EpisodeCheck(share, scorer, plan.encoder, stops)
+        lines = list(map(find_secrets(config).scrub, episode.report()))  # a tool's error may quote its key
+        findings, played = episode.findings, episode.played
+        if not played or not scorer.signatures(layout.rewards):
+            return lines, findings
+    check = RewardCheck(share, scorer, tokenizer, stops, Progress(0, config.train.steps), len(plan.train), played)
+    return [*lines, *check.report()], [*findings, *check.findings()]
 
 
 def parse_gpus(gpus: str) -> list[Machine]:
@@ -127,11 +148,12 @@ def _parts(parts: dict[str, float]) -> str:
     return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB)
 
 
-def _verdict(faults: Sequence[str], fits: bool) -> list[str]:
+def _verdict(faults: Sequence[str], fits: bool, has_environment: bool) -> list[str]:
     if not faults:
         return [f"Nothing {'' if fits else 'but memory '}stands in the way of training."]
     start = "Training can start, but" if fits else "Memory stands in the way of training, and"
-    return [f"{start} mend the rewards first:", *(f"  {fault}" for fault in faults)]
+    what = "this" if has_environment else "the rewards"
+    return [f"{start} mend {what} first:", *(f"  {fault}" for fault in faults)]
 
 
 def _describe_source(kind: str, share: PromptSet) -> list[str]:

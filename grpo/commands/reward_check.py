@@ -8,11 +8,13 @@ from typing import Any
 
 from grpo.commands import synthetic
 from grpo.commands.synthetic import BOX, COMMONEST, GOLD, SLOT, WRONG, AnswerFormat, Golds, Variant
+from grpo.data.columns import Messages
 from grpo.data.loading import PromptSet
 from grpo.data.prompts import Prompt
 from grpo.errors import InputError
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.terminal import columns
+from rewards.environments.records import Message
 from rewards.records import Progress, RewardInput, Score, find_column
 from rewards.scorer import Scorer
 from rewards.settings import Code, Http, RewardModel, RewardSettings
@@ -30,6 +32,14 @@ class Finding:
     detail: str
 
 
+@dataclass(frozen=True)
+class Played:
+    """What is left of a made-up episode, for the rewards that ask for the conversation or the environment."""
+
+    opening: list[Message]
+    snapshot: bytes | None
+
+
 class RewardCheck:
     """Scores synthetic completions of a few rows when it is made, and then gives a report and findings.
 
@@ -45,8 +55,9 @@ class RewardCheck:
         stop_token_ids: tuple[int, ...],
         progress: Progress,
         source_count: int,
+        played: Played | None = None,
     ) -> None:
-        self.share, self.scorer, self.progress = share, scorer, progress
+        self.share, self.scorer, self.progress, self.played = share, scorer, progress, played
         self.tokenizer, self.stop = tokenizer, stop_token_ids[:1]
         self.deadline = time.monotonic() + MAX_SECONDS
         self.layout = share.prompts[0].problem.layout
@@ -71,9 +82,12 @@ class RewardCheck:
     def report(self) -> list[str]:
         table = [(variant[0], _short(self.examples[variant]), self._parts(variant)) for variant in self._best()]
         count = "1 row" if len(self.rows) == 1 else f"{len(self.rows)} rows"
-        lines = [
+        prompt = [
             f"\nThe first prompt of {self.share.source.title}, as the model reads it:",
             *(f"  | {line}" for line in self.rendered.split("\n")),
+        ]
+        lines = [
+            *([] if self.played else prompt),  # the episode has shown it
             f"Rewards for made-up completions, as means over {count}, each beside the first row's completion:",
             *(f"  {line}" for line in columns(table)),
         ]
@@ -101,6 +115,8 @@ class RewardCheck:
         """The rewards that ought to tell the gold from a wrong answer, and do not."""
         # A penalty owes the gold nothing, and a reward that leaves all of a source's rows unscored does not apply.
         others = [label for label, weight in self.weights.items() if weight > 0 and label not in self.verifiers]
+        if self.played:  # then a reward may pay for what the episode did, which a final answer alone does not show
+            others = [label for label in others if label in self.given_gold and not self._names_episode(label)]
         applying = [label for label in others if any(row[GOLD, 0].parts[label] is not None for row in self.rows)]
         unpaid = [label for label in applying if self._mean((GOLD, 0), [label]) <= 0]
         if self.verifiers:  # then a user's reward of low weight may be a bonus for a form that was not tried
@@ -160,6 +176,9 @@ class RewardCheck:
         gaps = {label: gaps[label] for label in sure if gaps[label] > 0}
         return [label for label, gap in gaps.items() if gap >= MIN_GAP * max(gaps.values())]
 
+    def _names_episode(self, label: str) -> bool:
+        return not {"messages", "environment", "environments"}.isdisjoint(self.signatures[label].wants)
+
     def _asks_for_gold(self, reward: RewardSettings) -> bool:
         signature, field = self.signatures[reward.title], self.layout.answer_field
         if reward.implementation:  # a built-in that compares with the answer also checks golds
@@ -217,6 +236,12 @@ class RewardCheck:
         text = text.encode(errors="replace").decode()
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         (sample,) = reward_inputs(prompt, [((*ids, *stop), bool(stop))], tokenizer, stop, 0)
+        if self.played:
+            # Only the first row was played, so any other has its own prompt as the opening.
+            is_first = prompt is self.share.prompts[0]
+            opening = self.played.opening if is_first else _as_chat(prompt.problem.content)
+            messages = [*opening, {"role": "assistant", "content": text}]
+            sample = replace(sample, messages=messages, opening_length=len(opening), environment=self.played.snapshot)
         if sample.completion == text:
             return sample
         # The tokenizer has lost or changed something, which is no fault of the rewards.
@@ -226,7 +251,7 @@ class RewardCheck:
         return self._reward_input(prompt, "").rendered_prompt
 
     def _refuse_broken(self) -> None:
-        for label in self.layout.rewards:
+        for label in self.signatures:
             if all(label in score.failures for score in self.scored.values()):
                 path = self.share.source.path
                 raise InputError(f"The reward {label} failed on every trial completion of {path}. Mend it.")
@@ -260,6 +285,10 @@ class RewardCheck:
             return f"{fmean(values):.3g}" if values else "unscored"
 
         return ", ".join(f"{reward.title} {shown(reward.title)}" for reward in self.rewards)
+
+
+def _as_chat(content: str | Messages | None) -> Messages:
+    return content if isinstance(content, list) else [{"role": "user", "content": content or ""}]
 
 
 def _short(text: str) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 
 from grpo.config.data import Source
 from grpo.config.schema import Config
-from grpo.data.columns import expected_columns, value_at
-from grpo.data.loading import read_prompt_sets
-from grpo.data.problems import Problem, find_layout, read_problem
+from grpo.data.columns import expected_columns, is_prompt, value_at
+from grpo.data.loading import read_prompt_sets, show_tools
+from grpo.data.problems import Problem, TableLayout, find_layout, read_problem
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.tables import Row, Table, read_file
 from grpo.errors import InputError, logger, public_errors
@@ -25,6 +25,7 @@ ProblemReader = Callable[[Row], Problem]  # gives the prompt and the answer of a
 
 # A file with all of these columns is taken for a run's samples.
 SAMPLE_COLUMNS = {"source", "row", "prompt", "answer", "completion", "weights_version"}
+UNFINISHED = ("false", "0", "length", "max_turns", "max_context", "failed")  # as `finished` or `finish_reason`
 MAX_LOGGED_ERRORS = 10  # on stderr. Each row's result holds its own error.
 
 
@@ -40,7 +41,12 @@ class SavedRow:
 
 def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
     """One result for each row of the file. Neighbouring rows with the same prompt and answer form a group."""
-    with public_errors(), Scorer(config.rewards, keep_going=True) as scorer:
+    if not config.rewards:
+        raise InputError("The config has no `rewards` to try, and grpo score cannot replay an environment.")
+    with public_errors(), Scorer(config.rewards, keep_going=True, environments=config.environments) as scorer:
+        if config.environments:
+            left_out = ", ".join(["its own reward", *_needing_environment(scorer)])
+            logger.warning(f"grpo score cannot replay an environment, so the scores leave out {left_out}.")
         rows = _read_rows(config, path, scorer)
         _mark_unreadable_golds(rows, scorer)
         samples = [row.sample for row in rows if row.sample and not row.error]
@@ -55,6 +61,12 @@ def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
     mean = f", mean reward {fmean(totals):.4g}" if totals else ""
     say(f"{len(rows):,} rows: {len(totals):,} scored{mean}, {len(failed):,} with an error")
     return results
+
+
+def _needing_environment(scorer: Scorer) -> list[str]:
+    """The rewards that cannot be called without an environment's object."""
+    reading = (label for label in scorer.settings if "environment" in scorer.costly_fields([label]))
+    return [label for label in reading if {"environment", "environments"} & {*scorer.signatures()[label].needs}]
 
 
 def _mark_unreadable_golds(rows: list[SavedRow], scorer: Scorer) -> None:
@@ -87,7 +99,7 @@ def _read_rows(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
         raise InputError(f"{path} has no column 'completion'. It has: {', '.join(table.columns)}.")
     if set(table.columns) >= SAMPLE_COLUMNS:
         read = _run_reader(config, table, scorer)
-    elif len(sources) > 1 and any(each.rewards for each in sources):
+    elif len(sources) > 1 and any(each.rewards or each.environment for each in sources):
         read = _mix_reader(table, sources, scorer)
     else:
         read = _file_reader(table, source, scorer)
@@ -101,10 +113,21 @@ def _read_rows(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
             text = _completion_text(empty if cells.get(column) is None else cells[column])
             if isinstance(cells.get(column), list) and not isinstance(problem.content, list):  # so it was a chat
                 problem = replace(problem, content=[{"role": "user", "content": problem.content or ""}])
-            row.sample = replace(builder.reward_input(problem, text, cells), origin=row.origin, seed=number)
+            sample = builder.reward_input(problem, text, cells)
+            row.sample = replace(sample, origin=row.origin, seed=number, **_conversation(cells))
         except InputError as error:
             row.error = str(error).removeprefix(f"{row.origin}: ")
     return rows
+
+
+def _conversation(cells: dict[str, Any]) -> dict[str, Any]:
+    """The fields that a reward's input has for a saved episode. Without `opening_messages`, `messages` is data."""
+    messages, opening = cells.get("messages"), cells.get("opening_messages")
+    if opening is None:
+        return {}
+    if not (isinstance(messages, list) and is_prompt(messages) and type(opening) is int):
+        raise InputError("an episode needs `messages`, as a list, and `opening_messages`, as a whole number")
+    return {"messages": messages, "opening_length": opening}
 
 
 def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:
@@ -144,7 +167,7 @@ def _mix_reader(table: Table, sources: list[Source], scorer: Scorer) -> ProblemR
 
 def _run_reader(config: Config, table: Table, scorer: Scorer) -> ProblemReader:
     """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
-    mixed = any(source.rewards for held_out in (False, True) for source in config.data.sources(held_out))
+    mixed = any(s.rewards or s.environment for held_out in (False, True) for s in config.data.sources(held_out))
     signatures = scorer.signatures().values()
     needs_data = any(s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures)
     if not mixed and not needs_data:
@@ -174,6 +197,7 @@ class _InputBuilder:
     def __init__(self, config: Config, scorer: Scorer) -> None:
         self.encoder: PromptEncoder | None = None
         self.stop: tuple[int, ...] = ()
+        self.scorer, self.left_out, self.layouts = scorer, _needing_environment(scorer), set[TableLayout]()
         signatures = scorer.signatures().values()
         takes_all = any(s.wants_all and s.form != "verl" for s in signatures)
         if takes_all or any({"completion_ids", "transcript"} & set(s.wants) for s in signatures):
@@ -185,16 +209,21 @@ class _InputBuilder:
 
     def reward_input(self, problem: Problem, text: str, cells: dict[str, Any]) -> RewardInput:
         stated = str(cells.get("finished", cells.get("finish_reason"))).casefold()
-        finished, labels = stated not in ("false", "0", "length"), problem.layout.rewards
+        finished = stated not in UNFINISHED
+        labels = tuple(label for label in problem.layout.rewards if label not in self.left_out)
         bare = RewardInput(
             text, (), finished, problem.content, problem.answer, problem.columns, text, "", text, "", labels
         )
         if self.encoder is None:
             return bare
+        if problem.layout not in self.layouts:
+            self.layouts.add(problem.layout)
+            show_tools(problem.layout, self.encoder, self.scorer)
         tokenizer, ids = self.encoder.tokenizer, cells.get("completion_ids")
         prompt = next(self.encoder.encode([problem])) if problem.content else Prompt(problem, ())
         if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):
-            return replace(reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0], completion=text)
+            (saved,) = reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)
+            return replace(saved, completion=text, rewards=labels)
         ids = (*tokenizer.encode(text, add_special_tokens=False, verbose=False), *(self.stop[:1] if finished else ()))
         full = reward_inputs(prompt, [(ids, finished)], tokenizer, self.stop, 0)[0]
         return replace(

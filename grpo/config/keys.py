@@ -54,7 +54,8 @@ def holds_text(key: str, text: str) -> bool:
     if ".keep." in key and key.endswith(".matches"):  # a regular expression
         return True
     field = all_keys().get(key)
-    return key == "rewards.function" or (field is not None and field.annotation in (str, str | None))
+    names_code = key == "rewards.function" or key.endswith("environment.factory")
+    return names_code or (field is not None and field.annotation in (str, str | None))
 
 
 def _nested_types(annotation: Any) -> Iterator[Any]:

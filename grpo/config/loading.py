@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -16,6 +16,7 @@ from grpo.config.keys import all_keys, holds_text, section_type
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.errors import InputError, logger
+from rewards.environments.records import TOOL_CONFIG_SUFFIXES
 from rewards.settings import spell_out_reward
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -118,7 +119,8 @@ def dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     """Flattens nested overrides into dotted keys, so that a section keeps the keys that they do not name."""
     for name, value in overrides.items():
         field = all_keys().get(key := f"{prefix}{name}")
-        if isinstance(value, Mapping) and field and section_type(field) is field.annotation:
+        section = section_type(field) if field else None
+        if isinstance(value, Mapping) and field and section and field.annotation in (section, section | None):
             yield from dotted(value, f"{key}.")
         else:
             yield key, value
@@ -171,6 +173,30 @@ def _spell_out(settings: dict[str, Any]) -> None:
             data[key] = spell_out_sources(data[key])
     if isinstance(rewards, list):
         settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
+    for environment in environment_sections(settings):
+        if environment.get("tools") is None:
+            environment.pop("tools", None)
+        elif not isinstance(environment["tools"], list):
+            environment["tools"] = [environment["tools"]]
+
+
+def environment_sections(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The config's `environment` and those of its sources, as the mappings themselves."""
+    sources = (source for key in ("train", "eval") for source in _entries(settings.get("data"), key))
+    sections = (holder.get("environment") for holder in (settings, *sources) if isinstance(holder, Mapping))
+    return [section for section in sections if isinstance(section, dict)]
+
+
+def rename_code(settings: Mapping[str, Any], rename: Callable[[str], str]) -> None:
+    """Replaces, in place, each text that names the user's code: a reward's function, a tool or a factory."""
+    environments = environment_sections(settings)
+    for sections, key in ((_entries(settings, "rewards"), "function"), (environments, "factory")):
+        for section in sections:
+            if name := _text(section, key):
+                section[key] = rename(name)
+    for section in environments:
+        if tools := _entries(section, "tools"):
+            section["tools"] = [rename(tool) if isinstance(tool, str) else tool for tool in tools]
 
 
 def _copy(value: Any) -> Any:
@@ -241,6 +267,17 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
     def absolute(path: str) -> str:
         return os.path.abspath(base / os.path.expanduser(path))
 
+    def absolute_code(name: str) -> str:
+        if name.endswith(TOOL_CONFIG_SUFFIXES) and ".py:" not in name:
+            return absolute(name)
+        module, _, function = name.rpartition(":")
+        # A module in the base folder takes precedence over an installed one of the same name.
+        stem = module.replace(".", "/")
+        for file in [module] if module.endswith(".py") else [f"{stem}/__init__.py", f"{stem}.py"]:
+            if module and (file == module or os.path.isfile(base / file)):
+                return f"{absolute(file)}:{function}"
+        return name
+
     data = settings.get("data")
     sources = [source for key in ("train", "eval") for source in _entries(data, key)]
     rewards = _entries(settings, "rewards")
@@ -259,13 +296,7 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
         settings["data"]["chat_template"] = absolute(template)
     if _text(settings, "output_dir"):
         settings["output_dir"] = absolute(settings["output_dir"])
-    for reward in rewards:
-        module, _, function = _text(reward, "function").rpartition(":")
-        # A module in the base folder takes precedence over an installed one of the same name.
-        stem = module.replace(".", "/")
-        for file in [module] if module.endswith(".py") else [f"{stem}.py", f"{stem}/__init__.py"]:
-            if module and (file == module or os.path.isfile(base / file)):
-                reward["function"] = f"{absolute(file)}:{function}"
+    rename_code(settings, absolute_code)
 
 
 def _entries(section: Any, key: str) -> list[Any]:

@@ -1,15 +1,19 @@
 """`Config`, which joins all sections and checks them against each other, and the smaller sections."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from grpo.config import Section
 from grpo.config.algorithm import AlgorithmSettings, with_defaults
-from grpo.config.data import DataSettings
+from grpo.config.data import DataSettings, Source
+from grpo.config.environment import EnvironmentSection
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from rewards.controls import LABEL, Control
+from rewards.environments.settings import EnvironmentSettings
+from rewards.records import ENVIRONMENT
 from rewards.settings import RewardSettings, parse_reward
 
 MAX_SAMPLES_PER_STEP = 2**22
@@ -57,7 +61,8 @@ class EvalSettings(Section):
     max_new_tokens: int | None = Field(None, ge=1)
     """The most tokens that a completion may have. The default is `rollout.max_new_tokens`."""
     pass_reward: str | None = None
-    """The label of the reward that decides whether a sample passes. The default is each source's first reward."""
+    """The label of the reward that decides whether a sample passes, which may be `environment`. The default is each
+    source's first reward, or else its environment's."""
     pass_threshold: float = 1.0
     """A sample passes if that reward, before it is weighted, is at least this."""
     drift: bool = False
@@ -131,7 +136,8 @@ class Config(Section):
 
     model: ModelSettings
     data: DataSettings
-    rewards: list[Annotated[SerializeAsAny[RewardSettings], BeforeValidator(parse_reward)]] = Field(min_length=1)
+    rewards: list[Annotated[SerializeAsAny[RewardSettings], BeforeValidator(parse_reward)]] = Field([])
+    environment: EnvironmentSection | None = None
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
@@ -153,6 +159,17 @@ class Config(Section):
     """Write [a timeline](performance.md#profiling) of what every process of the run does."""
     output_dir: str | None = Field(None, min_length=1)
     """The run folder. It must be new or empty, unless the run is resumed. By default, one is made under `runs/`."""
+
+    @property
+    def environments(self) -> dict[str, EnvironmentSettings]:
+        """The distinct environments that the sources use, each under the dotted key where it is first given."""
+        found: dict[str, EnvironmentSettings] = {}
+        if self.environment and any(source.environment is None for _, source in self._sources()):
+            found[ENVIRONMENT] = self.environment
+        for key, source in self._sources():
+            if source.environment and source.environment not in found.values():
+                found[f"{key}.{ENVIRONMENT}"] = source.environment
+        return found
 
     @property
     def eval_top_p(self) -> float:
@@ -184,13 +201,11 @@ class Config(Section):
             if reward.title in taken:
                 raise ValueError(f"the metric reward/{reward.title} is taken. Give that reward another label")
             taken.add(reward.title)
-        if not any(reward.weight for reward in rewards):
-            raise ValueError("every weight is 0, so there is nothing to learn. Give one a weight")
         return rewards
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        labels = [reward.title for reward in self.rewards]
+        labels = self._reward_labels()
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels)}")
         if (samples := self.train.prompts_per_step * self.rollout.group_size) > MAX_SAMPLES_PER_STEP:
@@ -211,8 +226,26 @@ class Config(Section):
                 "frozen base. Remove one of the two"
             )
         self._check_keep_best(labels)
-        self._check_source_rewards(labels)
+        self._check_source_rewards()
         return self
+
+    def _sources(self) -> Iterator[tuple[str, Source]]:
+        for key in ("train", "eval"):
+            for index, source in enumerate(getattr(self.data, key) or []):
+                yield f"data.{key}.{index}", source
+
+    def _reward_labels(self) -> list[str]:
+        """The parts of the reward. Whether an environment gives its part is known only once it has loaded."""
+        labels = [reward.title for reward in self.rewards]
+        if not labels and not self.environments:
+            raise ValueError("rewards: required, and not given. Only a run with an `environment` can do without")
+        if not any(part.weight for parts in (self.rewards, self.environments.values()) for part in parts):
+            raise ValueError("rewards: every weight is 0, so there is nothing to learn. Give one a weight")
+        if self.environments and ENVIRONMENT in labels:
+            raise ValueError(
+                f"with an environment, the metric reward/{ENVIRONMENT} is taken. Give that reward another label"
+            )
+        return [*labels, ENVIRONMENT] if self.environments else labels
 
     def _check_keep_best(self, labels: list[str]) -> None:
         metrics = [f"pass@{k}" for k in sorted({1, *self.eval.pass_at, self.eval.samples})]
@@ -222,14 +255,18 @@ class Config(Section):
         if self.checkpoint.keep_best and not (self.data.eval or self.data.eval_fraction):
             raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval or data.eval_fraction")
 
-    def _check_source_rewards(self, labels: list[str]) -> None:
-        weights = {reward.title: reward.weight for reward in self.rewards}
-        for key in ("train", "eval"):
-            for index, source in enumerate(getattr(self.data, key) or []):
-                if unknown := set(source.rewards or []) - set(labels):
-                    raise ValueError(
-                        f"data.{key}.{index}.rewards: {min(unknown)!r} is not the label of an entry under `rewards`. "
-                        f"There are: {', '.join(labels)}"
-                    )
-                if not any(weights[label] for label in source.rewards or labels):
-                    raise ValueError(f"data.{key}.{index}.rewards: each has a weight of 0. Add one that counts")
+    def _check_source_rewards(self) -> None:
+        for key, source in self._sources():
+            weights = {reward.title: reward.weight for reward in self.rewards}
+            chosen = source.rewards or list(weights)
+            if environment := source.environment or self.environment:
+                weights[ENVIRONMENT], chosen = environment.weight, [*chosen, ENVIRONMENT]
+            if not weights:
+                raise ValueError(f"{key} has no environment, and there are no `rewards` to score it. Give it either")
+            if unknown := set(chosen) - set(weights):
+                raise ValueError(
+                    f"{key}.rewards: {min(unknown)!r} is not the label of an entry under `rewards`. "
+                    f"There are: {', '.join(weights)}"
+                )
+            if not any(weights[label] for label in chosen):
+                raise ValueError(f"{key}.rewards: each has a weight of 0. Add one that counts")

@@ -81,7 +81,10 @@ vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout vllm_
   none. The run starts and places its own engines, as many as rollout.workers, and uses no outside server.
 vllm_enable_sleep_mode: none. An engine sleeps whenever it shares a GPU with the learner.
 vllm_max_model_length: none. It is worked out from the prompts and rollout.max_new_tokens.
-max_tool_calling_iterations tools environment_factory rollout_func: none. A sample is one turn, without tools.
+tools: environment.tools. Name each function as file.py:name.
+environment_factory: environment.factory. Name the class as file.py:name.
+max_tool_calling_iterations: environment.max_turns. It counts the last turn too, so write one more.
+rollout_func: none. The run drives its engines itself. For several turns, write an environment.
 
 # The batch and the length of the run.
 num_train_epochs: train.passes. Write it in place of train.steps. Do not use train.epochs, which repeats the updates on

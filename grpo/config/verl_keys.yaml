@@ -51,7 +51,7 @@ data:
   image_key video_key image_patch_size return_multi_modal_inputs: none. Prompts are text only.
   custom_cls sampler datagen dataloader_num_workers validation_shuffle use_shm:
     none. The data is read and checked before training starts, and no DataLoader is used.
-  tool_config_path: &one_turn none. A sample is one turn, without tools.
+  tool_config_path: &tool_file environment.tools. Put the file's path into that list.
 
 algorithm:
   adv_estimator: algorithm.baseline. Write group-mean for grpo. For rloo, write leave-one-out and algorithm.scale=none.
@@ -150,7 +150,13 @@ actor_rollout_ref:
       eval.temperature. 0 is greedy, which is verl's default. The default here is rollout.temperature.
     val_kwargs.top_p: eval.top_p
     val_kwargs.top_k: eval.top_k. To turn it off, write 0 and not -1.
-    multi_turn agent: *one_turn
+    multi_turn.tool_config_path: *tool_file
+    multi_turn.function_tool_path: environment.tools. Name each function as file.py:name.
+    multi_turn.max_assistant_turns multi_turn.max_user_turns: environment.max_turns. It counts the model's turns.
+    multi_turn.max_tool_response_length: environment.max_observation_tokens. It counts tokens, and not characters.
+    multi_turn.format: environment.tool_format. By default, it is found from the chat template.
+    multi_turn: environment.tools. With tools or an environment.factory, each sample is an episode of several turns.
+    agent: none. The run has one loop for episodes, which calls environment.tools and environment.factory.
     max_model_len: none. It is worked out from the prompts and rollout.max_new_tokens.
     free_cache_engine: none. An engine sleeps whenever it shares a GPU with the learner.
     mode load_format layered_summon: none. The run drives its engines and syncs their weights itself.

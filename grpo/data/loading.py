@@ -8,7 +8,7 @@ from itertools import chain, groupby, islice, zip_longest
 
 from grpo.config.data import DataSettings, Source
 from grpo.data.columns import keep_rows
-from grpo.data.problems import Problem, read_problems, texts
+from grpo.data.problems import Problem, TableLayout, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source
 from grpo.errors import InputError, logger
@@ -68,12 +68,15 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
         raise InputError(f"data.eval_fraction leaves no row of {path} for training. Lower it.")
     rewards = problems[0].layout.rewards
     unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells) for problem in problems])
+    if (key := problems[0].layout.environment) and "answer" in scorer.environments[key].description.needs:
+        unreadable |= {i: "answer" for i, problem in enumerate(problems) if problem.answer is None}
     for name in dict.fromkeys(unreadable.values()):
         fix = "Check data.answer_field." if name == "answer" else "docs/rewards.md says what it must hold."
         fix = f"{scorer.gold_advice(rewards)} {fix}".lstrip()
         fault = "a missing or unreadable answer" if name == "answer" else f"a missing or unreadable `{name}`"
         drop([problems[i] for i, column in unreadable.items() if column == name], fault, fix)
 
+    show_tools(problems[0].layout, encoder, scorer)
     limit = max_tokens or float("inf")
     usable = [problem for problem in problems if problem not in dropped]
     plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
@@ -86,6 +89,13 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
         f"a prompt of over {max_tokens} tokens",
         "The limit is data.max_prompt_tokens, or the model's context less max_new_tokens.",
     )
+
+
+def show_tools(layout: TableLayout, encoder: PromptEncoder, scorer: Scorer) -> None:
+    """Tells the encoder of the environment of the table's source, if it has one."""
+    if layout.environment:
+        environment = scorer.environments[layout.environment]
+        encoder.use_tools(layout.source, environment.description.tools, environment.settings.tool_format)
 
 
 def _read(source: Source, data: DataSettings, scorer: Scorer, held_out: bool) -> PromptSet:

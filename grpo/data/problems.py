@@ -20,7 +20,8 @@ from grpo.data.columns import (
 )
 from grpo.data.tables import Row, Table
 from grpo.errors import InputError, logger
-from rewards.records import find_column
+from rewards.environments.records import Description
+from rewards.records import ENVIRONMENT, find_column
 from rewards.scorer import Scorer
 
 # This matches an escaped {{name}}, a LaTeX command with its arguments (which is kept as it is), or a placeholder.
@@ -42,11 +43,12 @@ class TableLayout:
     unit: str  # what a problem's number counts: line or row
     columns: tuple[str, ...]
     source: Source
-    rewards: tuple[str, ...]  # the labels of the rewards that score these problems
+    rewards: tuple[str, ...]  # the labels of the parts of these problems' score, with an environment's if it gives one
     prompt_field: FieldPath | None
     answer_field: FieldPath | None
     is_arrow: bool = False
     narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
+    environment: str | None = None  # the key, among the scorer's environments, of the one that these are played in
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,6 +73,8 @@ class Problem:
 
 def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]:
     layout = find_layout(table, source, scorer)
+    if layout.environment:
+        _check_environment(layout, scorer)
     if _is_conversation(layout.prompt_field) and any(
         _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
     ):
@@ -88,20 +92,59 @@ def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]
 
 
 def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> TableLayout:
-    labels = tuple(source.rewards or scorer.settings)
+    key = _environment_key(source, scorer)
+    environment = scorer.environments[key].description if key else None
+    labels = _labels(source, scorer, environment)
     signatures = scorer.signatures(labels).values()
     prompt = find_field(table, source, "prompt_field", needs_prompt, used=needs_prompt)
     needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
     # A reward that asks for `solution` as a column need not be told which column the answer is.
-    answer = find_field(table, source, "answer_field", needed, used=any("answer" in s.wants for s in signatures))
+    used = any("answer" in s.wants for s in signatures)
+    used |= environment is not None and ("answer" in environment.needs or environment.form in ("skyrl", "openrlhf"))
+    answer = find_field(table, source, "answer_field", needed, used)
     scorer.check_columns(labels, table.columns, table.name)
     if source.prompt_template is not None and prompt:
         check_template(source.prompt_template, set(table.columns), prompt[0], answer[0] if answer else "answer")
-    if answer and source.decimal_comma is None and any(scorer.settings[name].name == "math" for name in labels):
+    has_math = any(reward.name == "math" for label, reward in scorer.settings.items() if label in labels)
+    if answer and source.decimal_comma is None and has_math:
         _refuse_unclear_commas(table, answer[0])
     narrow = _narrow_float_type(table.schema, answer[0]) if answer else None
     is_arrow = table.schema is not None
-    return TableLayout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow)
+    return TableLayout(table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow, key)
+
+
+def _environment_key(source: Source, scorer: Scorer) -> str | None:
+    """A source's own environment takes the place of the config's."""
+    if source.environment is None:
+        return ENVIRONMENT if ENVIRONMENT in scorer.environments else None
+    return next(key for key, each in scorer.environments.items() if each.settings == source.environment)
+
+
+def _labels(source: Source, scorer: Scorer, environment: Description | None) -> tuple[str, ...]:
+    labels = tuple(source.rewards or scorer.settings)
+    if environment is None:
+        return labels
+    if environment.gives_reward:
+        return tuple(dict.fromkeys([*labels, ENVIRONMENT]))
+    return tuple(label for label in labels if label != ENVIRONMENT)
+
+
+def _check_environment(layout: TableLayout, scorer: Scorer) -> None:
+    """Refuses data on which no episode could start, or none could earn anything."""
+    description = scorer.environments[str(layout.environment)].description
+    if not description.gives_reward and not any(scorer.settings[label].weight for label in layout.rewards):
+        raise InputError(
+            f"Nothing would score the episodes of {layout.name}: its environment gives no reward, as is so with plain "
+            "tools. Give it one under `rewards`, with a weight that is not 0."
+        )
+    has_answer = layout.answer_field or _is_conversation(layout.prompt_field)
+    for name in description.needs:
+        if not (has_answer if name == "answer" else find_column(name, layout.columns)):
+            fix = "Set data.answer_field to" if name == "answer" else "Name the parameter after"
+            raise InputError(
+                f"The environment's reset asks for {name!r}, which {layout.name} does not have. "
+                f"{fix} one of: {', '.join(layout.columns)}."
+            )
 
 
 def read_problem(layout: TableLayout, row: Row) -> Problem:

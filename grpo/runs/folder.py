@@ -1,6 +1,7 @@
 """A run's folder: writing and reading run.json and config.yaml, and saving into it. docs/runs.md has the format."""
 
 import contextlib
+import copy
 import json
 import re
 import shutil
@@ -14,13 +15,14 @@ from pydantic import ValidationError
 
 from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
+from grpo.config.loading import rename_code
 from grpo.config.schema import CheckpointSettings, Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
 from grpo.errors import InputError, logger
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints, RunState
 from grpo.runs.files import OutputFolder, atomic_folder, new_folder, remove_partial_files, write_text
 from grpo.runs.logs import Logs
-from grpo.runs.secrets import SavedRewards, find_secrets
+from grpo.runs.secrets import SavedConfig, find_secrets
 from rewards.settings import OBJECT_MARK
 
 
@@ -44,7 +46,7 @@ class RunFolder(OutputFolder):
         super().__enter__()
         if self.existed:
             self.facts = read_facts(self.path / "run.json")
-            self.secrets = self.logs.secrets = find_secrets(self._config, self._saved_rewards())
+            self.secrets = self.logs.secrets = find_secrets(self._config, self._saved_config())
             for folder in (self.path, self.checkpoints.folder):  # before the check for free disk space
                 remove_partial_files(folder)
         return self
@@ -106,11 +108,11 @@ class RunFolder(OutputFolder):
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
         self.logs = Logs(path, self.secrets)
 
-    def _saved_rewards(self) -> SavedRewards:
+    def _saved_config(self) -> SavedConfig:
         try:
-            return SavedRewards(read_yaml(self.path / "config.yaml")["rewards"], self.facts.get("secret_variables"))
-        except (InputError, OSError, KeyError, TypeError):  # a resume reports it, if the run has anything to lose
-            return SavedRewards()
+            return SavedConfig(read_yaml(self.path / "config.yaml"), self.facts.get("secret_variables"))
+        except (InputError, OSError):  # a resume reports it, if the run has anything to lose
+            return SavedConfig()
 
 
 class Saver:
@@ -171,16 +173,16 @@ def now() -> str:
 def as_config(settings: Any) -> Config:
     """Validates the content of a saved config.yaml, so that keys which an older release lacked get their defaults.
 
-    A reward that was given as a Python object cannot be loaded again, and is represented by its name.
+    Code that was given as a Python object cannot be loaded again, and is represented by its name.
     """
+
+    def loadable(name: str) -> str:
+        is_object = name.startswith(OBJECT_MARK)
+        return "object:" + re.sub(r"^(?=\d)|\W", "_", name.rpartition(":")[2]) if is_object else name
+
     try:
-        rewards = [
-            reward | {"function": "object:" + re.sub(r"^(?=\d)|\W", "_", reward["function"].rpartition(":")[2])}
-            if str(reward.get("function")).startswith(OBJECT_MARK)
-            else reward
-            for reward in settings["rewards"]
-        ]
-        return Config.model_validate(settings | {"rewards": rewards})
+        rename_code(settings := copy.deepcopy(settings), loadable)
+        return Config.model_validate(settings)
     except ValidationError as error:
         raise InputError(f"The run's config.yaml is not valid:\n{explain(error)}") from None
     except (KeyError, TypeError, AttributeError) as error:
@@ -188,13 +190,14 @@ def as_config(settings: Any) -> Config:
 
 
 def comparable(config: Config) -> dict[str, Any]:
-    """The settings by dotted key, normalised for comparison. The folder of a reward's file is left out."""
+    """The settings by dotted key, normalised for comparison. The folders of the user's code are left out."""
     settings = config.model_dump(exclude={"output_dir"})
     for key in ("train", "eval"):
         settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
     settings["eval"] |= {"top_p": config.eval_top_p, "top_k": config.eval_top_k}
     for reward in settings["rewards"]:
-        reward["function"] = (reward.get("function") or "").rpartition("/")[2]
+        reward["function"] = reward.get("function") or ""
+    rename_code(settings, lambda name: name.rpartition("/")[2])
     return dict(flatten(settings))
 
 

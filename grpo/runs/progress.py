@@ -86,6 +86,7 @@ class Display:
         self.durations = [*self.durations[1 - RECENT_STEPS :], metrics["time/step"] or 0.0]
         left = timedelta(seconds=round((self.steps - step) * sum(self.durations) / len(self.durations)))
         cells = _rewards(metrics) + [(name, _format(metrics.get(key), style)) for name, key, style in COLUMNS]
+        cells += _turns(metrics)
         cells += [(source, _format(own["reward/mean"], ".3f")) for source, own in sorted(_sources(metrics).items())]
         self.progress.update(self.task, completed=step, left=f"{left} left")
         if not self.is_live:
@@ -102,7 +103,7 @@ class Display:
         sets = {f"  {source} ({own['prompts']} prompts):": own for source, own in _sources(metrics).items()}
         for title, own in ({f"eval at step {step}:": metrics} | sets).items():
             cells = [(key, _format(value, ".1%")) for key, value in own.items() if key.startswith("pass@")]
-            cells += [*_rewards(own), ("length", _format(own["length/mean"], ".1f"))]
+            cells += [*_rewards(own), ("length", _format(own["length/mean"], ".1f")), *_turns(own)]
             self._say("  ".join([title, *map(" ".join, cells)]), style="cyan")
 
     def _say(self, line: str, style: str | None = None) -> None:
@@ -135,6 +136,10 @@ def _rewards(metrics: Metrics) -> list[tuple[str, str]]:
     labels = [key.removeprefix("reward/") for key in metrics if re.fullmatch(r"reward/(?!mean$|std$)[^/]+", key)]
     parts = [(label, metrics[f"reward/{label}"]) for label in labels if len(labels) > 1]
     return [(name, _format(value, ".3f")) for name, value in [("reward", metrics["reward/mean"]), *parts]]
+
+
+def _turns(metrics: Metrics) -> list[tuple[str, str]]:
+    return [("turns", _format(metrics["turns/mean"], ".1f"))] if "turns/mean" in metrics else []
 
 
 def _format(value: float | None, style: str) -> str:

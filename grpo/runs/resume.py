@@ -26,22 +26,32 @@ from rewards.settings import OBJECT_MARK
 if TYPE_CHECKING:  # resuming a finished run does not need the slow imports of the data readers
     from grpo.data.loading import PromptSet
 
+
+def _of_environments(*keys: str) -> tuple[str, ...]:
+    return tuple(f"{holder}environment.{key}" for holder in ("", "data.train.?*.", "data.eval.?*.") for key in keys)
+
+
 # A resume may change the settings in these three lists. Any other change alters the experiment.
 # These change no weight and no measurement.
 NO_EFFECT = (
     *("train.steps", "train.passes", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
     *("logging.*", "cluster.*", "profile"),
     *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries", "secrets")),
+    *_of_environments("start_timeout", "max_failure_rate", "secrets"),
     # Files may move, because their content is compared by fingerprint.
     *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
     *("model.revision", "model.adapter", "data.chat_template"),
 )
 # These are often mended between a failure and the resume, and may or may not change a reward.
-UNKNOWN_EFFECT = tuple(f"rewards.?*.{key}" for key in ("timeout", "memory_gib", "request_timeout", "url", "headers.*"))
+UNKNOWN_EFFECT = (
+    *(f"rewards.?*.{key}" for key in ("timeout", "memory_gib", "request_timeout", "url", "headers.*")),
+    *_of_environments("timeout", "memory_gib"),
+)
 # These change rounding, or which samples are drawn, but not what is computed or what they are drawn from.
 ROUNDING = (
     "learner.*",
     "rollout.engine_args.*",
+    *_of_environments("max_concurrent", "reproducible"),
     *(
         f"rollout.{key}"
         for key in ("engine", "workers", "tensor_parallel", "threads", "max_concurrent", "kv_cache_gib")
@@ -164,7 +174,7 @@ class Resume:
             if change.effect != "none":
                 logger.warning(f"{change.text}: {consequences[change.effect]}.")
         for place in self.folder.secrets.undeclared:
-            key = ".".join(map(str, ("rewards", *place)))
+            key = ".".join(map(str, place))
             logger.warning(f"{key}: the run kept its value secret, so it stays so, and a change would go unnoticed.")
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
         if scheduled and self.step and any(change.key in ("train.steps", "train.passes") for change in self.changes):
@@ -175,8 +185,7 @@ def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> s
     """The command that resumes the run. It uses the saved config.yaml, unless that lacks a secret or an object."""
     start = [program(), "train"]
     end = [f"output_dir={folder.path}", "--resume"]
-    has_objects = any(str(reward.get("function")).startswith(OBJECT_MARK) for reward in folder.settings["rewards"])
-    has_objects |= PYTHON_ROWS in repr(folder.settings["data"])
+    has_objects = any(mark in repr(folder.settings) for mark in (OBJECT_MARK, PYTHON_ROWS))
     if has_objects or (folder.secrets.written and not isinstance(source, str | Path)):
         return f"the same call of grpo.train, with resume=True and the override {end[0]!r}"
     if folder.secrets.written:
@@ -207,7 +216,8 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
             key = key.removeprefix("fingerprints.")
             if _same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
                 continue
-            effect: Effect = "unknown" if key.startswith("rewards.") else "experiment"
+            is_code = key.startswith("rewards.") or key.endswith("environment.files")
+            effect: Effect = "unknown" if is_code else "experiment"
             changes.append(Change(key, f"{key}: its content has changed", effect))
         elif key == "dtype" or _matches(key, ROUNDING_FACTS):
             changes.append(Change(key, text, "experiment" if key == "dtype" else "rounding"))
@@ -223,6 +233,7 @@ def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterato
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:
     own_setting = key.startswith("rewards.") and key.split(".")[2] == "settings"
+    own_setting |= "environment.settings." in key
     return not own_setting and any(fnmatch(key, pattern) for pattern in patterns)
 
 

@@ -1,4 +1,4 @@
-"""Keeping secrets out of the run folder: values of `${NAME}` variables, and settings that a reward declares secret."""
+"""Keeping secrets out of the run folder: values of `${NAME}` variables, and settings that are declared secret."""
 
 import base64
 import contextlib
@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from grpo.config.environment import EnvironmentSection
 from grpo.config.schema import Config
 from rewards.records import VARIABLE, Score
-from rewards.settings import Place, dotted_keys, is_written_out, leaves, lies_in, url_credentials
+from rewards.settings import Place, RewardSettings, dotted_keys, is_written_out, leaves, lies_in, url_credentials
 
 # Environment variables that look like credentials, such as HF_TOKEN. Their values are removed from messages.
 _TOKEN_VARIABLE = re.compile(
@@ -28,22 +29,22 @@ HIDDEN = "[hidden]"
 
 
 @dataclass(frozen=True)
-class SavedRewards:
-    """The rewards in the config.yaml of a run that is resumed."""
+class SavedConfig:
+    """The config.yaml of a run that is resumed."""
 
-    rewards: Any = None
+    settings: Any = None
     # The variables that replace its secrets. None if run.json does not list them: any `${GRPO_…}` then counts.
     variables: Collection[str] | None = ()
 
     def placeholders(self) -> dict[Place, str]:
-        found = ((place, VARIABLE.fullmatch(str(value))) for place, value in leaves(self.rewards))
+        found = ((place, VARIABLE.fullmatch(str(value))) for place, value in _own_settings(self.settings))
         names = {place: match[1] for place, match in found if match and match[1].startswith("GRPO_")}
         return {place: name for place, name in names.items() if self.variables is None or name in self.variables}
 
 
 @dataclass
 class Secrets:
-    """A config's secrets. A Place is a path of keys that begins with the reward's position in the list."""
+    """A config's secrets. A Place is a path of keys from the top of the config."""
 
     written: dict[Place, str] = field(default_factory=dict)  # those that the config spells out
     placeholders: dict[Place, str] = field(default_factory=dict)  # the variable that config.yaml has for each
@@ -54,9 +55,9 @@ class Secrets:
     def hide(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a copy of a dumped config in which each written secret is replaced by its `${NAME}`."""
         hidden = copy.deepcopy(dict(settings))
-        for place, value in list(leaves(hidden.get("rewards"))):
+        for place, value in list(_own_settings(hidden)):
             if place in self.written and value == self.written[place]:
-                holder = hidden["rewards"]
+                holder: Any = hidden
                 for key in place[:-1]:
                     holder = holder[key]
                 holder[place[-1]] = f"${{{self.placeholders[place]}}}"
@@ -76,21 +77,21 @@ class Secrets:
         return {"reward_texts": cut} if cut else {}
 
 
-def find_secrets(config: Config, earlier: SavedRewards | None = None) -> Secrets:
+def find_secrets(config: Config, earlier: SavedConfig | None = None) -> Secrets:
     """A value that the saved config.yaml hid stays hidden, whether or not this config declares it secret."""
-    earlier, secrets = earlier or SavedRewards(), Secrets()
-    rewards, before = config.model_dump()["rewards"], earlier.placeholders()
+    earlier, secrets = earlier or SavedConfig(), Secrets()
+    settings, before = dict(_own_settings(config.model_dump())), earlier.placeholders()
     # By key and not by place, as a reward or an item of a list may have moved.
     left_out = {dotted_keys(place) for place in before}
-    saved = {(dotted_keys(place), value) for place, value in leaves(earlier.rewards) if isinstance(value, str)}
+    saved = {(dotted_keys(place), value) for place, value in _own_settings(earlier.settings) if isinstance(value, str)}
     values = []
-    for place, value in leaves(rewards):
+    for place, value in settings.items():
         if not is_written_out(value):
             continue
-        key, reward = dotted_keys(place), config.rewards[int(place[0])]
-        declared = any(lies_in(place, name) for name in reward.secret_fields())
+        key, inner = dotted_keys(place), _inner(place)
+        declared = any(lies_in(inner, name) for name in _secret_fields(config, place[: -len(inner)]))
         # A built-in's value that config.yaml already holds stays there, or that file could not resume the run again.
-        is_saved = (key, value) in saved and not (declared and place[1] == "settings")
+        is_saved = (key, value) in saved and not (declared and inner[0] == "settings")
         if declared or (key in left_out and not is_saved):
             values.append(value)
             if not is_saved:
@@ -98,16 +99,37 @@ def find_secrets(config: Config, earlier: SavedRewards | None = None) -> Secrets
                 secrets.placeholders[place] = before.get(place) or _new_variable(place, secrets, before.values())
                 if not declared:
                     secrets.undeclared.append(place)
-    used = set(VARIABLE.findall(repr(rewards)))
+    used = set(VARIABLE.findall(repr(list(settings.values()))))
     values += [value for name, value in os.environ.items() if name in used or _TOKEN_VARIABLE.search(name)]
     secrets.variables = sorted({*before.values(), *secrets.placeholders.values()})
     secrets.values = sorted({s for value in values for s in _quoted_forms(value) if len(s) >= SHORTEST}, key=len)[::-1]
     return secrets
 
 
+def _inner(place: Place) -> Place:
+    """The keys below the reward or the environment that the place lies in. It is empty for any other place."""
+    match place:
+        case ("rewards", _, *inner) | ("environment", *inner) | ("data", _, _, "environment", *inner):
+            return tuple(inner)
+    return ()
+
+
+def _own_settings(settings: Any) -> Iterator[tuple[Place, Any]]:
+    """Each value in the rewards and the environments of a dumped config, with its place."""
+    return ((place, value) for place, value in leaves(settings) if _inner(place))
+
+
+def _secret_fields(config: Config, place: Place) -> list[str]:
+    """Those of the reward or the environment at that place."""
+    part: Any = config
+    for key in place:
+        part = part[key] if isinstance(key, int) else getattr(part, key)
+    return part.secret_fields() if isinstance(part, RewardSettings | EnvironmentSection) else []
+
+
 def _new_variable(place: Place, secrets: Secrets, earlier: Iterable[str]) -> str:
     """Two secrets never share a variable, or a resume from config.yaml would send a server another's key."""
-    key = dotted_keys(place)
+    key = dotted_keys(_inner(place))
     name = "GRPO_" + re.sub("[^A-Z0-9]+", "_", (key.partition(".")[2] or key).upper())
     taken = {*earlier, *secrets.placeholders.values()}
     return next(free for free in (name, *(f"{name}_{n}" for n in range(2, len(taken) + 2))) if free not in taken)

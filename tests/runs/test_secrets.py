@@ -11,7 +11,7 @@ import yaml
 import grpo
 from grpo.config.loading import load_config
 from grpo.rollout.evaluation import write_pass_rates
-from grpo.rollout.groups import sample_rows
+from grpo.rollout.groups import Rollout, sample_rows
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
 from grpo.runs.secrets import find_secrets
@@ -134,9 +134,9 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     texts = {"f/why": f"Sent {key}.", "f/long": "x" * 1980 + key + "x" * 50}
     scores = [Score(1, {"f": 1}, {}, {"f": f"raised status 401: 'bad {key[:30]}'"}, texts), Score(0, {"f": 0})]
     sample = Sample([1], [0.0], "stop", 0)
-    layout = SimpleNamespace(rewards=("f",))
+    layout = SimpleNamespace(rewards=("f",), environment=None)
     problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
-    rollouts = [SimpleNamespace(text="a", score=score, sample=sample) for score in scores]
+    rollouts = [Rollout(sample, "a", score) for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
     folder = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
     folder.logs.add_step(3, {}, sample_rows(groups, folder.secrets))

@@ -43,7 +43,7 @@ def read_jsonl(path):
 
 def plan_for(source, overrides=()):
     config = load_config(source, overrides)
-    with Scorer(config.rewards) as scorer:
+    with Scorer(config.rewards, environments=config.environments) as scorer:
         return make_plan(config, scorer, training=True)
 
 

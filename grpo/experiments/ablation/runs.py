@@ -114,8 +114,9 @@ def _shared_evaluation(config: Config, first: Config, given: Collection[str]) ->
 
 
 def _has_secret_in_name(variant: Variant, config: Config) -> bool:
-    of_rewards = [value for key, value in variant.point.items() if key.partition(".")[0] == "rewards"]
-    return any(value in find_secrets(config).written.values() for _, value in leaves(of_rewards))
+    holders = ("rewards", "environment", "data")  # a source of the data may have an environment
+    values = [value for key, value in variant.point.items() if key.partition(".")[0] in holders]
+    return any(value in find_secrets(config).written.values() for _, value in leaves(values))
 
 
 def _variants(spec: Spec, arm: str, shared: dict[str, Any]) -> Iterator[Variant]:

@@ -71,7 +71,7 @@ def check_runs(runs: Sequence[PlannedRun], ablation: AblationFolder, allow_chang
                 revisions = resume.pinned_revisions()
                 if (key := (run.arm, *revisions.items())) not in planned:  # nothing in a plan depends on the seed
                     say(f"Checking the arm {run.arm}.")
-                    with Scorer(config.rewards) as scorer:
+                    with Scorer(config.rewards, environments=config.environments) as scorer:
                         plan = make_plan(config, scorer, training=True, revisions=revisions)
                         planned[key] = plan.config.train.steps, None if dry else _requirements(plan)
                 steps, needs = planned[key]
@@ -197,7 +197,10 @@ class Scheduler:
         try:
             with public_errors(), folder:
                 resume = Resume(folder, self.allow_changes)
-                with Display(done=resume.step) as display, Scorer(config.rewards) as scorer:
+                with (
+                    Display(done=resume.step) as display,
+                    Scorer(config.rewards, environments=config.environments) as scorer,
+                ):
                     display.phase("reading the data", announce=True)
                     launch(config, scorer, folder, resume, display, interrupts, pools=pools)
                 if not self.keep_checkpoints:

@@ -20,6 +20,13 @@ from grpo.runs.terminal import printable, say
 GENERATOR_TAG = b'<meta name="generator" content="grpo">'
 SHOWN = 3  # of the best completions, and of the worst
 LONGEST = 3000  # characters of a text
+# What the page says of a sample that did not finish.
+ENDINGS = {
+    "length": "cut at the token limit",
+    "max_turns": "stopped at the turn limit",
+    "max_context": "stopped at the context limit",
+    "failed": "the environment failed",
+}
 
 
 def run_report(paths: Sequence[Path], out: Path | None) -> list[str]:
@@ -86,7 +93,8 @@ class Completion:
     text: str
     reward: float | None
     rewards: dict[str, float | None]
-    finished: bool
+    ending: str | None  # None if it finished
+    turns: list[tuple[str, str]]  # an episode's messages after its opening, each with its role
 
 
 @dataclass
@@ -166,18 +174,34 @@ def _read_samples(path: Path | None) -> Iterator[Completion]:
 
 def _completion(row: dict[str, Any]) -> Completion:
     prompt, answer = row["prompt"], row.get("answer")
-    if isinstance(prompt, list):
-        prompt = "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+    prompt = _chat_text(prompt) if isinstance(prompt, list) else prompt
+    messages, opening = row.get("messages") or [], row.get("opening_messages", 0)
     return Completion(
         source=row["source"],
         prompt_id=hash((row["source"], row["row"], prompt)),
-        prompt=_shortened(prompt),
+        prompt=_shortened(_chat_text(messages[:opening]) or prompt),  # an environment may have added to it
         answer=None if answer is None else _shortened(str(answer)),
         text=_shortened(row["completion"]),
         reward=_number(row["reward"]),
         rewards={label: _number(value) for label, value in row.get("rewards", {}).items()},
-        finished=row["finish_reason"] != "length",
+        ending=ENDINGS.get(row["finish_reason"]),
+        turns=[(_speaker(message), _shortened(_message_text(message))) for message in messages[opening:]],
     )
+
+
+def _chat_text(messages: list[dict[str, Any]]) -> str:
+    return "\n".join(f"{_speaker(message)}: {_message_text(message)}" for message in messages)
+
+
+def _speaker(message: dict[str, Any]) -> str:
+    role, name = str(message.get("role")), message.get("name")
+    return f"{role} {str(name)[:80]}" if role == "tool" and name else role
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    functions = (call.get("function", call) for call in message.get("tool_calls") or [])
+    calls = (f"→ {f.get('name')}({json.dumps(f.get('arguments'), ensure_ascii=False)})" for f in functions)
+    return "\n".join(filter(None, [str(message.get("content") or ""), *calls]))
 
 
 def _number(value: Any) -> float | None:

@@ -1,0 +1,151 @@
+"""The part of `grpo check` that plays a made-up episode in one source's environment, without an engine."""
+
+import contextlib
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from grpo.commands import synthetic
+from grpo.commands.reward_check import Finding, Played
+from grpo.data.conversation import Conversation
+from grpo.data.loading import PromptSet
+from grpo.data.prompts import PromptEncoder
+from grpo.data.tool_calls import as_message
+from grpo.errors import InputError
+from rewards.environments.pool import EpisodeProcess
+from rewards.environments.records import EpisodeLostError, Message, Start, ToolCall
+from rewards.scorer import Scorer
+
+TRAINED = "⟦{}⟧"
+ACTION = "Let me try 1."
+ARGUMENTS: dict[str, Any] = {"string": "1 + 1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+_WORD = "31415926"  # a turn that is easy to find again in a template's output
+
+
+class EpisodeCheck:
+    """Plays the source's first prompt when it is made: a tool call or an action, and then a final turn."""
+
+    def __init__(self, share: PromptSet, scorer: Scorer, encoder: PromptEncoder, stop_token_ids: Sequence[int]) -> None:
+        self.share, self.encoder, self.stops = share, encoder, stop_token_ids
+        self.problem = problem = share.prompts[0].problem
+        self.environment = scorer.environments[str(problem.layout.environment)]
+        self.settings, self.description = self.environment.settings, self.environment.description
+        self.contexts: list[str] = []  # a new one begins wherever the template rewrites what came before
+        self.rewards: list[float] = []
+        self.findings: list[Finding] = []
+        self.played: Played | None = None  # it stays None if the episode is lost
+        self._so_far: list[int] = []
+        self._last_turn = ""
+        try:
+            start = Start(encoder.messages(problem), problem.content, problem.answer, problem.columns, 0, 0)
+            episode = self.environment.start(start)
+        except EpisodeLostError as lost:
+            raise InputError(f"The environment cannot start on {problem.origin}: {self._cause(lost)}") from None
+        try:
+            with contextlib.closing(episode):
+                self._play(episode)
+                ending = episode.finish(snapshot="environment" in scorer.costly_fields(problem.layout.rewards))
+        except EpisodeLostError as lost:
+            detail = f"A model may write {self._last_turn!r} too, and then this happens: {self._cause(lost)}"
+            self.findings.append(Finding(f"the environment lost a made-up episode ({lost.failure})", detail))
+        else:
+            self.rewards += [] if ending.reward is None else [ending.reward]
+            self.played = Played(episode.opening, ending.snapshot)
+
+    def report(self) -> list[str]:
+        names = ", ".join(_function(schema)["name"] for schema in self.description.tools) or "none"
+        lines = [
+            f"\nThe environment of {self.share.source.title}: {self.description.form} form, at most "
+            f"{self.settings.max_turns} turns, tools: {names}",
+            f"A made-up episode, as the model reads it. Only what is in {TRAINED.format('brackets')} is trained on:",
+        ]
+        for number, context in enumerate(self.contexts):
+            lines += ["The chat template rewrites earlier turns, so the next is sampled after this:"] if number else []
+            lines += [f"  | {line}" for line in context.split("\n")]
+        if not self.played:
+            return [*lines, "The episode was lost there, so the rewards were not tried."]
+        reward = f"{sum(self.rewards):.3g}, at weight {self.settings.weight:g}" if self.rewards else "none"
+        return [*lines, f"The environment's reward: {reward}"]
+
+    def _play(self, episode: EpisodeProcess) -> None:
+        conversation = self.encoder.conversation(self.problem, episode.opening, self.stops)
+        call = self._made_up_call()
+        written, stop = self._as_written(call)
+        turns = [written, self._final_answer()][: self.settings.max_turns]
+        for number, text in enumerate(turns, start=1):
+            action = conversation.add_turn(self._take_turn(conversation, text, stop), finished=True)
+            if call and number == 1 and [each.name for each in action.calls if not each.error] != [call.name]:
+                fix = "Check environment.tool_format. `plain` works with any chat template."
+                self.findings.append(Finding("a made-up tool call was not understood", f"It was {text!r}. {fix}"))
+            reply = episode.act(action)
+            self.rewards += [] if reply.reward is None else [reply.reward]
+            if reply.done or number == len(turns):
+                return
+            conversation.add_replies(reply.messages, self.settings.max_observation_tokens)
+
+    def _take_turn(self, conversation: Conversation, text: str, stop: list[int]) -> list[int]:
+        """Returns the ids that stand for sampled ones, and adds them to the report with what the model read first."""
+        context = conversation.context.tolist()
+        if synthetic.is_opened(self._decode(context)):
+            text = f"{synthetic.THOUGHT}\n</think>\n\n{text}"
+        ids = [*self.encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False), *stop]
+        if not self.contexts or context[: len(self._so_far)] != self._so_far:
+            self.contexts.append("")
+            self._so_far = []
+        self.contexts[-1] += self._decode(context[len(self._so_far) :]) + TRAINED.format(self._decode(ids))
+        self._so_far, self._last_turn = context + ids, text
+        return ids
+
+    def _made_up_call(self) -> ToolCall | None:
+        """A worked example's call if there is one, and otherwise one of the first tool."""
+        if not self.description.tools:
+            return None
+        for example in self.share.source.examples or []:
+            if example.calls:
+                return ToolCall(example.calls[0].name, example.calls[0].arguments)
+        function = _function(self.description.tools[0])
+        return ToolCall(function["name"], dict(_made_up_arguments(function.get("parameters") or {})))
+
+    def _as_written(self, call: ToolCall | None) -> tuple[str, list[int]]:
+        """The first turn and its stop token, as the chat template writes them."""
+
+        def render(*turns: Message) -> str:
+            chat = [{"role": "user", "content": "Hello"}, *turns]
+            return self._decode(self.encoder.conversation(self.problem, chat, self.stops).context.tolist())
+
+        reply = {"role": "tool", "name": call.name, "content": "1"} if call else {"role": "user", "content": "1"}
+        before, _, after = render(as_message(_WORD, []), reply).partition(_WORD)
+        stops = [token for token in self.stops if after.lstrip().startswith(self._decode([token]))] or list(self.stops)
+        if call is None:
+            return ACTION, stops[:1]
+        header = os.path.commonprefix([before, render()])  # noqa: RUF071 (not paths)
+        turn = render(as_message("", [call]), reply).removeprefix(header).rpartition("</think>")[2]
+        # A template may write a call's id into the reply, so the turn is cut at its stop token where it has one.
+        end = self._decode(stops[:1])
+        return (turn.partition(end)[0] if end and end in turn else turn.removesuffix(after)).strip(), stops[:1]
+
+    def _final_answer(self) -> str:
+        gold = synthetic.Golds(self.share.prompts[:1], []).final(self.problem.answer)
+        return f"The answer is {textwrap.shorten(gold, 200) or 1}."
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.encoder.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _cause(self, lost: EpisodeLostError) -> str:
+        limits = {
+            "timeout": f"it timed out after {self.settings.timeout:g} s (its `timeout`).",
+            "memory": f"it ran out of memory at {self.settings.memory_gib:g} GiB (its `memory_gib`).",
+        }
+        return limits.get(lost.failure, lost.detail)
+
+
+def _function(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema.get("function", schema)
+
+
+def _made_up_arguments(parameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, schema in (parameters.get("properties") or {}).items():
+        if name in (parameters.get("required") or ()):
+            kind = schema.get("type")
+            yield name, (schema.get("enum") or [ARGUMENTS.get(str(kind[0] if isinstance(kind, list) else kind), 1)])[0]
