@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from grpo.experiments.report.command import pick_completions
+from grpo.experiments.report.command import pick_completions, run_report
 from grpo.experiments.report.study import read_study
 from tests.support.reports import sample_row, write_mixed_run, write_run
 from tests.support.runs import write_jsonl
@@ -81,3 +81,23 @@ def test_a_large_file_is_not_held_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert (best.reward, "[7,000 characters left out]" in best.text) == (999, True)
+
+
+def test_an_episode_is_shown_whole_and_as_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo.experiments.report.command.save_figures", lambda *_: [])  # which take seconds
+    folder = write_mixed_run(tmp_path / "a")
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [
+        {"role": "user", "content": "Go on. The door is shut."},
+        {"role": "assistant", "content": "I will add.", "tool_calls": [call]},
+        {"role": "tool", "name": "<i>", "content": "<script>\x1b[2J"},
+        {"role": "assistant", "content": "2"},
+    ]
+    row = sample_row("easy", 1, "2", 1) | {"messages": messages, "opening_messages": 1, "finish_reason": "max_turns"}
+    write_jsonl(folder / "samples" / "eval-000004.jsonl", [row])
+    run_report([folder], tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "user: Go on. The door is shut.</pre>" in page
+    assert "<b>assistant:</b> I will add.\n→ add({&#34;a&#34;: 1})</pre>" in page
+    assert "<b>tool &lt;i&gt;:</b> &lt;script&gt;\\x1b[2J</pre>" in page
+    assert "stopped at the turn limit" in page

@@ -59,3 +59,11 @@ def test_repeated_notes_are_dropped_only_within_the_block(capsys):
             warn(text)
     warn("a")
     assert capsys.readouterr().err.splitlines() == ["note: a", "note: b", "note: a"]
+
+
+def test_turns_are_shown_only_for_episodes(capsys):
+    metrics = {"reward/mean": 1.0, "length/mean": 5, "time/step": 1.0}
+    for more in ({}, {"turns/mean": 2.5}):
+        Display().step(0, metrics | more)
+        Display().evaluation(0, metrics | more)
+    assert ["turns 2.5" in line for line in capsys.readouterr().err.splitlines()] == [False, False, True, True]
