@@ -18,7 +18,7 @@ from rewards.environments.records import EpisodeLostError, Message, Start, ToolC
 from rewards.scorer import Scorer
 
 TRAINED = "⟦{}⟧"
-ACTION = "Let me try 1."
+ACTION = "Let me try 5."
 ARGUMENTS: dict[str, Any] = {"string": "1 + 1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 _WORD = "31415926"  # a turn that is easy to find again in a template's output
 

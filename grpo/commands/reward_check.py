@@ -91,6 +91,8 @@ class RewardCheck:
             f"Rewards for made-up completions, as means over {count}, each beside the first row's completion:",
             *(f"  {line}" for line in columns(table)),
         ]
+        if self.played and self.played.snapshot:
+            lines.append("  For each of them, rewards see the environment as the made-up episode left it.")
         if not self.golds:
             lines.append("  There is no gold to compare them with. Try a right completion with `grpo score`.")
         return lines

@@ -95,12 +95,19 @@ def test_check_gives_rewards_the_episode_and_hides_secrets(config):
     assert ALL_CLEAR in report
 
 
+def test_check_shows_each_context_where_the_template_rewrites_earlier_turns(config):
+    config["data"]["chat_template"] = "{{ messages | length }}:{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+    first, second = re.findall(r"^  \| (.*)", check(config, environment=GAME), re.M)
+    assert first == "1:add 4 and 3<end>⟦_et me try 5.<end>⟧"
+    assert second == "3:add 4 and 3<end>_et me try 5.<end>more<end>⟦_he answer is 7.<end>⟧"
+
+
 def test_check_reports_a_fault_with_its_cause(config, notes):
     with pytest.raises(InputError, match=r"(?s)cannot start on .*line 1: Traceback.*no board"):
         check(config, environment=GAME | {"settings": {"fails": "reset"}})
     report = check(config, environment=GAME | {"settings": {"fails": "step"}})
     assert "on rows, the environment lost a made-up episode (exception)." in report
-    assert re.search(r"(?s)Let me try 1.*AssertionError: no move", notes[-1])
+    assert re.search(r"(?s)Let me try 5.*AssertionError: no move", notes[-1])
 
 
 def test_score_reads_a_saved_conversation_and_leaves_out_what_needs_the_environment(config, notes):
