@@ -175,6 +175,11 @@ def equal_rewards(history: History) -> str | None:
 def all_truncated(history: History) -> str | None:
     if history[-1]["truncated/fraction"] < 1:
         return None
+    if history[-1].get("finish/max_turns") or history[-1].get("finish/max_context"):
+        return (
+            "no episode finished within its limits. finish/max_turns and finish/max_context say which were met: "
+            "raise environment.max_turns or environment.max_context_tokens, unless that is how the task ends."
+        )
     return (
         "every sample ran into the token limit. Raise rollout.max_new_tokens, or, if the model ends its answers "
         "with a token that it does not declare, name that in rollout.stop_tokens."

@@ -22,3 +22,9 @@ def test_a_warning_comes_once_and_says_what_to_change(metric, values, steps, adv
         given += [(step, text) for text in health.warnings(history)]
     assert [step for step, _ in given] == steps
     assert all(advice in text for _, text in given)
+
+
+def test_episodes_that_all_meet_the_turn_limit_are_not_blamed_on_the_token_limit():
+    step = {"truncated/fraction": 1.0, "entropy": 1.0}
+    assert "rollout.max_new_tokens" in Health().warnings([step])[0]
+    assert "environment.max_turns" in Health().warnings([step | {"finish/max_turns": 1.0}])[0]
