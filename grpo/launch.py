@@ -21,7 +21,7 @@ from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.objective.notices import notices
 from grpo.preflight.adapters import merge_adapter
-from grpo.preflight.checks import check_disk, check_shared, run_facts
+from grpo.preflight.checks import check_disk, check_named_rewards, check_shared, run_facts
 from grpo.preflight.memory import object_store_bytes
 from grpo.preflight.plan import Plan, count_prompts, make_plan
 from grpo.rollout.batches import BatchSource
@@ -64,6 +64,7 @@ def launch(
 ) -> None:
     """Trains one run. An ablation passes `pools`, to keep the rollout workers from one run to the next."""
     plan = make_plan(config, scorer, training=True, revisions=resume.pinned_revisions())
+    check_named_rewards(plan)
     display.set_steps(plan.config.train.steps)
     display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
     for model in plan.models:
@@ -102,6 +103,7 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
     if out:
         check_out(out, config.data)
     plan = make_plan(config, scorer, training=False)
+    check_named_rewards(plan)
     display.phase("fetching the weights", announce=not plan.model.is_local)
     plan.model.fetch_weights()
     check_shared(plan, None)

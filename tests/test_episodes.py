@@ -115,7 +115,7 @@ def test_the_example_of_each_form_trains(tiny, tmp_path, form, calls):
     phrases = [f"\ncall: {call}\n" for call in calls] + ["#### 1776", " 1776", " 1064"]
     overrides = {
         "model.name": player(tiny, tmp_path, *phrases),
-        "rollout": {"max_new_tokens": 16, "stop_tokens": STOP_TOKENS, "group_size": 8},
+        "rollout": {"max_new_tokens": 16, "stop_tokens": STOP_TOKENS[:3], "stop": [")\n"], "group_size": 8},
         "train": {"steps": 2, "learning_rate": 1e-3},
         "output_dir": tmp_path / "run",
     }
@@ -131,6 +131,7 @@ def test_a_faulty_tool_or_a_model_that_never_stops_costs_only_its_episode(tiny, 
     (tmp_path / "box.py").write_text(FAULTY)
     config["data"] = {"train": str(write_jsonl(tmp_path / "faults.jsonl", [{"prompt": f, "fault": f} for f in faults]))}
     config["environment"] |= {"factory": f"{tmp_path}/box.py:Box", "timeout": 4, "max_turns": 2, "max_failure_rate": 1}
+    config["rollout"] |= {"stop_tokens": STOP_TOKENS[:3], "stop": [")\n"]}
     result = grpo.train(config, ["train.steps=1", "train.prompts_per_step=4", "rollout.group_size=16"])
     (metrics,), rows = result.metrics, samples_of(result)
     for row in rows:
@@ -141,7 +142,7 @@ def test_a_faulty_tool_or_a_model_that_never_stops_costs_only_its_episode(tiny, 
     def count(prompt, reason=None):
         return sum(row["prompt"] == prompt and row["finish_reason"] == reason for row in rows)
 
-    assert all(count(fault, "failed") and count(fault, "stop") for fault in ("hang", "exit"))
+    assert all(0 < count(fault, "failed") < 16 for fault in ("hang", "exit"))
     assert metrics["failed/environment"] == (count("hang", "failed") + count("exit", "failed")) / 64
     assert metrics["finish/max_turns"] == (count("none", "max_turns") + count("flood", "max_turns")) / 64 > 0
     assert metrics["tools/cut"] == sum(row["tool_calls"] for row in rows if row["prompt"] == "flood") / 64 > 0

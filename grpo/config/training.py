@@ -82,7 +82,8 @@ class LearnerSettings(Section):
     """The number of CPU threads for each rank. By default, it gets an equal share of the cores."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """The most tokens in one forward pass, with a shared prefix counted once. A longer sample gets a pass of its own.
-    Lower it to save memory. The default is 4096 on a GPU, and on a CPU enough for a whole group, within 512 to 1536."""
+    Lower it to save memory. The default is 4096 on a GPU, and on a CPU enough for a whole group, within 512 to 1536.
+    With episodes of several turns it is 8192 on a GPU, and 4096 on a CPU."""
     logit_chunk_tokens: int = Field(256, ge=1)
     """The most token positions whose logits are held in memory at once."""
     prefix_tree: bool = True

@@ -26,7 +26,6 @@ from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics
-from rewards.records import ENVIRONMENT
 from rollout_workers.types import Ints, Sampling
 
 Drift = dict[str, float]  # the entropy, and the KL to the starting reference
@@ -78,8 +77,7 @@ def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequen
 
 
 def count_passes(settings: EvalSettings, group: Group) -> int:
-    layout = group.prompt.problem.layout
-    labels = [*layout.rewards, *([ENVIRONMENT] if layout.environment else [])]
+    labels = group.prompt.problem.layout.rewards
     label = settings.pass_reward if settings.pass_reward in labels else labels[0]
     scores = [rollout.score for rollout in group.rollouts if label not in rollout.score.failures]
     return sum((value := score.parts[label]) is not None and value >= settings.pass_threshold for score in scores)
