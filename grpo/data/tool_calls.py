@@ -132,7 +132,7 @@ class _VllmFormat(ToolFormat):
                 found = self._parser.extract_tool_calls(text, self._request)
             functions = [call.function for call in found.tool_calls]
             calls = [_checked({"name": f.name, "arguments": json.loads(f.arguments or "{}")}) for f in functions]
-        except (ValueError, KeyError, TypeError, IndexError, RecursionError):
+        except (ValueError, KeyError, TypeError, IndexError, RuntimeError):  # each parser fails in its own way
             return text, [_checked(None)]
         if not calls:
             return text, [_checked(None) for tag in self._opening if tag in text]
