@@ -19,6 +19,7 @@ from tests.support.faults import mortal_engine
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT, needs_vllm, read_jsonl, unexplained, write_jsonl
 from tests.support.survival import PAUSING_IN_SAVES, Run, outcome
+from tests.support.tiny import CHAT_TEMPLATE
 
 pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 
@@ -174,12 +175,12 @@ def test_episodes_end_at_the_bound_on_their_context_beside_a_source_without_any(
 
 
 def test_an_evaluations_file_has_whole_conversations(tiny, tmp_path):
-    metrics = grpo.evaluate(game_config(tiny(), tmp_path), ["eval.pass_threshold=0.3"], out=tmp_path / "out.jsonl")
+    metrics = grpo.evaluate(game_config(tiny(), tmp_path), ["eval.pass_threshold=0.9"], out=tmp_path / "out.jsonl")
     samples = [sample for row in read_jsonl(tmp_path / "out.jsonl") for sample in row["samples"]]
     assert {tuple(message["role"] for message in sample["messages"]) for sample in samples} == {
         ("user", "assistant") * 3
     }
-    assert 0 < metrics["pass@1"] == sum(sample["reward"] >= 0.3 for sample in samples) / 8 < 1
+    assert 0 < metrics["pass@1"] == sum(sample["reward"] >= 0.9 for sample in samples) / 8 < 1
 
 
 @pytest.mark.slow
@@ -208,3 +209,56 @@ def test_the_turns_of_a_lost_worker_are_drawn_again(tiny, tmp_path, monkeypatch,
     result = grpo.train(config, overrides)
     assert any("Starting another" in note for note in notes)
     assert samples_of(result, 2) == samples_of(expected, 2)
+
+
+ODD = """
+import random, numpy
+
+SHARED, ARRAYS = random.Random(), numpy.random.default_rng()
+
+def draws():
+    return [random.random(), SHARED.random(), ARRAYS.random()]
+
+class Odd:
+    def reset(self, tag):
+        self.tag = tag
+        if tag == 0:
+            raise KeyError("no such task")
+        return [{"role": "user", "content": "a" * 200 if tag == 1 else draws()}]
+
+    def step(self, action):
+        if self.tag == 2:
+            return [{"role": "referee", "content": None}], 0, False
+        return draws() if self.tag == 3 else None, random.random(), False
+"""
+
+
+def test_odd_environments_lose_their_episodes_and_sound_ones_draw_their_own_numbers(tiny, tmp_path):
+    config, rows = game_config(tiny(), tmp_path), [{"tag": tag} for tag in range(5)]  # reset writes the prompt
+    (tmp_path / "odd.py").write_text(ODD)
+    strict = "{% for m in messages if m.role == 'referee' %}{{ raise_exception('no referees') }}{% endfor %}"
+    config["data"] = {
+        "train": str(write_jsonl(tmp_path / "tags.jsonl", rows)),
+        "eval": str(write_jsonl(tmp_path / "lost.jsonl", rows[:1])),
+        "chat_template": strict + CHAT_TEMPLATE,
+        "shuffle": False,
+    }
+    limits = {"max_turns": 2, "max_observation_tokens": 80, "max_context_tokens": 210, "max_failure_rate": 1}
+    config["environment"] = {"factory": f"{tmp_path}/odd.py:Odd", **limits}
+    config["algorithm"] = {"overlong": {"mask_truncated": True}}
+    result = grpo.train(
+        config, ["train.steps=1", "train.prompts_per_step=5", "eval.drift=true", "eval.pass_threshold=0"]
+    )
+    groups = [samples_of(result)[first : first + 4] for first in range(0, 20, 4)]
+    causes = [{row["failures"].get("environment") for row in group} for group in groups]
+    for (cause,), expected in zip(causes, ("no such task", "no room for a turn", "no referees"), strict=False):
+        assert expected in cause
+    assert causes[3:] == [{None}, {None}]
+    assert result.metrics[0]["grad_norm"] > 0  # episodes that end at max_turns are not masked as truncated
+    assert (result.evaluations[0]["pass@1"], result.evaluations[0]["diversity"]) == (0, None)
+
+    def numbers(rows, message):
+        return {number for row in rows for number in json.loads(row["messages"][message]["content"])}
+
+    assert len(numbers(groups[3], 0)) == 3  # a group has one problem
+    assert len(numbers(groups[3] + groups[4], 0) | numbers(groups[3], 2)) == 2 * 3 + 4 * 3

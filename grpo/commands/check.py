@@ -69,7 +69,7 @@ def _try_source(share: PromptSet, plan: Plan) -> tuple[list[str], list[Finding]]
     config, scorer, tokenizer, stops = plan.config, plan.scorer, plan.model.tokenizer, plan.sampling.stop_token_ids
     layout, lines, findings, played = share.problems[0].layout, [], [], None
     if layout.environment:
-        episode = EpisodeCheck(share, scorer, plan.encoder, stops)
+        episode = EpisodeCheck(share, scorer, plan.encoder, stops, plan.engine_spec.max_length)
         lines = list(map(find_secrets(config).scrub, episode.report()))  # a tool's error may quote its key
         findings, played = episode.findings, episode.played
         if not played or not scorer.signatures(layout.rewards):

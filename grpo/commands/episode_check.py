@@ -12,9 +12,10 @@ from grpo.data.conversation import Conversation
 from grpo.data.loading import PromptSet
 from grpo.data.prompts import PromptEncoder
 from grpo.data.tool_calls import as_message
-from grpo.errors import InputError
+from grpo.errors import InputError, logger
+from grpo.rollout.player import no_room_for_a_turn
 from rewards.environments.pool import EpisodeProcess
-from rewards.environments.records import EpisodeLostError, Message, Start, ToolCall
+from rewards.environments.records import TAKEN_FOR_TRL, EpisodeLostError, Message, Start, ToolCall
 from rewards.scorer import Scorer
 
 TRAINED = "⟦{}⟧"
@@ -26,7 +27,9 @@ _WORD = "31415926"  # a turn that is easy to find again in a template's output
 class EpisodeCheck:
     """Plays the source's first prompt when it is made: a tool call or an action, and then a final turn."""
 
-    def __init__(self, share: PromptSet, scorer: Scorer, encoder: PromptEncoder, stop_token_ids: Sequence[int]) -> None:
+    def __init__(
+        self, share: PromptSet, scorer: Scorer, encoder: PromptEncoder, stop_token_ids: Sequence[int], max_length: int
+    ) -> None:
         self.share, self.encoder, self.stops = share, encoder, stop_token_ids
         self.problem = problem = share.prompts[0].problem
         self.environment = scorer.environments[str(problem.layout.environment)]
@@ -36,7 +39,10 @@ class EpisodeCheck:
         self.findings: list[Finding] = []
         self.played: Played | None = None  # it stays None if the episode is lost
         self._so_far: list[int] = []
-        self._last_turn = ""
+        self._last_turn, self._max_length = "", min(max_length, self.settings.max_context_tokens or max_length)
+        tools = {_function(schema)["name"] for schema in self.description.tools}
+        if self.description.form == "trl" and self.settings.form == "auto" and "step" in tools:
+            logger.warning(f"`step` is offered to the model as a tool. {TAKEN_FOR_TRL}")
         try:
             start = Start(encoder.messages(problem), problem.content, problem.answer, problem.columns, 0, 0)
             episode = self.environment.start(start)
@@ -70,6 +76,10 @@ class EpisodeCheck:
 
     def _play(self, episode: EpisodeProcess) -> None:
         conversation = self.encoder.conversation(self.problem, episode.opening, self.stops)
+        if len(conversation.context) >= self._max_length:
+            raise InputError(
+                f"The environment on {self.problem.origin}: {no_room_for_a_turn(len(conversation.context))}"
+            )
         call = self._made_up_call()
         written, stop = self._as_written(call)
         turns = [written, self._final_answer()][: self.settings.max_turns]
@@ -80,7 +90,9 @@ class EpisodeCheck:
                 self.findings.append(Finding("a made-up tool call was not understood", f"It was {text!r}. {fix}"))
             reply = episode.act(action)
             self.rewards += [] if reply.reward is None else [reply.reward]
-            if reply.done or number == len(turns):
+            if reply.tool_errors:  # it may be the made-up arguments' fault, so it is no finding
+                logger.warning(f"the made-up call {text!r} gave a tool error, which the episode below shows.")
+            if reply.done or number == self.settings.max_turns:
                 return
             conversation.add_replies(reply.messages, self.settings.max_observation_tokens)
 

@@ -137,7 +137,7 @@ def _warn_of_overlap(train: list[PromptSet], held_out: list[PromptSet], by: str)
 
 def _fingerprint(problem: Problem, by: str) -> bytes:
     """Hashes a prompt without its case, spacing and system message or, `by` numbers, only its sorted numbers."""
-    content = problem.content
+    content = problem.content if problem.layout.prompt_field else repr(problem.columns)
     asked = [m for m in content if m["role"] != "system"] if isinstance(content, list) else content
     text = " ".join(" ".join(texts(asked)).casefold().split())
     if by == "numbers" and (numbers := _NUMBER.findall(text)):

@@ -96,7 +96,13 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     environment = scorer.environments[key].description if key else None
     labels = _labels(source, scorer, environment)
     signatures = scorer.signatures(labels).values()
-    prompt = find_field(table, source, "prompt_field", needs_prompt, used=needs_prompt)
+    has_reset = bool(key and scorer.environments[key].settings.factory)  # which may write the whole first message
+    prompt = find_field(table, source, "prompt_field", needs_prompt and not has_reset, used=needs_prompt)
+    if needs_prompt and not prompt:
+        logger.warning(
+            f"{table.name} has no prompt, so the model reads only what the environment's reset returns. If a column "
+            "should be shown to it, name that as data.prompt_field."
+        )
     needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
     # A reward that asks for `solution` as a column need not be told which column the answer is.
     used = any("answer" in s.wants for s in signatures)
@@ -154,7 +160,7 @@ def read_problem(layout: TableLayout, row: Row) -> Problem:
         *content, reply = content
         if not layout.answer_field:
             answer = reply["content"] or None
-    problem = Problem(layout, number, content, answer, cells)
+    problem = Problem(layout, number, "" if layout.environment and not layout.prompt_field else content, answer, cells)
     if layout.prompt_field and not is_prompt(content):
         if part := non_text_part(content):
             raise InputError(

@@ -168,7 +168,7 @@ def shaping_metrics(
 
 def _reward(settings: AlgorithmSettings, rollout: Rollout) -> float | None:
     """An episode that was lost before its first turn says nothing about the policy, so it is in no baseline."""
-    is_masked = settings.overlong.mask_truncated and not rollout.sample.finished
+    is_masked = settings.overlong.mask_truncated and rollout.finish_reason in ("length", "max_context")
     return None if is_masked or not rollout.longest_turn else rollout.score.total
 
 

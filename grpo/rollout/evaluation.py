@@ -68,18 +68,20 @@ def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequen
         for k in sorted({1, *settings.pass_at, settings.samples})
     }
     if settings.samples > 1:
-        metrics["diversity"] = fmean(diversity([r.sample.token_ids for r in group.rollouts]) for group in groups)
+        drawn = ([r.sample.token_ids for r in group.rollouts if r.longest_turn] for group in groups)
+        found = [diversity(samples) for samples in drawn if len(samples) > 1]  # a lost episode may have no tokens
+        metrics["diversity"] = fmean(found) if found else None
     tokens = [sum(len(rollout.sample.token_ids) for rollout in group.rollouts) for group in groups]
     for key in next(iter(drifts.values()), {}):  # a source is weighted by its samples, or by their tokens
         weights = [1] * len(groups) if key == "kl/per_sequence" else tokens
-        metrics[key] = fmean([drifts[group.source][key] for group in groups], weights)
+        metrics[key] = fmean([drifts[group.source][key] for group in groups], weights) if any(weights) else None
     return metrics | group_metrics(groups) | {"prompts": len(groups)}
 
 
 def count_passes(settings: EvalSettings, group: Group) -> int:
     labels = group.prompt.problem.layout.rewards
     label = settings.pass_reward if settings.pass_reward in labels else labels[0]
-    scores = [rollout.score for rollout in group.rollouts if label not in rollout.score.failures]
+    scores = [r.score for r in group.rollouts if label not in r.score.failures and r.finish_reason != "failed"]
     return sum((value := score.parts[label]) is not None and value >= settings.pass_threshold for score in scores)
 
 

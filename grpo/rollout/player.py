@@ -11,6 +11,7 @@ from typing import Any
 
 from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.errors import InputError
 from grpo.rollout.episodes import Episode, FinishReason
 from grpo.rollout.pool import WorkerPool
 from grpo.rollout.turns import TurnRequest, TurnSampler
@@ -34,7 +35,10 @@ class EpisodePlayer:
     def play(self, prompts: Sequence[Prompt], seeds: Sequence[int], sampling: Sampling) -> dict[int, list[Episode]]:
         """Plays a group of episodes for each prompt that has an environment, and returns them by its index."""
         groups = {
-            index: [Episode(prompt, index, seed, seed + i, self.pool.version) for i in range(sampling.samples)]
+            index: [
+                Episode(prompt, index, derive_seed(seed, "reset"), derive_seed(seed, "episode", i), self.pool.version)
+                for i in range(sampling.samples)
+            ]
             for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
             if prompt.problem.layout.environment
         }
@@ -64,6 +68,8 @@ class EpisodePlayer:
             episode.snapshot = ending.snapshot
         except EpisodeLostError as lost:
             episode.finish_reason, episode.lost = "failed", lost
+        except InputError as error:  # the chat template refuses what the environment has written
+            episode.finish_reason, episode.lost = "failed", EpisodeLostError("exception", str(error))
         finally:
             for each in process:
                 each.close()
@@ -78,6 +84,8 @@ class EpisodePlayer:
         for number in range(settings.max_turns):
             context = conversation.context
             room = min(longest, settings.max_context_tokens or longest) - len(context)
+            if room < 1 and number == 0:
+                raise EpisodeLostError("value", no_room_for_a_turn(len(context)))
             if room < 1:
                 return "max_context"
             request = Request(context, derive_seed(episode.seed, "turn", number))
@@ -94,12 +102,19 @@ class EpisodePlayer:
             episode.tool_errors += reply.tool_errors
             if reply.done:
                 return as_last
-            cut = conversation.add_replies(reply.messages, settings.max_observation_tokens)
+            if number + 1 < settings.max_turns:
+                cut = conversation.add_replies(reply.messages, settings.max_observation_tokens)
+            else:  # only rewards and logs will read them
+                episode.messages, cut = conversation.messages + reply.messages, 0
             episode.cut_observations += max(cut, reply.cut_observations)
         return "max_turns"
 
     def _environment(self, episode: Episode) -> Environment:
         return self.scorer.environments[str(episode.prompt.problem.layout.environment)]
+
+
+def no_room_for_a_turn(tokens: int) -> str:
+    return f"Its opening has {tokens:,} tokens, which leaves no room for a turn. Raise environment.max_context_tokens."
 
 
 def _timed(episode: Episode, call: Callable[[], Any]) -> Callable[[], Any]:

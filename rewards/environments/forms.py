@@ -87,6 +87,8 @@ class OwnForm(Form):
                 "in TRL's form, set the environment's form to trl"
             )
         observation, reward, done = result
+        if done not in (True, False, None):
+            raise TypeError(f"step returned {reprlib.repr(done)} for done. The order is (observation, reward, done)")
         are_messages = isinstance(observation, list) and all(isinstance(item, Mapping) for item in observation)
         return Reply(observation if are_messages else _from_user(observation), reward, bool(done))
 

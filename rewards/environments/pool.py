@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import os
+import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,12 +27,14 @@ from rewards.worker import kill_group, kill_process_tree
 logger = logging.getLogger("grpo")
 
 CLOSED = "The environment has been closed."
+SPARE_FILES = 256  # for Ray, the rewards and the logs
 
 
 class Environment:
     """A config's tools and environment, as a context manager. It loads in the background. Any thread may call it."""
 
     def __init__(self, settings: EnvironmentSettings) -> None:
+        make_room_for_episodes(settings.max_concurrent)
         self.settings = settings
         self._request = _load_request(settings)
         self._lock, self._closed = threading.Lock(), False
@@ -217,6 +220,19 @@ class EpisodeProcess:
             self.close()
             raise EpisodeLostError(*failure)
         return result
+
+
+def make_room_for_episodes(wanted: int) -> None:
+    """Each episode holds a file descriptor. This raises the limit on those as far as is needed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (needed := SPARE_FILES + 2 * wanted):  # it has a second one while it starts
+        soft = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        if soft < needed:
+            raise RewardSetupError(
+                f"environment.max_concurrent is {wanted:,}, and this process may open only {hard:,} files. Lower it to "
+                f"{max(1, (hard - SPARE_FILES) // 2):,}, or raise `ulimit -n`."
+            )
 
 
 def _load_request(settings: EnvironmentSettings) -> dict[str, Any]:

@@ -7,6 +7,10 @@ from typing import Any
 Message = dict[str, Any]  # with a `role` and a `content`, as chat templates take it
 
 BUILT_IN_TOOLS = ("calculator", "python")
+TAKEN_FOR_TRL = (
+    "A class without `step`, or with `get_reward`, is taken to be in TRL's form, whose public methods are tools. "
+    "If its `step` should get the model's text, set environment.form to own."
+)
 TOOL_CONFIG_SUFFIXES = (".yaml", ".yml")  # of the file in which verl lists its tools
 
 

@@ -31,7 +31,10 @@ class EnvironmentSettings(BaseModel):
     max_turns: int = Field(8, ge=1, description="The most turns that the policy takes in an episode.")
     max_observation_tokens: int = Field(1024, ge=1, description="A longer observation is cut to this length.")
     max_context_tokens: int | None = Field(
-        None, ge=1, description="The most tokens in an episode's context. With `null`, the model's context bounds it."
+        None,
+        ge=1,
+        description="The most tokens in an episode's context. By default, it has room for the longest prompt, and for "
+        "`max_turns` whole turns and observations, within the model's own context.",
     )
     max_concurrent: int = Field(256, ge=1, description="The most episodes under way at once. Each has a process.")
     reproducible: bool = Field(

@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import pickle
+import random
 import reprlib
 import sys
 from collections.abc import Mapping
@@ -22,7 +23,16 @@ from typing import Any
 from rewards.environments import snapshots, stand_ins
 from rewards.environments.builtin_tools import calculator, python_tool
 from rewards.environments.forms import make_form
-from rewards.environments.records import TOOL_CONFIG_SUFFIXES, Description, Ending, Message, Reply, Start, ToolCall
+from rewards.environments.records import (
+    TAKEN_FOR_TRL,
+    TOOL_CONFIG_SUFFIXES,
+    Description,
+    Ending,
+    Message,
+    Reply,
+    Start,
+    ToolCall,
+)
 from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_of
 from rewards.forms import as_number
 from rewards.importing import find_function, release_package_name, with_variables
@@ -105,7 +115,12 @@ class Episode:
             raise RewardSetupError("it has no `step`, no `get_reward` and no public method to offer as a tool")
         of_tools = "verl" if any(tool.form == "verl" for tool in tools) else "own"
         gives_reward = form.gives_reward or any(tool.gives_reward for tool in tools)
-        schemas = json.loads(json.dumps([tool.schema() for tool in tools]))
+        try:
+            schemas = json.loads(json.dumps([tool.schema() for tool in tools]))
+        except RewardSetupError as error:
+            if form.name == "trl" and self.request["form"] == "auto":
+                raise RewardSetupError(f"{error}\n{TAKEN_FOR_TRL}") from error
+            raise
         name = form.name if self.factory else "trl" if self.request["form"] == "trl" else of_tools
         return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs()))
 
@@ -114,17 +129,25 @@ class Episode:
         _seed(start.group_seed)
         self._make()
         self.toolbox.begin(start)
-        opening = json.dumps(_checked(self.form.reset(start)))
+        generators = self._generators()
+        _seed_own(generators, start.group_seed)
+        if not (messages := _checked(self.form.reset(start))):
+            raise ValueError("it gave an opening without any message")
+        opening = json.dumps([{**message, "content": _text_of(message)} for message in messages])
         if len(opening) > MAX_OPENING_CHARACTERS:
             raise ValueError(f"the opening conversation has {len(opening):,} characters, which no model can read")
         _seed(start.seed)
+        _seed_own(generators, start.seed)
         return json.loads(opening)
 
     def call(self, fields: dict[str, Any]) -> dict[str, Any]:
         return self._bounded(self.toolbox.answer(ToolCall(**fields)))
 
     def step(self, text: str) -> dict[str, Any]:
-        return self._bounded(self.form.step(text))
+        answer = self.form.step(text)
+        if not answer.messages and not answer.done:  # many chat templates refuse two of the model's turns in a row
+            answer = replace(answer, messages=[{"role": "user", "content": ""}])
+        return self._bounded(answer)
 
     def finish(self, wants_snapshot: bool) -> tuple[dict[str, Any], bool]:
         """The ending, and whether this process has children."""
@@ -152,6 +175,14 @@ class Episode:
         self.form = make_form(self.factory, self.request["form"], self.settings, self.request["max_turns"])
         self.toolbox = Toolbox([*self.tools, *self.form.tools()])
 
+    def _generators(self) -> list[Any]:
+        """Those that the user's files and the new environment hold. Every fork would find them in the same state."""
+        owners = [self.factory, *(getattr(tool, "function", None) for tool in self.tools)]
+        modules = dict.fromkeys(sys.modules.get(getattr(owner, "__module__", "")) for owner in owners)
+        held = (value for each in (*modules, self.form.environment) for value in getattr(each, "__dict__", {}).values())
+        numpy = sys.modules["numpy.random"]
+        return [value for value in held if type(value) in (random.Random, numpy.Generator, numpy.RandomState)]
+
     def _bounded(self, answer: Reply) -> dict[str, Any]:
         """The reply in built-in types. Its messages share one allowance, so that their number is bounded too."""
         left = self.request["max_observation_tokens"] * CHARACTERS_PER_TOKEN
@@ -160,7 +191,7 @@ class Episode:
             if left <= 0:
                 cut = 1
                 break
-            text = as_text(message["content"])
+            text = _text_of(message)
             names = {key: str(message[key]) for key in ("role", "name") if key in message}
             # A lone surrogate would raise in the driver's tokenizer.
             messages.append(names | {"content": text[:left].encode(errors="replace").decode()})
@@ -176,6 +207,19 @@ def _seed(seed: int) -> None:
     seed_generators(seed)
     if torch := sys.modules.get("torch"):  # or every fork would draw the same numbers
         torch.default_generator.manual_seed(seed % 2**63)
+
+
+def _seed_own(generators: list[Any], seed: int) -> None:
+    for number, generator in enumerate(generators):
+        own = random.Random(f"{seed} {number}").getrandbits(32)
+        if hasattr(generator, "seed"):
+            generator.seed(own)
+        else:
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+
+
+def _text_of(message: Message) -> str:
+    return "" if message["content"] is None else as_text(message["content"])
 
 
 def _checked(messages: Any) -> list[Message]:
