@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serializer, field_validator, model_validator
 
 from grpo.config import Section
-from rewards.environments.settings import EnvironmentSettings
+from grpo.config.environment import EnvironmentSection
 
 ARITHMETIC = "arithmetic"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
@@ -154,7 +154,7 @@ class Source(Section):
     keep: Conditions = Field(None, description=_OVERRIDE)
     chat_template_kwargs: TemplateKwargs = Field({})
     """Variables for the chat template. They are added to `data.chat_template_kwargs`, and override it."""
-    environment: EnvironmentSettings | None = None
+    environment: EnvironmentSection | None = None
     """The tools or the environment of this source, in place of the whole top-level `environment` section."""
     _rows: Any = PrivateAttr(None)
 
