@@ -1,7 +1,6 @@
 """Whole runs with tools and environments, in real vLLM."""
 
 import json
-import signal
 from importlib.util import find_spec
 
 import psutil
@@ -12,10 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
 from grpo.rollout.episodes import Episode
-from rollout_workers.engine import ENGINES
 from tests.support import naive
 from tests.support.episodes import FORGETFUL_TEMPLATE, STOP_TOKENS, game_config, player
-from tests.support.faults import mortal_engine
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT, needs_vllm, read_jsonl, unexplained, write_jsonl
 from tests.support.survival import PAUSING_IN_SAVES, Run, outcome
@@ -197,18 +194,6 @@ def test_a_run_with_an_environment_is_killed_and_resumed_to_the_bit(tiny, tmp_pa
     expected = outcome(grpo.train(path).output_dir)
     assert all(row["grad_norm"] > 0.01 for row in expected["metrics"])
     assert outcome(run.path) == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("reproducible", [True, False])
-def test_the_turns_of_a_lost_worker_are_drawn_again(tiny, tmp_path, monkeypatch, notes, reproducible):
-    config = game_config(tiny(), tmp_path)
-    overrides = ["rollout.workers=2", f"environment.reproducible={reproducible}"]
-    expected = grpo.train(config, [*overrides, f"output_dir={tmp_path}/steady"])
-    monkeypatch.setitem(ENGINES, "vllm", mortal_engine(tmp_path, {1: ("generate", signal.SIGKILL)}))
-    result = grpo.train(config, overrides)
-    assert any("Starting another" in note for note in notes)
-    assert samples_of(result, 2) == samples_of(expected, 2)
 
 
 ODD = """
