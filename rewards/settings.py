@@ -133,12 +133,7 @@ class OwnSettings(RewardSettings):
     def _check_entry(self) -> Self:
         if (self.name is None) == (self.function is None):
             raise ValueError("give exactly one of name (a built-in) and function (your own)")
-        for name in self.secrets:
-            values = [value for place, value in leaves(self.settings) if lies_in(place, name)]
-            if not values and name not in self.settings:
-                raise ValueError(f"secrets names {name!r}, and `settings` has: {', '.join(self.settings) or 'no keys'}")
-            if not all(value is None or isinstance(value, str) for value in values):
-                raise ValueError(f"secrets names {name!r}, which must hold only texts. Put its value in quotes")
+        check_secrets(self.secrets, self.settings)
         return self
 
     @field_serializer("function")
@@ -329,3 +324,12 @@ def dotted_keys(place: Place) -> str:
 
 def lies_in(place: Place, field: str) -> bool:
     return f"{dotted_keys(place)}.".startswith(f"{field}.")
+
+
+def check_secrets(secrets: list[str], settings: dict[str, JsonValue]) -> None:
+    for name in secrets:
+        values = [value for place, value in leaves(settings) if lies_in(place, name)]
+        if not values and name not in settings:
+            raise ValueError(f"secrets names {name!r}, and `settings` has: {', '.join(settings) or 'no keys'}")
+        if not all(value is None or isinstance(value, str) for value in values):
+            raise ValueError(f"secrets names {name!r}, which must hold only texts. Put its value in quotes")

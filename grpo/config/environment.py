@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from rewards.environments.settings import EnvironmentSettings
-from rewards.settings import leaves, lies_in
+from rewards.settings import check_secrets
 
 
 class EnvironmentSection(EnvironmentSettings):
@@ -19,12 +19,7 @@ class EnvironmentSection(EnvironmentSettings):
 
     @model_validator(mode="after")
     def _check_secrets(self) -> Self:
-        for name in self.secrets:
-            values = [value for place, value in leaves(self.settings) if lies_in(place, name)]
-            if not values and name not in self.settings:
-                raise ValueError(f"secrets names {name!r}, and `settings` has: {', '.join(self.settings) or 'no keys'}")
-            if not all(value is None or isinstance(value, str) for value in values):
-                raise ValueError(f"secrets names {name!r}, which must hold only texts. Put its value in quotes")
+        check_secrets(self.secrets, self.settings)
         return self
 
     def secret_fields(self) -> list[str]:
