@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from itertools import islice
 
 from rewards.environments.settings import EnvironmentSettings
@@ -17,6 +18,7 @@ logger = logging.getLogger("grpo")
 
 Groups = Sequence[Sequence[RewardInput]]  # a group is the samples of one prompt
 PartSettings = RewardSettings | EnvironmentSettings  # of one part of the weighted sum
+WHOLE_BATCH = Fraction(1)
 MAX_FAILED_BATCHES = 3  # in a row
 MAX_FAILED_PROMPTS = 10  # in a row, so that a large evaluation need not time out to its end
 # A completion can cause these failures on purpose to dodge a low score, so they never leave it unscored.
@@ -33,6 +35,7 @@ class FailureMonitor:
         self.latest = ""
         self.has_worked = False
         self.failed_batches = self.failed_prompts = 0  # in a row
+        self.batch, self.batch_share = list[Outcome](), Fraction(0)  # what has come so far of the current batch
 
     def record_group(self, samples: Sequence[RewardInput], outcomes: Sequence[Outcome]) -> None:
         for sample, outcome in zip(samples, outcomes, strict=True):
@@ -45,7 +48,13 @@ class FailureMonitor:
         if self.failed_prompts >= MAX_FAILED_PROMPTS:
             self._stop(f"every sample of {MAX_FAILED_PROMPTS} prompts in a row")
 
-    def record_batch(self, outcomes: Sequence[Outcome]) -> None:
+    def record_batch(self, outcomes: Sequence[Outcome], share: Fraction) -> None:
+        """A batch that comes in parts is judged once it is whole, so that a few bad groups do not stop the run."""
+        self.batch += outcomes
+        self.batch_share += share
+        if self.batch_share < WHOLE_BATCH:
+            return
+        outcomes, self.batch, self.batch_share = self.batch, [], Fraction(0)
         if not outcomes:
             return
         rate = sum(bool(outcome.failure) for outcome in outcomes) / len(outcomes)
@@ -79,7 +88,9 @@ class FailureMonitor:
             )
 
 
-def collect(monitor: FailureMonitor, groups: Groups, pending: Iterator[Outcome]) -> list[Outcome]:
+def collect(
+    monitor: FailureMonitor, groups: Groups, pending: Iterator[Outcome], share: Fraction = WHOLE_BATCH
+) -> list[Outcome]:
     """Waits for one part group by group, so that a run can stop before a failing batch has ended."""
     batch: list[Outcome] = []
     for group in groups:
@@ -87,7 +98,7 @@ def collect(monitor: FailureMonitor, groups: Groups, pending: Iterator[Outcome])
         outcomes = [replace(each, detail=monitor.scrub(each.detail)) if each.failure else each for each in found]
         monitor.record_group(group, outcomes)
         batch += outcomes
-    monitor.record_batch(batch)
+    monitor.record_batch(batch, share)
     return batch
 
 

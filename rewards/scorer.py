@@ -3,13 +3,23 @@
 import contextlib
 import logging
 import math
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
 from itertools import chain
 from typing import Any, Self
 
 from rewards.environments.pool import Environment
 from rewards.environments.settings import EnvironmentSettings
-from rewards.failures import EXPLOITABLE_FAILURES, FailureMonitor, Groups, collect, with_fallbacks, worst_value
+from rewards.failures import (
+    EXPLOITABLE_FAILURES,
+    WHOLE_BATCH,
+    FailureMonitor,
+    Groups,
+    collect,
+    with_fallbacks,
+    worst_value,
+)
 from rewards.pool import ProcessLostError, ProcessPool
 from rewards.records import (
     ENVIRONMENT,
@@ -56,6 +66,7 @@ class Scorer:
         }
         self._monitors = {reward.title: FailureMonitor(reward, keep_going, scrub) for reward in settings}
         self._runners: dict[str, RewardRunner] = {}
+        self._lock = threading.Lock()
         with contextlib.ExitStack() as stack:
             for reward in settings:
                 pool = stack.enter_context(contextlib.closing(ProcessPool(reward, bool(environments), scrub)))
@@ -71,13 +82,17 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self._closing.close()
 
-    def score(self, groups: Groups, progress: Progress) -> list[list[Score]]:
-        """The score of each sample, in the shape of `groups`."""
+    def score(self, groups: Groups, progress: Progress, share: Fraction = WHOLE_BATCH) -> list[list[Score]]:
+        """The score of each sample, in the shape of `groups`, which are that share of a batch. Threads take turns."""
+        with self._lock:
+            return self._score(groups, progress, share)
+
+    def _score(self, groups: Groups, progress: Progress, share: Fraction) -> list[list[Score]]:
         sent = {label: [[s for s in group if self._is_sent(label, s)] for group in groups] for label in self.settings}
         # Every reward is started before any is waited for.
         pending = {label: runner.score(sent[label], progress) for label, runner in self._runners.items()}
         episodes = {key: iter(self._episode_outcomes(key, groups)) for key in self.environments}
-        batches = {label: collect(self._monitors[label], sent[label], pending[label]) for label in self.settings}
+        batches = {label: collect(self._monitors[label], sent[label], pending[label], share) for label in self.settings}
         scored = {label: with_fallbacks(self.settings[label], batch) for label, batch in batches.items()}
         outcomes = {label: iter(batch) for label, batch in scored.items()}
         # A lost episode is the worst in every part, so that it cannot outscore a sound one.
