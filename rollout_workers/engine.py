@@ -8,7 +8,7 @@ from typing import Protocol
 from rollout_workers.buckets import Bucket
 from rollout_workers.fingerprints import Changes
 from rollout_workers.transformers_engine import TransformersEngine
-from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.types import Advanced, EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.vllm_engine import VllmEngine
 
 
@@ -24,15 +24,16 @@ class Engine(Protocol):
         """Returns a group for each request, in order. `Sampling`, `Request` and `Sample` say what must hold."""
 
     def advance(
-        self, turns: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
-    ) -> dict[int, Sample]:
-        """Adds these turns of one sample each to those that it is drawing, and returns the ones that end.
+        self, requests: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
+    ) -> Advanced:
+        """Adds these numbered requests to those that it is drawing, and returns the groups that have ended.
 
         It works for about `seconds`, or with None until all have ended. `is_first` drops what earlier calls have left.
+        With `EngineSpec.in_flight`, low numbers go first, and the requests of `generate` go before all of them.
         """
 
     def unfinished(self) -> int:
-        """The samples that `generate` has yet to finish. Another thread asks while it runs."""
+        """The samples that it has yet to finish. Another thread asks while it runs."""
 
     def begin_weights(self) -> None:
         """No sample is drawn from now until `finish_weights`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from rollout_workers.buckets import Bucket
 from rollout_workers.fingerprints import Changes, Fingerprints
 from rollout_workers.models import auto_class, dequantised, fix_long_rope, text_tensors
-from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.types import Advanced, EngineSpec, Phase, Request, Sample, Sampling
 
 
 def sampling_logprobs(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -62,10 +62,10 @@ class TransformersEngine:
         return groups
 
     def advance(
-        self, turns: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
-    ) -> dict[int, Sample]:
-        """Draws each turn whole, from its whole context, so it leaves none for a later call."""
-        return {number: self.generate([request], sampling)[0][0] for number, (request, sampling) in turns.items()}
+        self, requests: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
+    ) -> Advanced:
+        """Draws each group whole, from its whole context, so it leaves none for a later call."""
+        return Advanced({number: self.generate([request], how)[0] for number, (request, how) in requests.items()}, 0)
 
     def unfinished(self) -> int:
         return self._unfinished

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -76,8 +76,10 @@ class Sample:
     token_ids: Ints  # with the stop token, if there is one
     logprobs: Floats  # the sampler's, at the sampling temperature
     finish_reason: Literal["stop", "length"]
-    weights_version: int
+    weights_version: int  # of its first token
     kept: KeptSets  # empty unless `Sampling.returns_kept`
+    # With `EngineSpec.in_flight`: each version of the weights in turn, and the number of tokens that it drew.
+    version_spans: tuple[tuple[int, int], ...]
 
     def __init__(
         self,
@@ -86,13 +88,22 @@ class Sample:
         finish_reason: Literal["stop", "length"],
         weights_version: int,
         kept: KeptSets | Sequence[Sequence[int]] = (),
+        version_spans: tuple[tuple[int, int], ...] = (),
     ) -> None:
         self.token_ids, self.logprobs = np.asarray(token_ids, np.int32), np.asarray(logprobs, np.float32)
         self.finish_reason, self.weights_version, self.kept = finish_reason, weights_version, KeptSets.of(kept)
+        self.version_spans = version_spans
 
     @property
     def finished(self) -> bool:
         return self.finish_reason == "stop"
+
+
+class Advanced(NamedTuple):
+    """What `Engine.advance` returns."""
+
+    ended: dict[int, list[Sample]]  # the groups, by the numbers of their requests
+    unfinished: int  # the samples that the engine still holds
 
 
 @dataclass(frozen=True)
@@ -114,3 +125,4 @@ class EngineSpec:
     needs_tokenizer: bool = False  # for stop strings
     arguments: dict[str, Any] = field(default_factory=dict)  # the user's, for vLLM
     float32_head: bool = False  # the head's weights and inputs are in `dtype`, and their product is in float32
+    in_flight: bool = False  # whether the requests of `Engine.advance` outlast a sync and a call of `generate`

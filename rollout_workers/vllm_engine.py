@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from rollout_workers.buckets import Bucket
 from rollout_workers.fingerprints import Changes, Fingerprints
 from rollout_workers.gc_pause import gc_paused
 from rollout_workers.models import is_multimodal
-from rollout_workers.types import MAX_TOP_K, EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.types import MAX_TOP_K, Advanced, EngineSpec, Phase, Request, Sample, Sampling
 from rollout_workers.vllm_sampling import TIES, read_group, sampling_parameters
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
@@ -90,6 +91,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "weight_transfer_config": {"backend": BACKENDS[spec.transport]},
         "worker_extension_cls": "rollout_workers.vllm_receiver.WorkerExtension",
         **({"hf_overrides": {"head_dtype": "float32"}} if spec.float32_head else {}),
+        **({"scheduling_policy": "priority"} if spec.in_flight else {}),
         **spec.arguments,
     }
 
@@ -114,11 +116,14 @@ class VllmEngine:
         for patch in compat.PATCHES + (compat.CPU_PATCHES if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
         self.tokens_drawn = 0
-        self.turns: dict[str, Sampling] = {}  # those in flight, by their request's id
+        self.in_flight = spec.in_flight
+        self.advancing: dict[str, tuple[int, Sampling]] = {}  # the unfinished requests of `advance`, by vLLM's id
+        self.ended: dict[int, list[Sample]] = {}  # and the groups that it has yet to return
         compat.report_tokens(self.llm, self._count)
         if spec.tensor_parallel > 1:
             _watch_children()
         self.version, self.phase = 0, Phase.SAMPLE
+        self.llm.update_weight_version("0")
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         # A cached prompt's last bits differ from a computed one's, and a worker that was replaced has cached nothing.
@@ -128,30 +133,41 @@ class VllmEngine:
         prompts = [_prompt(request) for request in requests]
         # Not `llm.generate`, which would hold every group's output as Python lists until the last one ends.
         self.llm.enqueue(prompts, parameters, use_tqdm=False)
-        engine, groups = self.llm.llm_engine, {}
-        while engine.has_unfinished_requests():
-            for result in engine.step():
-                if result.finished:
-                    groups[int(result.request_id)] = read_group(result, sampling, self.version)
+        groups: dict[int, list[Sample]] = {}
+        while len(groups) < len(requests):
+            for result in self._step():
+                groups[int(result.request_id)] = read_group(result, sampling, self.version)
         return [groups[number] for number in sorted(groups)]
 
     def advance(
-        self, turns: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
-    ) -> dict[int, Sample]:
-        if is_first:  # later turns find their earlier ones in the cache
+        self, requests: Mapping[int, tuple[Request, Sampling]], seconds: float | None, is_first: bool
+    ) -> Advanced:
+        if is_first:  # an episode's later turns find their earlier ones in the cache
+            self._drop_advancing()
             self.reset_cache()
         engine, vocabulary = self.llm.llm_engine, self.llm.model_config.get_vocab_size()
-        for number, (request, sampling) in turns.items():
-            self.turns[str(number)] = sampling
-            engine.add_request(str(number), _prompt(request), sampling_parameters(request, sampling, vocabulary))
-        end, drawn, ended = time.monotonic() + (math.inf if seconds is None else seconds), self.tokens_drawn, {}
+        for number, (request, sampling) in requests.items():
+            name, parameters = f"advance-{number}", sampling_parameters(request, sampling, vocabulary)
+            self.advancing[name] = number, sampling
+            engine.add_request(name, _prompt(request), parameters, priority=1 + number)  # `generate` has 0
+        end, drawn = time.monotonic() + (math.inf if seconds is None else seconds), self.tokens_drawn
         # It never returns without a token, so that an engine which is stuck runs into its deadline.
-        while self.turns and (time.monotonic() < end or self.tokens_drawn == drawn):
-            for result in engine.step():
-                if result.finished:
-                    sampling = self.turns.pop(result.request_id)
-                    ended[int(result.request_id)] = read_group(result, sampling, self.version)[0]
-        return ended
+        while self.advancing and (time.monotonic() < end or self.tokens_drawn == drawn):
+            self._step()
+        ended, self.ended = self.ended, {}
+        return Advanced(ended, self.unfinished())
+
+    def _step(self) -> list[Any]:
+        """One pass of the model. Returns the results that end with it, but keeps those that belong to `advance`."""
+        others = []
+        for result in (result for result in self.llm.llm_engine.step() if result.finished):
+            if result.request_id not in self.advancing:
+                others.append(result)
+                continue
+            number, sampling = self.advancing.pop(result.request_id)
+            group = read_group(result, sampling, self.version)
+            self.ended[number] = _with_version_spans(group, result) if self.in_flight else group
+        return others
 
     def unfinished(self) -> int:
         return self.llm.llm_engine.get_num_unfinished_requests()
@@ -166,14 +182,13 @@ class VllmEngine:
         self.llm.init_weight_transfer_engine({"init_info": place})
 
     def begin_weights(self) -> None:
-        self._drop_turns()
         self.llm.start_weight_update()
 
     def receive_weights(self, bucket: Bucket) -> None:
         self.llm.update_weights({"update_info": vars(bucket)})
 
     def finish_weights(self, version: int) -> None:
-        self.llm.finish_weight_update()
+        self.llm.finish_weight_update(str(version))
         self.reset_cache()
         self.version = version
 
@@ -194,21 +209,35 @@ class VllmEngine:
             raise RuntimeError("vLLM did not wake up")
         self.phase = phase
 
-    def _drop_turns(self) -> None:
-        """Turns are left in flight if the driver has given up their batch."""
-        if self.turns:
-            self.llm.llm_engine.abort_request(list(self.turns))
-            self.turns = {}
+    def _drop_advancing(self) -> None:
+        """Requests are left over if the driver has given up their batch."""
+        if self.advancing:
+            self.llm.llm_engine.abort_request(list(self.advancing))
+        self.advancing, self.ended = {}, {}
 
     def reset_cache(self) -> None:
-        self._drop_turns()
+        """Samples in flight keep their tokens and lose their keys and values, which vLLM computes again.
+
+        vLLM's `pause_generation(mode="keep")` does the same. Here the pause needs no call, as only `_step` draws.
+        """
+        if not self.in_flight:
+            self._drop_advancing()
         # A reload keeps the keys and values of cached prompts, and a failed reset only returns False.
-        if not self.llm.reset_prefix_cache():
+        if not self.llm.reset_prefix_cache(reset_running_requests=self.in_flight):
             raise RuntimeError("vLLM could not clear its prefix cache, which holds the old weights' results")
 
 
 def _prompt(request: Request) -> dict[str, Any]:
     return {"type": "token", "prompt_token_ids": np.asarray(request.prompt_ids).tolist()}
+
+
+def _with_version_spans(group: list[Sample], result: Any) -> list[Sample]:
+    """vLLM labels each token with the version that `finish_weights` last gave it."""
+    spans = {
+        output.index: tuple((int(span.version), span.end - span.start) for span in output.weight_versions)
+        for output in result.outputs
+    }
+    return [replace(sample, weights_version=spans[i][0][0], version_spans=spans[i]) for i, sample in enumerate(group)]
 
 
 def _take_fingerprints(worker: Any) -> None:

@@ -44,8 +44,8 @@ class TurnSampler:
         busy = [worker for worker in workers if worker in self._running.values()]
         results = self.pool.on_each(lambda w: w.call(Engine.advance, new[w], seconds, w not in self._used), busy)
         self._used.update(busy)
-        for worker, samples in results.items():
-            self.pool.check_versions(worker, samples.values())
-            for number in samples:
+        for worker, result in results.items():
+            for number, group in result.ended.items():
+                self.pool.check_versions(worker, group)
                 del self.pending[number], self._running[number]
-        return {number: sample for samples in results.values() for number, sample in samples.items()}
+        return {number: sample for result in results.values() for number, (sample,) in result.ended.items()}
