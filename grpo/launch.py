@@ -29,6 +29,7 @@ from grpo.rollout.batches import BatchSource
 from grpo.rollout.curriculum import Curriculum
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
 from grpo.rollout.groups import GroupScorer
+from grpo.rollout.in_flight import InFlightBatches
 from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import PoolCache, WorkerPool
 from grpo.rollout.sync import WeightSync
@@ -250,7 +251,7 @@ def _make_trainer(
         train=config.with_steps(stop_at or config.train.steps).train,
         algorithm=config.algorithm,
         logging=config.logging,
-        batches=BatchSource(
+        batches=(InFlightBatches if config.rollout.in_flight else BatchSource)(
             prompts=order,
             pool=sync.pool,
             sampling=plan.sampling,

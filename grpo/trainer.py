@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from grpo.cluster.actors import Call
 from grpo.cluster.timeline import span
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.schema import LoggingSettings
@@ -113,7 +114,7 @@ class Trainer:
         groups, outputs = batch.addresses()
         calls = self.learner.start(Learner.step, self.learner.share(groups), advantages, step, *outputs)
         if self.batches.max_staleness:
-            self.sample_ahead(step)
+            self.sample_ahead(step, calls)
         with self.timer.phase("learn"):
             result = self.learner.wait(calls)[0]
         # A stale batch came from older weights, so it has a gap. A step that was skipped may have a gap of NaN.
@@ -125,11 +126,11 @@ class Trainer:
             result.metrics["staleness/logprob_gap"] = result.metrics.pop("sync/logprob_gap")
         return result
 
-    def sample_ahead(self, step: int) -> None:
+    def sample_ahead(self, step: int, learning: list[Call[StepResult]]) -> None:
         """An error or a first Ctrl-C is kept for later, so that the update in progress can be finished and saved."""
         try:
             with self.interrupts.allowed(), self.sync.paused():
-                self.batches.fill_buffer(step)
+                self.batches.sample_ahead(step, learning)
         except (Exception, KeyboardInterrupt) as error:
             if self.interrupts.forced:
                 raise
@@ -188,6 +189,8 @@ class Trainer:
                 self.saver.save(self.state)
                 if is_last:
                     self.saver.save_model(step)
+        if is_last:
+            self.batches.stop()
         is_logged = any(row["step"] == step for row in self.logs.evaluations[-1:])
         if self.evaluator.is_due(step, is_last) and not is_logged:
             start = time.perf_counter()

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.slow, needs_vllm]
         ("rollout.workers=2", 0.5),
         ("max_staleness=1", 0.6),
         ("max_staleness=2", 0.6),
+        ("max_staleness=2 rollout.in_flight=true", 0.6),
         ("lora.rank=16 train.learning_rate=2e-4", 0.65),
     ],
 )

@@ -48,6 +48,9 @@ class RolloutSettings(Section):
     """Tokens that end a sample, besides the model's own end-of-sequence tokens. Write their texts, not their ids."""
     max_concurrent: int = Field(256, ge=1, le=2**20)
     """The most samples that one engine draws at the same time."""
+    in_flight: bool = False
+    """With `max_staleness`, [update the weights while samples are in flight](overlap.md#in-flight-updates), so that no
+    engine waits for a step's longest sample. Timing then affects the samples, so the run is not repeatable."""
     kv_cache_gib: float | None = Field(None, gt=0)
     """The size of vLLM's KV cache on each device, in GiB. By default it is what a step's samples need, up to 4 GiB on a
     CPU, or up to the memory that the weights leave free on a GPU."""

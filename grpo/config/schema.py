@@ -158,7 +158,7 @@ class Config(Section):
     """Make this a control run, which trains on [a reward that is blind to the answer](ablations.md#controls) and is
     evaluated on the real rewards."""
     max_staleness: int = Field(0, ge=0)
-    """How many steps sampling [works ahead](performance.md#overlap) of learning, so that the two overlap. With 0, every
+    """How many steps sampling [works ahead](overlap.md) of learning, so that the two overlap. With 0, every
     sample is drawn with the latest weights."""
     profile: bool = False
     """Write [a timeline](performance.md#profiling) of what every process of the run does."""
@@ -268,6 +268,8 @@ class Config(Section):
                 "algorithm.reference.refresh_every cannot move the reference of a run with lora.rank, which is the "
                 "frozen base. Remove one of the two"
             )
+        if self.rollout.in_flight:
+            self._check_in_flight()
         if self.teacher:
             self._check_teacher(self.teacher, labels)
         self._check_keep_best(labels)
@@ -302,6 +304,18 @@ class Config(Section):
                 f"with an environment, the metric reward/{ENVIRONMENT} is taken. Give that reward another label"
             )
         return [*labels, ENVIRONMENT] if self.environments else labels
+
+    def _check_in_flight(self) -> None:
+        if not self.max_staleness:
+            raise ValueError(
+                "rollout.in_flight lets a sample go on across updates, and max_staleness=0 allows none. Set "
+                "max_staleness to the most steps that a token may be behind, such as 4"
+            )
+        if self.environments:
+            raise ValueError(
+                f"rollout.in_flight cannot carry an episode across an update, and {next(iter(self.environments))} is "
+                "set. Remove rollout.in_flight: max_staleness alone still overlaps episodes with learning"
+            )
 
     def _check_teacher(self, teacher: TeacherSettings, labels: list[str]) -> None:
         rewards_teach = self._has_weighted_reward and not self._lacks_peers

@@ -121,6 +121,11 @@ def make_plan(
         else _choose_engine(rollout.engine, placement.device)
     )
     _check_engine_args(config, engine, hypothetical=bool(hypothetical))
+    if training and rollout.in_flight and engine != "vllm":
+        raise InputError(
+            "rollout.in_flight needs vLLM, and this run samples with transformers, which draws one group at a time. "
+            "Remove it: max_staleness alone still overlaps sampling with learning."
+        )
     transport = choose_transport(config, placement, engine)
     model, encoder, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
@@ -150,6 +155,7 @@ def make_plan(
         arguments=rollout.engine_args,
         chooses_threads=placement.device == "cuda" and not rollout.threads,
         float32_head=config.model.float32_head,
+        in_flight=training and rollout.in_flight,
     )
     if engine == "vllm" and not hypothetical:
         check_vllm_runs(model, spec)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from grpo.cluster.actors import Call
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import TrainSettings
 from grpo.data.order import PromptOrder
@@ -30,7 +31,7 @@ from grpo.rollout.pool import WorkerPool
 from grpo.rollout.sync import WorkerOutdatedError
 from grpo.runs.checkpoints import CurriculumState, RunState
 from grpo.runs.secrets import Secrets
-from grpo.types import GroupAddress, Metrics, TrainingGroup
+from grpo.types import GroupAddress, Metrics, StepResult, TrainingGroup
 from rewards.controls import Control
 from rollout_workers.types import Sampling
 
@@ -85,6 +86,10 @@ class BatchSource:
         """Whether no further batch can be made, as the curriculum has retired too many prompts."""
         return self.curriculum is not None and self.curriculum.is_exhausted
 
+    @property
+    def greedily(self) -> Sampling:
+        return replace(self.sampling, samples=1, temperature=0, top_p=1, top_k=0, returns_kept=False)
+
     def resume(self, state: RunState) -> None:
         self.prompts.move_to(state.positions)
         if self.curriculum and state.curriculum:
@@ -94,14 +99,10 @@ class BatchSource:
         return self._sample(self.train.prompts_per_step, (self.train.seed, "train", step))
 
     def score(self, step: int, samples: UnscoredGroups, lag: int = 0) -> RolloutBatch:
-        def score(samples: UnscoredGroups) -> list[Group]:
-            with self.timed("reward"):
-                return self.scorer.score(samples, step - 1, self.control)
-
         def resample(count: int, retry: int) -> list[Group]:
-            return score(self._sample(count, (self.train.seed, "retry", step, retry)))
+            return self._score(step, self._sample(count, (self.train.seed, "retry", step, retry)))
 
-        groups, replaced = replace_equal_groups(self.algorithm, score(samples), resample)
+        groups, replaced = replace_equal_groups(self.algorithm, self._score(step, samples), resample)
         scored = [for_learner(self.algorithm, group, self.sampling.max_new_tokens) for group in groups]
         state, counts = None, {}
         if self.curriculum:  # only now, so that dynamic sampling cannot run out of prompts within a step
@@ -109,8 +110,8 @@ class BatchSource:
             state, counts = self.curriculum.state(), self.curriculum.metrics()
         return RolloutBatch(groups, replaced, scored, lag, list(self.prompts.positions), state, counts)
 
-    def fill_buffer(self, step: int) -> None:
-        """Makes the batches of the next `max_staleness` steps, while the learner is still busy with `step`."""
+    def sample_ahead(self, step: int, learning: Sequence[Call[StepResult]] = ()) -> None:
+        """Makes the batches of the next `max_staleness` steps, while the calls of `learning` are busy with `step`."""
         for later in range(step + 1, min(step + self.max_staleness, self.train.steps) + 1):
             positions, skipped = list(self.prompts.positions), list(self.prompts.skipped)
             try:
@@ -119,6 +120,10 @@ class BatchSource:
             except WorkerOutdatedError:  # a replaced worker must wait for the update, so its prompts are put back
                 self.prompts.positions, self.prompts.skipped = positions, skipped
                 return
+
+    def stop(self) -> None:
+        """Gives up what was drawn for steps that will not come."""
+        self.buffer.clear()
 
     def metrics(self, batch: RolloutBatch) -> Metrics:
         sampled = batch.groups + batch.replaced
@@ -134,9 +139,13 @@ class BatchSource:
             samples = sample_groups(self.pool, self.prompts.take(count), self.sampling, seed_key, self.player)
             if not self.algorithm.needs_greedy_sample:
                 return samples
-            greedily = replace(self.sampling, samples=1, temperature=0, top_p=1, top_k=0, returns_kept=False)
             # With the same seeds, an environment sets the greedy episode the same task as the group's.
-            return replace(samples, greedy=sample_groups(self.pool, samples.prompts, greedily, seed_key, self.player))
+            greedy = sample_groups(self.pool, samples.prompts, self.greedily, seed_key, self.player)
+            return replace(samples, greedy=greedy)
+
+    def _score(self, step: int, samples: UnscoredGroups) -> list[Group]:
+        with self.timed("reward"):
+            return self.scorer.score(samples, step - 1, self.control)
 
 
 def compute_advantages(settings: AlgorithmSettings, groups: Sequence[TrainingGroup]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from statistics import fmean, pstdev
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from grpo.runs.logs import key_in
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Trajectory
 from rewards.controls import LABEL, Control, under_control
+from rewards.failures import WHOLE_BATCH
 from rewards.records import ENVIRONMENT, Progress, RewardInput, Score
 from rewards.scorer import Scorer
 from rewards.settings import RewardSettings
@@ -110,9 +112,11 @@ class GroupScorer:
     def special_ids(self) -> frozenset[int] | None:
         return special_token_ids(self.tokenizer)
 
-    def score(self, samples: UnscoredGroups, steps_done: int, control: Control | None = None) -> list[Group]:
+    def score(
+        self, samples: UnscoredGroups, steps_done: int, control: Control | None = None, share: Fraction = WHOLE_BATCH
+    ) -> list[Group]:
         inputs = [self._inputs(*each) for each in zip(samples.prompts, samples.seeds, samples.groups, strict=True)]
-        scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps))
+        scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps), share)
         by_label, groups = {reward.title: reward for reward in self.rewards}, []
         for prompt, *members in zip(samples.prompts, samples.groups, inputs, scores, strict=True):
             rollouts, is_rewarded = [], prompt.problem.layout.is_rewarded
@@ -128,7 +132,7 @@ class GroupScorer:
         if samples.greedy:
             # Its rewards get the seed after the group's last. With the first sample's, a random reward would cancel.
             seeds = [seed + len(group) for seed, group in zip(samples.seeds, samples.groups, strict=True)]
-            greedy = self.score(replace(samples.greedy, seeds=seeds), steps_done, control)
+            greedy = self.score(replace(samples.greedy, seeds=seeds), steps_done, control, share)
             groups = [replace(group, greedy=own.rollouts[0]) for group, own in zip(groups, greedy, strict=True)]
         return groups
 
@@ -206,6 +210,7 @@ def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Itera
             "length": len(rollout.sample.token_ids),
             "finish_reason": rollout.finish_reason,
             "weights_version": rollout.sample.weights_version,
+            **({"version_spans": rollout.sample.version_spans} if rollout.sample.version_spans else {}),
             **(rollout.episode.for_logs(secrets) if rollout.episode else {}),
             **more,
             "completion_ids": rollout.sample.token_ids.tolist(),

@@ -166,7 +166,7 @@ def test_sampling_ahead_draws_the_same_prompts_even_if_a_worker_is_lost():
         ahead.pool.generate = generate
         batch = ahead.buffer.pop(step, None) or ahead.score(step, ahead.sample(step))
         ahead.pool.generate = generate if step % 3 else lost
-        ahead.fill_buffer(step)
+        ahead.sample_ahead(step)
         expected = steady.score(step, steady.sample(step))
         assert (drawn(batch), batch.curriculum) == (drawn(expected), expected.curriculum)
     assert step > 6

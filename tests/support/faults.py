@@ -118,6 +118,11 @@ def mortal_engine(folder, faults):
             step = self.llm.llm_engine.step
             self.llm.llm_engine.step = lambda: (step(), strike("generate", self.version))[0]
 
+        def advance(self, *arguments):
+            result = super().advance(*arguments)
+            strike("advance", self.version)
+            return result
+
         def receive_weights(self, bucket):
             super().receive_weights(bucket)
             strike("receive", self.version + 1)
