@@ -37,6 +37,9 @@ ENVIRONMENT = CLIENT_ENVIRONMENT | {
     "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",  # the store holds weights, often more than macOS's 2 GB default
     "RAY_event_stats": "0",  # or Ray's logs in the temporary folder grow for as long as the run lasts
     "RAY_worker_niceness": "0",  # by default it is 15, and any other busy process starves the run
+    # The raylet often asks for its own object store a moment too soon, and would then sleep for a second.
+    "RAY_raylet_client_connect_timeout_milliseconds": "100",
+    "RAY_raylet_client_num_connect_attempts": "100",
     # Other users of the machine can reach loopback too. Ray caches the token, so a process keeps one.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
@@ -86,7 +89,12 @@ def local_ray(object_store_bytes: int = 0) -> Iterator[None]:
         Path(private, "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
-            with environment({"HOME": private}), _starting_in(private), compat.without_extra_daemons():
+            with (
+                environment({"HOME": private}),
+                _starting_in(private),
+                compat.without_extra_daemons(),
+                compat.without_dashboard_agent(),
+            ):
                 ray.init(
                     address="local",
                     include_dashboard=False,
