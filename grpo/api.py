@@ -11,6 +11,7 @@ from grpo.cluster.runtime import joined_cluster
 from grpo.commands.export import run_export
 from grpo.config.loading import ConfigOverrides, ConfigSource, load_config
 from grpo.errors import InputError, logger, public_errors
+from grpo.preflight.preload import preloading
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
@@ -63,6 +64,7 @@ def train(
             source = config if rewards is None and not isinstance(overrides, Mapping) else None
             advice = partial(how_to_resume, folder, source, list(overrides))
             with (
+                preloading(settings),
                 Display(done=past.step) as display,
                 start_scorer(settings) as scorer,
                 joined_cluster(settings.cluster),
@@ -96,6 +98,7 @@ def evaluate(
     with (
         Interrupts(),
         public_errors(),
+        preloading(settings, with_learner=bool(settings.teacher)),
         Display() as display,
         start_scorer(settings) as scorer,
     ):

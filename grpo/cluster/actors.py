@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from grpo.cluster.fork_server import forking
 from grpo.cluster.host import Heartbeat, Host
 from grpo.cluster.placement import Resources
 from grpo.cluster.runtime import check_cluster
@@ -25,6 +26,16 @@ START_PATIENCE = 5  # times the heartbeat's timeout, as loading a large library 
 _MALLOC = {"arena_max": 1, "hugetlb": 1, "mmap_threshold": 2**25 - 1, "trim_threshold": 2**32}
 MALLOC_TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 _OUT_OF_MEMORY = ("memoryerror", "out of memory", "can't allocate memory", "cannot allocate memory")
+
+
+def actor_environment(resources: Resources) -> dict[str, str]:
+    environment = {"OMP_NUM_THREADS": str(resources.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # By default an idle OpenMP thread spins for milliseconds, and two runs on the same cores starve each other.
+    # With much less than this, it falls asleep between two of a layer's operations.
+    environment["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "20000")
+    if not resources.gpus:
+        environment["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", MALLOC_TUNABLES)
+    return environment
 
 
 @dataclass(frozen=True)
@@ -102,19 +113,14 @@ class Actor(Generic[T]):
         import ray
 
         resources = self.options.resources
-        environment = {"OMP_NUM_THREADS": str(resources.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        # By default an idle OpenMP thread spins for milliseconds, and two runs on the same cores starve each other.
-        # With much less than this, it falls asleep between two of a layer's operations.
-        environment["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "20000")
-        if not resources.gpus:
-            environment["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", MALLOC_TUNABLES)
+        environment = actor_environment(resources)
         # With task events, Ray would keep a record of every call, which grows for as long as the run lasts.
         host = ray.remote(concurrency_groups={"heartbeat": 1}, enable_task_events=False)(Host)
         return host.options(
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
             scheduling_strategy=scheduling_strategy,
-            runtime_env={"env_vars": environment},
+            runtime_env={"env_vars": environment, **forking(environment)},
         ).remote(self.log, self.options.profile, os.getcwd())
 
     def check_deadlines(self, call: Call[Any], since_last_check: float) -> ActorLostError | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from grpo.cluster import compat
 from grpo.errors import ActorError, ClusterError
@@ -27,13 +26,20 @@ class Machine:
     node: str | None = None  # Ray's id, on a cluster
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cores() -> int:
     """`OMP_NUM_THREADS`, or torch's own count of the physical cores that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, torch.get_num_threads())
+    import torch
+
+    return min(allowed_cores(), torch.get_num_threads())
 
 
 def this_machine() -> Machine:
+    import torch
+
     machine = Machine("this machine", usable_cores(), psutil.virtual_memory().total)
     if gpus := torch.cuda.device_count():
         gpu = torch.cuda.get_device_properties(0)

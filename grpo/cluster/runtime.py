@@ -61,7 +61,7 @@ def running_ray(settings: ClusterSettings, object_store_bytes: int = 0) -> Itera
 def joined_cluster(settings: ClusterSettings) -> Iterator[None]:
     """Does nothing if the config names no cluster, or if this process is connected already."""
     address = cluster_address(settings)
-    if not address or _is_connected():
+    if not address or is_connected():
         yield
         return
     with environment(CLIENT_ENVIRONMENT):
@@ -77,7 +77,7 @@ def joined_cluster(settings: ClusterSettings) -> Iterator[None]:
 @contextlib.contextmanager
 def local_ray(object_store_bytes: int = 0) -> Iterator[None]:
     """Runs Ray for the length of the block. A Ray that the caller already started is used and left running."""
-    if _is_connected():
+    if is_connected():
         yield
         return
     with environment(ENVIRONMENT), private_folder() as private:
@@ -134,7 +134,7 @@ def environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _is_connected() -> bool:
+def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 

@@ -1,5 +1,6 @@
 """`grpo ablate`, from the command line to the report."""
 
+import contextlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from grpo.errors import InputError, logger, public_errors
 from grpo.experiments.ablation.runs import AblationFolder, plan_runs
 from grpo.experiments.ablation.spec import load_spec
 from grpo.experiments.report.notes import fairness_notes
+from grpo.preflight.preload import preloading
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.resume import program
 from grpo.runs.terminal import columns, say, without_repeated_notes
@@ -23,7 +25,12 @@ def run_ablation(
     keep = spec.settings.keep_checkpoints
     with without_repeated_notes():
         runs = plan_runs(spec)
-    with Interrupts() as interrupts, public_errors(), AblationFolder(spec.name, spec.output_dir, resume) as folder:
+    with (
+        Interrupts() as interrupts,
+        public_errors(),
+        AblationFolder(spec.name, spec.output_dir, resume) as folder,
+        contextlib.nullcontext() if dry else preloading(runs[0].config),
+    ):
         from grpo.experiments.ablation.jobs import check_runs
         from grpo.experiments.ablation.scheduler import Scheduler, count_parallel_runs, warn_of_full_disk
         from grpo.experiments.report.command import write_report
