@@ -40,7 +40,7 @@ class Learner:
         self.ranks = Ranks(spec.device, rank)
         self.models = Models(spec, self.ranks)
         self.policy, self.reference, self.model = self.models.policy, self.models.reference, self.models.policy.model
-        self.reference_has_moved = False
+        self.reference_has_moved = self.reference_is_old = False
         teacher = self.models.teacher
         self.teacher = Teacher(spec.teacher, teacher, self.algorithm) if spec.teacher and teacher else None
         self.optimizer = make_optimizer(self.model, self.train)
@@ -69,6 +69,7 @@ class Learner:
         batch.allocate(chain(*minibatches))
         if self.teacher:
             self.teacher.start_batch(batch, chain(*minibatches))
+        self.reference_is_old = bool(self.reference and self.models.equals_policy(self.reference))
         self._compute_old_logprobs(batch, minibatches)
         rate = learning_rate(self.train, step)
         for parameters in self.optimizer.param_groups:
@@ -141,7 +142,7 @@ class Learner:
             with span("forward and reference"):
                 outputs, reference, forward_kl = self.policy.compare(self.reference, pack, batch.width, bonus)
         else:
-            if self.reference and first:
+            if self.reference and first and not self.reference_is_old:
                 with span("reference"), torch.no_grad():
                     reference = self.reference.forward(pack, batch.width).logprobs
             with span("forward"):
@@ -149,6 +150,8 @@ class Learner:
                     outputs, _, _ = self.policy.compare(self.teacher.policy, pack, batch.width, bonus)
                 else:
                     outputs = self.policy.forward(pack, batch.width, bonus)
+            if self.reference_is_old:
+                reference = outputs.logprobs.detach()
         if first:
             batch.record_old(micro_batch, pack, outputs, reference, forward_kl)
             if self.teacher:
@@ -193,7 +196,10 @@ class Learner:
     def drift(self, trajectories: Sequence[Trajectory], group_size: int, temperature: float) -> dict[str, float]:
         """The policy's entropy, and its KL to the reference of step 0, which is loaded on demand."""
         original = None if self.reference_has_moved else self.reference
-        metrics = self._compare(original or self.models.starting_reference(), trajectories, group_size, temperature)
+        reference = original or self.models.starting_reference()
+        other = None if self.models.equals_policy(reference) else reference
+        metrics = self._compare(other, trajectories, group_size, temperature)
+        del reference, other
         if not original:  # FSDP's hooks tie a model into cycles, which could hold its weights for many steps
             gc.collect()
         return metrics
@@ -205,11 +211,14 @@ class Learner:
         return {TEACHER_KL: found["kl/per_token"], f"{TEACHER_KL}_per_sequence": found["kl/per_sequence"]}
 
     def _compare(
-        self, other: Policy, trajectories: Sequence[Trajectory], group_size: int, temperature: float
+        self, other: Policy | None, trajectories: Sequence[Trajectory], group_size: int, temperature: float
     ) -> dict[str, float]:
-        policy, other = (replace(each, temperature=temperature) for each in (self.policy, other))
+        policy, other = replace(self.policy, temperature=temperature), other and replace(other, temperature=temperature)
         groups = [range(first, first + group_size) for first in range(0, len(trajectories), group_size)]
-        metrics = measure_drift(policy, other, trajectories, self._pack(trajectories, groups), self.ranks)
+        micro_batches = self._pack(trajectories, groups)
+        prefix = shared_prefix(trajectories, micro_batches, MIN_SHARED_PREFIX[self.spec.device])
+        with torch.no_grad(), policy.sharing(prefix), other.sharing(prefix) if other else contextlib.nullcontext():
+            metrics = measure_drift(policy, other, trajectories, micro_batches, self.ranks)
         self.models.reshard()
         return metrics
 

@@ -106,19 +106,21 @@ class OldPolicyMetrics:
 @torch.no_grad()
 def measure_drift(
     policy: Policy,
-    reference: Policy,
+    reference: Policy | None,
     trajectories: Sequence[Trajectory],
     micro_batches: Iterable[MicroBatch],
     ranks: Ranks,
 ) -> dict[str, float]:
-    """The KL is exact at each prefix. Over the policy's own samples, its sum is unbiased for a sequence's KL."""
+    """The KL is exact at each prefix. Over the policy's own samples, its sum is unbiased for a sequence's KL.
+
+    Without a reference, the policy is its own.
+    """
     kl = entropy = tokens = samples = 0.0
     for micro_batch in micro_batches:
         pack = micro_batch.pack(trajectories)
-        outputs, _, _ = policy.compare(reference, pack, max(pack.lengths))
+        pack_kl, pack_entropy = policy.divergence(reference, pack)
         if not micro_batch.is_idle:
-            kl += float(outputs.exact_kl.double().sum())
-            entropy += float(outputs.entropy.double().sum())
+            kl, entropy = kl + float(pack_kl), entropy + float(pack_entropy)
             tokens, samples = tokens + sum(pack.lengths), samples + len(pack.members)
     kl, entropy, tokens, samples = ranks.totals([kl, entropy, tokens, samples])
     tokens, samples = max(tokens, 1), max(samples, 1)  # every episode may have been lost before its first turn

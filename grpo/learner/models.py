@@ -29,7 +29,7 @@ from grpo.learner.loading import (
 from grpo.learner.lora import add_adapter
 from grpo.learner.packing import build_pack
 from grpo.learner.policy import Policy
-from grpo.learner.ranks import Ranks
+from grpo.learner.ranks import Ranks, local_shard
 from grpo.types import Trajectory
 from rollout_workers.models import fix_long_rope
 from rollout_workers.types import Transport
@@ -94,6 +94,17 @@ class Models:
             return self._policy(self.policy.backbone, without_adapter=True)
         adapter, is_refreshed = None if spec.reference else spec.adapter, bool(spec.algorithm.reference.refresh_every)
         return self._frozen(spec.reference or spec.model, adapter, keep_float32=is_refreshed)
+
+    def equals_policy(self, reference: Policy) -> bool:
+        """Whether a reference needs no pass of its own, as at the first step and after a refresh. It is a collective.
+
+        The weights themselves are compared, which usually ends at the first tensor.
+        """
+        if self.spec.reference or self.spec.lora.rank:  # equal weights would not show that they compute alike
+            return False
+        pairs = zip(self.policy.model.parameters(), reference.model.parameters(), strict=True)
+        differs = any(not torch.equal(local_shard(ours), local_shard(theirs).float()) for ours, theirs in pairs)
+        return not self.ranks.totals([differs])[0]
 
     def reshard(self) -> None:
         for policy in self.loaded:

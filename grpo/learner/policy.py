@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from grpo.learner.attention import has_tree_attention, tree_masks
-from grpo.learner.cpu_kernels import Linear, tiled_logprobs
+from grpo.learner.cpu_kernels import Linear
+from grpo.learner.head import Head, tiled_kl, tiled_logprobs
 from grpo.learner.loading import Backbone
 from grpo.learner.lora import adapter_off
 from grpo.learner.packing import Pack
@@ -88,17 +89,31 @@ class Policy:
         logprobs, reference_logprobs, entropy, reverse, forward = self._in_chunks(read, pack, width, *states)
         return PolicyOutputs(logprobs, entropy, reverse), reference_logprobs.detach(), forward.detach()
 
+    @torch.no_grad()
+    def divergence(self, other: "Policy | None", pack: Pack) -> tuple[Tensor, Tensor]:
+        """The exact KL(π ‖ other) and the entropy, each summed over the pack's choices. None stands for π itself."""
+        if other and pack.kept is None and self._reads_in_tiles() and other._reads_in_tiles():
+            nodes, counts = pack.predictors.to(self.model.device).unique(return_counts=True)
+            ours, theirs = (each.hidden_states(pack)[nodes].to(each.dtype) for each in (self, other))
+            kl, entropy = (counts * values for values in tiled_kl(self._head(), ours, other._head(), theirs))
+        else:
+            width = max(pack.lengths)
+            outputs = self.compare(other, pack, width)[0] if other else self.forward(pack, width)
+            kl, entropy = outputs.exact_kl, outputs.entropy
+        return kl.double().sum(), entropy.double().sum()
+
     def _reads_in_tiles(self) -> bool:
         head = self.model.get_output_embeddings()
-        is_plain = type(head) in (torch.nn.Linear, Linear) and head.bias is None and not self.cap
-        return is_plain and self.model.device.type == "cpu"
+        return type(head) in (torch.nn.Linear, Linear) and head.bias is None and not self.cap
+
+    def _head(self) -> Head:
+        weight = self.model.get_output_embeddings().weight
+        return Head(weight, self.scale / self.temperature, self.chunk * len(weight), self.float32_head)
 
     def _in_tiles(self, pack: Pack, width: int, hidden: Tensor) -> list[Tensor]:
-        nodes, rows = pack.predictors.unique(return_inverse=True)
-        weight, scale = self.model.get_output_embeddings().weight, self.scale / self.temperature
-        max_logits, in_place = self.chunk * len(weight), not isinstance(self.backbone, FSDPModule)
-        inputs = hidden[nodes].to(self.dtype), weight, rows, pack.choices
-        found = tiled_logprobs(*inputs, scale, max_logits, in_place, self.float32_head)
+        nodes, rows = pack.predictors.to(hidden.device).unique(return_inverse=True)
+        choices, in_place = pack.choices.to(hidden.device), not isinstance(self.backbone, FSDPModule)
+        found = tiled_logprobs(self._head(), hidden[nodes].to(self.dtype), rows, choices, in_place)
         return [_padded(values, pack, width) for values in found]
 
     def _in_chunks(self, read: Callable[..., list[Tensor]], pack: Pack, width: int, *states: Tensor) -> list[Tensor]:

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo.learner import cpu_kernels
-from grpo.learner.cpu_kernels import Linear, tiled_logprobs
+from grpo.learner.cpu_kernels import Linear
+from grpo.learner.head import Head, tiled_kl, tiled_logprobs
 
 pytestmark = pytest.mark.quick
 
@@ -42,14 +43,32 @@ def test_the_tiled_head(seed, vocabulary, most, scale, trained):
     rows[0], choices[0] = rows[1], choices[1]  # as for two samples that open alike
     table = (scale * hidden.double() @ weight.double().T).log_softmax(-1)
     expected = table[rows, choices], torch.distributions.Categorical(logits=table).entropy()[rows]
-    found, leaves = tiled_logprobs(hidden, weight, rows, choices, scale, most, False), [hidden, weight][: 1 + trained]
+    head = Head(weight, scale, most)
+    found, leaves = tiled_logprobs(head, hidden, rows, choices, False), [hidden, weight][: 1 + trained]
     assert_close(found, expected, 2e-5 * max(1, scale))
     gradients = (torch.autograd.grad((logprobs * given).sum(), leaves) for logprobs in (found[0], expected[0]))
     assert_close(wanted := next(gradients), next(gradients), 2e-5 * max(1, scale))
     for _ in range(2):
-        (tiled_logprobs(hidden, weight, rows, choices, scale, most, True)[0] * given).sum().backward()
+        (tiled_logprobs(head, hidden, rows, choices, True)[0] * given).sum().backward()
     assert_close([leaf.grad / 2 for leaf in leaves], wanted)
     assert trained or weight.grad is None
+
+
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 2**31),
+    vocabulary=st.integers(1, 300),
+    most=st.integers(1, 2000),
+    scale=st.sampled_from([0.5, 30.0]),
+)
+def test_the_tiled_kl(seed, vocabulary, most, scale):
+    torch.manual_seed(seed)
+    sides = [(Head(torch.randn(vocabulary, size), scale, most), torch.randn(5, size)) for size in (8, 3)]
+    tables = (scale * hidden.double() @ head.weight.double().T for head, hidden in sides)
+    ours, theirs = (torch.distributions.Categorical(logits=table) for table in tables)
+    expected = (ours.probs * (ours.logits - theirs.logits)).sum(-1), ours.entropy()
+    assert_close(tiled_kl(*sides[0], *sides[1]), expected, 2e-5 * max(1, scale))
+    assert not tiled_kl(*sides[0], *sides[0])[0].any()
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (7,), (1, 40), (2, 3), (), (0,)])

@@ -6,10 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaModel
 
 from grpo.config.training import TrainSettings
-from grpo.learner import cpu_kernels, policy
+from grpo.learner import policy
 from grpo.learner.compat import attention_implementation
+from grpo.learner.head import Head, tiled_logprobs
 from grpo.learner.learner import Learner
-from grpo.learner.models import check_head, why_no_packing
+from grpo.learner.models import Models, check_head, why_no_packing
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.packing import build_pack
 from grpo.types import TrainingGroup
@@ -84,14 +85,14 @@ def test_logit_memory_is_bounded_by_a_chunk(tiny, algorithm, chunks):
 
 @pytest.mark.parametrize("length", [20, 200])
 def test_the_tiled_head_never_makes_more_logits_than_a_chunk(tiny, monkeypatch, length):
-    learner, sizes, tiles = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], cpu_kernels._tiles
+    learner, sizes, tiles = make_learner(tiny(vocab_size=5000), logit_chunk_tokens=8), [], Head.tiles
 
     def measured_tiles(*arguments):
         for weights, logits, *rest in tiles(*arguments):
             sizes.append(logits.numel())
             yield weights, logits, *rest
 
-    monkeypatch.setattr(cpu_kernels, "_tiles", measured_tiles)
+    monkeypatch.setattr(Head, "tiles", measured_tiles)
     with LogitWatch(5000, 64) as watch:
         learn(learner, [TrainingGroup((trajectory([1], [5] * length), trajectory([1], [6] * length)), (0.0, 1.0))], 1)
     assert watch.peak == 0
@@ -118,6 +119,25 @@ def test_old_logprobs_cost_a_pass_only_when_the_first_update_cannot_supply_them(
     assert (learner.reference is None) == (term == "none") == ("kl/mean" not in metrics)
 
 
+@pytest.mark.parametrize("term", ["k3-as-loss", "k1-in-reward"])
+def test_a_reference_with_the_policys_weights_gets_no_pass_and_nothing_changes(tiny, monkeypatch, term):
+    def run():
+        algorithm = {"kl": {"term": term, "beta": 1.0}, "reference": {"refresh_every": 2}}
+        learner = make_learner(tiny(), algorithm, {"learning_rate": 1e-2, "minibatches": 2, "epochs": 2})
+        gradients, read_at, metrics = record_gradients(learner), set(), []
+        learner.reference.backbone.register_forward_hook(lambda *_: read_at.add(len(metrics) + 1))
+        for step in range(1, 5):
+            metrics.append(learn(learner, random_groups(step), step))
+        return read_at, torch.cat(gradients), metrics
+
+    read_at, gradients, metrics = run()
+    monkeypatch.setattr(Models, "equals_policy", lambda *_: False)
+    always, expected, expected_metrics = run()
+    assert (read_at, always) == ({2, 4}, {1, 2, 3, 4})
+    assert torch.equal(gradients, expected)
+    assert metrics == expected_metrics
+
+
 def test_by_default_a_long_group_goes_through_in_one_pass(tiny):
     learner, passes = Learner(replace(learner_spec(tiny(), {"kl": {"term": "none"}}), max_new_tokens=128)), []
     learner.model.get_input_embeddings().register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
@@ -131,7 +151,7 @@ def test_shared_tokens_are_computed_once_and_logits_only_for_choices(tiny, monke
     rows = {"body": [], "head": []}
     learner.model.model.norm.register_forward_hook(lambda _, args, __: rows["body"].append(args[0].shape[-2]))
     monkeypatch.setattr(
-        policy, "tiled_logprobs", lambda *args: rows["head"].append(len(args[0])) or cpu_kernels.tiled_logprobs(*args)
+        policy, "tiled_logprobs", lambda *args: rows["head"].append(len(args[1])) or tiled_logprobs(*args)
     )
     prompt = list(range(5, 15))
     samples = (trajectory(prompt, [20, 21, 22]), trajectory(prompt, [20, 21, 23]), trajectory(prompt, [24, 2]))
