@@ -108,6 +108,19 @@ class Trajectory(Branch):
     def branches(self) -> tuple[Branch, ...]:
         return (self, *self.forks) if self.length else ()
 
+    def cut(self, length: int) -> "Trajectory":
+        """The same with only its first `length` sampled tokens, of which there must be one unless it has none."""
+        if length == self.length:
+            return self
+        branches, left = [], length
+        for branch in self.branches:
+            if left > 0:
+                branches.append(Branch(branch.rest, branch.sampled_positions[:left], branch.prefix))
+            left -= len(branch.sampled_positions)
+        (first, *forks), logprobs, sizes = branches, self.sampler_logprobs[:length], self.kept.sizes[:length]
+        kept = KeptSets(self.kept.ids[: sizes.sum()], sizes)
+        return Trajectory(first.rest, first.sampled_positions, logprobs, kept, first.prefix, forks, self.turns)
+
 
 def _merged(turns: Sequence[Turn]) -> Branch:
     """Each of these turns extends the one before, so the last one holds all the tokens, and no context is copied."""

@@ -244,6 +244,14 @@ class OverlongSettings(Section):
     """Leave a sample that was cut off at the token limit out of the loss and out of its group's baseline."""
 
 
+class RandomPrefixSettings(Section):
+    """Learning from [a random prefix](algorithms.md#random-prefixes) of each sample, which saves the learner time."""
+
+    min_tokens: int | None = Field(None, ge=1, le=2**30)
+    """Cut each sample at a random length of at least this many tokens, and weight the kept tokens so that the expected
+    gradient stays the same. With `null`, the learner reads whole samples."""
+
+
 class AlgorithmSettings(Section):
     """The training objective. The defaults are those of the `grpo` preset. See [algorithms](algorithms.md)."""
 
@@ -280,6 +288,7 @@ class AlgorithmSettings(Section):
     mismatch: MismatchSettings = Field(default_factory=MismatchSettings)
     dynamic_sampling: DynamicSamplingSettings = Field(default_factory=DynamicSamplingSettings)
     overlong: OverlongSettings = Field(default_factory=OverlongSettings)
+    random_prefix: RandomPrefixSettings = Field(default_factory=RandomPrefixSettings)
 
     @model_validator(mode="before")
     @classmethod
@@ -310,6 +319,23 @@ class AlgorithmSettings(Section):
             raise ValueError("algorithm.reference.mix needs algorithm.reference.refresh_every. Set that, to 1 say")
         return self
 
+    @model_validator(mode="after")
+    def _prefixes_suffice(self) -> Self:
+        """The estimate is unbiased only if no token's loss depends on a later token."""
+        reads_whole_samples = {
+            f"surrogate={self.surrogate}": self.surrogate == "sequence-ratio" or isinstance(self.surrogate, Plugin),
+            f"kl.term={self.kl.term}": self.kl.in_reward or isinstance(self.kl.term, Plugin),
+            "kl.level=sequence": self.kl.as_loss and self.kl.by_sequence,
+            "mismatch.level=sequence": self.mismatch.level == "sequence",
+        }
+        for setting, does in reads_whole_samples.items():
+            if does and self.random_prefix.min_tokens:
+                raise ValueError(
+                    f"algorithm.random_prefix would bias the gradient, as algorithm.{setting} can read a sample's "
+                    "later tokens. Set algorithm.random_prefix.min_tokens to null, or change that setting"
+                )
+        return self
+
     @property
     def plugins(self) -> list[Plugin]:
         return [part for part in (self.advantage, self.surrogate, self.kl.term) if isinstance(part, Plugin)]
@@ -334,6 +360,7 @@ class AlgorithmSettings(Section):
         k = f" with k = {self.pass_k}" * ("pass-at-k" in (self.baseline, self.scale))
         more = ", each reward apart" * self.separate_rewards + ", whitened" * self.whiten
         parts = f"{advantage}, scale {self.scale}{k}{more}, {self.surrogate}, {self.aggregation} aggregation"
+        parts += f", random prefixes from {n} tokens" if (n := self.random_prefix.min_tokens) else ""
         return f"{self.name} ({parts}), {self.kl.summary()}"
 
 

@@ -1,6 +1,7 @@
 """One step's samples on one rank, and what its forward passes have found out about them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -14,8 +15,9 @@ from grpo.learner.packing import MicroBatch, Pack
 from grpo.learner.ranks import Ranks
 from grpo.objective.advantages import advantages, deviation, divide
 from grpo.objective.kl import kl_in_reward
-from grpo.objective.loss import PolicyOutputs, Targets
-from grpo.types import TrainingGroup
+from grpo.objective.loss import PolicyOutputs, Targets, sample_weights
+from grpo.objective.random_prefix import draw_lengths, token_weights
+from grpo.types import TrainingGroup, Trajectory
 
 BLOCK_TOKENS = 2**17  # how many are padded at once for a statistic of the whole batch
 
@@ -54,16 +56,26 @@ class Batch:
     """
 
     def __init__(
-        self, settings: AlgorithmSettings, groups: Sequence[TrainingGroup], advantages: Tensor, device: torch.device
+        self,
+        settings: AlgorithmSettings,
+        groups: Sequence[TrainingGroup],
+        advantages: Tensor,
+        device: torch.device,
+        seed: Sequence[int] = (0,),
     ) -> None:
         self.settings, self.groups, self.group_size = settings, range(len(groups)), len(groups[0].trajectories)
         self.trajectories, self.device = [trajectory for group in groups for trajectory in group.trajectories], device
+        lengths = [each.length for each in self.trajectories]
+        self.whole_lengths = torch.tensor(lengths, device=device)
+        if min_tokens := settings.random_prefix.min_tokens:  # every rank draws the same
+            lengths = draw_lengths(lengths, min_tokens, seed)
+            self.trajectories = list(map(Trajectory.cut, self.trajectories, lengths))
         rewards = [reward for group in groups for reward in group.rewards]
         self.rewards = torch.tensor([reward or 0.0 for reward in rewards], dtype=torch.float64, device=device)
         greedy = [torch.nan if group.greedy_reward is None else group.greedy_reward for group in groups]
         self.greedy_rewards = torch.tensor(greedy, dtype=torch.float64, device=device)
         self.advantages = advantages.flatten().to(device)
-        self.lengths = torch.tensor([each.length for each in self.trajectories], device=device)
+        self.lengths = torch.tensor(lengths, device=device)
         self.width = max(int(self.lengths.max()), 1)  # the dummy pack has one choice
         # An unscored sample has no tokens in the loss.
         self.loss_tokens = self.lengths * torch.tensor([reward is not None for reward in rewards], device=device)
@@ -132,7 +144,17 @@ class Batch:
         else:  # the penalty is zero, or it is subtracted after the baseline and the scaling
             by_token = torch.where(mask, self.advantages[members, None] - self._read_penalties(members, beta), 0)
         old, reference = (table.read(members, self.width) for table in (self._old, self._reference))
-        return Targets(self._sampler(members), old, reference, by_token.to(old.dtype), mask, weights[members])
+        targets = Targets(self._sampler(members), old, reference, by_token.to(old.dtype), mask, weights[members])
+        if min_tokens := self.settings.random_prefix.min_tokens:
+            return replace(targets, token_weights=token_weights(self.whole_lengths[members], min_tokens, self.width))
+        return targets
+
+    def sample_weights(self, members: list[int], max_new_tokens: int) -> Tensor:
+        """For all the batch's samples: their weights in an update of these, by their lengths before any cut."""
+        tokens = (self.whole_lengths * (self.loss_tokens > 0))[members, None]  # of a mask, only the row sums matter
+        weights = torch.zeros_like(self.rewards)
+        weights[members] = sample_weights(self.settings.aggregation, tokens, max_new_tokens)
+        return weights
 
     def _penalised_advantages(self, members: list[int], beta: float) -> Tensor:
         """A KL penalty that enters the baseline is part of the reward, so the advantages are computed again with it."""

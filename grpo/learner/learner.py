@@ -26,7 +26,7 @@ from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.teacher import Teacher
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
-from grpo.objective.loss import PolicyOutputs, policy_loss, sample_weights
+from grpo.objective.loss import PolicyOutputs, policy_loss
 from grpo.types import GroupAddress, StepResult, TrainingGroup, Trajectory
 from rollout_workers.buckets import Bucket
 from rollout_workers.types import Phase, Sample
@@ -63,7 +63,7 @@ class Learner:
         """
         start = time.perf_counter()
         found = [group.read(outputs) if isinstance(group, GroupAddress) else group for group in groups]
-        batch = Batch(self.algorithm, found, advantages, self.ranks.device)
+        batch = Batch(self.algorithm, found, advantages, self.ranks.device, (self.train.seed, step))
         count = self.train.minibatches
         minibatches = [self._plan_minibatch(batch, batch.groups[first::count]) for first in range(count)]
         batch.allocate(chain(*minibatches))
@@ -160,10 +160,8 @@ class Learner:
 
     def _update(self, batch: Batch, minibatch: list[MicroBatch]) -> Update:
         members = [member for micro_batch in minibatch for member in micro_batch.members]
-        weights = torch.zeros_like(batch.rewards)
-        tokens = batch.loss_tokens[members, None]  # it stands in for their mask, of which only the row sums matter
-        weights[members] = sample_weights(self.algorithm.aggregation, tokens, self.spec.max_new_tokens)
-        update = Update(tokens=int(tokens.sum()))
+        weights = batch.sample_weights(members, self.spec.max_new_tokens)
+        update = Update(tokens=int(batch.loss_tokens[members].sum()))
         with self._sharing_prefix(batch, minibatch):
             for micro_batch in minibatch:
                 pack = micro_batch.pack(batch.trajectories)

@@ -29,6 +29,7 @@ class Targets:
     advantages: Tensor
     mask: Tensor
     weights: Tensor
+    token_weights: Tensor | float = 1.0  # for random prefixes
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def policy_loss(settings: AlgorithmSettings, beta: float, outputs: PolicyOutputs
     if settings.entropy_bonus:
         losses = losses - settings.entropy_bonus * outputs.entropy
     correction, _ = mismatch_weights(settings.mismatch, old, targets.sampler, mask)
-    per_sample = torch.where(mask, correction * losses, 0).sum(-1)
+    per_sample = torch.where(mask, targets.token_weights * correction * losses, 0).sum(-1)
     return Loss((per_sample * targets.weights.to(policy.dtype)).sum(), clipped.below & mask, clipped.above & mask)
 
 

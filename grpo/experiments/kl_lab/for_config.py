@@ -81,6 +81,7 @@ def _not_modelled(config: Config, sampler: Sampler) -> list[str]:
         "algorithm.kl.schedule=adaptive. The lab keeps the first beta.": settings.kl.target,
         "algorithm.reference.refresh_every. The lab's reference never moves.": settings.reference.refresh_every,
         "algorithm.overlong. No response is cut off.": settings.overlong.penalty or settings.overlong.mask_truncated,
+        "algorithm.random_prefix. It adds noise, and no bias, to the gradient.": settings.random_prefix.min_tokens,
         "rollout.temperature, top_p and top_k. The lab samples from the whole policy, at temperature 1.": (
             rollout.temperature != 1 or rollout.effective_top_k
         ),
