@@ -1,6 +1,6 @@
-"""A learner's step on one GPU, with sparse and with dense attention: `python -m benchmarks.gpu_learner`.
+"""A learner's step on one GPU: `python -m benchmarks.gpu_learner`.
 
-The models are random, in the shapes of Qwen2.5. It needs no download, no Ray and no vLLM.
+The model is random, in the shape of Qwen3-0.6B. It needs no download, no Ray and no vLLM.
 """
 
 import gc
@@ -8,82 +8,113 @@ import random
 import tempfile
 import time
 from statistics import median
+from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoModelForCausalLM, Qwen3Config
 
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
-from grpo.rollout.batches import compute_advantages
 from grpo.types import TrainingGroup, Trajectory
 from rollout_workers.types import Phase
 
-KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-SHAPES = {"0.5B": (896, 4864, 24, 14, 2), "1.5B": (1536, 8960, 28, 12, 2)}
-PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS, VOCABULARY = 8, 8, 100, 512, 151_936
-# The model, the adapter's rank, the tokens of a micro-batch, and whether attention is sparse.
-CASES = [
-    ("0.5B", None, 4096, True),
-    ("0.5B", None, 4096, False),
-    ("0.5B", None, 16384, True),
-    ("0.5B", None, 16384, False),
-    ("1.5B", 32, 4096, True),
+MODEL = {
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+PROMPT_TOKENS, STEPS = 100, 4
+
+
+class Work(NamedTuple):
+    prompts: int
+    group: int
+    shortest: int
+    longest: int
+
+
+WORKS = {"1 × 16K": Work(1, 1, 16_285, 16_285), "8 × 8": Work(8, 8, 256, 512)}
+# The work, the KL term, the adapter's rank, and the learner's settings.
+CASES: list[tuple[str, str, int | None, dict[str, Any]]] = [
+    ("1 × 16K", "none", None, {}),
+    ("1 × 16K", "k3-as-loss", None, {}),
+    ("1 × 16K", "none", 16, {}),
+    ("8 × 8", "none", None, {}),
+    ("8 × 8", "none", None, {"micro_batch_tokens": 16384}),
+    ("8 × 8", "none", None, {"micro_batch_tokens": 16384, "sparse_attention": False}),
 ]
 
 
-def batch(seed: int) -> list[TrainingGroup]:
-    rng = random.Random(seed)
+def batch(work: Work, seed: int) -> list[TrainingGroup]:
+    rng, vocabulary = random.Random(seed), range(MODEL["vocab_size"])
 
     def sample(prompt: list[int]) -> Trajectory:
-        tokens = (*prompt, *rng.choices(range(VOCABULARY), k=rng.randint(NEW_TOKENS // 2, NEW_TOKENS)))
-        return Trajectory(tokens, tuple(range(len(prompt), len(tokens))), (0.0,) * (len(tokens) - len(prompt)))
+        tokens = (*prompt, *rng.choices(vocabulary, k=rng.randint(work.shortest, work.longest)))
+        return Trajectory(tokens, range(len(prompt), len(tokens)), (0.0,) * (len(tokens) - len(prompt)))
 
-    prompts = [rng.choices(range(VOCABULARY), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
-    return [TrainingGroup(tuple(map(sample, [p] * GROUP)), tuple(rng.random() for _ in range(GROUP))) for p in prompts]
+    prompts = [rng.choices(vocabulary, k=PROMPT_TOKENS) for _ in range(work.prompts)]
+    return [TrainingGroup(tuple(sample(each) for _ in range(work.group)), (0.0,) * work.group) for each in prompts]
 
 
-def measure(folder: str, rank: int | None, budget: int, sparse: bool) -> str:
-    settings = LearnerSettings(micro_batch_tokens=budget, sparse_attention=sparse)
-    lengths, lora = (NEW_TOKENS, PROMPT_TOKENS + NEW_TOKENS), LoraSettings(rank=rank)
-    learner = Learner(
-        LearnerSpec(
-            folder, "cuda", "bfloat16", 1.0, *lengths, AlgorithmSettings(), TrainSettings(), settings, lora=lora
-        )
-    )
+def make_learner(folder: str, work: Work, term: str, rank: int | None, settings: dict[str, Any]) -> Learner:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.compiler.reset()
+    algorithm = AlgorithmSettings.model_validate({"kl": {"term": term}})
+    lengths, sections = (work.longest, PROMPT_TOKENS + work.longest), (TrainSettings(), LearnerSettings(**settings))
+    spec = LearnerSpec(folder, "cuda", "bfloat16", 1.0, *lengths, algorithm, *sections, lora=LoraSettings(rank=rank))
+    return Learner(spec)
+
+
+def timed_step(learner: Learner, work: Work, step: int) -> tuple[float, float]:
+    """Returns its seconds, and the distinct tokens that it learned from in a second."""
+    groups, advantages = batch(work, step), torch.randn(work.prompts, work.group, dtype=torch.float64)
+    start = time.perf_counter()
+    tokens = learner.step(groups, advantages, step).metrics["tokens/packed"]
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    return seconds, tokens / seconds
+
+
+def measure(learner: Learner, work: Work) -> str:
     torch.cuda.reset_peak_memory_stats()
-    seconds, rates = [], []
-    for step in range(1, 5):
-        start = time.perf_counter()
-        groups = batch(step)
-        tokens = learner.step(groups, compute_advantages(learner.algorithm, groups), step).metrics["tokens/packed"]
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-        rates.append(tokens / seconds[-1])
-    peak = torch.cuda.max_memory_reserved() / 2**30
+    seconds, rates = zip(*(timed_step(learner, work, step) for step in range(1, STEPS + 1)), strict=True)
+    peaks = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} | {torch.cuda.max_memory_reserved() / 2**30:.1f}"
+    return f"{median(rates[1:]):,.0f} | {seconds[0]:.1f} | {peaks}"
+
+
+def offloading(learner: Learner) -> str:
     for phase in (Phase.SAMPLE, Phase.LEARN):  # the first time, it also pins main memory
         learner.set_phase(phase)
     start = time.perf_counter()
     learner.set_phase(Phase.SAMPLE)
-    offloaded = torch.cuda.memory_reserved() / 2**30
+    left = torch.cuda.memory_reserved() / 2**30
     learner.set_phase(Phase.LEARN)
-    round_trip = time.perf_counter() - start
-    return f"{median(rates[1:]):,.0f} | {seconds[0]:.1f} | {peak:.1f} | {offloaded:.2f} | {round_trip:.2f}"
+    return f"Offloading leaves {left:.2f} GiB on the GPU. There and back takes {time.perf_counter() - start:.2f} s."
+
+
+def save_model(folder: str) -> None:
+    with torch.device("cuda"):
+        AutoModelForCausalLM.from_config(Qwen3Config(**MODEL), dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| model | LoRA | budget | sparse | tokens/s | first step, s | peak GiB | GiB offloaded | round trip, s |")
-    for name, shape in SHAPES.items():
-        with tempfile.TemporaryDirectory() as folder:
-            config = Qwen2Config(vocab_size=VOCABULARY, tie_word_embeddings=True, **dict(zip(KEYS, shape, strict=True)))
-            with torch.device("cuda"):
-                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-            for _, rank, budget, sparse in (case for case in CASES if case[0] == name):
-                gc.collect()
-                torch.cuda.empty_cache()
-                print(f"| {name} | {rank} | {budget} | {sparse} | {measure(folder, rank, budget, sparse)} |")
+    print("| samples | KL term | LoRA | settings | tokens/s | first step, s | GiB allocated | GiB reserved |")
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(folder)
+        for name, *case in CASES:
+            learner = None  # which frees the last one
+            learner = make_learner(folder, WORKS[name], *case)  # type: ignore[arg-type]
+            print("|", " | ".join(map(str, [name, *case, measure(learner, WORKS[name])])), "|", flush=True)
+        print(learner and offloading(learner))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
-from benchmarks.speed.watch import Run, later_mean
+from benchmarks.speed.watch import Run, later_mean, rows_of
 from grpo.cluster.actors import MALLOC_TUNABLES
 
 app = typer.Typer(help="Speed and memory on this machine's CPU, beside TRL. Without a command, `steps`.")
@@ -73,16 +73,15 @@ def compare(title: str, work: tuple[str, ...], steps: int, rounds: int) -> None:
     row("completion tokens a second", *(count / taken for count, taken in zip(tokens, seconds, strict=True)))
     row("peak memory, GiB", *(max(run.peak for run in side) for side in sides))
     row("start-up, s", *(fmean(run.start_up for run in side) for side in sides))
-    for name in limits[0]["rates"]:
-        rate = max(limit["rates"][name] for limit in limits)
-        least = limits[0]["flops"] / rate
-        row(
-            f"share of the limit: {least:.3g} s at {name}'s {rate / 1e9:.0f} GFLOP/s",
-            *(f"{least / s:.0%}" for s in seconds),
-        )
+    machine = [max(limit[name] for limit in limits) / 1e9 for name in ("flops", "bandwidth")]
+    for phase in ("sample", "learn"):
+        least = min(limit[phase] for limit in limits)
+        shares = (f"{least / later_mean(side, f'time/{phase}'):.0%}" for side in sides)
+        row(f"{phase}: share of its roofline of {least:.3g} s", *shares)
+    print("\nThe machine multiplies at {:.0f} GFLOP/s, and reads {:.1f} GB/s.".format(*machine))
     outside = 1 - (spans["generate"] + spans["step"]) / spans["step "]
     print(
-        f"\nA step is {seconds[1] / seconds[0]:.2f} times as fast. {outside:.1%} is outside the engine and the learner."
+        f"A step is {seconds[1] / seconds[0]:.2f} times as fast. {outside:.1%} is outside the engine and the learner."
     )
     print("The learner's seconds:", ", ".join(f"{name} {spans[name]:.2f}" for name in names[3:]))
 
@@ -93,13 +92,14 @@ def steps(
     gsm8k: Annotated[str, typer.Option(help="GSM8K for the long work: a hub id or a file.")] = "openai/gsm8k",
     steps: Annotated[int, typer.Option(min=2, help="In each run. The first is left out.")] = 4,
     rounds: Annotated[int, typer.Option(min=1, help="Runs of each trainer, in alternating order.")] = 2,
+    dtype: Annotated[str, typer.Option(help="Of both trainers' products: float32 or bfloat16.")] = "float32",
 ) -> None:
     """A step of each trainer, on the same work."""
     works = {"short": SHORT, "long": long_work(gsm8k)}
     if work not in (*works, "both"):
         raise typer.BadParameter("Choose short, long or both.", param_hint="--work")
     for title in works if work == "both" else [work]:
-        compare(title, works[title], steps, rounds)
+        compare(title, (*works[title], f"model.dtype={dtype}"), steps, rounds)
 
 
 @app.command()
@@ -112,6 +112,24 @@ def learning(seeds: Annotated[int, typer.Option(min=1)] = 2) -> None:
                 run = job.run(trainer)
                 rewards = [step["reward/mean"] for step in run.steps]
                 row(trainer, seed, round(run.seconds), run.peak, fmean(rewards), fmean(rewards[-5:]))
+
+
+@app.command()
+def result(
+    mawps: Annotated[Path, typer.Option(exists=True, help="The data of `word-problems`: see docs/recipes.md.")],
+    accuracy: Annotated[float, typer.Option(min=0.01, max=1)] = 0.35,
+    every: Annotated[int, typer.Option(min=1, help="The steps between evaluations.")] = 5,
+    seeds: Annotated[int, typer.Option(min=1)] = 2,
+) -> None:
+    """The time from the command to a held-out accuracy on `word-problems`, with the evaluations."""
+    header("trainer", "seed", "reached", "seconds", "the accuracy at each step that was evaluated")
+    for seed in range(seeds):
+        with prepared("word-problems", f"data.train={mawps}", f"eval.every={every}", f"train.seed={seed}") as job:
+            for trainer in TRAINERS[:: (-1) ** seed]:
+                run = job.run(trainer, accuracy=accuracy)
+                found = {each["step"]: each["pass@1"] for each in rows_of(run.folder / "eval.jsonl")}
+                curve = ", ".join(f"{step}: {value:.1%}" for step, value in found.items())
+                row(trainer, seed, max(found.values(), default=0) >= accuracy, round(run.seconds), curve)
 
 
 @app.command()

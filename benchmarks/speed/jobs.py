@@ -60,11 +60,11 @@ class Job:
         job["settings"] |= TRL_SETTINGS | batches | {"gradient_accumulation_steps": job["samples"] // TRL_MICRO_BATCH}
         self.path.write_text(json.dumps(job))
 
-    def run(self, trainer: str, *overrides: str) -> Run:
+    def run(self, trainer: str, *overrides: str, accuracy: float | None = None) -> Run:
         self.count += 1
         print(f"Running {trainer}: {' '.join([*self.work, *overrides])}", file=sys.stderr)
         folder = self.folder / f"run-{self.count}"
         if trainer == "grpo":
-            return train([*self.work, "profile=true", *overrides], folder)
+            return train([*self.work, "profile=true", *overrides], folder, accuracy)
         command = [sys.executable, "-P", "-m", "benchmarks.speed.trl_run", str(self.path), str(folder)]
-        return watch(command, folder, TRL_ENVIRONMENT)
+        return watch(command, folder, TRL_ENVIRONMENT, accuracy)

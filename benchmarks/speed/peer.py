@@ -14,14 +14,14 @@ def describe(plan: Plan) -> dict[str, Any]:
     config, train = plan.config, plan.config.train
     stream = PromptOrder([share.prompts for share in plan.train], [None], train.seed)
     prompts = stream.take(train.steps * train.prompts_per_step)
-    chats = [[{"role": "user", "content": prompt.problem.content}] for prompt in prompts]
-    for chat, prompt in zip(chats, prompts, strict=True):
-        ids = plan.model.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        if list(ids) != list(prompt.token_ids):
+    tokenizer, dtype = plan.model.tokenizer, plan.engine_spec.dtype
+    texts = [tokenizer.decode(prompt.token_ids) for prompt in prompts]
+    for ids, prompt in zip(tokenizer(texts)["input_ids"], prompts, strict=True):
+        if ids != list(prompt.token_ids):
             sys.exit(f"TRL would see other tokens for {prompt.problem.origin}.")
     settings = {
-        "model_init_kwargs": {"dtype": plan.engine_spec.dtype},
-        "bf16": False,
+        "model_init_kwargs": {"dtype": "float32"},
+        "bf16": dtype == "bfloat16",  # products in bfloat16 from weights in float32, as ours are
         "use_cpu": True,
         "num_generations": config.rollout.group_size,
         "max_completion_length": config.rollout.max_new_tokens,
@@ -40,7 +40,10 @@ def describe(plan: Plan) -> dict[str, Any]:
     return {
         "model": plan.engine_spec.model,
         "stops": plan.sampling.stop_token_ids,
-        "rows": [{"prompt": chat, "answer": p.problem.answer} for chat, p in zip(chats, prompts, strict=True)],
+        "rows": [{"prompt": text, "answer": p.problem.answer} for text, p in zip(texts, prompts, strict=True)],
+        "dtype": dtype,
+        "held_out": [(list(p.token_ids), p.problem.answer) for each in plan.held_out for p in each.prompts],
+        "eval_every": config.eval.every,
         "prompt_ids": [list(prompt.token_ids) for prompt in prompts],
         "samples": train.prompts_per_step * config.rollout.group_size,
         "settings": settings,

@@ -12,6 +12,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
+from vllm import SamplingParams
 
 from rewards.builtin.math_reward import Math
 
@@ -26,10 +27,10 @@ class Recorder(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.start = time.perf_counter()
 
-    def reward(self, completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
+    def reward(self, completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
         sampled = time.perf_counter()
         samples = zip(completions, completion_ids, answer, strict=True)
-        rewards = [ids[-1] in self.stops and self.math(text[0]["content"], gold) for text, ids, gold in samples]
+        rewards = [ids[-1] in self.stops and self.math(text, gold) for text, ids, gold in samples]
         self.row = {
             "reward/mean": fmean(reward or 0 for reward in rewards),
             "length/mean": fmean(map(len, completion_ids)),
@@ -43,6 +44,27 @@ class Recorder(TrainerCallback):
         learn = seconds - self.row["time/sample"] - self.row["time/reward"]
         with self.metrics.open("a") as file:
             print(json.dumps(self.row | {"time/learn": learn, "time/step": seconds}), file=file)
+
+
+class Evaluation(TrainerCallback):
+    """One greedy sample for each held-out prompt, straight from TRL's engine. TRL's own would also compute a loss."""
+
+    def __init__(self, trainer: Any, job: dict[str, Any], recorder: Recorder) -> None:
+        self.trainer, self.job, self.recorder = trainer, job, recorder
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        trainer, job, step = self.trainer, self.job, self.trainer.state.global_step
+        if step % job["eval_every"]:
+            return
+        trainer.vllm_generation.sync_weights()
+        trainer._last_loaded_step = step  # so that the next step need not sync again
+        greedy = SamplingParams(temperature=0, max_tokens=job["settings"]["max_completion_length"])
+        prompts, answers = zip(*job["held_out"], strict=True)
+        results = trainer.vllm_generation.llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)
+        samples = zip((result.outputs[0] for result in results), answers, strict=True)
+        passed = [each.finish_reason == "stop" and self.recorder.math(each.text, gold) == 1 for each, gold in samples]
+        with self.recorder.metrics.with_name("eval.jsonl").open("a") as file:
+            print(json.dumps({"step": step, "pass@1": fmean(passed)}), file=file)
 
 
 def mend_sync(trainer: Any) -> None:
@@ -62,11 +84,13 @@ def main() -> None:
     recorder = Recorder(folder / "metrics.jsonl", job["stops"])
     config, rows = GRPOConfig(output_dir=str(folder), **job["settings"]), Dataset.from_list(job["rows"])
     if config.use_vllm:  # TRL has no setting for it, and vLLM would sample in the checkpoint's dtype
-        engine = partial(vllm_generation.LLM, dtype=job["settings"]["model_init_kwargs"]["dtype"])
+        engine = partial(vllm_generation.LLM, dtype=job["dtype"])
         vllm_generation.LLM = engine
     trainer = GRPOTrainer(job["model"], recorder.reward, config, rows, callbacks=[recorder])
     if config.use_vllm:
         mend_sync(trainer)
+    if job["held_out"]:
+        trainer.add_callback(Evaluation(trainer, job, recorder))
     trainer.train()
     trainer.save_model(str(folder / "model"))
 

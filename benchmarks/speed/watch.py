@@ -25,7 +25,7 @@ class Run:
     folder: Path
     steps: list[dict[str, Any]]
     start_up: float  # from the command to the start of the first step
-    seconds: float  # to the command's end
+    seconds: float  # to the command's end, or to the accuracy that it was given
     peak: float  # GiB: the processes' proportional set sizes, in which shared pages count once
     peaks: Mapping[int, float]  # by process id
 
@@ -65,23 +65,34 @@ class Memory:
         self.peak, self.peaks = max(self.peak, sizes.total()), self.peaks | sizes
 
 
-def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str] | None = None) -> Run:
-    """The command must write `folder`/metrics.jsonl."""
+def rows_of(path: Path) -> list[dict[str, Any]]:
+    """Without a last line that is still being written."""
+    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str], accuracy: float | None = None) -> Run:
+    """The command must write `folder`/metrics.jsonl. It is ended once its eval.jsonl shows that accuracy."""
     metrics, log = folder / "metrics.jsonl", folder.with_suffix(".log")
-    start, first_logged, settings = time.perf_counter(), None, {**os.environ, **(environment or {})}
+    start, first_logged, is_reached = time.perf_counter(), None, False
     with log.open("w") as output:
-        memory = Memory(driver := psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=settings))
-    while driver.poll() is None:
+        driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env={**os.environ, **environment})
+    memory = Memory(driver)
+    while driver.poll() is None and not is_reached:
+        time.sleep(POLL_SECONDS)
         memory.read()
         if first_logged is None and metrics.exists():
             first_logged = time.perf_counter() - start
-        time.sleep(POLL_SECONDS)
-    if driver.returncode:
+        is_reached = any(accuracy and row["pass@1"] >= accuracy for row in rows_of(folder / "eval.jsonl"))
+    seconds, steps = time.perf_counter() - start, rows_of(metrics)
+    if is_reached:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            driver.terminate()
+        driver.wait()
+    elif driver.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-4000:]}")
-    seconds, steps = time.perf_counter() - start, [json.loads(line) for line in metrics.read_text().splitlines()]
-    start_up, peaks = (first_logged or seconds) - steps[0]["time/step"], memory.peaks.items()
-    return Run(folder, steps, start_up, seconds, memory.peak / GIB, {pid: size / GIB for pid, size in peaks})
+    start_up = first_logged - steps[0]["time/step"] if first_logged else seconds
+    return Run(folder, steps, start_up, seconds, memory.peak / GIB, {p: size / GIB for p, size in memory.peaks.items()})
 
 
-def train(arguments: Sequence[str], folder: Path, environment: Mapping[str, str] | None = None) -> Run:
-    return watch([GRPO, "train", *arguments, f"output_dir={folder}"], folder, environment)
+def train(arguments: Sequence[str], folder: Path, accuracy: float | None = None) -> Run:
+    return watch([GRPO, "train", *arguments, f"output_dir={folder}"], folder, {}, accuracy)
