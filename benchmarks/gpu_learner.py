@@ -40,15 +40,20 @@ class Work(NamedTuple):
     longest: int
 
 
-WORKS = {"1 × 16K": Work(1, 1, 16_285, 16_285), "8 × 8": Work(8, 8, 256, 512)}
+WORKS = {
+    "1 × 16K": Work(1, 1, 16_285, 16_285),
+    "1 × 15 to 16K": Work(1, 1, 15_000, 16_285),
+    "8 × 8": Work(8, 8, 256, 512),
+}
 # The work, the KL term, the adapter's rank, and the learner's settings.
 CASES: list[tuple[str, str, int | None, dict[str, Any]]] = [
     ("1 × 16K", "none", None, {}),
+    ("1 × 15 to 16K", "none", None, {}),
     ("1 × 16K", "k3-as-loss", None, {}),
     ("1 × 16K", "none", 16, {}),
+    ("8 × 8", "none", None, {"micro_batch_tokens": 4096}),
+    ("8 × 8", "none", None, {"sparse_attention": False}),
     ("8 × 8", "none", None, {}),
-    ("8 × 8", "none", None, {"micro_batch_tokens": 16384}),
-    ("8 × 8", "none", None, {"micro_batch_tokens": 16384, "sparse_attention": False}),
 ]
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -187,7 +187,9 @@ def _attend_along_paths(
     """Takes queries, keys and values of shape [1, heads, N, size], and returns [1, N, heads, size]."""
     length, (chunks, _, chunk, _) = query.shape[2], bias.shape
     queries = pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, chunks * chunk - length))
-    keys, values = (states[0].transpose(0, 1).index_select(0, path_keys.flatten()) for states in (key, value))
+    # Of the ways to pick rows, an embedding has the fastest backward pass.
+    rows = (embedding(path_keys.flatten(), states[0].transpose(0, 1).flatten(1)) for states in (key, value))
+    keys, values = (each.unflatten(1, (key.shape[1], -1)) for each in rows)
     by_chunk = [states.unflatten(0, (chunks, -1)).transpose(1, 2) for states in (queries, keys, values)]
     output = scaled_dot_product_attention(by_chunk[0], by_chunk[1], by_chunk[2], bias, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).flatten(0, 1)[None, :length]

@@ -22,12 +22,13 @@ def has_onednn() -> bool:
 
 @cache
 def prefers_onednn() -> bool:
-    """torch's default, MKL, is faster on Intel's processors, but leaves AVX-512 unused on AMD's.
+    """torch's default, MKL, is the faster one, except on AMD's processors with AVX-512, which it leaves unused.
 
     The two libraries round differently. Choosing by a timing could therefore give two results on one machine.
     """
     is_intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return has_onednn() and not (is_intel and torch.backends.mkl.is_available())
+    mkl_suits = is_intel or torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return has_onednn() and not (mkl_suits and torch.backends.mkl.is_available())
 
 
 def _uses_onednn(matrix: Tensor) -> bool:

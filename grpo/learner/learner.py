@@ -14,6 +14,7 @@ from torch import Tensor
 
 from grpo.cluster.timeline import span
 from grpo.config.teacher import TEACHER_KL
+from grpo.learner.attention import has_tree_attention
 from grpo.learner.batch import Batch
 from grpo.learner.checkpoint import load_state, save_state
 from grpo.learner.metrics import Update, measure_drift, update_metrics
@@ -110,8 +111,11 @@ class Learner:
     def _token_budget(self, trajectories: Sequence[Trajectory], group_size: int) -> int | None:
         """The most tokens in one micro-batch, or None if each sample must go alone."""
         spec, turns = self.spec, max((trajectory.turns for trajectory in trajectories), default=0)
-        packs = spec.settings.prefix_tree and not self.models.no_packing_reason
-        return token_budget(spec.settings, spec.device, group_size * spec.max_new_tokens, turns) if packs else None
+        if not spec.settings.prefix_tree or self.models.no_packing_reason:
+            return None
+        is_sparse = all(has_tree_attention(each.model) for each in self.models.loaded)
+        config = self.model.config.get_text_config() if is_sparse else None
+        return token_budget(spec.settings, spec.device, group_size * spec.max_new_tokens, turns, config)
 
     @torch.no_grad()
     def _compute_old_logprobs(self, batch: Batch, minibatches: list[list[MicroBatch]]) -> None:

@@ -27,6 +27,9 @@ DIVIDE_BELOW = 0.85
 # The default budgets for episodes of several turns. Under those for samples, few episodes would share a tree, and
 # their prompt would be computed again for each.
 EPISODE_BUDGET = {"cpu": 4096, "cuda": 8192}
+# In a short pass of a small model, a GPU waits for Python. So a pass is as long as keeps the layers' inputs, which
+# activation checkpointing saves in float32, within 2 GiB.
+GPU_BUDGETS, GPU_KEPT_STATES = (4096, 8192, 16384), 2**29
 # A prefix that all trees share gets a pass of its own from this many tokens on. A shorter one is cheaper to repeat.
 MIN_SHARED_PREFIX = {"cpu": 64, "cuda": 256}
 
@@ -78,11 +81,20 @@ class MicroBatch:
         return _DUMMY_PACK if self.is_idle else build_pack(trajectories, self.own, self.as_tree)
 
 
-def token_budget(settings: LearnerSettings, device: str, group_tokens: int, turns: int) -> int:
-    """The most tokens in a tree. A group samples up to `group_tokens` in a turn, and has up to `turns` of them."""
-    if turns > 1:
-        return settings.micro_batch_tokens or EPISODE_BUDGET[device]
-    return settings.budget(device, group_tokens)
+def token_budget(settings: LearnerSettings, device: str, group_tokens: int, turns: int, sparse_model: Any) -> int:
+    """The most tokens in a tree. A group samples up to `group_tokens` in a turn, and has up to `turns` of them.
+
+    `sparse_model` is the model's config, or None if its attention needs memory for every pair of tokens.
+    """
+    if settings.micro_batch_tokens:
+        return settings.micro_batch_tokens
+    if device == "cpu":  # a whole group, and half as much again for its prompt
+        return EPISODE_BUDGET[device] if turns > 1 else min(max(512, group_tokens * 3 // 2), 1536)
+    least = EPISODE_BUDGET[device] if turns > 1 else GPU_BUDGETS[0]
+    if not (sparse_model and settings.recomputes(device)):
+        return least
+    fitting = GPU_KEPT_STATES // (sparse_model.hidden_size * sparse_model.num_hidden_layers)
+    return max(budget for budget in (least, *GPU_BUDGETS) if budget <= max(fitting, least))
 
 
 def plan_micro_batches(

@@ -124,7 +124,8 @@ def _learner(plan: Plan) -> dict[str, float]:
     frozen_ends = bool(config.lora.rank) and not config.lora.modules_to_save  # the embeddings and the head
     model = meta_model_of(plan.model)
     packs = config.learner.prefix_tree and not problem_in_config(model, plan.engine_spec.max_length)
-    tokens = _tokens_in_a_pass(plan, packs)
+    pair = _bytes_per_token_pair(plan, model, packs, size)
+    tokens = _tokens_in_a_pass(plan, packs, is_sparse=not pair)
     # The copies of a chunk that are held at once. An exact KL adds the reference's, and more if it has a gradient.
     has_exact_loss = kl.is_exact or (config.teacher and config.teacher.is_exact)
     logit_copies = 9 if has_exact_loss else 7 if kl.needs_full_vocabulary or teacher else 5
@@ -136,7 +137,7 @@ def _learner(plan: Plan) -> dict[str, float]:
         "gradients": 4 * shape.trained / ranks,
         "optimiser": 8 * shape.trained / ranks,
         "activations": _activations(plan, tokens, size),
-        "attention": tokens**2 * _bytes_per_token_pair(plan, model, packs, size),
+        "attention": tokens**2 * pair,
         # The head's gradient for one chunk, and their sum so far.
         "logits": 4 * logit_copies * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
         + ((size if frozen_ends else 4 + 2 * size) + widened) * head,
@@ -153,7 +154,7 @@ def _frozen_bytes(shape: Shape, size: int) -> int:
     return 4 * shape.total - (4 - size) * shape.linear
 
 
-def _tokens_in_a_pass(plan: Plan, packs: bool) -> int:
+def _tokens_in_a_pass(plan: Plan, packs: bool, is_sparse: bool) -> int:
     """An episode is never split. At worst each of its turns is a fork, which a tree joins and a plain pass does not."""
     config, device, turns = plan.config, plan.engine_spec.device, plan.max_turns
     samples = math.ceil(config.train.prompts_per_step / config.train.minibatches) * config.rollout.group_size
@@ -161,7 +162,8 @@ def _tokens_in_a_pass(plan: Plan, packs: bool) -> int:
     if not packs:
         return turns * context
     longest = context + (turns - 1) * new_tokens
-    budget = token_budget(config.learner, device, config.rollout.group_size * new_tokens, turns)
+    sparse_model = plan.model.config if is_sparse else None
+    budget = token_budget(config.learner, device, config.rollout.group_size * new_tokens, turns, sparse_model)
     return max(longest, min(budget, samples * longest // config.learner.workers))
 
 

@@ -5,12 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 
+from grpo.config.teacher import TeacherSettings
 from grpo.learner import attention
 from grpo.learner.learner import Learner
 from grpo.learner.offload import SLAB_BYTES, Offloader
 from rollout_workers.transformers_engine import TransformersEngine
 from rollout_workers.types import EngineSpec, Phase
-from tests.support.learning import assert_same_gradient, exported, learn, learner_spec, long_groups, random_groups
+from tests.support.learning import (
+    assert_same_gradient,
+    exported,
+    from_turns,
+    learn,
+    learner_spec,
+    long_groups,
+    random_episodes,
+    random_groups,
+)
 from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, drift_apart, flat, pack, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -50,6 +60,25 @@ def test_a_gpu_gives_the_gradient_of_a_cpu(tiny, dtype, lora, term):
         train(drifted(s), [random_groups(0)])[1][0] for s in (replace(spec, device="cuda", dtype=dtype), spec)
     )
     assert_same_gradient(ours, theirs, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("feature", ["shared prefix", "float32 head", "teacher", "random prefix", "episodes"])
+def test_a_feature_gives_the_gradient_and_the_drift_of_a_cpu(tiny, dtype, feature):
+    algorithm = {"random_prefix": {"min_tokens": 2}} if feature == "random prefix" else {}
+    teacher = TeacherSettings(name=str(tiny("llama"))) if feature == "teacher" else None
+    spec = learner_spec(tiny(), algorithm, {"learning_rate": 0.0}, micro_batch_tokens=700)
+    spec = replace(spec, teacher=teacher, float32_head=feature == "float32 head")
+    groups = from_turns(random_episodes(0)) if feature == "episodes" else random_groups(0)
+    if feature == "shared prefix":
+        groups = long_groups(0, 1, 12, 300, 190)
+    learners = [drifted(each) for each in (replace(spec, device="cuda", dtype=dtype), spec)]
+    (metrics, ours, _), (_, theirs, _) = (train(learner, [groups]) for learner in learners)
+    assert_same_gradient(ours[0], theirs[0], TOLERANCES[dtype])
+    if feature == "shared prefix":
+        assert 700 < metrics[0]["tokens/packed"] <= 300 + sum(each.length for each in groups[0].trajectories)
+    found, expected = (learner.drift(groups[0].trajectories, 4, 0.8) for learner in learners)
+    assert found == pytest.approx(expected, rel=2 * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -155,5 +184,7 @@ def test_weights_reach_another_process_by_cuda_ipc(ranks, tiny):
     for number in range(4):  # the embeddings with the head, two layers, and the last norm
         engine.receive_weights(ranks.run(pack, number))
     engine.finish_weights(1)
-    assert torch.equal(flat(engine.model.state_dict()).cpu(), flat(ranks.run(exported)))
+    assert torch.equal(
+        flat(engine.model.state_dict()).cpu(), flat(ranks.run(exported)).bfloat16()
+    )  # norms travel in float32
     assert not torch.equal(flat(engine.model.state_dict()).cpu(), before)

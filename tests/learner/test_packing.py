@@ -1,10 +1,12 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo.learner.packing import build_pack
+from grpo.config.training import LearnerSettings
+from grpo.learner.packing import build_pack, token_budget
 from grpo.types import Trajectory
 from tests.support.learning import from_turns, long_groups, plan_packs, random_episodes, random_groups
 
@@ -90,3 +92,21 @@ def test_long_episodes_are_packed_wherever_they_part_and_wherever_their_prefix_e
     assert pack.choices.tolist() == [tokens[p] for tokens, p in sampled]
     assert pack.token_ids[pack.predictors].tolist() == [tokens[p - 1] for tokens, p in sampled]
     assert pack.positions[pack.predictors].tolist() == [p - 1 for _, p in sampled]
+
+
+@pytest.mark.parametrize(
+    ("shape", "turns", "settings", "expected"),
+    [
+        ((1024, 28), 1, {}, 16384),  # Qwen3-0.6B keeps 1.75 GiB
+        ((1536, 28), 1, {}, 8192),
+        ((3584, 28), 1, {}, 4096),
+        ((8192, 80), 1, {}, 4096),
+        ((8192, 80), 3, {}, 8192),
+        (None, 1, {}, 4096),
+        ((1024, 28), 1, {"activation_checkpointing": False}, 4096),
+        ((1024, 28), 3, {"micro_batch_tokens": 100}, 100),
+    ],
+)
+def test_on_a_gpu_a_small_model_gets_longer_passes(shape, turns, settings, expected):
+    model = shape and SimpleNamespace(hidden_size=shape[0], num_hidden_layers=shape[1])
+    assert token_budget(LearnerSettings(**settings), "cuda", 160, turns, model) == expected
