@@ -92,7 +92,7 @@ def measure_machine(dtype: torch.dtype) -> Machine:
         return min(timeit.repeat(work, number=1, repeat=10))
 
     square, buffer = torch.randn(SIDE, SIDE, dtype=dtype), torch.rand(BUFFER_ELEMENTS // SIDE, SIDE)
-    libraries = [torch.mm, *[onednn_linear] * (has_onednn() and dtype == torch.float32)]
+    libraries: list[Any] = [torch.mm, *[onednn_linear] * (has_onednn() and dtype == torch.float32)]
     multiplying = min(seconds(partial(multiply, square, square)) for multiply in libraries)
     reading = min(seconds(buffer.sum), seconds(partial(torch.mv, buffer, buffer[0])))
     return Machine(2 * SIDE**3 / multiplying, buffer.nbytes / reading)
