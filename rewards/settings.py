@@ -5,20 +5,16 @@ import keyword
 import os
 import re
 import sys
-from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
-from rewards.records import VARIABLE
+from rewards.secret_fields import check_secrets, is_written_out, url_credentials
 
 ENTRY_POINTS = "grpo.rewards"
 OBJECT_MARK = "<python object>"
 SOURCE = re.compile(r".+:[^\W\d][\w.]*")  # file.py:name or module:name
-Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
-# A word may say what kind of secret follows, as in "Bearer ${KEY}".
-_ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
 
 
 def _timeout(seconds: float) -> Any:
@@ -334,43 +330,3 @@ def parse_reward(entry: Any) -> RewardSettings:
         nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
         raise ValueError(f"the name {name!r} is not one of {', '.join(names)}. The nearest is {nearest}")
     return OwnSettings.model_validate(entry)
-
-
-def is_written_out(value: Any) -> bool:
-    """Whether a secret field holds the secret itself, and not only references such as ${NAME}."""
-    return isinstance(value, str) and bool(value) and not _ONLY_VARIABLES.fullmatch(value)
-
-
-def url_credentials(url: str) -> list[str]:
-    """The password, or else the user, and each value of the query, as nothing says which of those is a key."""
-    login = re.match(r"[^/]*//([^/?#]*)@", url)
-    user, _, password = (login[1] if login else "").partition(":")
-    fields = (field.partition("=") for field in url.partition("?")[2].partition("#")[0].split("&"))
-    return list(filter(None, [password or user, *(value if equals else name for name, equals, value in fields)]))
-
-
-def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """Each plain value in nested mappings and lists, with its place."""
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, (*place, key))
-    else:
-        yield place, value
-
-
-def dotted_keys(place: Place) -> str:
-    """Joins the keys and leaves out the list positions, so that one name stands for all of a list's items."""
-    return ".".join(key for key in place if isinstance(key, str))
-
-
-def lies_in(place: Place, field: str) -> bool:
-    return f"{dotted_keys(place)}.".startswith(f"{field}.")
-
-
-def check_secrets(secrets: list[str], settings: dict[str, JsonValue]) -> None:
-    for name in secrets:
-        values = [value for place, value in leaves(settings) if lies_in(place, name)]
-        if not values and name not in settings:
-            raise ValueError(f"secrets names {name!r}, and `settings` has: {', '.join(settings) or 'no keys'}")
-        if not all(value is None or isinstance(value, str) for value in values):
-            raise ValueError(f"secrets names {name!r}, which must hold only texts. Put its value in quotes")

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from rewards.environments.settings import EnvironmentSettings
-from rewards.settings import check_secrets
+from rewards.secret_fields import check_secrets
 
 
 class EnvironmentSection(EnvironmentSettings):

@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 
 from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, without_positions
 from grpo.config.yaml_text import read_yaml
-from rewards.settings import leaves
+from rewards.secret_fields import leaves
 
 EPOCHS = (
     "For passes over the data, write train.passes in place of train.steps. train.epochs repeats the updates on each "

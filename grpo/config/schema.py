@@ -190,14 +190,7 @@ class Config(Section):
         """The objective in words."""
         if not self.teacher:
             return self.algorithm.summary()
-        distillation = f"the {self.teacher.kl} KL to the teacher, weight {self.teacher.weight:g}"
-        if self._has_weighted_reward and not self._lacks_peers:
-            return f"{self.algorithm.summary()}; and {distillation}"
-        kl = "" if self.algorithm.kl.term == "none" else f"; and to the reference, {self.algorithm.kl.summary()}"
-        unused = ". A group of one has no baseline, so rewards are only logged"
-        return f"{distillation}, {self.algorithm.aggregation} aggregation{kl}" + (
-            unused if self._has_weighted_reward else ""
-        )
+        return self.teacher.summary(self.algorithm, self._has_weighted_reward, self._lacks_peers)
 
     def with_steps(self, steps: int) -> Self:
         """A copy with the number of steps that `train.passes` comes to."""
@@ -271,7 +264,11 @@ class Config(Section):
         if self.rollout.in_flight:
             self._check_in_flight()
         if self.teacher:
-            self._check_teacher(self.teacher, labels)
+            self.teacher.check(algorithm, self._has_weighted_reward, self._lacks_peers, bool(self.control))
+        if self.data.curriculum.retire_above is not None and not labels:
+            raise ValueError(
+                "data.curriculum needs a reward to tell which prompts are solved. Add one, which may have a weight of 0"
+            )
         self._check_keep_best(labels)
         self._check_source_rewards()
         return self
@@ -315,37 +312,6 @@ class Config(Section):
             raise ValueError(
                 f"rollout.in_flight cannot carry an episode across an update, and {next(iter(self.environments))} is "
                 "set. Remove rollout.in_flight: max_staleness alone still overlaps episodes with learning"
-            )
-
-    def _check_teacher(self, teacher: TeacherSettings, labels: list[str]) -> None:
-        rewards_teach = self._has_weighted_reward and not self._lacks_peers
-        if teacher.is_exact and self.algorithm.kl.needs_full_vocabulary:
-            raise ValueError(
-                "teacher.kl=exact cannot go with an exact KL to the reference, as only one model is compared over the "
-                "whole vocabulary. Set teacher.kl=sampled, or change algorithm.kl.term and algorithm.kl.measure"
-            )
-        if self._lacks_peers and self.algorithm.kl.before_baseline:
-            raise ValueError(
-                f"rollout.group_size: with 1, the baseline would cancel the KL penalty of {self.algorithm.kl.term}. "
-                "Set algorithm.kl.enters=after-scaling, or choose a term in the loss"
-            )
-        if self.algorithm.advantage and not self._has_weighted_reward:
-            raise ValueError(
-                "algorithm.advantage is given the rewards, and none has a weight here. To change what the teacher's "
-                "advantages do, use algorithm.surrogate"
-            )
-        if not (teacher.weight or rewards_teach):
-            raise ValueError("teacher.weight is 0 and no rewards are compared, so there is nothing to learn. Raise it")
-        if self.algorithm.dynamic_sampling.enabled and not rewards_teach:
-            raise ValueError(
-                "dynamic sampling needs rewards that can differ within a group, and would replace every group here. "
-                "Set algorithm.dynamic_sampling.enabled=false"
-            )
-        if self.control and not rewards_teach:
-            raise ValueError("`control` replaces the rewards, and this run learns from its teacher alone. Remove it")
-        if self.data.curriculum.retire_above is not None and not labels:
-            raise ValueError(
-                "data.curriculum needs a reward to tell which prompts are solved. Add one, which may have a weight of 0"
             )
 
     def _check_keep_best(self, labels: list[str]) -> None:

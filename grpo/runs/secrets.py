@@ -15,7 +15,8 @@ from grpo.config.environment import EnvironmentSection
 from grpo.config.schema import Config
 from rewards.records import VARIABLE, Score
 from rewards.scorer import Scorer
-from rewards.settings import Place, RewardSettings, dotted_keys, is_written_out, leaves, lies_in, url_credentials
+from rewards.secret_fields import Place, dotted_keys, is_written_out, leaves, lies_in, url_credentials
+from rewards.settings import RewardSettings
 
 # Environment variables that look like credentials, such as HF_TOKEN. Their values are removed from messages.
 _TOKEN_VARIABLE = re.compile(

@@ -15,7 +15,7 @@ from grpo.config import error_messages
 from grpo.config.error_messages import Answer, answers
 from grpo.config.keys import all_keys, without_positions
 from grpo.config.loading import load_config
-from rewards.settings import leaves
+from rewards.secret_fields import leaves
 
 pytestmark = pytest.mark.quick
 

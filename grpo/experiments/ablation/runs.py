@@ -20,7 +20,7 @@ from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
 from grpo.runs.files import OutputFolder, new_folder, remove_partial_files, write_text
 from grpo.runs.folder import read_facts
 from grpo.runs.secrets import find_secrets
-from rewards.settings import leaves
+from rewards.secret_fields import leaves
 
 EVAL_SAMPLES = 4
 BASE = "the base before the fork"  # what stands for an arm's name in that run

@@ -1,0 +1,53 @@
+"""Finding the values in a reward's or an environment's settings that are secret."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import JsonValue
+
+from rewards.records import VARIABLE
+
+Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
+# A word may say what kind of secret follows, as in "Bearer ${KEY}".
+_ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
+
+
+def is_written_out(value: Any) -> bool:
+    """Whether a secret field holds the secret itself, and not only references such as ${NAME}."""
+    return isinstance(value, str) and bool(value) and not _ONLY_VARIABLES.fullmatch(value)
+
+
+def url_credentials(url: str) -> list[str]:
+    """The password, or else the user, and each value of the query, as nothing says which of those is a key."""
+    login = re.match(r"[^/]*//([^/?#]*)@", url)
+    user, _, password = (login[1] if login else "").partition(":")
+    fields = (field.partition("=") for field in url.partition("?")[2].partition("#")[0].split("&"))
+    return list(filter(None, [password or user, *(value if equals else name for name, equals, value in fields)]))
+
+
+def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Each plain value in nested mappings and lists, with its place."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*place, key))
+    else:
+        yield place, value
+
+
+def dotted_keys(place: Place) -> str:
+    """Joins the keys and leaves out the list positions, so that one name stands for all of a list's items."""
+    return ".".join(key for key in place if isinstance(key, str))
+
+
+def lies_in(place: Place, field: str) -> bool:
+    return f"{dotted_keys(place)}.".startswith(f"{field}.")
+
+
+def check_secrets(secrets: list[str], settings: dict[str, JsonValue]) -> None:
+    for name in secrets:
+        values = [value for place, value in leaves(settings) if lies_in(place, name)]
+        if not values and name not in settings:
+            raise ValueError(f"secrets names {name!r}, and `settings` has: {', '.join(settings) or 'no keys'}")
+        if not all(value is None or isinstance(value, str) for value in values):
+            raise ValueError(f"secrets names {name!r}, which must hold only texts. Put its value in quotes")
