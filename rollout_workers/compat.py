@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -60,6 +61,62 @@ def weights_in_use(worker: Any) -> Named:
             inputs = torch.randn(PROBE_ROWS, width or module.input_size, generator=torch.Generator().manual_seed(0))
             outputs = module.cpu_linear(inputs.to(module.weight.dtype), module.weight, None)
             yield f"{path}.weight (repacked)" if module.weight.numel() else f"{path}.weight", outputs.T
+
+
+@dataclass(frozen=True)
+class AttentionGroup:
+    """Layers that share one table of cache blocks, and one description of a batch."""
+
+    layers: list[str]
+    builder: Any
+
+    @property
+    def block_size(self) -> int:
+        return self.builder.block_size
+
+    def describe(self, batch: Any, query_starts: Tensor, lengths: Tensor, block_table: Tensor) -> Any:
+        """Other queries for the cache that `batch` writes."""
+        from vllm.v1.attention.backend import CommonAttentionMetadata
+
+        common = CommonAttentionMetadata(
+            query_start_loc=query_starts,
+            query_start_loc_cpu=query_starts,
+            seq_lens=lengths,
+            num_reqs=len(lengths),
+            num_actual_tokens=int(query_starts[-1]),
+            max_query_len=batch.max_query_len,
+            max_seq_len=batch.max_seq_len,
+            block_table_tensor=block_table,
+            slot_mapping=batch.slot_mapping,
+        )
+        return self.builder.build(common_prefix_len=0, common_attn_metadata=common)
+
+
+def plain_attention_groups(worker: Any) -> list[AttentionGroup]:
+    """Returns none unless the model gets just token ids, and they meet only in the CPU's plain causal attention."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    runner = worker.model_runner
+    if type(runner) is not CPUModelRunner:
+        return []
+    if runner.supports_mm_inputs or runner.enable_prompt_embeds or runner.lookback_token_ids is not None:
+        return []
+    groups = [group for of_one_cache in runner.attn_groups for group in of_one_cache]
+    if any(group.backend is not CPUAttentionBackend for group in groups):
+        return []
+    return [AttentionGroup(group.layer_names, group.get_metadata_builder()) for group in groups]
+
+
+def map_keys_and_values(worker: Any, change: Callable[[Tensor], Tensor]) -> None:
+    """Applies `change` to them on their way into the cache. Some models call attention in a way that skips hooks."""
+
+    def update(write: Callable[..., None], layer: Any, keys: Tensor, values: Tensor, *where: Tensor) -> None:
+        write(layer, change(keys), change(values), *where)
+
+    for layer in worker.compilation_config.static_forward_context.values():
+        if hasattr(getattr(layer, "impl", None), "do_kv_cache_update"):
+            layer.impl.do_kv_cache_update = partial(update, layer.impl.do_kv_cache_update)
 
 
 # `LLM.collective_rpc` runs the patches below on each of vLLM's workers.
@@ -135,6 +192,33 @@ def allow_chunked_prefill(worker: Any) -> None:
             generators.update(removed)
 
     runner.sample_tokens = sample_tokens
+
+
+def skip_ranks(worker: Any) -> None:
+    """For a CPU. vLLM counts the tokens that are likelier than each sampled one, which nothing here reads."""
+    from vllm.v1.outputs import LogprobsTensors
+
+    def gather_logprobs(logprobs: Tensor, likeliest: int, token_ids: Tensor) -> Any:
+        ids = torch.cat([token_ids[:, None], logprobs.topk(likeliest).indices], 1)
+        return LogprobsTensors(ids.int(), logprobs.gather(1, ids), torch.zeros_like(token_ids))
+
+    worker.model_runner.sampler.gather_logprobs = gather_logprobs
+
+
+def fuse_norms(worker: Any) -> None:
+    """For a CPU. vLLM leaves its own kernel unused, as it expects a compiler to fuse a norm's ten operations."""
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    def add_and_normalise(norm: Any, states: Tensor, residual: Tensor | None = None) -> Any:
+        if residual is None or not (states.is_contiguous() and residual.is_contiguous()):
+            return norm.forward_native(states, residual)
+        torch.ops._C.fused_add_rms_norm.default(states, residual, norm.weight, norm.variance_epsilon)
+        return states, residual
+
+    if worker.model_config.dtype == torch.float32:  # in bfloat16, the kernel rounds at other places
+        for module in worker.model_runner.get_model().modules():
+            if type(module) is RMSNorm and not module.variance_size_override:
+                module.forward = partial(add_and_normalise, module)
 
 
 PATCHES = (ignore_absent_head, reload_gpt_oss)

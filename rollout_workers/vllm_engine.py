@@ -17,6 +17,7 @@ import torch
 
 from rollout_workers import compat
 from rollout_workers.buckets import Bucket
+from rollout_workers.distinct_prefixes import share_prefixes
 from rollout_workers.fingerprints import Changes, Fingerprints
 from rollout_workers.gc_pause import gc_paused
 from rollout_workers.models import is_multimodal
@@ -113,7 +114,8 @@ class VllmEngine:
         inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
         with inspecting, gc_paused():
             self.llm = LLM(**engine_arguments(spec))
-        for patch in compat.PATCHES + (compat.CPU_PATCHES if spec.device == "cpu" else ()):
+        for_cpu = (*compat.CPU_PATCHES, share_prefixes, compat.fuse_norms, compat.skip_ranks)
+        for patch in compat.PATCHES + (for_cpu if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
         self.tokens_drawn = 0
         self.in_flight = spec.in_flight

@@ -29,6 +29,27 @@ def test_the_model_runner_has_what_the_patches_use():
         assert name in source
 
 
+def test_attention_and_the_sampler_still_call_the_methods_that_are_replaced():
+    """tests/rollout_workers/test_distinct_prefixes.py runs the rest of what sharing prefixes relies on."""
+    from vllm.model_executor.layers.attention import attention
+    from vllm.v1.sample.sampler import Sampler
+
+    assert ".impl.do_kv_cache_update(" in inspect.getsource(attention.unified_kv_cache_update)
+    assert "self.gather_logprobs(" in inspect.getsource(Sampler.forward)
+
+
+def test_the_fused_norm_adds_and_normalises_in_place():
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        pytest.skip("it is used only on a CPU")
+    current_platform.import_kernels()
+    (states, residual), weight = torch.randn(2, 3, 64), torch.randn(64)
+    total = states + residual
+    torch.ops._C.fused_add_rms_norm.default(states, residual, weight, 0.1)
+    torch.testing.assert_close((states, residual), (torch.rms_norm(total, [64], weight, 0.1), total))
+
+
 def test_a_reload_skips_the_tensors_that_are_named():
     from vllm.model_executor.model_loader.reload import layerwise, meta
 
