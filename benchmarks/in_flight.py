@@ -109,9 +109,9 @@ def measure(folder: Path, slots: int, steps: int, staleness: int, in_flight: boo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slots", type=int, default=128, help=f"a step has {PROMPTS * GROUP_SIZE} samples")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--without", type=int, nargs="*", default=[0, 1], help="values of max_staleness")
-    parser.add_argument("--in-flight", type=int, nargs="*", default=[1, 2, 4], help="values of max_staleness")
+    parser.add_argument("--in-flight", type=int, nargs="*", default=[2, 4], help="values of max_staleness")
     options = parser.parse_args()
     cases = [(each, False) for each in options.without] + [(each, True) for each in options.in_flight]
     with tempfile.TemporaryDirectory() as folder:

@@ -128,6 +128,7 @@ class Trainer:
 
     def sample_ahead(self, step: int, learning: list[Call[StepResult]]) -> None:
         """An error or a first Ctrl-C is kept for later, so that the update in progress can be finished and saved."""
+        self.display.phase("learn")
         try:
             with self.interrupts.allowed(), self.sync.paused():
                 self.batches.sample_ahead(step, learning)
