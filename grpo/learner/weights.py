@@ -98,7 +98,8 @@ class Perturbation:
 
     def __init__(self, model: Any) -> None:
         tensors = [local_shard(t) for t in dict.fromkeys(text_tensors(model).values()) if t.is_floating_point()]
-        self.originals = {t: t.clone() for t in tensors if t.ndim < 2 or not t.any()}
+        # A matrix's first row nearly always shows that it is not zero, which saves reading the whole model.
+        self.originals = {t: t.clone() for t in tensors if t.ndim < 2 or not (t[:1].any() or t.any())}
         self.matrices = [t for t in tensors if t not in self.originals]
         self.shift = 0
         self._flip()
