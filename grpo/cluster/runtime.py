@@ -37,6 +37,8 @@ ENVIRONMENT = CLIENT_ENVIRONMENT | {
     "RAY_ENABLE_MAC_LARGE_OBJECT_STORE": "1",  # the store holds weights, often more than macOS's 2 GB default
     "RAY_event_stats": "0",  # or Ray's logs in the temporary folder grow for as long as the run lasts
     "RAY_worker_niceness": "0",  # by default it is 15, and any other busy process starves the run
+    "RAY_worker_maximum_startup_concurrency": str(os.cpu_count() or 1),  # or the actors start one after another
+    "RAY_free_objects_period_milliseconds": "0",  # so that a sync's buckets reuse the same few pages of the store
     # The raylet often asks for its own object store a moment too soon, and would then sleep for a second.
     "RAY_raylet_client_connect_timeout_milliseconds": "100",
     "RAY_raylet_client_num_connect_attempts": "100",

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from grpo.cluster.actors import Actor, gather
+from grpo.cluster.actors import Actor, Call, gather
 from grpo.cluster.host import free_address
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
@@ -93,17 +93,29 @@ class WeightSync:
             workers = self._broadcast(buckets)
         else:
             workers = self.pool.on_each(lambda worker: worker.call(Engine.begin_weights), workers)
-            for number in range(buckets):
-                workers = self._send_bucket(workers, number)
+            workers = (self._share if self.transport == "cuda-ipc" else self._stream)(workers, buckets)
         workers = self.pool.on_each(lambda worker: worker.call(Engine.finish_weights, self.pool.version), workers)
         self.learner.wait(self.learner.start(Learner.release_bucket))
         self.pool.outdated.difference_update(workers)
 
-    def _send_bucket(self, workers: Iterable[Worker], number: int) -> Iterable[Worker]:
-        """With CUDA IPC each worker reads from the rank on its own GPU. Otherwise all read from rank 0."""
-        ranks = {worker: self.pool.workers.index(worker) if self.transport == "cuda-ipc" else 0 for worker in workers}
-        buckets = self.learner.run_by_reference(Learner.make_bucket, number, set(ranks.values()))
-        return self.pool.on_each(lambda worker: worker.call(Engine.receive_weights, buckets[ranks[worker]]), workers)
+    def _stream(self, workers: Iterable[Worker], buckets: int) -> Iterable[Worker]:
+        """Through the object store. Rank 0 puts each bucket there while the workers load the one before."""
+        loading: dict[Worker, Call[None]] = {}
+        for number in range(buckets):
+            bucket = self.learner.run_by_reference(Learner.make_bucket, number, {0})[0]
+            if number:
+                workers = self.pool.on_each(loading.__getitem__, loading)
+            loading = {worker: worker.call(Engine.receive_weights, bucket) for worker in workers}
+        return self.pool.on_each(loading.__getitem__, loading)
+
+    def _share(self, workers: Iterable[Worker], buckets: int) -> Iterable[Worker]:
+        """With CUDA IPC each worker reads from the rank on its own GPU, which keeps one bucket at a time."""
+        for number in range(buckets):
+            ranks = {worker: self.pool.workers.index(worker) for worker in workers}
+            made = self.learner.run_by_reference(Learner.make_bucket, number, set(ranks.values()))
+            loading = {worker: worker.call(Engine.receive_weights, made[rank]) for worker, rank in ranks.items()}
+            workers = self.pool.on_each(loading.__getitem__, loading)
+        return workers
 
     def _broadcast(self, buckets: int) -> Iterable[Worker]:
         """NCCL sends to all workers or to none. One that is lost half-way blocks the others, and ends the run."""
