@@ -94,7 +94,8 @@ def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep
             _add_part(model, next(parts))
         rounded = set() if keep_float32 else frozen_linear_weights(model, unit)
         for parameter in outside if unit is backbone else unit.parameters():
-            parameter.data = parameter.to(ranks.device, dtype if parameter in rounded else torch.float32, copy=True)
+            kept = dtype if parameter in rounded else torch.float32
+            parameter.data = parameter.to(ranks.device, kept, copy=not _owns_its_memory(parameter))
         for buffer in unit.buffers():
             buffer.data = buffer.to(ranks.device, copy=True)
         if ranks.mesh:
@@ -104,6 +105,12 @@ def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep
             if unit is not backbone and (include_unused := getattr(unit, "set_reduce_scatter_unused_params", None)):
                 include_unused(True)
     return backbone
+
+
+def _owns_its_memory(tensor: Tensor) -> bool:
+    """A tensor that needed no conversion is still a view of the model's file, or of a larger tensor."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
 
 
 @torch.no_grad()
