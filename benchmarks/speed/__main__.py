@@ -20,7 +20,7 @@ TRAINERS = ("grpo", "TRL")
 SWITCHES = {
     "learn k3-as-loss": ["nothing", "prefix tree", "the faster library", "tiled head", "sparse attention", "allocator"],
     "learn none": ["nothing", "skipping equal groups"],
-    "sample": ["nothing", "small cache blocks"],
+    "sample": ["nothing", "small cache blocks", "distinct prefixes", "fused norms"],
 }
 
 

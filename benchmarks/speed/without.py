@@ -17,7 +17,7 @@ from grpo.learner.models import LearnerSpec
 from grpo.learner.policy import Policy
 from grpo.rollout.batches import compute_advantages
 from grpo.types import TrainingGroup
-from rollout_workers import vllm_engine
+from rollout_workers import compat, vllm_engine
 from rollout_workers.types import EngineSpec, Request, Sampling
 
 SETTINGS = {"prefix tree": {"prefix_tree": False}, "sparse attention": {"sparse_attention": False}}
@@ -27,6 +27,8 @@ PATCHES = {
     "tiled head": (Policy, "_reads_in_tiles", lambda _: False),
     "skipping equal groups": (Batch, "has_gradient", lambda *_: True),
     "small cache blocks": (vllm_engine, "BLOCK_SIZE", 128),
+    "distinct prefixes": (vllm_engine, "share_prefixes", lambda _: None),
+    "fused norms": (compat, "fuse_norms", lambda _: None),
 }
 
 
