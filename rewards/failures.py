@@ -36,6 +36,7 @@ class FailureMonitor:
         self.has_worked = False
         self.failed_batches = self.failed_prompts = 0  # in a row
         self.batch, self.batch_share = list[Outcome](), Fraction(0)  # what has come so far of the current batch
+        self.last_batch = list[Outcome]()  # the last one that came in parts
 
     def record_group(self, samples: Sequence[RewardInput], outcomes: Sequence[Outcome]) -> None:
         for sample, outcome in zip(samples, outcomes, strict=True):
@@ -55,6 +56,8 @@ class FailureMonitor:
         if self.batch_share < WHOLE_BATCH:
             return
         outcomes, self.batch, self.batch_share = self.batch, [], Fraction(0)
+        if share < WHOLE_BATCH:
+            self.last_batch = outcomes
         if not outcomes:
             return
         rate = sum(bool(outcome.failure) for outcome in outcomes) / len(outcomes)
@@ -64,6 +67,10 @@ class FailureMonitor:
             self._stop(f"over {limit:.0%} of the samples of {MAX_FAILED_BATCHES} batches in a row")
         if not self.has_worked and len(outcomes) > 1:
             self._stop(f"all {len(outcomes)} samples so far")
+
+    def peers(self, share: Fraction) -> list[Outcome]:
+        """What else counts towards the worst score. In a few groups alone, a sample could dodge a penalty unseen."""
+        return [*self.last_batch, *self.batch] if share < WHOLE_BATCH else []
 
     def _log(self, sample: RewardInput, outcome: Outcome) -> None:
         trace = [outcome.detail] if outcome.detail.startswith("Traceback") else []
@@ -102,9 +109,9 @@ def collect(
     return batch
 
 
-def with_fallbacks(settings: PartSettings, batch: list[Outcome]) -> list[Outcome]:
+def with_fallbacks(settings: PartSettings, batch: list[Outcome], peers: Sequence[Outcome] = ()) -> list[Outcome]:
     """The batch, in which each failed sample has the value that `on_failure` gives it, and its cause in one line."""
-    worst = worst_value(settings, batch)
+    worst = worst_value(settings, [*batch, *peers])
 
     def fallback(failed: Outcome) -> Outcome:
         value: float | None = worst

@@ -93,11 +93,14 @@ class Scorer:
         pending = {label: runner.score(sent[label], progress) for label, runner in self._runners.items()}
         episodes = {key: iter(self._episode_outcomes(key, groups)) for key in self.environments}
         batches = {label: collect(self._monitors[label], sent[label], pending[label], share) for label in self.settings}
-        scored = {label: with_fallbacks(self.settings[label], batch) for label, batch in batches.items()}
+        peers = {label: self._monitors[label].peers(share) for label in self.settings}
+        scored = {label: with_fallbacks(self.settings[label], batch, peers[label]) for label, batch in batches.items()}
         outcomes = {label: iter(batch) for label, batch in scored.items()}
         # A lost episode is the worst in every part, so that it cannot outscore a sound one.
-        lost = {label: Outcome(worst_value(self.settings[label], batch)) for label, batch in scored.items()}
-        unfinished = {label: Outcome(worst_value(self.settings[label], batch)) for label, batch in batches.items()}
+        lost, unfinished = (
+            {label: Outcome(worst_value(self.settings[label], batch + peers[label])) for label, batch in each.items()}
+            for each in (scored, batches)
+        )
 
         def next_score(sample: RewardInput) -> Score:
             unsent = lost if sample.lost else unfinished

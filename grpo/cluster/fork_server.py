@@ -37,8 +37,9 @@ def fork_server(environment: dict[str, str], preload: str, *arguments: str) -> I
     """For Linux. The server calls `preload`, a `module:function`. Neither it nor a fork outlives the block."""
     with private_folder() as folder, contextlib.ExitStack() as stack:  # which no other user can enter
         address = os.path.join(folder, "fork")
+        path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])  # Python ignores any others
         with socket.create_server(address, family=socket.AF_UNIX) as listener, _blocking_signals():
-            command = [SCRIPT, "serve", address, str(listener.fileno()), json.dumps(sys.path), preload, *arguments]
+            command = [SCRIPT, "serve", address, str(listener.fileno()), path, preload, *arguments]
             process = subprocess.Popen(
                 [sys.executable, "-P", *command],
                 cwd=folder,  # by which the folder's watchdog knows it

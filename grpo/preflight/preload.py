@@ -16,7 +16,8 @@ from grpo.config.schema import Config
 from grpo.preflight.placement import place
 
 # vLLM and transformers import these if they can, for work that no actor gives them. Ray must wait for the fork.
-HIDDEN = ("ray", "scipy")
+# scikit-learn would fail without scipy.
+HIDDEN = ("ray", "scipy", "sklearn")
 VLLM_MODULES = ("vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "rollout_workers.vllm_receiver")
 
 

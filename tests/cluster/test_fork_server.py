@@ -33,8 +33,9 @@ def process_of(actor):
     return psutil.Process(evaluate(actor, "os.getpid()").result())
 
 
-def test_a_fork_has_the_surroundings_of_any_actor_and_does_not_outlive_the_server(tmp_path):
+def test_a_fork_has_the_surroundings_of_any_actor_and_does_not_outlive_the_server(tmp_path, monkeypatch):
     options = actor_options(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # not a string, as happens in notebooks
     with serving():
         fork, plain = Actor("fork", options), Actor("plain", replace(options, resources=Resources(2)))
         assert (is_forked(fork), is_forked(plain)) == (True, False)

@@ -15,7 +15,7 @@ from grpo.data.order import PromptOrder
 from grpo.rollout import dispatch
 from grpo.rollout.in_flight import InFlightBatches
 from rewards.failures import FailureMonitor
-from rewards.records import Outcome, RewardError
+from rewards.records import Outcome, Progress, RewardError
 from rewards.settings import parse_reward
 from rollout_workers.engine import ENGINES
 from rollout_workers.types import Advanced, Request, Sampling
@@ -23,6 +23,7 @@ from tests.support import naive
 from tests.support.episodes import game_config
 from tests.support.faults import faulty_engine, mortal_engine
 from tests.support.runs import needs_vllm, plan_for, read_jsonl, tiny_config, unexplained
+from tests.support.scoring import make_scorer, reward_input
 
 IN_FLIGHT = ["rollout.in_flight=true", "max_staleness=2"]
 
@@ -207,3 +208,17 @@ def test_a_reward_that_scores_group_by_group_is_still_judged_by_whole_batches():
         monitor.record_batch(failed, Fraction(1, 4))
     with pytest.raises(RewardError, match="3 batches in a row"):
         monitor.record_batch(failed, Fraction(1, 4))
+
+
+@pytest.mark.quick
+def test_a_sample_that_is_scored_with_its_group_alone_cannot_dodge_a_penalty():
+    def totals(scorer, *texts):
+        group = [reward_input(text, finished=text != "cut", rewards=("penalty",)) for text in texts]
+        return [score.total for score in scorer.score([group], Progress(0, 9), Fraction(1, 2))[0]]
+
+    entry = {"function": lambda completion: -float(completion), "label": "penalty", "require_finished": True}
+    with make_scorer(entry, keep_going=True) as scorer:
+        assert totals(scorer, "3", "0") == [-3, 0]
+        for _ in range(2):  # in the same batch, and in the next
+            assert totals(scorer, "0", "cut", "fails") == [0, -3, -3]
+        assert totals(scorer, "0", "cut", "fails") == [0, 0, 0]
