@@ -62,6 +62,8 @@ def compare(title: str, work: tuple[str, ...], steps: int, rounds: int) -> None:
         names = ("step ", "generate", "step", "reference", "forward", "backward", "optimiser")
         spans = {name: later_spans(runs["grpo"], name) for name in names}
         samples = json.loads(job.path.read_bytes())["samples"]
+    if spans["reference"] < spans["forward"] / 2:
+        raise SystemExit("The weights did not move, so the reference made no pass. A real run's step takes longer.")
     sides = list(runs.values())
     seconds = [spans["step "], later_mean(runs["TRL"], "time/step")]  # ours with its logging
     header(title, *TRAINERS)

@@ -39,7 +39,8 @@ TRL_ENVIRONMENT = {
 
 def long_work(gsm8k: str) -> tuple[str, ...]:
     data = [f"data.train={gsm8k}", "data.prompt_field=question", *["data.subset=main"] * (not os.path.exists(gsm8k))]
-    return (*SHORT, *data, "train.prompts_per_step=4", "rollout.max_new_tokens=128")
+    # This model earns no real reward here. Its weights would stay the reference's, whose pass would then be skipped.
+    return (*SHORT, *data, "train.prompts_per_step=4", "rollout.max_new_tokens=128", "control=random")
 
 
 def ask(module: str, *arguments: object, environment: Mapping[str, str] | None = None) -> Any:
