@@ -111,7 +111,7 @@ class Run:
         left = [*self.temporary.glob(f"{PREFIX}*"), *unused(set(Path("/dev/shm").iterdir()) - self.shared)]
         shutil.rmtree(self.temporary, ignore_errors=True)
         if not failure:
-            assert (alive, left) == ([], [])
+            assert (alive, left) == ([], []), f"left behind: {alive} {left}"
 
     @property
     def stderr(self):
