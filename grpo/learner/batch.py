@@ -80,6 +80,7 @@ class Batch:
         # An unscored sample has no tokens in the loss.
         self.loss_tokens = self.lengths * torch.tensor([reward is not None for reward in rewards], device=device)
         self.metrics = OldPolicyMetrics(settings)
+        self.reference_is_old = False  # whether the reference has the old policy's weights, and so needs no pass
         self.packed_tokens = 0  # in this rank's packs
         self._recorded: set[int] = set()  # the samples whose old log-probs some rank has computed
         self._penalised: dict[int, Tensor] = {}  # the latest groups' [K, T] advantages, with the KL in their baseline

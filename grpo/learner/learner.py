@@ -41,7 +41,7 @@ class Learner:
         self.ranks = Ranks(spec.device, rank)
         self.models = Models(spec, self.ranks)
         self.policy, self.reference, self.model = self.models.policy, self.models.reference, self.models.policy.model
-        self.reference_has_moved = self.reference_is_old = False
+        self.reference_has_moved = False
         teacher = self.models.teacher
         self.teacher = Teacher(spec.teacher, teacher, self.algorithm) if spec.teacher and teacher else None
         self.optimizer = make_optimizer(self.model, self.train)
@@ -70,7 +70,7 @@ class Learner:
         batch.allocate(chain(*minibatches))
         if self.teacher:
             self.teacher.start_batch(batch, chain(*minibatches))
-        self.reference_is_old = bool(self.reference and self.models.equals_policy(self.reference))
+        batch.reference_is_old = bool(self.reference and self.models.equals_policy(self.reference))
         self._compute_old_logprobs(batch, minibatches)
         rate = learning_rate(self.train, step)
         for parameters in self.optimizer.param_groups:
@@ -146,7 +146,7 @@ class Learner:
             with span("forward and reference"):
                 outputs, reference, forward_kl = self.policy.compare(self.reference, pack, batch.width, bonus)
         else:
-            if self.reference and first and not self.reference_is_old:
+            if self.reference and first and not batch.reference_is_old:
                 with span("reference"), torch.no_grad():
                     reference = self.reference.forward(pack, batch.width).logprobs
             with span("forward"):
@@ -154,7 +154,7 @@ class Learner:
                     outputs, _, _ = self.policy.compare(self.teacher.policy, pack, batch.width, bonus)
                 else:
                     outputs = self.policy.forward(pack, batch.width, bonus)
-            if self.reference_is_old:
+            if batch.reference_is_old:
                 reference = outputs.logprobs.detach()
         if first:
             batch.record_old(micro_batch, pack, outputs, reference, forward_kl)
@@ -201,7 +201,7 @@ class Learner:
         reference = original or self.models.starting_reference()
         other = None if self.models.equals_policy(reference) else reference
         metrics = self._compare(other, trajectories, group_size, temperature)
-        del reference, other
+        del reference, other  # or the collection could not free them
         if not original:  # FSDP's hooks tie a model into cycles, which could hold its weights for many steps
             gc.collect()
         return metrics

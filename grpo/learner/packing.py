@@ -94,7 +94,7 @@ def token_budget(settings: LearnerSettings, device: str, group_tokens: int, turn
     if not (sparse_model and settings.recomputes(device)):
         return least
     fitting = GPU_KEPT_STATES // (sparse_model.hidden_size * sparse_model.num_hidden_layers)
-    return max(budget for budget in (least, *GPU_BUDGETS) if budget <= max(fitting, least))
+    return max([least, *(budget for budget in GPU_BUDGETS if budget <= fitting)])
 
 
 def plan_micro_batches(
