@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +19,7 @@ from rewards.builtin.math_reward import Math
 
 
 class Recorder(TrainerCallback):
-    """TRL samples and then calls the reward, so the reward's call marks both phases."""
+    """Learning is all but the sampling and the reward. So it includes the reference's pass, which lies between them."""
 
     def __init__(self, metrics: Path, stops: list[int]) -> None:
         self.metrics, self.stops, self.math = metrics, stops, Math(require_box=False)
@@ -27,15 +28,19 @@ class Recorder(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.start = time.perf_counter()
 
+    def timing(self, generate: Callable[..., Any], *arguments: Any) -> Any:
+        result = generate(*arguments)
+        self.row = {"time/sample": time.perf_counter() - self.start}
+        return result
+
     def reward(self, completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
-        sampled = time.perf_counter()
+        start = time.perf_counter()
         samples = zip(completions, completion_ids, answer, strict=True)
         rewards = [ids[-1] in self.stops and self.math(text, gold) for text, ids, gold in samples]
-        self.row = {
+        self.row |= {
             "reward/mean": fmean(reward or 0 for reward in rewards),
             "length/mean": fmean(map(len, completion_ids)),
-            "time/sample": sampled - self.start,
-            "time/reward": time.perf_counter() - sampled,
+            "time/reward": time.perf_counter() - start,
         }
         return [float(reward or 0) for reward in rewards]
 
@@ -87,6 +92,7 @@ def main() -> None:
         engine = partial(vllm_generation.LLM, dtype=job["dtype"])
         vllm_generation.LLM = engine
     trainer = GRPOTrainer(job["model"], recorder.reward, config, rows, callbacks=[recorder])
+    trainer._generate = partial(recorder.timing, trainer._generate)
     if config.use_vllm:
         mend_sync(trainer)
     if job["held_out"]:
