@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,14 +12,17 @@ from typing import Annotated
 import typer
 
 from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
-from benchmarks.speed.watch import Run, later_mean, rows_of
+from benchmarks.speed.watch import Goal, Run, later_mean, rows_of
 from grpo.cluster.actors import MALLOC_TUNABLES
 
 app = typer.Typer(help="Speed and memory on this machine's CPU, beside TRL. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")
 # A phase, and what is switched off in it. Each phase's first row has everything on.
 SWITCHES = {
-    "learn k3-as-loss": ["nothing", "prefix tree", "the faster library", "tiled head", "sparse attention", "allocator"],
+    "learn k3-as-loss": [
+        *("nothing", "prefix tree", "long passes", "the faster library", "tiled head"),
+        *("fused layers", "sparse attention", "allocator"),
+    ],
     "learn none": ["nothing", "skipping equal groups"],
     "sample": ["nothing", "small cache blocks", "distinct prefixes", "fused norms"],
 }
@@ -121,17 +125,21 @@ def result(
     mawps: Annotated[Path, typer.Option(exists=True, help="The data of `word-problems`: see docs/recipes.md.")],
     accuracy: Annotated[float, typer.Option(min=0.01, max=1)] = 0.35,
     every: Annotated[int, typer.Option(min=1, help="The steps between evaluations.")] = 5,
-    seeds: Annotated[int, typer.Option(min=1)] = 2,
+    seeds: Annotated[list[int] | None, typer.Option("--seed", help="It may be repeated. By default, 0 and 1.")] = None,
+    patience: Annotated[float, typer.Option(min=1, help="TRL is ended after this many times as long.")] = math.inf,
 ) -> None:
     """The time from the command to a held-out accuracy on `word-problems`, with the evaluations."""
     header("trainer", "seed", "reached", "seconds", "the accuracy at each step that was evaluated")
-    for seed in range(seeds):
+    for seed in seeds or (0, 1):
         with prepared("word-problems", f"data.train={mawps}", f"eval.every={every}", f"train.seed={seed}") as job:
-            for trainer in TRAINERS[:: (-1) ** seed]:
-                run = job.run(trainer, accuracy=accuracy)
-                found = {each["step"]: each["pass@1"] for each in rows_of(run.folder / "eval.jsonl")}
-                curve = ", ".join(f"{step}: {value:.1%}" for step, value in found.items())
-                row(trainer, seed, max(found.values(), default=0) >= accuracy, round(run.seconds), curve)
+            goal = Goal(accuracy)
+            for trainer in TRAINERS:
+                run = job.run(trainer, goal=goal)
+                curve = ", ".join(
+                    f"{each['step']}: {each['pass@1']:.1%}" for each in rows_of(run.folder / "eval.jsonl")
+                )
+                row(trainer, seed, goal.is_reached(run.folder), round(run.seconds), curve)
+                goal = Goal(accuracy, patience * run.seconds)
 
 
 @app.command()

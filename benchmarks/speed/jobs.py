@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.speed.watch import Run, train, watch
+from benchmarks.speed.watch import NO_GOAL, Goal, Run, train, watch
 from grpo.cluster.actors import MALLOC_TUNABLES
 
 LEARNING = ("quickstart", "data.eval=null")
@@ -61,11 +61,11 @@ class Job:
         job["settings"] |= TRL_SETTINGS | batches | {"gradient_accumulation_steps": job["samples"] // TRL_MICRO_BATCH}
         self.path.write_text(json.dumps(job))
 
-    def run(self, trainer: str, *overrides: str, accuracy: float | None = None) -> Run:
+    def run(self, trainer: str, *overrides: str, goal: Goal = NO_GOAL) -> Run:
         self.count += 1
         print(f"Running {trainer}: {' '.join([*self.work, *overrides])}", file=sys.stderr)
         folder = self.folder / f"run-{self.count}"
         if trainer == "grpo":
-            return train([*self.work, "profile=true", *overrides], folder, accuracy)
+            return train([*self.work, "profile=true", *overrides], folder, goal)
         command = [sys.executable, "-P", "-m", "benchmarks.speed.trl_run", str(self.path), str(folder)]
-        return watch(command, folder, TRL_ENVIRONMENT, accuracy)
+        return watch(command, folder, TRL_ENVIRONMENT, goal)

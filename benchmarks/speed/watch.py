@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import subprocess
@@ -21,11 +22,25 @@ POLL_SECONDS, READING_SECONDS, GIB = 0.1, 10, 2**30
 
 
 @dataclass(frozen=True)
+class Goal:
+    """A run is ended once its eval.jsonl shows this accuracy, or after these seconds."""
+
+    accuracy: float = math.inf
+    seconds: float = math.inf
+
+    def is_reached(self, folder: Path) -> bool:
+        return any(row["pass@1"] >= self.accuracy for row in rows_of(folder / "eval.jsonl"))
+
+
+NO_GOAL = Goal()
+
+
+@dataclass(frozen=True)
 class Run:
     folder: Path
     steps: list[dict[str, Any]]
     start_up: float  # from the command to the start of the first step
-    seconds: float  # to the command's end, or to the accuracy that it was given
+    seconds: float  # to the command's end, or to its goal
     peak: float  # GiB: the processes' proportional set sizes, in which shared pages count once
     peaks: Mapping[int, float]  # by process id
 
@@ -70,21 +85,21 @@ def rows_of(path: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
-def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str], accuracy: float | None = None) -> Run:
-    """The command must write `folder`/metrics.jsonl. It is ended once its eval.jsonl shows that accuracy."""
+def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str], goal: Goal = NO_GOAL) -> Run:
+    """The command must write `folder`/metrics.jsonl."""
     metrics, log = folder / "metrics.jsonl", folder.with_suffix(".log")
-    start, first_logged, is_reached = time.perf_counter(), None, False
+    start, first_logged, is_over = time.perf_counter(), None, False
     with log.open("w") as output:
         driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env={**os.environ, **environment})
     memory = Memory(driver)
-    while driver.poll() is None and not is_reached:
+    while driver.poll() is None and not is_over:
         time.sleep(POLL_SECONDS)
         memory.read()
         if first_logged is None and metrics.exists():
             first_logged = time.perf_counter() - start
-        is_reached = any(accuracy and row["pass@1"] >= accuracy for row in rows_of(folder / "eval.jsonl"))
+        is_over = goal.is_reached(folder) or time.perf_counter() - start > goal.seconds
     seconds, steps = time.perf_counter() - start, rows_of(metrics)
-    if is_reached:
+    if is_over:
         with contextlib.suppress(psutil.NoSuchProcess):
             driver.terminate()
         driver.wait()
@@ -94,5 +109,5 @@ def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str], 
     return Run(folder, steps, start_up, seconds, memory.peak / GIB, {p: size / GIB for p, size in memory.peaks.items()})
 
 
-def train(arguments: Sequence[str], folder: Path, accuracy: float | None = None) -> Run:
-    return watch([GRPO, "train", *arguments, f"output_dir={folder}"], folder, {}, accuracy)
+def train(arguments: Sequence[str], folder: Path, goal: Goal = NO_GOAL) -> Run:
+    return watch([GRPO, "train", *arguments, f"output_dir={folder}"], folder, {}, goal)
