@@ -54,6 +54,9 @@ CASES: list[tuple[str, str, int | None, dict[str, Any]]] = [
     ("8 × 8", "none", None, {"micro_batch_tokens": 4096}),
     ("8 × 8", "none", None, {"sparse_attention": False}),
     ("8 × 8", "none", None, {}),
+    ("1 × 16K", "none", None, {"compile": True}),
+    ("1 × 15 to 16K", "none", None, {"compile": True}),
+    ("8 × 8", "none", None, {"compile": True}),
 ]
 
 

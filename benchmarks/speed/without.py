@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.speed.limit import batches
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, TrainSettings
-from grpo.learner import cpu_kernels
+from grpo.learner import cpu_kernels, models
 from grpo.learner.batch import Batch
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
@@ -20,11 +20,16 @@ from grpo.types import TrainingGroup
 from rollout_workers import compat, vllm_engine
 from rollout_workers.types import EngineSpec, Request, Sampling
 
-SETTINGS = {"prefix tree": {"prefix_tree": False}, "sparse attention": {"sparse_attention": False}}
+SETTINGS = {
+    "prefix tree": {"prefix_tree": False},
+    "sparse attention": {"sparse_attention": False},
+    "long passes": {"micro_batch_tokens": 512},
+}
 OTHER_IS_ONEDNN = cpu_kernels.has_onednn() and not cpu_kernels.prefers_onednn()
 PATCHES = {
     "the faster library": (cpu_kernels, "prefers_onednn", lambda: OTHER_IS_ONEDNN),
     "tiled head": (Policy, "_reads_in_tiles", lambda _: False),
+    "fused layers": (models, "fuse_layers", lambda _: None),
     "skipping equal groups": (Batch, "has_gradient", lambda *_: True),
     "small cache blocks": (vllm_engine, "BLOCK_SIZE", 128),
     "distinct prefixes": (vllm_engine, "share_prefixes", lambda _: None),
@@ -37,6 +42,7 @@ def learning(job: dict[str, Any], groups: list[TrainingGroup], name: str, term: 
     lengths = job["settings"]["max_completion_length"], longest(job)
     settings = LearnerSettings.model_validate(SETTINGS.get(name, {}))
     learner = Learner(LearnerSpec(job["model"], "cpu", "float32", 1.0, *lengths, algorithm, train, settings))
+    learner.models.equals_policy = lambda _: False  # type: ignore[method-assign, assignment]  # as after a real update
     return partial(learner.step, groups, compute_advantages(algorithm, groups), 1)
 
 

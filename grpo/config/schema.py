@@ -91,7 +91,7 @@ class SyncSettings(Section):
 
     transport: Literal["auto", "object-store", "cuda-ipc", "nccl"] = "auto"
     """How the weights are sent. `auto` is [the fastest that the placement allows](scaling.md#weight-transports)."""
-    bucket_mib: float = Field(128.0, gt=0)
+    bucket_mib: float = Field(32.0, gt=0)
     """How many MiB of weights are sent at a time. A layer is never split between two buckets."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """The run stops if `sync/logprob_gap`, the difference between the sampler's log-probabilities and the learner's, is

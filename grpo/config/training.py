@@ -82,8 +82,8 @@ class LearnerSettings(Section):
     """The number of CPU threads for each rank. By default, it gets an equal share of the cores."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """The most tokens in one forward pass, with a shared prefix counted once. A longer sample gets a pass of its own.
-    Lower it to save memory. The default on a GPU is 4096, or up to 16384 for a small model. On a CPU it is enough for
-    a whole group, within 512 to 1536. With episodes of several turns it is 8192 or more on a GPU, 4096 on a CPU."""
+    Lower it to save memory. A small model's default is larger: from 4096 to 16384 on a GPU, and from 512 to 1536 on a
+    CPU, where a long group also raises it. Episodes of several turns get 8192 or more on a GPU, and 4096 on a CPU."""
     logit_chunk_tokens: int = Field(256, ge=1)
     """The most token positions whose logits are held in memory at once."""
     prefix_tree: bool = True
@@ -93,6 +93,9 @@ class LearnerSettings(Section):
     On a GPU, this compiles and tests a kernel at the start."""
     activation_checkpointing: bool | None = None
     """Save memory by computing each layer again in the backward pass. By default, this is done only on a GPU."""
+    compile: bool = False
+    """Fuse each layer's element-wise operations with `torch.compile`, which needs a C++ compiler. The first steps take
+    longer, and [later ones less](performance.md#the-learner-on-a-gpu)."""
 
     def recomputes(self, device: str) -> bool:
         return device != "cpu" if self.activation_checkpointing is None else self.activation_checkpointing

@@ -50,7 +50,7 @@ def has_tree_attention(model: Any) -> bool:
 def allow_sparse_attention(model: Any) -> None:
     """Replaces SDPA only. A model that asks for eager attention does something in it that ours would leave out."""
     if attention_implementation(model) == "sdpa":
-        _set_attention(model, IMPLEMENTATION, _attend)
+        _set_attention(model, IMPLEMENTATION, torch.compiler.disable(_attend))  # a compiled layer leaves it as it is
 
 
 @torch.no_grad()

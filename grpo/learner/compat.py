@@ -48,3 +48,8 @@ def without_device_hooks() -> Iterator[None]:
 def set_adapter_enabled(layer: Any, enabled: bool) -> None:
     """peft's public switch also freezes the adapter, and FSDP decides only once, in the first pass, what is trained."""
     layer._disable_adapters = not enabled
+
+
+def allow_compiled_variants(count: int) -> None:
+    """By default torch compiles eight variants of a function, and runs any further one uncompiled."""
+    torch._dynamo.config.recompile_limit = count

@@ -47,6 +47,14 @@ def weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
     return product(_transposed(gradient), inputs.T)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds left @ right to `total`, where it can without a tensor in between."""
+    if left.dtype == total.dtype and not _uses_onednn(left):
+        total.addmm_(left, right)
+    else:
+        total += product(left if left.is_contiguous() else _transposed(left.T), right.T)
+
+
 def _transposed(matrix: Tensor) -> Tensor:
     """oneDNN wants its left side contiguous. A channel shuffle is torch's only vectorised transposition."""
     if not _uses_onednn(matrix):

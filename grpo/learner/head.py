@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo.learner.cpu_kernels import product, weight_gradient
+from grpo.learner.cpu_kernels import add_product, product
 
 CPU_TILE_ELEMENTS = 2**20
 
@@ -118,9 +118,9 @@ class _Logprobs(torch.autograd.Function):
             grad_logits = logits.sub_(peak[:, None]).exp_().mul_(by_row[:, None])
             grad_logits.view(-1).index_add_(0, their_rows * len(tile) + columns, gradient[here])
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += product(grad_logits, tile.T)
+            add_product(grad_hidden, grad_logits, tile)
             if grad_weight is not None:
-                grad_weight[number * width :][:width] += weight_gradient(grad_logits, hidden)
+                add_product(grad_weight[number * width :][:width], grad_logits.T, hidden)
         if ctx.in_place:
             head.weight.grad, grad_weight = grad_weight, None
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None

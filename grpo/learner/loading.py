@@ -16,12 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, GenerationConfig
 
 from grpo.cluster.host import note_progress
-from grpo.learner.compat import without_device_hooks
+from grpo.learner.compat import allow_compiled_variants, without_device_hooks
 from grpo.learner.precision import needs_float32
 from grpo.learner.ranks import Ranks
 from rollout_workers.models import auto_class, dequantised, text_part, text_tensors
 
 PART_ELEMENTS = 2**29  # 2 GiB in float32
+COMPILED_VARIANTS = 64  # Each model, each kind of mask and a pass without a gradient have their own.
 Parts = Iterator[dict[str, Tensor]]
 
 
@@ -196,6 +197,13 @@ def frozen_linear_weights(model: Any, within: nn.Module) -> set[Tensor]:
     layers = [(f".{name.removesuffix('.base_layer')}.weight", module) for name, module in within.named_modules()]
     linear = {module.weight for name, module in layers if type(module) is nn.Linear and not needs_float32(name)} & text
     return {weight for weight in linear - {model.get_input_embeddings().weight} if not weight.requires_grad}
+
+
+def compile_layers(model: Any) -> None:
+    """The layers share their compiled code, which serves for any number of tokens."""
+    allow_compiled_variants(COMPILED_VARIANTS)
+    for block in find_blocks(model)[1]:
+        block.forward = torch.compile(block.forward, dynamic=True)
 
 
 def recompute_activations(model: Any) -> None:

@@ -17,9 +17,11 @@ from grpo.learner.attention import allow_sparse_attention, why_no_flex_attention
 from grpo.learner.checkpoint import load_adapter
 from grpo.learner.compat import is_recurrent
 from grpo.learner.cpu_kernels import use_onednn
+from grpo.learner.fused_layers import fuse_layers
 from grpo.learner.loading import (
     Backbone,
     Parts,
+    compile_layers,
     fit_vocabulary,
     open_model,
     place_model,
@@ -54,7 +56,7 @@ class LearnerSpec:
     trust_remote_code: bool = False
     lora: LoraSettings = field(default_factory=LoraSettings)
     transport: Transport = "object-store"
-    bucket_bytes: int = 2**27
+    bucket_bytes: int = 2**25
     on_disk_names: bool = True  # whether a sync names tensors as the files do (vLLM) or as the loaded model does
     adapter: str | None = None  # the folder of an adapter to start from
     float32_head: bool = False
@@ -72,6 +74,8 @@ class Models:
         model, parts = self._open(spec.model)
         if spec.lora.rank:
             add_adapter(model, spec.lora, spec.train.seed, spec.adapter)
+        if spec.settings.compile:
+            compile_layers(model)
         if spec.settings.recomputes(spec.device):
             recompute_activations(model)
         self.policy = self._policy(place_model(model, parts, ranks, self.dtype))
@@ -115,6 +119,8 @@ class Models:
         fit_vocabulary(model, len(self.policy.model.get_output_embeddings().weight))
         if adapter:
             add_adapter(model, self.spec.lora, self.spec.train.seed, adapter)
+        if self.spec.settings.compile:
+            compile_layers(model)
         backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_float32)
         if adapter:
             load_adapter(Path(adapter), model)
@@ -140,6 +146,9 @@ class Models:
     def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
         if self.spec.device == "cpu" and self.dtype == torch.float32:
             use_onednn(backbone)
+            # Activation checkpointing keeps nothing, and would repeat the MLP's last product if that were fused.
+            if not self.spec.settings.recomputes("cpu") and not self.spec.settings.compile:
+                fuse_layers(backbone)
         chunk = self.spec.settings.logit_chunk_tokens
         return Policy(backbone, self.spec.temperature, self.dtype, chunk, without_adapter, self.spec.float32_head)
 

@@ -27,6 +27,9 @@ DIVIDE_BELOW = 0.85
 # The default budgets for episodes of several turns. Under those for samples, few episodes would share a tree, and
 # their prompt would be computed again for each.
 EPISODE_BUDGET = {"cpu": 4096, "cuda": 8192}
+# A CPU multiplies faster with more rows, up to the second of these. A layer keeps 13 to 21 times its input for the
+# backward pass, so the states below stand for about 2 GiB.
+CPU_BUDGETS, CPU_KEPT_STATES = (512, 1536), 2**25
 # In a short pass of a small model, a GPU waits for Python. So a pass is as long as keeps the layers' inputs, which
 # activation checkpointing saves in float32, within 2 GiB.
 GPU_BUDGETS, GPU_KEPT_STATES = (4096, 8192, 16384), 2**29
@@ -88,13 +91,20 @@ def token_budget(settings: LearnerSettings, device: str, group_tokens: int, turn
     """
     if settings.micro_batch_tokens:
         return settings.micro_batch_tokens
-    if device == "cpu":  # a whole group, and half as much again for its prompt
-        return EPISODE_BUDGET[device] if turns > 1 else min(max(512, group_tokens * 3 // 2), 1536)
+    if device == "cpu" and turns > 1:
+        return EPISODE_BUDGET[device]
+    if device == "cpu":  # at least a whole group, and half as much again for its prompt
+        fitting = CPU_KEPT_STATES // _states_per_token(sparse_model) if sparse_model else 0
+        return min(max(CPU_BUDGETS[0], group_tokens * 3 // 2, fitting), CPU_BUDGETS[1])
     least = EPISODE_BUDGET[device] if turns > 1 else GPU_BUDGETS[0]
     if not (sparse_model and settings.recomputes(device)):
         return least
-    fitting = GPU_KEPT_STATES // (sparse_model.hidden_size * sparse_model.num_hidden_layers)
+    fitting = GPU_KEPT_STATES // _states_per_token(sparse_model)
     return max([least, *(budget for budget in GPU_BUDGETS if budget <= fitting)])
+
+
+def _states_per_token(config: Any) -> int:
+    return config.hidden_size * config.num_hidden_layers
 
 
 def plan_micro_batches(

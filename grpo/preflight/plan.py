@@ -1,6 +1,9 @@
 """The plan of a run: its config, checked against the model, data, rewards and machines before any weights load."""
 
 import math
+import os
+import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +19,7 @@ from grpo.errors import InputError, logger
 from grpo.learner.models import LearnerSpec
 from grpo.objective.plugin_check import check_plugins
 from grpo.preflight.adapters import settings_of
+from grpo.preflight.frozen_models import load_reference, load_teacher
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement, choose_transport, place
 from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, check_vllm_runs, measure_shape
@@ -126,6 +130,8 @@ def make_plan(
             "rollout.in_flight needs vLLM, and this run samples with transformers, which draws one group at a time. "
             "Remove it: max_staleness alone still overlaps sampling with learning."
         )
+    if config.learner.compile and not (hypothetical or placement.is_cluster):
+        _check_compiler()
     transport = choose_transport(config, placement, engine)
     model, encoder, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
@@ -168,12 +174,12 @@ def make_plan(
         shape = measure_shape(model, config.lora)  # which refuses an adapter that does not fit the model
         if placement.device == "cuda":
             spec = replace(spec, cache_limit=cache_limit(shape, spec, placement.gpu_memory))
-    reference = _load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
+    reference = load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
     return Plan(
         config=config,
         model=model,
         reference=reference,
-        teacher=_load_teacher(config, model, spec.max_length, revisions.get("teacher.name")),
+        teacher=load_teacher(config, model, spec.max_length, revisions.get("teacher.name")),
         scorer=scorer,
         encoder=encoder,
         train=train,
@@ -230,6 +236,12 @@ def _check_engine_args(config: Config, engine: str, hypothetical: bool) -> None:
         refuse_unknown(config.rollout.engine_args)
     except ValueError as error:
         raise InputError(f"{error}.") from error
+
+
+def _check_compiler() -> None:
+    name = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as torch chooses it
+    if not shutil.which(name):
+        raise InputError(f"learner.compile needs a C++ compiler, and {name} was not found. Install it, or set CXX.")
 
 
 def _machines(config: Config) -> list[Machine]:
@@ -297,48 +309,6 @@ def _load_inputs(
     for prompt_set in held_out:
         prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "eval"))
     return model, encoder, train, held_out
-
-
-def _load_reference(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:
-    """None where the model is its own reference, or none is needed."""
-    if config.model.reference is None or not (config.algorithm.kl.needs_reference or config.eval.drift):
-        return None
-    reference = ModelFiles(config.model, "reference", revision)
-    _check_comparable(reference, model, max_length)
-    shape = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings")
-    same_shape = all(getattr(model.config, key, None) == getattr(reference.config, key, None) for key in shape)
-    if config.algorithm.reference.refresh_every and not same_shape:
-        raise InputError("algorithm.reference.refresh_every needs a model.reference of the model's shape. Remove one.")
-    return reference
-
-
-def _load_teacher(config: Config, model: ModelFiles, max_length: int, revision: str | None) -> ModelFiles | None:
-    if not (settings := config.teacher):
-        return None
-    if settings.revision and Path(settings.name).is_absolute():
-        raise InputError(f"teacher.revision is for a hub model, and {settings.name} is a folder. Remove it.")
-    teacher = ModelFiles(config.model, "teacher.name", revision or settings.revision, settings.name)
-    model.check_trainable(in_vllm=False)  # with a teacher, even `grpo eval` loads it into the learner
-    _check_comparable(teacher, model, max_length)
-    return teacher
-
-
-def _check_comparable(other: ModelFiles, model: ModelFiles, max_length: int) -> None:
-    """Refuses a reference or a teacher that cannot score the model's samples. Their padding may differ."""
-    other.check_trainable(in_vllm=False)
-    ours, theirs = model.tokenizer.get_vocab(), other.tokenizer.get_vocab()
-    if ours != theirs:
-        _, token = min((number, token) for token, number in ours.items() ^ theirs.items())
-        raise InputError(
-            f"{other.key}: {other.name} has another tokenizer than {model.name}, so no KL between them is defined. "
-            f"Its vocabulary has {len(theirs):,} tokens against {len(ours):,}, and the first to differ is {token!r}. "
-            "Choose a model of the same family."
-        )
-    if max_length > (other.context or max_length):
-        raise InputError(
-            f"{other.key}: its context is {other.context} tokens, and a sample may have {max_length}. "
-            "Lower data.max_prompt_tokens or rollout.max_new_tokens."
-        )
 
 
 def _prompt_limit(config: Config, model: ModelFiles, section: str) -> int | None:

@@ -81,6 +81,16 @@ def test_a_feature_gives_the_gradient_and_the_drift_of_a_cpu(tiny, dtype, featur
     assert found == pytest.approx(expected, rel=2 * TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(("dtype", "lora"), [("float32", None), ("bfloat16", None), ("bfloat16", {"rank": 4})])
+def test_compiled_layers_give_the_gradient_of_a_cpu(tiny, dtype, lora):
+    spec = learner_spec(tiny(), train={"learning_rate": 0.0}, lora=lora, micro_batch_tokens=700)
+    compiled = replace(spec, device="cuda", dtype=dtype, settings=spec.settings.model_copy(update={"compile": True}))
+    batches = [random_groups(0), long_groups(0, 1, 12, 300, 190), LONG[1]]  # the dense mask, a shared prefix, blocks
+    ours, theirs = (train(drifted(each), batches)[1] for each in (compiled, spec))
+    for gradient, expected in zip(ours, theirs, strict=True):
+        assert_same_gradient(gradient, expected, TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_sparse_attention_gives_the_gradient_of_single_samples_on_a_cpu(tiny, monkeypatch, dtype):
     made, real = [], attention.block_mask
@@ -145,7 +155,12 @@ def test_the_learner_gives_its_memory_back_and_goes_on_as_before(tiny):
 
 @pytest.mark.parametrize(
     ("term", "options"),
-    [("k1-in-reward", {}), ("exact", {"lora": {"rank": 4}}), ("k3-as-loss", {"prefix_tree": False})],
+    [
+        ("k1-in-reward", {}),
+        ("exact", {"lora": {"rank": 4}}),
+        ("k3-as-loss", {"prefix_tree": False}),
+        ("k3-as-loss", {"compile": True}),
+    ],
 )
 def test_two_ranks_over_nccl_give_the_gradients_and_weights_of_one(ranks, tiny, term, options):
     spec = learner_spec(tiny(), {"kl": {"term": term}}, TRAIN, device="cuda", **options)

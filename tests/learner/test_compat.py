@@ -61,3 +61,14 @@ def test_an_adapter_that_is_off_adds_nothing_and_stays_trainable():
         compat.set_adapter_enabled(layer, enabled)
         assert torch.equal(layer(inputs), layer.base_layer(inputs)) != enabled
         assert all(parameter.requires_grad for parameter in layer.lora_A.parameters())
+
+
+def test_the_limit_on_compiled_variants_can_be_raised(monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    compat.allow_compiled_variants(12)
+    graphs = []
+    times = torch.compile(lambda x, text: x * len(text), backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.compiler.set_stance("default"):  # an engine in this process may have turned compiling off
+        for length in range(12):
+            times(TOKENS, "a" * length)
+    assert len(graphs) == 12

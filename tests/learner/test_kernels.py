@@ -1,5 +1,6 @@
 """The hand-written backward passes against autograd in float64."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 
 from grpo.learner import cpu_kernels
 from grpo.learner.cpu_kernels import Linear
+from grpo.learner.fused_layers import fuse_layers
 from grpo.learner.head import Head, tiled_kl, tiled_logprobs
+from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.quick
 
@@ -81,3 +84,40 @@ def test_the_linear_layer(shape, sizes, bias):
     assert_close([found], [expected])
     for loss in (torch.sum, lambda outputs: outputs.sin().sum()):  # the first gives a gradient with strides of 0
         assert_close(*(torch.autograd.grad(loss(outputs), leaves, retain_graph=True) for outputs in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "fused"),
+    [
+        ("llama", {}, 7),
+        ("llama", {"rms_norm_eps": 0.5, "hidden_act": "swish"}, 7),
+        ("llama", {"hidden_act": "gelu"}, 5),
+        ("llama", {"mlp_bias": True}, 5),
+        ("qwen3", {}, 11),  # It also normalises each head's queries and keys.
+        ("gemma2", {}, 0),  # Its norm multiplies by 1 + weight.
+        ("gpt2", {}, 0),
+    ],
+)
+@pytest.mark.parametrize("frozen", ["nothing", "down_proj", "norm"])
+def test_the_fused_layers(architecture, options, fused, frozen):
+    model = make_model(architecture, **options).base_model.eval()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(frozen not in name).data.normal_(0, 0.2 if parameter.ndim > 1 else 1)
+    exact, tokens, given = copy.deepcopy(model).double(), torch.randint(40, (2, 9)), torch.randn(2, 9, 64)
+    fuse_layers(model)
+    assert sum("forward" in vars(module) for module in model.modules()) == fused
+
+    def outputs_and_gradients(model):
+        states = model(tokens)[0]
+        return states, *torch.autograd.grad((states * given).sum(), [p for p in model.parameters() if p.requires_grad])
+
+    assert_close(outputs_and_gradients(model), outputs_and_gradients(exact), 2e-4)
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (64,)])
+def test_the_fused_mlp_takes_no_token_and_a_lone_one(shape):
+    mlp, states = make_model("llama").model.layers[0].mlp, torch.randn(shape, requires_grad=True)
+    expected = torch.autograd.grad(mlp(states).sum(), [states, *mlp.parameters()])
+    cpu_kernels.use_onednn(mlp)
+    fuse_layers(mlp)
+    assert_close(torch.autograd.grad(mlp(states).sum(), [states, *mlp.parameters()]), expected)

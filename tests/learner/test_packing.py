@@ -110,3 +110,20 @@ def test_long_episodes_are_packed_wherever_they_part_and_wherever_their_prefix_e
 def test_on_a_gpu_a_small_model_gets_longer_passes(shape, turns, settings, expected):
     model = shape and SimpleNamespace(hidden_size=shape[0], num_hidden_layers=shape[1])
     assert token_budget(LearnerSettings(**settings), "cuda", 160, turns, model) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "group_tokens", "turns", "expected"),
+    [
+        ((576, 30), 160, 1, 1536),  # SmolLM2-135M
+        ((2048, 16), 160, 1, 1024),
+        ((3584, 28), 160, 1, 512),
+        (None, 160, 1, 512),
+        (None, 600, 1, 900),
+        (None, 9000, 1, 1536),
+        ((576, 30), 160, 2, 4096),
+    ],
+)
+def test_on_a_cpu_a_small_model_or_a_long_group_gets_longer_passes(shape, group_tokens, turns, expected):
+    model = shape and SimpleNamespace(hidden_size=shape[0], num_hidden_layers=shape[1])
+    assert token_budget(LearnerSettings(), "cpu", group_tokens, turns, model) == expected

@@ -116,3 +116,9 @@ def test_a_hybrid_model_needs_bfloat16_on_a_cpu_and_gets_the_largest_cache(tiny,
 def test_what_a_user_would_not_expect_of_a_model_is_said(tiny, tmp_path, notes, architecture, override, note):
     plan_for(tiny_config(tiny(architecture), tmp_path), [override])
     assert any(note in text for text in notes)
+
+
+def test_compiling_without_a_compiler_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "missing-compiler")
+    with pytest.raises(grpo.InputError, match=r"learner\.compile needs .* missing-compiler was not found"):
+        plan_for(tiny_config(tiny(), tmp_path), ["learner.compile=true"])
