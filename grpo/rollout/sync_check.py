@@ -19,8 +19,10 @@ from grpo.types import Trajectory
 from rollout_workers.types import Request, Sampling
 
 GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}
-PROBE_SAMPLES = 8
-PROBE_TOKENS = 4  # each is a pass that reads all of the engine's weights
+# More and shorter samples would be quicker, but would share more contexts. In bfloat16, one context in which rounding
+# picks another expert could then fail a sound sync.
+PROBE_SAMPLES = 4
+PROBE_TOKENS = 8
 PROBE_LENGTH = 65 + PROBE_TOKENS  # so that the prompt fills two blocks of vLLM's prefix cache
 PERTURBED_VERSION = -1
 NOISE_SIZES = (0.05, 0.15, 0.5, 1.5, 5.0, 15.0)
