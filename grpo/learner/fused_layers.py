@@ -13,7 +13,13 @@ from torch.nn.functional import silu
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from grpo.config.training import LearnerSettings
 from grpo.learner.cpu_kernels import Linear, product, weight_gradient
+
+
+def fuses(settings: LearnerSettings, device: str, dtype: str) -> bool:
+    """Activation checkpointing keeps nothing anyway, and would repeat the last product of a fused MLP."""
+    return device == "cpu" and dtype == "float32" and not settings.recomputes(device) and not settings.compile
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -21,14 +27,16 @@ def fuse_layers(model: nn.Module) -> None:
     for module in model.modules():
         if _computes_like(module, LlamaRMSNorm):
             module.forward = partial(_normalise, module)
-        elif _computes_like(module, LlamaMLP) and _is_plain(module):
+        elif is_fusable_mlp(module):
             module.forward = partial(_gated_mlp, module)
 
 
-def _is_plain(mlp: Any) -> bool:
-    """An adapter on the last projection needs that projection's input to be kept anyway."""
-    has_plain_end = type(mlp.down_proj) in (nn.Linear, Linear) and mlp.down_proj.bias is None
-    return has_plain_end and isinstance(mlp.act_fn, SiLUActivation | nn.SiLU)
+def is_fusable_mlp(module: Any) -> bool:
+    """Not with an adapter on the last projection, which needs that projection's input to be kept anyway."""
+    if not _computes_like(module, LlamaMLP):
+        return False
+    has_plain_end = type(module.down_proj) in (nn.Linear, Linear) and module.down_proj.bias is None
+    return has_plain_end and isinstance(module.act_fn, SiLUActivation | nn.SiLU)
 
 
 def _computes_like(module: nn.Module, original: type[nn.Module]) -> bool:

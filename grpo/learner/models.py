@@ -17,7 +17,7 @@ from grpo.learner.attention import allow_sparse_attention, why_no_flex_attention
 from grpo.learner.checkpoint import load_adapter
 from grpo.learner.compat import is_recurrent
 from grpo.learner.cpu_kernels import use_onednn
-from grpo.learner.fused_layers import fuse_layers
+from grpo.learner.fused_layers import fuse_layers, fuses
 from grpo.learner.loading import (
     Backbone,
     Parts,
@@ -146,9 +146,8 @@ class Models:
     def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
         if self.spec.device == "cpu" and self.dtype == torch.float32:
             use_onednn(backbone)
-            # Activation checkpointing keeps nothing, and would repeat the MLP's last product if that were fused.
-            if not self.spec.settings.recomputes("cpu") and not self.spec.settings.compile:
-                fuse_layers(backbone)
+        if fuses(self.spec.settings, self.spec.device, self.spec.dtype):
+            fuse_layers(backbone)
         chunk = self.spec.settings.logit_chunk_tokens
         return Policy(backbone, self.spec.temperature, self.dtype, chunk, without_adapter, self.spec.float32_head)
 

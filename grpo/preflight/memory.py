@@ -12,6 +12,7 @@ from grpo.cluster.placement import Machine
 from grpo.config.training import LoraSettings
 from grpo.learner.checkpoint import FILE_ELEMENTS
 from grpo.learner.compat import attention_implementation
+from grpo.learner.fused_layers import fuses, is_fusable_mlp
 from grpo.learner.loading import caps_attention_logits
 from grpo.learner.models import problem_in_config
 from grpo.learner.packing import token_budget
@@ -136,7 +137,7 @@ def _learner(plan: Plan) -> dict[str, float]:
         "teacher": _frozen_bytes(teacher, size) / ranks if teacher else 0,
         "gradients": 4 * shape.trained / ranks,
         "optimiser": 8 * shape.trained / ranks,
-        "activations": _activations(plan, tokens, size),
+        "activations": _activations(plan, tokens, size, any(map(is_fusable_mlp, model.modules()))),
         "attention": tokens**2 * pair,
         # The head's gradient for one chunk, and their sum so far.
         "logits": 4 * logit_copies * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
@@ -179,7 +180,7 @@ def _bytes_per_token_pair(plan: Plan, model: Any, packs: bool, size: int) -> int
     return size + heads * (16 if recomputes else plan.shape.layers * kept + 8)
 
 
-def _activations(plan: Plan, tokens: int, size: int) -> float:
+def _activations(plan: Plan, tokens: int, size: int, is_fusable: bool) -> float:
     config, model, device = plan.config, plan.model.config, plan.engine_spec.device
     hidden = model.hidden_size
     if experts := getattr(model, "num_experts_per_tok", None):
@@ -188,6 +189,8 @@ def _activations(plan: Plan, tokens: int, size: int) -> float:
         inner = max(hidden, (plan.shape.layer // hidden - 2.5 * hidden) / 3)
     layer = size * (4 * inner + 5 * hidden) + 4 * 6 * hidden  # norms and the residual stream are float32
     kept = 4 * hidden if config.learner.recomputes(device) else layer
+    if is_fusable and not experts and not config.lora.rank and fuses(config.learner, device, plan.engine_spec.dtype):
+        kept -= 4 * 2 * inner  # the MLP's activation and product
     sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens * plan.max_turns
     tables = 4 * sampled * (2 / config.learner.workers + config.algorithm.kl.before_baseline)  # see `Batch.allocate`
     return tokens * (plan.shape.layers * kept + 2 * layer) + tables
