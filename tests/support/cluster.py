@@ -1,7 +1,6 @@
 """A real two-node Ray cluster on one machine. Its nodes reach each other and nothing else."""
 
 import contextlib
-import os
 import secrets
 import shutil
 import subprocess
@@ -11,6 +10,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from tests.support.runs import USERS_ENVIRONMENT
 
 RAY = str(Path(sys.executable).with_name("ray"))
 ADDRESSES, PORT = ("10.77.0.1", "10.77.0.2"), 6379
@@ -35,7 +36,7 @@ class Node:
         self.inside = Path(f"/proc/{self.pid}/root{private}")  # `private`, as the test sees it
         # Ray skips asking cloud metadata addresses if it finds this file, and reports its opt-out to the URL.
         (self.inside / "ray_bootstrap_config.yaml").write_text("{}")
-        self.environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | {
+        self.environment = {name: value for name, value in USERS_ENVIRONMENT.items() if "proxy" not in name.lower()} | {
             "HOME": private,
             "TMPDIR": private,
             "RAY_USAGE_STATS_ENABLED": "0",
