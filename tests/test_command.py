@@ -181,7 +181,7 @@ def test_resuming_a_finished_run_changes_nothing(run):
     ],
 )
 def test_bad_input_exits_with_2(run, arguments, message):
-    done = subprocess.run([GRPO, *arguments], cwd=run.folder, capture_output=True, text=True)
+    done = command(*arguments, cwd=run.folder)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
     assert read_jsonl(run.path / "metrics.jsonl") == run.metrics

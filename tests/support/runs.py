@@ -48,7 +48,7 @@ def plan_for(source, overrides=()):
 
 
 def command(*arguments, cwd):
-    return subprocess.run([GRPO, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    return subprocess.run([GRPO, *map(str, arguments)], cwd=cwd, env=USERS_ENVIRONMENT, capture_output=True, text=True)
 
 
 def _general(key):
