@@ -5,6 +5,7 @@ import gc
 import math
 import multiprocessing.connection
 import os
+import sysconfig
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -34,11 +35,19 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors reach the engine without another copy
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the learner takes turns on the same cores
     "TRITON_F32_DEFAULT": "ieee",  # or float32 attention on a GPU would really be TF32
+    # It serves no request that has a seed. Yet vLLM would compile it to warm up, which fails without nvcc.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # an engine's processes are all on one machine
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # an actor has threads, which a fork would not survive
 }
+
+
+def engine_path() -> str:
+    """vLLM looks for ninja on the PATH. It lies beside Python, in an environment that need not be activated."""
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    return os.pathsep.join(dict.fromkeys(folders))
 
 
 def kv_cache_bytes(config: Any, spec: EngineSpec) -> int:
@@ -99,7 +108,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        os.environ.update(ENVIRONMENT)
+        os.environ.update(ENVIRONMENT, PATH=engine_path())
         if spec.chooses_threads:
             os.environ[compat.THREADS_ARE_VLLMS] = "1"
         os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # it would override the size that the config asks for

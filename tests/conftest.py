@@ -17,6 +17,20 @@ if find_spec("hypothesis"):  # the GPU tests run without it
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--last-skipped", action="store_true", help="run only the tests that the last run skipped")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--last-skipped"):
+        skipped = set(config.cache.get("grpo/skipped", []))
+        items[:] = [item for item in items if item.nodeid in skipped]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    config.cache.set("grpo/skipped", [report.nodeid for report in terminalreporter.stats.get("skipped", [])])
+
+
 def pytest_collection_finish():
     """The tests have imported torch and transformers by now. No later garbage collection needs to walk through them."""
     gc.freeze()
