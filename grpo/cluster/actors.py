@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -55,6 +55,7 @@ class Call(Generic[R]):
     name: str
     ref: Any
     may_import: bool = False  # so its heartbeat may be late
+    start: float = field(default_factory=time.monotonic)
 
     def result(self) -> R:
         return gather([self])[0]
@@ -70,7 +71,7 @@ class Actor(Generic[T]):
         self.name, self.options = name, options
         self._handle = self._start_process(scheduling_strategy)
         self._heartbeat, self._silent_seconds = None, 0.0
-        self._progress, self._stalled_seconds = 0, 0.0
+        self._progress, self._stalled_seconds, self._last_check = 0, 0.0, 0.0
         self.unfinished = 0  # the work that was left at its last heartbeat
 
     @property
@@ -123,10 +124,19 @@ class Actor(Generic[T]):
             runtime_env={"env_vars": environment, **forking(environment)},
         ).remote(self.log, self.options.profile, os.getcwd())
 
-    def check_deadlines(self, call: Call[Any], since_last_check: float) -> ActorLostError | None:
-        """Returns an error if the actor has stopped answering heartbeats, or if its call has stopped advancing."""
+    def check_deadlines(self, call: Call[Any]) -> ActorLostError | None:
+        """Returns an error if the actor has stopped answering heartbeats, or if its call has stopped advancing.
+
+        However often it is called, it turns to Ray only once in `POLL_SECONDS`, and never for a shorter call.
+        """
         import ray
 
+        now = time.monotonic()
+        # Time in which the driver itself was suspended is not held against an actor.
+        since_last_check = min(now - max(call.start, self._last_check), 2 * POLL_SECONDS)
+        if since_last_check < POLL_SECONDS:
+            return None
+        self._last_check = now
         self._stalled_seconds += since_last_check
         if self._heartbeat is None or ray.wait([self._heartbeat], timeout=0)[0]:
             with contextlib.suppress(ray.exceptions.RayError):  # its death is reported by the call that is awaited
@@ -164,28 +174,46 @@ class Actor(Generic[T]):
             return ActorLostError(f"{self.name} {how}. Its output is in {self.log}. If it ran out of memory: {advice}")
 
 
+Outcomes = dict[Call[R], R | ActorError]  # the result or the error of each call that has ended or missed a deadline
+
+
 def as_completed(calls: Sequence[Call[R]]) -> Iterator[tuple[Call[R], R | ActorError]]:
-    """Yields each call with its result or its error, as soon as it has ended or missed a deadline."""
+    """Yields each call with its outcome: at once when the last has ended, and otherwise within `POLL_SECONDS`.
+
+    Waking up for each call, and looking at all the others then, would cost the square of their number.
+    """
+    while calls:
+        outcomes = _poll(calls, len(calls))
+        # The loss of an actor comes first, as it may be why the others have failed.
+        yield from sorted(outcomes.items(), key=lambda item: not isinstance(item[1], ActorLostError))
+        calls = [call for call in calls if call not in outcomes]
+
+
+def first_completed(calls: Sequence[Call[R]]) -> Outcomes[R]:
+    """Waits for one of the calls, and returns the outcomes of all that have one by then."""
+    while not (outcomes := _poll(calls, 1)):
+        pass
+    return outcomes
+
+
+def _poll(calls: Sequence[Call[R]], awaited: int) -> Outcomes[R]:
     import ray
 
-    pending = list(calls)
-    while pending:
-        start = time.monotonic()
-        ready, _ = ray.wait([call.ref for call in pending], timeout=POLL_SECONDS)
-        # Time in which the driver itself was suspended is not held against an actor.
-        elapsed = min(time.monotonic() - start, 2 * POLL_SECONDS)
-        check_cluster()
-        for call in list(pending):
-            if call.ref in ready:
-                pending.remove(call)
-                yield call, call.actor.fetch(call)
-            elif error := call.actor.check_deadlines(call, elapsed):
-                pending.remove(call)
-                yield call, error
+    refs = [call.ref for call in calls]
+    ray.wait(refs, num_returns=awaited, timeout=POLL_SECONDS)
+    ready = set(ray.wait(refs, num_returns=len(refs), timeout=0)[0])
+    check_cluster()
+    outcomes: Outcomes[R] = {}
+    for call in calls:
+        if call.ref in ready:
+            outcomes[call] = call.actor.fetch(call)
+        elif error := call.actor.check_deadlines(call):
+            outcomes[call] = error
+    return outcomes
 
 
 def gather(calls: Sequence[Call[R]]) -> list[R]:
-    """Returns the results in order. The first failure is raised as soon as it happens."""
+    """Returns the results in order. The first failure is raised without waiting for the other calls."""
     results = {}
     for call, result in as_completed(calls):
         if isinstance(result, ActorError):

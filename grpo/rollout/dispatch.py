@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from grpo.cluster.actors import Call, as_completed
+from grpo.cluster.actors import Call, first_completed
 from grpo.errors import ActorError, ActorLostError
 from grpo.rollout.pool import Worker, WorkerPool
 from rollout_workers.engine import Engine
@@ -31,7 +31,7 @@ class Dispatcher:
         self.pool = pool
         self.waiting: Requests = {}  # for a worker with room
         self.loads: dict[Worker, Load] = {}
-        self.calls: dict[Worker, Call[Advanced]] = {}  # the slices under way, oldest first
+        self.calls: dict[Worker, Call[Advanced]] = {}  # the slices under way
 
     def start_slices(self) -> None:
         """Hands out requests, and sets every idle worker going that has any."""
@@ -52,21 +52,22 @@ class Dispatcher:
                 self.calls[worker] = worker.call(Engine.advance, new[worker], SLICE_SECONDS, load.is_new)
                 load.is_new = False
 
-    def finish_slice(self) -> dict[int, list[Sample]]:
-        """Waits for the first slice to end, and returns the groups that ended in it."""
-        # Only the calls before that one have their deadlines checked. A worker that hangs soon has the oldest.
-        call, result = next(as_completed(list(self.calls.values())))
-        del self.calls[call.actor]
-        if isinstance(result, ActorLostError):
-            self.pool.lost[call.actor] = result
-            return {}
-        if isinstance(result, ActorError):
-            raise result
-        load = self.loads[call.actor]
-        load.samples = result.unfinished
-        for number in result.ended:
-            del load.requests[number]
-        return result.ended
+    def finish_slices(self) -> dict[int, list[Sample]]:
+        """Waits for a slice to end, and returns the groups of all the slices that have ended by then."""
+        ended: dict[int, list[Sample]] = {}
+        for call, result in first_completed(list(self.calls.values())).items():
+            del self.calls[call.actor]
+            if isinstance(result, ActorLostError):
+                self.pool.lost[call.actor] = result
+                continue
+            if isinstance(result, ActorError):
+                raise result
+            load = self.loads[call.actor]
+            load.samples = result.unfinished
+            for number in result.ended:
+                del load.requests[number]
+            ended |= result.ended
+        return ended
 
     def drop_all(self) -> None:
         busy = [worker for worker in self.pool.workers if self.loads.get(worker, Load()).requests]

@@ -143,7 +143,7 @@ class InFlightBatches(BatchSource):
 
     def _wait_for_work(self) -> None:
         if self.dispatcher.calls:
-            for number, samples in self.dispatcher.finish_slice().items():
+            for number, samples in self.dispatcher.finish_slices().items():
                 group = self.by_request.pop(number)
                 group.samples[number] = samples
                 self.unscored += [group] if group.is_drawn else []

@@ -113,7 +113,7 @@ class SyncCheck:
         """Adds noise until the old weights would be far over the limit, and returns the gap that they would give."""
         for size in NOISE_SIZES:
             self.learner.run(Learner.perturb, size)
-            if (moved := self._gap(probe)) > min(MARGIN * self.limit, ENOUGH_MOVEMENT):
+            if (moved := self._worst_gap([probe])) > min(MARGIN * self.limit, ENOUGH_MOVEMENT):
                 break
         return moved
 
@@ -129,12 +129,17 @@ class SyncCheck:
         groups = self.pool.generate_on_each(request, self.sampling)
         return [[Trajectory.from_sample(request.prompt_ids, sample) for sample in group] for group in groups]
 
-    def _gap(self, group: list[Trajectory]) -> float:
-        pairs = zip(group, self.learner.run(Learner.logprobs, group), strict=True)
-        return fmean(abs(a - b) for t, own in pairs for a, b in zip(t.sampler_logprobs, own, strict=True))
-
     def _worst_gap(self, groups: list[list[Trajectory]]) -> float:
-        return max(map(self._gap, groups), key=lambda gap: (math.isnan(gap), gap))
+        """The learner scores all groups in one call, and each distinct sample once. Sound workers draw the same."""
+        distinct = {t.token_ids.tobytes(): t for group in groups for t in group}
+        own = dict(zip(distinct, self.learner.run(Learner.logprobs, list(distinct.values())), strict=True))
+        gaps = (
+            fmean(
+                abs(a - b) for t in group for a, b in zip(t.sampler_logprobs, own[t.token_ids.tobytes()], strict=True)
+            )
+            for group in groups
+        )
+        return max(gaps, key=lambda gap: (math.isnan(gap), gap))
 
     def _describe(self, gap: float, limit: float | None = None) -> str:
         limit = limit or self.limit

@@ -37,11 +37,12 @@ class TurnSampler:
     def _advance(self, seconds: float | None) -> dict[int, Sample]:
         self.pool.before_sampling()
         workers, new = self.pool.workers, defaultdict[Worker, dict[int, tuple[Request, Sampling]]](dict)
+        alive = set(workers)
         for number, turn in sorted(self.pending.items()):
-            if self._running.get(number) not in workers:
+            if self._running.get(number) not in alive:
                 self._running[number] = worker = workers[turn.group % len(workers)]
                 new[worker][number] = turn.request, turn.sampling
-        busy = [worker for worker in workers if worker in self._running.values()]
+        busy = dict.fromkeys(self._running.values())
         results = self.pool.on_each(lambda w: w.call(Engine.advance, new[w], seconds, w not in self._used), busy)
         self._used.update(busy)
         for worker, result in results.items():

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import grpo
+from grpo.cluster.actors import Call
 from grpo.data.order import PromptOrder
 from grpo.rollout import dispatch
 from grpo.rollout.in_flight import InFlightBatches
@@ -152,15 +153,15 @@ def test_the_probe_catches_a_faulty_sync(config, tiny, monkeypatch, fault, messa
 @pytest.mark.slow
 @pytest.mark.usefixtures("warm_processes")
 def test_one_token_beyond_the_bound_stops_the_run(config, monkeypatch):
-    finish_slice = dispatch.Dispatcher.finish_slice
+    finish_slices = dispatch.Dispatcher.finish_slices
 
     def with_an_old_token(dispatcher):
-        ended = finish_slice(dispatcher)
+        ended = finish_slices(dispatcher)
         if group := ended.get(9):  # the first of step 4
             group[0] = replace(group[0], version_spans=(*group[0].version_spans, (0, 1)))
         return ended
 
-    monkeypatch.setattr(dispatch.Dispatcher, "finish_slice", with_an_old_token)
+    monkeypatch.setattr(dispatch.Dispatcher, "finish_slices", with_an_old_token)
     with pytest.raises(grpo.RunError, match="step 4 has a token from weights that are 3 steps behind"):
         grpo.train(config, [*IN_FLIGHT, "train.steps=4"])
 
@@ -173,19 +174,19 @@ def test_a_worker_takes_groups_as_it_comes_free_and_those_of_a_lost_one_first(mo
 
         def call(self, _method, requests, *_):
             self.given.append(list(requests))
-            return SimpleNamespace(actor=self, numbers=list(requests))
+            return Call(self, "advance", tuple(requests))
 
     def only_the_fast_one(calls):
-        yield next((call, Advanced({n: [] for n in call.numbers}, 0)) for call in calls if call.actor is fast)
+        return {call: Advanced({n: [] for n in call.ref}, 0) for call in calls if call.actor is fast}
 
-    monkeypatch.setattr(dispatch, "as_completed", only_the_fast_one)
+    monkeypatch.setattr(dispatch, "first_completed", only_the_fast_one)
     slow, fast, spec = Worker(), Worker(), SimpleNamespace(engine_spec=SimpleNamespace(concurrency=4))
     dispatcher = dispatch.Dispatcher(pool := SimpleNamespace(workers=[slow, fast], lost={}, outdated=set(), spec=spec))
     dispatcher.waiting = dict.fromkeys(range(10), (Request((1,), 0), Sampling(4, 1, 1.0)))
     for number in range(5):
         pool.lost = {slow: None} if number >= 2 else {}
         dispatcher.start_slices()
-        dispatcher.finish_slice()
+        dispatcher.finish_slices()
     assert slow.given == [[0, 2]]
     assert fast.given == [[1, 3], [4, 5], [0, 2], [6, 7], [8, 9]]
 
