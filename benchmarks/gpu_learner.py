@@ -11,8 +11,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
 
+from grpo.commands.random_model import save_random_model
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.learner.learner import Learner
@@ -28,7 +28,6 @@ MODEL = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "tie_word_embeddings": True,
 }
 PROMPT_TOKENS, STEPS = 100, 4
 
@@ -108,16 +107,11 @@ def offloading(learner: Learner) -> str:
     return f"Offloading leaves {left:.2f} GiB on the GPU. There and back takes {time.perf_counter() - start:.2f} s."
 
 
-def save_model(folder: str) -> None:
-    with torch.device("cuda"):
-        AutoModelForCausalLM.from_config(Qwen3Config(**MODEL), dtype=torch.bfloat16).save_pretrained(folder)
-
-
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print("| samples | KL term | LoRA | settings | tokens/s | first step, s | GiB allocated | GiB reserved |")
     with tempfile.TemporaryDirectory() as folder:
-        save_model(folder)
+        save_random_model(folder, MODEL)
         for name, *case in CASES:
             learner = None  # which frees the last one
             learner = make_learner(folder, WORKS[name], *case)  # type: ignore[arg-type]

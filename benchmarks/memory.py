@@ -18,7 +18,7 @@ def estimated(source: str, overrides: list[str]) -> dict[str, float]:
     config = load_config(source, overrides)
     with Scorer(config.rewards, environments=config.environments) as scorer:
         need = estimate(make_plan(config, scorer, training=True))
-    return {"learner": sum(need.learner.values()), "rollout": sum(need.worker.values()), "all": need.everything}
+    return {"learner": need.learning, "rollout": need.sampling, "all": need.everything}
 
 
 def main() -> None:

@@ -127,6 +127,14 @@ def check(
 
 
 @app.command()
+def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False) -> None:
+    """Try this machine, from the driver to a tiny run, without a download. Exit status 0 means that training works."""
+    from grpo.commands.doctor import as_lines, run_doctor
+
+    raise typer.Exit(0 if _print_result(run_doctor, None if as_json else as_lines)["ok"] else 1)
+
+
+@app.command()
 def score(
     config: ConfigArgument,
     file: Annotated[

@@ -24,7 +24,8 @@ from grpo.objective.notices import notices
 from grpo.preflight.adapters import merge_adapter
 from grpo.preflight.checks import check_disk, check_named_rewards, check_shared, run_facts
 from grpo.preflight.memory import object_store_bytes, samples_bytes, samples_room
-from grpo.preflight.plan import Plan, make_plan
+from grpo.preflight.plan import make_plan
+from grpo.preflight.types import Plan
 from grpo.rollout.batches import BatchSource
 from grpo.rollout.curriculum import Curriculum
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
@@ -45,12 +46,14 @@ from grpo.trainer import PhaseTimer, Trainer
 from grpo.types import Callback, Metrics
 from rewards.controls import of_unknown_form
 from rewards.scorer import Scorer
+from rollout_workers.types import Turns
 
 WORKER_MEMORY = "Lower rollout.kv_cache_gib, rollout.max_concurrent or rollout.workers."
 LEARNER_MEMORY = (
     "Lower learner.micro_batch_tokens or learner.logit_chunk_tokens, which leave the gradient as it is. If the model "
     "itself does not fit, raise learner.workers or set lora.rank. `grpo check` estimates what is needed."
 )
+SHARED_MEMORY = "Set cluster.always_offload=true, so that the other side leaves the GPU. If that is not enough: "
 
 
 def launch(
@@ -66,13 +69,14 @@ def launch(
     callbacks: Sequence[Callback] = (),
     at_start: Callable[[Trainer], None] | None = None,
     stop_at: int | None = None,
+    side_by_side: int = 0,
 ) -> None:
     """Trains one run. With `stop_at` it ends after that step, on the schedules of its full length.
 
     An ablation passes `pools`, to keep the rollout workers from one run to the next, and `at_start`, which is called
-    just before the loop, to share the first evaluation.
+    just before the loop, to share the first evaluation. It divides the GPUs among the runs that go `side_by_side`.
     """
-    plan = make_plan(config, scorer, training=True, revisions=resume.pinned_revisions())
+    plan = make_plan(config, scorer, training=True, revisions=resume.pinned_revisions(), side_by_side=side_by_side)
     check_named_rewards(plan)
     display.set_steps(stop_at or plan.config.train.steps)
     display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
@@ -120,6 +124,8 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
         model.fetch_weights()
     check_shared(plan, None)
     say(f"Evaluating {plan.summary()}")
+    if plan.placement.gpus:
+        say(plan.gpu_summary())
     with contextlib.ExitStack() as stack:
         if plan.model.adapter:  # there is no learner to send merged weights, so the engines load them from a folder
             display.phase("merging the adapter", announce=True)
@@ -144,6 +150,8 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
 def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None) -> None:
     config = plan.config
     say(f"Training {plan.summary()}\nObjective: {config.objective()}\nRun folder: {folder.path}")
+    if plan.placement.gpus:
+        say(plan.gpu_summary())
     if config.control:
         say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
     if config.control == "format" and (labels := of_unknown_form(config.rewards)):
@@ -163,16 +171,23 @@ def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None
         logger.warning(notice)
 
 
+def _advice(plan: Plan, for_one_side: str) -> str:
+    keeps_more = plan.placement.shares_gpus and plan.engine_spec.turns != Turns()
+    return SHARED_MEMORY * keeps_more + for_one_side
+
+
 def _rollout_workers(plan: Plan, logs: Path, pools: PoolCache) -> contextlib.AbstractContextManager[WorkerPool]:
-    options = ActorOptions(plan.placement.worker, logs, plan.config.recovery, WORKER_MEMORY, plan.config.profile)
+    options = ActorOptions(
+        plan.placement.worker, logs, plan.config.recovery, _advice(plan, WORKER_MEMORY), plan.config.profile
+    )
     return pools.open(plan.pool_spec, options)
 
 
 @contextlib.contextmanager
 def _training_processes(plan: Plan, spec: LearnerSpec, logs: Path, pools: PoolCache) -> Iterator[WeightSync]:
     """Starts Ray, the rollout workers and the learner, and yields the weight sync that connects the last two."""
-    config, shares_gpus, ranks = plan.config, plan.placement.shares_gpus, plan.config.learner.workers
-    options = ActorOptions(plan.placement.learner, logs, config.recovery, LEARNER_MEMORY, config.profile)
+    config, shares_gpus, ranks = plan.config, plan.placement.shares_gpus, plan.placement.ranks
+    options = ActorOptions(plan.placement.learner, logs, config.recovery, _advice(plan, LEARNER_MEMORY), config.profile)
     store = object_store_bytes(plan) + samples_room(samples_bytes(plan))
     with running_ray(config.cluster, store), contextlib.ExitStack() as stack:
         # The learner is placed first, as its ranks gain most from being on the same node.
@@ -187,7 +202,7 @@ def _training_processes(plan: Plan, spec: LearnerSpec, logs: Path, pools: PoolCa
         learner = LearnerActors(options, strategies)
         stack.callback(learner.stop)
         sync = WeightSync(pool, learner)
-        if shares_gpus:  # the engines fill the GPUs as they start, so meanwhile the learner can only do its imports
+        if sync.turns:  # the engines fill the GPUs as they start, so meanwhile the learner can only do its imports
             importing = learner.start_imports()
             pool.wait_until_started()
             sync.make_room_for_learner()

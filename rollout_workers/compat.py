@@ -46,6 +46,12 @@ def report_tokens(llm: Any, report: Callable[[int], None]) -> None:
     processor.process_outputs = process_outputs
 
 
+def has_passes_left(llm: Any) -> bool:
+    """Whether a pass is under way, or the model runner has yet to be told of requests that have ended."""
+    core = llm.llm_engine.engine_core.engine_core
+    return bool(core.batch_queue) or core.scheduler.has_finished_requests()
+
+
 def weights_in_use(worker: Any) -> Named:
     """Yields what the model computes with. A weight that a CPU has repacked cannot be read, so it is applied."""
     for path, module in worker.model_runner.get_model().named_modules():

@@ -25,6 +25,13 @@ class Phase(IntEnum):
     LEARN = 2  # the learner's weights, reference and optimiser
 
 
+class Turns(NamedTuple):
+    """How far each side gives way on a shared GPU that has no room for both: the phase in which it waits."""
+
+    engine: Phase = Phase.LEARN
+    learner: Phase = Phase.SAMPLE
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Everything that decides how a prompt is continued. Nothing is taken from the checkpoint."""
@@ -121,6 +128,7 @@ class EngineSpec:
     tensor_parallel: int = 1
     transport: Transport = "object-store"
     shares_gpu: bool = False  # with a learner rank
+    turns: Turns | None = None  # on that GPU, unless both fit at once
     chooses_threads: bool = False  # once it has loaded the model with those that it was given
     needs_tokenizer: bool = False  # for stop strings
     arguments: dict[str, Any] = field(default_factory=dict)  # the user's, for vLLM

@@ -35,8 +35,6 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors reach the engine without another copy
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the learner takes turns on the same cores
     "TRITON_F32_DEFAULT": "ieee",  # or float32 attention on a GPU would really be TF32
-    # It serves no request that has a seed. Yet vLLM would compile it to warm up, which fails without nvcc.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # an engine's processes are all on one machine
     "GLOO_SOCKET_IFNAME": "lo",
@@ -54,8 +52,16 @@ def kv_cache_bytes(config: Any, spec: EngineSpec) -> int:
     """On each device: room for `spec.concurrency` sequences of full length, within the limit, but always for one."""
     if spec.kv_cache_gib is not None:
         return int(spec.kv_cache_gib * GIB)
+    if not (sequence := sequence_bytes(config, spec)):
+        return spec.cache_limit
+    spare = 2 * sequence_bytes(config, replace(spec, max_length=1))  # vLLM keeps a block empty. A window straddles one.
+    return max(sequence, min(spec.concurrency * sequence, spec.cache_limit)) + spare
+
+
+def sequence_bytes(config: Any, spec: EngineSpec) -> int:
+    """The cache that a sequence of full length takes on each device, or 0 if that is unknown."""
     if set(getattr(config, "layer_types", None) or []) - ATTENTION_LAYERS or hasattr(config, "state_size"):
-        return spec.cache_limit  # vLLM enlarges its blocks until a recurrent layer's state fits into one
+        return 0  # vLLM enlarges its blocks until a recurrent layer's state fits into one
     heads = math.ceil(
         (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) / spec.tensor_parallel
     )
@@ -64,9 +70,7 @@ def kv_cache_bytes(config: Any, spec: EngineSpec) -> int:
     if latent := getattr(config, "kv_lora_rank", None):  # some back ends cache the latent vector, and others the heads
         width = max(width, latent + config.qk_rope_head_dim)
     block = config.num_hidden_layers * width * BLOCK_SIZE * getattr(torch, spec.dtype).itemsize
-    # The spare blocks: vLLM keeps one empty, and a sliding window can straddle one more.
-    sequence, spare = math.ceil(spec.max_length / BLOCK_SIZE) * block, 2 * block
-    return max(sequence, min(spec.concurrency * sequence, spec.cache_limit)) + spare
+    return math.ceil(spec.max_length / BLOCK_SIZE) * block
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -97,7 +101,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "language_model_only": is_multimodal(whole),
         "tensor_parallel_size": spec.tensor_parallel,
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
-        "enable_sleep_mode": spec.shares_gpu and not on_cpu,
+        "enable_sleep_mode": bool(spec.turns) and not on_cpu,
         "weight_transfer_config": {"backend": BACKENDS[spec.transport]},
         "worker_extension_cls": "rollout_workers.vllm_receiver.WorkerExtension",
         **({"hf_overrides": {"head_dtype": "float32"}} if spec.float32_head else {}),
@@ -193,6 +197,7 @@ class VllmEngine:
         self.llm.init_weight_transfer_engine({"init_info": place})
 
     def begin_weights(self) -> None:
+        self._finish_passes()  # or vLLM would label their tokens with the new version
         self.llm.start_weight_update()
 
     def receive_weights(self, bucket: Bucket) -> None:
@@ -210,15 +215,28 @@ class VllmEngine:
         return Changes.join(self.llm.collective_rpc(_changes))
 
     def set_phase(self, phase: Phase) -> None:
-        if phase > self.phase:
+        if phase > self.phase == Phase.SAMPLE:
+            self._drop_advancing()
+            self._finish_passes()
+            if phase == Phase.SYNC:
+                self.llm.sleep(level=0)
+                self.llm.release_kv_cache_memory()
+        if phase == Phase.LEARN != self.phase:
             # Level 2 would save a copy to main memory, but then every wake-up would need a sync.
             self.llm.sleep(level=1)
-            self.phase = Phase.LEARN
         if phase < self.phase == Phase.LEARN:
             self.llm.wake_up(tags=["weights"])
         if phase == Phase.SAMPLE != self.phase and not self.llm.wake_up(tags=["kv_cache"]):
             raise RuntimeError("vLLM did not wake up")
         self.phase = phase
+
+    def _finish_passes(self) -> None:
+        """On a GPU, vLLM starts a pass before it has read the last one's tokens, so one outlasts any call of ours."""
+        if compat.has_passes_left(self.llm):
+            self.llm.sleep(level=0, mode="keep")  # which only keeps it from starting another
+            while compat.has_passes_left(self.llm):
+                self._step()
+            self.llm.wake_up(tags=["scheduling"])
 
     def _drop_advancing(self) -> None:
         """Requests are left over if the driver has given up their batch."""

@@ -19,6 +19,7 @@ if find_spec("hypothesis"):  # the GPU tests run without it
 
 def pytest_addoption(parser):
     parser.addoption("--last-skipped", action="store_true", help="run only the tests that the last run skipped")
+    parser.addoption("--rehearse", action="store_true", help="without a GPU, run tests/gpu on the CPU")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ("grpo", "rewards", "rollout_workers")
 # A part may import only from the lines below its own.
 LAYERS = [
+    ["grpo.__main__"],
     ["grpo.cli"],
     ["grpo"],
     ["grpo.api"],

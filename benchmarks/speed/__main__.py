@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Annotated
 import typer
 
 from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
-from benchmarks.speed.watch import Goal, Run, later_mean, rows_of
+from benchmarks.speed.watch import Goal, Run, gpu_readings, later_mean, rows_of
 from grpo.cluster.actors import MALLOC_TUNABLES
+from grpo.preflight.toolchain import has_visible_gpu
 
-app = typer.Typer(help="Speed and memory on this machine's CPU, beside TRL. Without a command, `steps`.")
+app = typer.Typer(help="Speed and memory on this machine, beside TRL. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")
+PHASES = ("step", "sample", "reward", "learn", "sync")
 # A phase, and what is switched off in it. Each phase's first row has everything on.
 SWITCHES = {
     "learn k3-as-loss": [
@@ -73,7 +76,7 @@ def compare(title: str, work: tuple[str, ...], steps: int, rounds: int) -> None:
     header(title, *TRAINERS)
     row("step, s", *seconds)
     row("each step, s", *(" ".join(f"{s['time/step']:.1f}" for run in side for s in run.steps[1:]) for side in sides))
-    for phase in ("sample", "reward", "learn", "sync"):
+    for phase in PHASES[1:]:
         row(f"{phase}, s", *(later_mean(side, f"time/{phase}") for side in sides))
     tokens = [samples * later_mean(side, "length/mean") for side in sides]
     row("completion tokens a second", *(count / taken for count, taken in zip(tokens, seconds, strict=True)))
@@ -106,6 +109,43 @@ def steps(
         raise typer.BadParameter("Choose short, long or both.", param_hint="--work")
     for title in works if work == "both" else [work]:
         compare(title, (*works[title], f"model.dtype={dtype}"), steps, rounds)
+
+
+@app.command()
+def gpu(
+    overrides: Annotated[list[str] | None, typer.Argument(help="For this trainer, as in learner.compile=true.")] = None,
+    steps: Annotated[int, typer.Option(min=2, help="In each run. The first is left out.")] = 4,
+    micro_batch: Annotated[list[int] | None, typer.Option(help="TRL's. By default, 8, 16 and 4 are tried.")] = None,
+    tiny: Annotated[bool, typer.Option("--tiny", help="A tiny model and short samples, to rehearse on a CPU.")] = False,
+) -> None:
+    """A whole step on one GPU: a random model in Qwen3-0.6B's shape, bfloat16, 16 × 8 samples of up to 1,024 tokens."""
+    if not (tiny or has_visible_gpu()):
+        raise typer.BadParameter("This machine has no GPU. Add --tiny to rehearse on its CPU.")
+    with tempfile.TemporaryDirectory(prefix="grpo-bench-") as folder:
+        config = ask("gpu", folder, *["tiny"] * tiny)
+        job = Job([config, "model.dtype=bfloat16", f"train.steps={steps}", *(overrides or [])], Path(folder, "job"))
+        print(f"On {job.facts['hardware']}")
+        header("trainer", *(f"{phase}, s" for phase in PHASES), "tokens a sample", "peak GiB", "start-up, s")
+        ours, theirs = whole_steps(job, "grpo", "grpo"), []
+        for size in micro_batch or (8, 16, 4):
+            job.set_micro_batch(size)
+            try:
+                theirs.append(whole_steps(job, "TRL", f"TRL, micro-batches of {size}"))
+            except SystemExit as failure:  # which is likely a lack of memory
+                print(f"With micro-batches of {size}, {failure}", file=sys.stderr)
+    if not theirs:
+        raise SystemExit("No run of TRL has ended.")
+    print(f"\nA step is {min(theirs) / ours:.2f} times as fast as TRL's fastest, whose sampling includes its sync.")
+    print(f"The estimate of this trainer's peak is {job.facts['estimate']:.3g} GiB.")
+
+
+def whole_steps(job: Job, trainer: str, title: str) -> float:
+    """Prints a run's row, and returns a step's seconds. The peak is the GPU's, if there is one."""
+    with gpu_readings() as readings:
+        run = job.run(trainer)
+    seconds = [later_mean([run], f"time/{phase}") for phase in PHASES]
+    row(title, *seconds, round(later_mean([run], "length/mean")), max(readings, default=run.peak), round(run.start_up))
+    return seconds[0]
 
 
 @app.command()

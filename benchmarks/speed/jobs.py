@@ -22,18 +22,19 @@ TRL_SETTINGS = {
     "gradient_checkpointing": False,
     "optim": "adamw_torch_fused",
     "use_vllm": True,
-    "vllm_max_model_length": 512,
     "vllm_importance_sampling_correction": False,  # which would cost it a further pass
 }
-TRL_ENVIRONMENT = {
+TRL_ON_A_CPU = {
     "GLIBC_TUNABLES": MALLOC_TUNABLES,
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(psutil.cpu_count(logical=False))),
     **dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"), "1"),  # compiling takes minutes
+}
+TRL_ENVIRONMENT = {
     **dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS"), "1"),
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
 }
 
 
@@ -56,16 +57,22 @@ class Job:
     def __init__(self, work: Sequence[str], folder: Path) -> None:
         folder.mkdir()
         self.work, self.folder, self.path, self.count = work, folder, folder / "job.json", 0
-        job = ask("peer", *work)
-        batches = {"per_device_train_batch_size": TRL_MICRO_BATCH}
-        job["settings"] |= TRL_SETTINGS | batches | {"gradient_accumulation_steps": job["samples"] // TRL_MICRO_BATCH}
-        self.path.write_text(json.dumps(job))
+        self.facts = ask("peer", *work)
+        self.facts["settings"] |= TRL_SETTINGS
+        self.set_micro_batch(TRL_MICRO_BATCH)
+
+    def set_micro_batch(self, size: int) -> None:
+        """For TRL's runs from now on."""
+        passes = self.facts["samples"] // size
+        self.facts["settings"] |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
+        self.path.write_text(json.dumps(self.facts))
 
     def run(self, trainer: str, *overrides: str, goal: Goal = NO_GOAL) -> Run:
+        on_cpu = self.facts["settings"]["use_cpu"]  # On a GPU, a profile waits for the kernels.
         self.count += 1
         print(f"Running {trainer}: {' '.join([*self.work, *overrides])}", file=sys.stderr)
         folder = self.folder / f"run-{self.count}"
         if trainer == "grpo":
-            return train([*self.work, "profile=true", *overrides], folder, goal)
+            return train([*self.work, *["profile=true"] * on_cpu, *overrides], folder, goal)
         command = [sys.executable, "-P", "-m", "benchmarks.speed.trl_run", str(self.path), str(folder)]
-        return watch(command, folder, TRL_ENVIRONMENT, goal)
+        return watch(command, folder, TRL_ENVIRONMENT | (TRL_ON_A_CPU if on_cpu else {}), goal)

@@ -6,7 +6,9 @@ from typing import Any
 
 from grpo.config.loading import load_config
 from grpo.data.order import PromptOrder
-from grpo.preflight.plan import Plan, make_plan
+from grpo.preflight.memory import GIB, estimate
+from grpo.preflight.plan import make_plan
+from grpo.preflight.types import Plan
 from rewards.scorer import Scorer
 
 
@@ -19,10 +21,12 @@ def describe(plan: Plan) -> dict[str, Any]:
     for ids, prompt in zip(tokenizer(texts)["input_ids"], prompts, strict=True):
         if ids != list(prompt.token_ids):
             sys.exit(f"TRL would see other tokens for {prompt.problem.origin}.")
+    need, on_cpu = estimate(plan), plan.placement.device == "cpu"
     settings = {
         "model_init_kwargs": {"dtype": "float32"},
         "bf16": dtype == "bfloat16",  # products in bfloat16 from weights in float32, as ours are
-        "use_cpu": True,
+        "use_cpu": on_cpu,
+        "vllm_max_model_length": max(512, plan.engine_spec.max_length),
         "num_generations": config.rollout.group_size,
         "max_completion_length": config.rollout.max_new_tokens,
         "beta": config.algorithm.kl.beta,
@@ -37,7 +41,12 @@ def describe(plan: Plan) -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if not on_cpu:  # a cache that holds the whole batch, as ours does, with room for vLLM's own estimate
+        settings["vllm_gpu_memory_utilization"] = (need.sampling + 2 * GIB) / plan.placement.gpu_memory
     return {
+        "estimate": (need.everything if on_cpu else need.shared(plan.engine_spec.turns)) / GIB,
+        "hardware": "a CPU." if on_cpu else f"{plan.placement.machines[0].gpu_name}. {plan.gpu_summary()}",
+        "pattern": getattr(config.rewards[0], "pattern", None),
         "model": plan.engine_spec.model,
         "stops": plan.sampling.stop_token_ids,
         "rows": [{"prompt": text, "answer": p.problem.answer} for text, p in zip(texts, prompts, strict=True)],

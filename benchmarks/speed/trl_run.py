@@ -1,6 +1,7 @@
 """One run of TRL's GRPO trainer, logged as ours is: `python -m benchmarks.speed.trl_run JOB FOLDER`."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -21,8 +23,9 @@ from rewards.builtin.math_reward import Math
 class Recorder(TrainerCallback):
     """Learning is all but the sampling and the reward. So it includes the reference's pass, which lies between them."""
 
-    def __init__(self, metrics: Path, stops: list[int]) -> None:
-        self.metrics, self.stops, self.math = metrics, stops, Math(require_box=False)
+    def __init__(self, metrics: Path, stops: list[int], pattern: str | None) -> None:
+        """With a `pattern`, that is the reward."""
+        self.metrics, self.stops, self.pattern, self.math = metrics, stops, pattern, Math(require_box=False)
         self.row: dict[str, float] = {}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -36,7 +39,7 @@ class Recorder(TrainerCallback):
     def reward(self, completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
         start = time.perf_counter()
         samples = zip(completions, completion_ids, answer, strict=True)
-        rewards = [ids[-1] in self.stops and self.math(text, gold) for text, ids, gold in samples]
+        rewards = [self.score(*sample) for sample in samples]
         self.row |= {
             "reward/mean": fmean(reward or 0 for reward in rewards),
             "length/mean": fmean(map(len, completion_ids)),
@@ -44,7 +47,12 @@ class Recorder(TrainerCallback):
         }
         return [float(reward or 0) for reward in rewards]
 
+    def score(self, text: str, ids: list[int], gold: str) -> float | None:
+        return bool(re.search(self.pattern, text)) if self.pattern else ids[-1] in self.stops and self.math(text, gold)
+
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         seconds = time.perf_counter() - self.start
         learn = seconds - self.row["time/sample"] - self.row["time/reward"]
         with self.metrics.open("a") as file:
@@ -86,14 +94,14 @@ def mend_sync(trainer: Any) -> None:
 def main() -> None:
     job, folder = json.loads(Path(sys.argv[1]).read_bytes()), Path(sys.argv[2])
     folder.mkdir()
-    recorder = Recorder(folder / "metrics.jsonl", job["stops"])
+    recorder = Recorder(folder / "metrics.jsonl", job["stops"], job["pattern"])
     config, rows = GRPOConfig(output_dir=str(folder), **job["settings"]), Dataset.from_list(job["rows"])
     if config.use_vllm:  # TRL has no setting for it, and vLLM would sample in the checkpoint's dtype
         engine = partial(vllm_generation.LLM, dtype=job["dtype"])
         vllm_generation.LLM = engine
     trainer = GRPOTrainer(job["model"], recorder.reward, config, rows, callbacks=[recorder])
     trainer._generate = partial(recorder.timing, trainer._generate)
-    if config.use_vllm:
+    if config.use_vllm and config.use_cpu:
         mend_sync(trainer)
     if job["held_out"]:
         trainer.add_callback(Evaluation(trainer, job, recorder))

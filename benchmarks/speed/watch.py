@@ -5,11 +5,13 @@ import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +19,6 @@ from typing import Any
 
 import psutil
 
-GRPO = str(Path(sys.executable).with_name("grpo"))
 POLL_SECONDS, READING_SECONDS, GIB = 0.1, 10, 2**30
 
 
@@ -80,6 +81,25 @@ class Memory:
         self.peak, self.peaks = max(self.peak, sizes.total()), self.peaks | sizes
 
 
+@contextlib.contextmanager
+def gpu_readings() -> Iterator[list[float]]:
+    """Once the block has ended, the list has the GiB in use on the first GPU, every 50 ms. It is empty without one."""
+    readings: list[float] = []
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    if not (gpu and shutil.which("nvidia-smi")):
+        yield readings
+        return
+    query = ["nvidia-smi", "-i", gpu, "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "50"]
+    with tempfile.TemporaryFile("w+") as file:
+        with subprocess.Popen(query, stdout=file) as process:
+            try:
+                yield readings
+            finally:
+                process.terminate()
+        file.seek(0)
+        readings += [int(line) / 1024 for line in file if line.strip().isdecimal()]
+
+
 def rows_of(path: Path) -> list[dict[str, Any]]:
     """Without a last line that is still being written."""
     return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
@@ -110,4 +130,4 @@ def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str], 
 
 
 def train(arguments: Sequence[str], folder: Path, goal: Goal = NO_GOAL) -> Run:
-    return watch([GRPO, "train", *arguments, f"output_dir={folder}"], folder, {}, goal)
+    return watch([sys.executable, "-P", "-m", "grpo", "train", *arguments, f"output_dir={folder}"], folder, {}, goal)

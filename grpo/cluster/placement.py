@@ -57,9 +57,15 @@ def cluster_machines(seconds: float) -> list[Machine]:
         memory = has["memory"] + has["object_store_memory"]
         machines.append(Machine(node["NodeManagerAddress"], has["CPU"], memory, has["GPU"], node=node["NodeID"]))
     if with_gpus := [machine for machine in machines if machine.gpus]:
-        found = _on_each(with_gpus, compat.gpu_query(), seconds)
+        found = on_each_node(with_gpus, compat.gpu_query(), seconds)
         return [replace(machine, **gpu) for machine, gpu in zip(with_gpus, found, strict=True)]
     return [machine for machine in machines if machine.cores]
+
+
+def free_gpus() -> int:
+    import ray
+
+    return int(ray.available_resources().get("GPU", 0))
 
 
 def check_nodes(machines: Sequence[Machine], files: dict[Path, str], versions: dict[str, str], seconds: float) -> None:
@@ -72,7 +78,7 @@ def check_nodes(machines: Sequence[Machine], files: dict[Path, str], versions: d
         installed = {name: found.version for name in versions for found in metadata.distributions(name=name)}
         return {path: os.path.getsize(path) for path in sizes if os.path.isfile(path)}, installed
 
-    for machine, (seen, installed) in zip(machines, _on_each(machines, look, seconds), strict=True):
+    for machine, (seen, installed) in zip(machines, on_each_node(machines, look, seconds), strict=True):
         for name, version in versions.items():
             # What follows a plus is the build, and a head without a GPU may have another.
             if installed.get(name, "").partition("+")[0] != version.partition("+")[0]:
@@ -85,7 +91,7 @@ def check_nodes(machines: Sequence[Machine], files: dict[Path, str], versions: d
                 raise ClusterError(f"The node {machine.name} {complaint}")
 
 
-def _on_each(machines: Sequence[Machine], function: Callable[[], Any], seconds: float) -> list[Any]:
+def on_each_node(machines: Sequence[Machine], function: Callable[[], Any], seconds: float) -> list[Any]:
     """`function` must be a nested one, which travels as code, and so runs on a node that lacks this package."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

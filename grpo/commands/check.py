@@ -16,7 +16,8 @@ from grpo.errors import InputError, logger, public_errors
 from grpo.objective.notices import notices
 from grpo.preflight.checks import check_named_rewards, check_shared
 from grpo.preflight.memory import GIB, estimate, main_memory
-from grpo.preflight.plan import Plan, make_plan
+from grpo.preflight.plan import make_plan
+from grpo.preflight.types import Plan
 from grpo.runs.secrets import find_secrets, start_scorer
 from rewards.records import Progress
 
@@ -93,17 +94,17 @@ def parse_gpus(gpus: str) -> list[Machine]:
 def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
     """The report's lines on placement and memory, and whether the run fits."""
     config, placement, need = plan.config, plan.placement, estimate(plan)
-    ranks, workers, each = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
+    ranks, workers, each = placement.ranks, placement.workers, config.rollout.tensor_parallel
     machines, on_gpus = placement.machines, placement.device == "cuda"
     where = machines[0].name if len(machines) == 1 else f"{len(machines)} nodes"
-    learner, worker = sum(need.learner.values()), sum(need.worker.values())
+    learner, worker = need.learning, need.sampling
     if on_gpus:
         has = f"{sum(m.gpus for m in machines)} × {machines[0].gpu_name} GPU of {_gib(placement.gpu_memory)}"
         shares = ("1 GPU", "the same GPU, in turns" if placement.shares_gpus else f"{each} GPU")
         peaks = [("the learner", learner, LEARNER_FIX), ("a rollout worker", worker, WORKER_FIX)]
         if placement.shares_gpus:
             fix = LEARNER_FIX if learner > placement.gpu_memory else SHARED_FIX
-            peaks = [("a shared GPU", need.shared, fix)]
+            peaks = [("a shared GPU", need.shared(plan.engine_spec.turns), fix)]
         room = placement.gpu_memory
     else:
         room = sum(machine.memory for machine in machines)
@@ -118,8 +119,10 @@ def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
     )
     lines = [
         f"\nPlacement on {where}, with {has}:",
+        *([f"  {plan.gpu_summary()}"] if on_gpus else []),
         f"  learner: {ranks} × {shares[0]}, about {_gib(learner)} each ({_parts(need.learner)})",
         f"  rollout workers: {workers} × {shares[1]}, about {_gib(worker)} on each device ({_parts(need.worker)})",
+        f"  an engine draws up to {plan.engine_spec.concurrency:,} samples at once",
         f"  weights travel by {transport}",
         *(f"  peak for {what}: about {_gib(peak)} of {_gib(room)}" for what, peak, _ in peaks),
     ]

@@ -16,6 +16,7 @@ from rollout_workers.types import MAX_TOP_K
 MIN_TEMPERATURE = 0.01
 # The top-k that applies when only top-p is set, as the tokens that are kept must be bounded in number.
 TOP_K_UNDER_TOP_P = 256
+USUAL_CONCURRENCY = 256  # `rollout.max_concurrent` on a CPU, and the least that is derived for a GPU
 
 
 class RolloutSettings(Section):
@@ -23,8 +24,9 @@ class RolloutSettings(Section):
 
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """The library that draws the samples. `auto` is vLLM if it is installed, and transformers otherwise."""
-    workers: int = Field(1, ge=1, le=4096)
-    """The number of rollout workers. Each is a Ray actor with an engine of its own."""
+    workers: int | None = Field(None, ge=1, le=4096)
+    """The number of rollout workers. Each is a Ray actor with an engine of its own. By default there is one on a CPU,
+    and [as many as the GPUs and the batch allow](scaling.md#placement)."""
     tensor_parallel: int = Field(1, ge=1, le=256)
     """The number of GPUs that each vLLM engine is split across. They must be on one machine."""
     threads: int | None = Field(None, ge=1, le=4096)
@@ -46,8 +48,9 @@ class RolloutSettings(Section):
     """[Texts that end a sample](sampling.md#stop-strings), such as `["</answer>"]`. The text stays in the sample."""
     stop_tokens: list[str] = Field([])
     """Tokens that end a sample, besides the model's own end-of-sequence tokens. Write their texts, not their ids."""
-    max_concurrent: int = Field(256, ge=1, le=2**20)
-    """The most samples that one engine draws at the same time."""
+    max_concurrent: int | None = Field(None, ge=1, le=2**20)
+    """The most samples that one engine draws at the same time. By default it is 256 on a CPU, and on a GPU it
+    [follows from the cache and the batch](scaling.md#the-engines-batch)."""
     in_flight: bool = False
     """With `max_staleness`, [update the weights while samples are in flight](overlap.md#in-flight-updates), so that no
     engine waits for a step's longest sample. Timing then affects the samples, so the run is not repeatable."""
@@ -88,8 +91,11 @@ class ClusterSettings(Section):
     """A Ray cluster to join from one of its nodes, as `host:port` or `auto`. By default, a run that was started by `ray
     job submit` uses that cluster, and any other starts a private Ray on this machine."""
     share_gpus: bool | None = None
-    """Put both a learner rank and a rollout worker on each GPU, where they take turns. By default, this is done only if
-    there are too few GPUs to give each its own."""
+    """Put both a learner rank and a rollout worker on each GPU, where they take turns. By default, this is done if it
+    gives sampling and learning [more GPUs](scaling.md#placement) than dividing them would."""
+    always_offload: bool = False
+    """On a shared GPU, move all of the idle side to main memory. By default, [what is estimated to fit
+    stays](scaling.md#sharing-a-gpu)."""
 
     @field_validator("address")
     @classmethod

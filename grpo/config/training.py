@@ -75,9 +75,10 @@ class TrainSettings(Section):
 class LearnerSettings(Section):
     """How the gradient is computed. These settings change speed and memory, and the result only by rounding."""
 
-    workers: int = Field(1, ge=1, le=4096)
+    workers: int | None = Field(None, ge=1, le=4096)
     """The number of learner processes, or ranks, that [share the model and the batch](scaling.md). Each has one GPU, if
-    there are any."""
+    there are any. By default there is one on a CPU, and [as many as the GPUs and the batch
+    allow](scaling.md#placement)."""
     threads: int | None = Field(None, ge=1, le=4096)
     """The number of CPU threads for each rank. By default, it gets an equal share of the cores."""
     micro_batch_tokens: int | None = Field(None, ge=1)

@@ -4,6 +4,7 @@ A release of one of them may move these without notice. tests/learner/test_compa
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,24 @@ def without_device_hooks() -> Iterator[None]:
 def set_adapter_enabled(layer: Any, enabled: bool) -> None:
     """peft's public switch also freezes the adapter, and FSDP decides only once, in the first pass, what is trained."""
     layer._disable_adapters = not enabled
+
+
+@contextlib.contextmanager
+def shareable_memory() -> Iterator[None]:
+    """Within the block, torch allocates no expandable segments, whatever the user has asked for.
+
+    Another process can open those only through `pidfd_getfd`, which containers forbid, and several times more slowly.
+    """
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))  # in torch's order
+    if "expandable_segments" not in settings:
+        yield
+        return
+    # torch resets any option that is left out, and takes the last value of one that is there twice.
+    torch._C._accelerator_setAllocatorSettings(f"{settings.rstrip(', ')},expandable_segments:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def allow_compiled_variants(count: int) -> None:

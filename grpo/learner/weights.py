@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from grpo.learner.compat import shareable_memory
 from grpo.learner.loading import find_blocks
 from grpo.learner.lora import adapted_layers, merged_weight
 from grpo.learner.precision import needs_float32, round_unbiased
@@ -146,7 +147,10 @@ class IpcSender(Sender):
     """Lets the worker on the same GPU read this rank's copy of the tensors."""
 
     def pack(self, tensors: dict[str, Tensor]) -> Bucket:
-        self.tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        # Copies, also as torch adds a record to a tensor each time it is shared, which only the tensor's end frees.
+        with shareable_memory():
+            copies = {t: t.clone(memory_format=torch.contiguous_format) for t in set(tensors.values())}
+        self.tensors = {name: copies[tensor] for name, tensor in tensors.items()}
         torch.cuda.synchronize()
         handles = [{gpu_id(): reduce_tensor(tensor)[1]} for tensor in self.tensors.values()]
         return IpcBucket(*_describe(tensors), handles)

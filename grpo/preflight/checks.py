@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
-from grpo.cluster.placement import check_nodes
+from grpo.cluster.placement import check_nodes, on_each_node
 from grpo.cluster.runtime import joined_cluster
 from grpo.errors import InputError, logger
+from grpo.preflight.machines import torch_cuda
 from grpo.preflight.model_files import ADAPTER_WEIGHTS
-from grpo.preflight.plan import Plan, count_prompts
+from grpo.preflight.toolchain import faults_for_vllm
+from grpo.preflight.types import Plan, count_prompts
 from grpo.runs.files import nearest_existing
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import data_fingerprint, model_fingerprint
@@ -44,7 +46,14 @@ def check_shared(plan: Plan, run: Path | None) -> None:
         if run:  # a new file, as a node may have a folder of its own under the same name
             mark = stack.enter_context(tempfile.NamedTemporaryFile(dir=nearest_existing(run), prefix=".grpo-"))
             files[Path(mark.name)] = f"does not share the run folder {run}. Put output_dir on {SHARED}"
-        check_nodes(plan.placement.machines, files, versions, plan.config.recovery.placement_timeout)
+        machines, seconds = plan.placement.machines, plan.config.recovery.placement_timeout
+        check_nodes(machines, files, versions, seconds)
+        if plan.engine == "vllm" and plan.placement.device == "cuda" and (cuda := torch_cuda()):
+            for machine, faults in zip(
+                machines, on_each_node(machines, lambda: faults_for_vllm(cuda), seconds), strict=True
+            ):
+                if faults:
+                    raise InputError(f"On the node {machine.name}: {faults}")
 
 
 def check_named_rewards(plan: Plan) -> None:
@@ -80,6 +89,8 @@ def check_disk(plan: Plan, folder: RunFolder) -> None:
 def run_facts(plan: Plan) -> dict[str, Any]:
     used = (*PACKAGES, "peft") if plan.config.lora.rank else PACKAGES
     installed = {name: found.version for name in used for found in metadata.distributions(name=name)}
+    placement = plan.placement  # on a CPU the config alone decides these
+    counts = {"ranks": placement.ranks, "workers": placement.workers, "concurrency": plan.engine_spec.concurrency}
     return {
         "engine": plan.engine,
         "dtype": plan.engine_spec.dtype,
@@ -96,6 +107,7 @@ def run_facts(plan: Plan) -> dict[str, Any]:
             "worker_threads": plan.placement.worker.threads,
             "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
             "gpus": [machine.gpu_name for machine in plan.placement.machines for _ in range(machine.gpus)],
+            **(counts if plan.placement.device == "cuda" else {}),
         },
     }
 

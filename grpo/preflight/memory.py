@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import psutil
@@ -13,16 +14,21 @@ from grpo.config.training import LoraSettings
 from grpo.learner.checkpoint import FILE_ELEMENTS
 from grpo.learner.compat import attention_implementation
 from grpo.learner.fused_layers import fuses, is_fusable_mlp
+from grpo.learner.head import CPU_TILE_ELEMENTS
 from grpo.learner.loading import caps_attention_logits
 from grpo.learner.models import problem_in_config
 from grpo.learner.packing import token_budget
-from grpo.preflight.plan import Plan, count_prompts
-from grpo.preflight.shape import ENGINE_WORKSPACE, Shape, measure_shape, meta_model_of
+from grpo.preflight.shape import Shape, measure_shape, meta_model_of
+from grpo.preflight.types import Plan, count_prompts
+from rollout_workers.types import Phase, Turns
 from rollout_workers.vllm_engine import GIB, kv_cache_bytes
 
 # Python, torch and the libraries in main memory; CUDA's context and kernels on a GPU.
 PROCESS = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}
-DRIVER = 1.2 * GIB  # with Ray's daemons and a reward's process
+FORKED_PROCESS = 0.4 * GIB  # on one machine's CPU, where the actors share their imports
+GPU_SLACK = 0.13  # of a learner's tensors: what torch's allocator reserves beyond them
+ENGINE_WORKSPACE = 1.5 * GIB  # on a GPU: activations and CUDA graphs
+DRIVER = 1.1 * GIB  # with Ray's daemons and a reward's process
 FUSED_IN_VLLM = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}  # each shares the other's tensor
 
 
@@ -35,11 +41,39 @@ class Estimate:
     everything: float  # all processes together, on a CPU
 
     @property
-    def shared(self) -> float:
-        """On a GPU where the two take turns: the larger of them, or the weights of both during a sync."""
-        learner, worker = sum(self.learner.values()), sum(self.worker.values())
-        sync = self.learner["weights"] + self.worker["weights"] + 2 * self.worker["bucket"] + 2 * self.worker["process"]
-        return max(learner + self.worker["process"], worker + self.learner["process"], sync)
+    def learning(self) -> float:
+        return sum(self.learner.values())
+
+    @property
+    def sampling(self) -> float:
+        return sum(self.worker.values())
+
+    def learner_in(self, phase: Phase) -> float:
+        """What a rank that is idle keeps on a shared GPU."""
+        state = ["weights"] * (phase >= Phase.SYNC) + ["reference", "teacher", "optimiser"] * (phase == Phase.LEARN)
+        return sum(self.learner[part] for part in ("process", *state))
+
+    def engine_in(self, phase: Phase) -> float:
+        if phase == Phase.LEARN:
+            return self.worker["process"]
+        return self.sampling - self.worker["cache"] * (phase == Phase.SYNC)
+
+    def shared(self, turns: Turns | None) -> float:
+        """The peak on a shared GPU. It comes in learning, in sampling or in a sync."""
+        if not turns:
+            return self.learning + self.sampling
+        sync = self.learner_in(max(turns.learner, Phase.SYNC)) + self.engine_in(Phase.SYNC) + self.worker["bucket"]
+        return max(self.learning + self.engine_in(turns.engine), self.sampling + self.learner_in(turns.learner), sync)
+
+
+def sampler_bytes(plan: Plan) -> int:
+    """For each sample that vLLM is drawing: its logits and their copies, in float32."""
+    return 4 * 4 * plan.model.config.vocab_size
+
+
+def engine_workspace(plan: Plan, concurrency: int) -> float:
+    """On a GPU."""
+    return ENGINE_WORKSPACE + concurrency * sampler_bytes(plan)
 
 
 def bucket_bytes(plan: Plan) -> int:
@@ -72,26 +106,21 @@ def samples_room(wanted: int) -> int:
 
 
 def estimate(plan: Plan) -> Estimate:
-    learner, worker, config = _learner(plan), _worker(plan), plan.config
-    devices = config.rollout.workers * config.rollout.tensor_parallel
-    return Estimate(
-        learner, worker, config.learner.workers * sum(learner.values()) + devices * sum(worker.values()) + DRIVER
-    )
+    learner, worker, placement = _learner(plan), _worker(plan), plan.placement
+    devices = placement.workers * plan.config.rollout.tensor_parallel
+    return Estimate(learner, worker, placement.ranks * sum(learner.values()) + devices * sum(worker.values()) + DRIVER)
 
 
 def main_memory(plan: Plan, machine: Machine) -> dict[str, float]:
     """Bytes on one machine of a run on GPUs, if it gets the driver and as many other processes as it can take."""
-    config, rollout = plan.config, plan.config.rollout
-    ranks = min(config.learner.workers, machine.gpus)
-    engines = min(
-        rollout.workers * rollout.tensor_parallel, machine.gpus - (0 if plan.placement.shares_gpus else ranks)
-    )
+    placement, ranks = plan.placement, min(plan.placement.ranks, machine.gpus)
+    devices = placement.workers * plan.config.rollout.tensor_parallel
+    engines = min(devices, machine.gpus - (0 if placement.shares_gpus else ranks))
     parts = {}
-    if plan.placement.shares_gpus:  # torch keeps pinned memory for reuse, so the two add up although they take turns
-        learner = _learner(plan)
-        state = learner["weights"] + learner["optimiser"] + learner["reference"] * config.algorithm.kl.needs_reference
-        state += learner["teacher"]
-        parts = {"offloaded learner": ranks * state, "offloaded engines": engines * _offloaded_engine(plan)}
+    if turns := plan.engine_spec.turns:  # torch keeps pinned memory for reuse, so the two add up
+        need = estimate(plan)
+        parts["offloaded learner"] = ranks * (need.learner_in(Phase.LEARN) - need.learner_in(turns.learner))
+        parts["offloaded engines"] = engines * _offloaded_engine(plan) * (turns.engine == Phase.LEARN)
     return parts | {
         "loading and saving": ranks * 4 * min(FILE_ELEMENTS, plan.shape.total),
         "processes": (ranks + engines) * PROCESS["cpu"] + DRIVER + object_store_bytes(plan),
@@ -111,7 +140,7 @@ def _offloaded_engine(plan: Plan) -> int:
 
 def _learner(plan: Plan) -> dict[str, float]:
     config, shape, device = plan.config, plan.shape, plan.engine_spec.device
-    ranks, size, kl = config.learner.workers, getattr(torch, plan.engine_spec.dtype).itemsize, config.algorithm.kl
+    ranks, size, kl = plan.placement.ranks, getattr(torch, plan.engine_spec.dtype).itemsize, config.algorithm.kl
     frozen = _frozen_bytes(shape, size)
     weights = frozen + 4 * shape.trained if config.lora.rank else 4 * shape.total
     reference = 0
@@ -121,51 +150,92 @@ def _learner(plan: Plan) -> dict[str, float]:
         elif not config.lora.starts_as_its_base(plan.model.adapter):
             reference = weights if config.algorithm.reference.refresh_every else frozen
     teacher = measure_shape(plan.teacher, LoraSettings()) if plan.teacher else None
-    head = plan.model.config.vocab_size * plan.model.config.hidden_size
     frozen_ends = bool(config.lora.rank) and not config.lora.modules_to_save  # the embeddings and the head
     model = meta_model_of(plan.model)
     packs = config.learner.prefix_tree and not problem_in_config(model, plan.engine_spec.max_length)
     pair = _bytes_per_token_pair(plan, model, packs, size)
-    tokens = _tokens_in_a_pass(plan, packs, is_sparse=not pair)
-    # The copies of a chunk that are held at once. An exact KL adds the reference's, and more if it has a gradient.
-    has_exact_loss = kl.is_exact or (config.teacher and config.teacher.is_exact)
-    logit_copies = 9 if has_exact_loss else 7 if kl.needs_full_vocabulary or teacher else 5
-    widened = (4 if frozen_ends else 8) * (config.model.float32_head and size < 4)  # a copy, and its gradient
+    tokens, is_one_pass = _tokens_in_a_pass(plan, packs, is_sparse=not pair)
+    kept, layer = _activations(plan, size, any(map(is_fusable_mlp, model.modules())))
+    tiles = _tiles(plan, model)
+    # The tiles are freed before the layers' backward pass, which ends in a second gradient of the embeddings.
+    activations, head = tokens * kept + max(0, tokens * layer - tiles), 4 * _head_size(plan) * (not frozen_ends)
+    if is_one_pass:  # the layers' gradients take the place of their activations
+        activations = max(tokens * layer, activations - (4 * shape.trained - head))
+    sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens * plan.max_turns
+    tables = 4 * sampled * (2 / ranks + kl.before_baseline)  # see `Batch.allocate`
     parts = {
         "weights": weights / ranks,
         "reference": reference / ranks,
         "teacher": _frozen_bytes(teacher, size) / ranks if teacher else 0,
         "gradients": 4 * shape.trained / ranks,
         "optimiser": 8 * shape.trained / ranks,
-        "activations": _activations(plan, tokens, size, any(map(is_fusable_mlp, model.modules()))),
+        "activations": max(activations, head - tiles) + tables,
         "attention": tokens**2 * pair,
-        # The head's gradient for one chunk, and their sum so far.
-        "logits": 4 * logit_copies * config.learner.logit_chunk_tokens * plan.model.config.vocab_size
-        + ((size if frozen_ends else 4 + 2 * size) + widened) * head,
-        "process": PROCESS[device],
+        "logits": tiles or _chunks(plan, size, frozen_ends),
     }
     if ranks > 1:  # the embeddings and the head with their gradients, two layers, and the buffers they travel in
         outside = shape.outside * (size * (1 + bool(reference)) + (size + 4) * (not frozen_ends))
         parts["gathered"] = outside + shape.layer * (4 * size + 4)
         parts["gathered"] += size * (teacher.outside + 2 * teacher.layer) if teacher else 0
-    return parts
+    return parts | {"allocator": GPU_SLACK * sum(parts.values()) * (device == "cuda"), "process": _process(plan)}
+
+
+def _process(plan: Plan) -> float:
+    placement = plan.placement
+    is_forked = placement.device == "cpu" and not placement.is_cluster and placement.learner == placement.worker
+    return FORKED_PROCESS if is_forked else PROCESS[placement.device]
+
+
+def _head_size(plan: Plan) -> int:
+    return plan.model.config.vocab_size * plan.model.config.hidden_size
+
+
+def _tiles(plan: Plan, model: Any) -> int:
+    """The logits of a head that is read in tiles, or 0 if it is not: see `Policy.forward`."""
+    config, is_capped = plan.config, getattr(plan.model.config, "final_logit_softcapping", None)
+    compares = config.algorithm.kl.needs_full_vocabulary or (config.teacher and config.teacher.is_exact)
+    has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
+    if compares or has_bias or is_capped or config.algorithm.entropy_bonus or plan.sampling.returns_kept:
+        return 0
+    tile = config.learner.logit_chunk_tokens * plan.model.config.vocab_size
+    return 4 * 4 * (min(tile, CPU_TILE_ELEMENTS) if plan.placement.device == "cpu" else tile)
+
+
+def _chunks(plan: Plan, size: int, frozen_head: bool) -> int:
+    """The copies of a chunk of logits that are held at once, the head's gradient for it, and their sum so far."""
+    config, kl = plan.config, plan.config.algorithm.kl
+    # An exact KL adds the reference's logits, and more if it has a gradient.
+    has_exact_loss = kl.is_exact or (config.teacher and config.teacher.is_exact)
+    copies = 9 if has_exact_loss else 7 if kl.needs_full_vocabulary or plan.teacher else 5
+    widened = (4 if frozen_head else 8) * (config.model.float32_head and size < 4)  # a copy, and its gradient
+    head = ((size if frozen_head else 4 + 2 * size) + widened) * _head_size(plan)
+    return 4 * copies * config.learner.logit_chunk_tokens * plan.model.config.vocab_size + head
 
 
 def _frozen_bytes(shape: Shape, size: int) -> int:
     return 4 * shape.total - (4 - size) * shape.linear
 
 
-def _tokens_in_a_pass(plan: Plan, packs: bool, is_sparse: bool) -> int:
-    """An episode is never split. At worst each of its turns is a fork, which a tree joins and a plain pass does not."""
+def _tokens_in_a_pass(plan: Plan, packs: bool, is_sparse: bool) -> tuple[int, bool]:
+    """The most tokens in a pass, and whether one pass is sure to hold an update's.
+
+    An episode is never split. At worst each of its turns is a fork, which a tree joins and a plain pass does not.
+    """
     config, device, turns = plan.config, plan.engine_spec.device, plan.max_turns
-    samples = math.ceil(config.train.prompts_per_step / config.train.minibatches) * config.rollout.group_size
+    groups, ranks = math.ceil(config.train.prompts_per_step / config.train.minibatches), plan.placement.ranks
     context, new_tokens = plan.engine_spec.max_length, config.rollout.max_new_tokens
     if not packs:
-        return turns * context
+        return turns * context, False
     longest = context + (turns - 1) * new_tokens
     sparse_model = plan.model.config if is_sparse else None
     budget = token_budget(config.learner, device, config.rollout.group_size * new_tokens, turns, sparse_model)
-    return max(longest, min(budget, samples * longest // config.learner.workers))
+    update = groups * config.rollout.group_size * longest
+    if plan.train and not plan.scorer.environments:  # a group has one prompt, and all prompts one opening
+        prompts = [prompt.token_ids for each in plan.train for prompt in each.prompts]
+        columns = zip(*prompts[:: len(prompts) // 1000 + 1], strict=False)
+        opening = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+        update = opening + groups * (max(map(len, prompts)) - opening + config.rollout.group_size * new_tokens)
+    return max(longest, min(budget, update // ranks)), ranks == 1 and update <= budget
 
 
 def _bytes_per_token_pair(plan: Plan, model: Any, packs: bool, size: int) -> int:
@@ -180,7 +250,8 @@ def _bytes_per_token_pair(plan: Plan, model: Any, packs: bool, size: int) -> int
     return size + heads * (16 if recomputes else plan.shape.layers * kept + 8)
 
 
-def _activations(plan: Plan, tokens: int, size: int, is_fusable: bool) -> float:
+def _activations(plan: Plan, size: int, is_fusable: bool) -> tuple[float, float]:
+    """For each token: what all layers keep for the backward pass, and what that pass adds in one layer."""
     config, model, device = plan.config, plan.model.config, plan.engine_spec.device
     hidden = model.hidden_size
     if experts := getattr(model, "num_experts_per_tok", None):
@@ -191,16 +262,14 @@ def _activations(plan: Plan, tokens: int, size: int, is_fusable: bool) -> float:
     kept = 4 * hidden if config.learner.recomputes(device) else layer
     if is_fusable and not experts and not config.lora.rank and fuses(config.learner, device, plan.engine_spec.dtype):
         kept -= 4 * 2 * inner  # the MLP's activation and product
-    sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens * plan.max_turns
-    tables = 4 * sampled * (2 / config.learner.workers + config.algorithm.kl.before_baseline)  # see `Batch.allocate`
-    return tokens * (plan.shape.layers * kept + 2 * layer) + tables
+    return plan.shape.layers * kept, 1.5 * layer
 
 
 def _worker(plan: Plan) -> dict[str, float]:
     spec, on_cpu = plan.engine_spec, plan.engine_spec.device == "cpu"
     size, model = getattr(torch, spec.dtype).itemsize, plan.model.config
     # On a CPU, vLLM keeps a repacked copy of a tied head.
-    second_head = model.vocab_size * model.hidden_size * (on_cpu and getattr(model, "tie_word_embeddings", False))
+    second_head = _head_size(plan) * (on_cpu and getattr(model, "tie_word_embeddings", False))
     weights = (plan.shape.total + second_head) * size / spec.tensor_parallel
     # A sync on a CPU adds copies for repacking, memory that the allocator keeps, and a second bucket in Ray.
     repacking = 3 * plan.shape.largest_unit * size + weights / 3 + bucket_bytes(plan)
@@ -208,6 +277,6 @@ def _worker(plan: Plan) -> dict[str, float]:
         "weights": weights,
         "cache": kv_cache_bytes(model, spec) if hasattr(model, "num_attention_heads") else 0,
         "bucket": bucket_bytes(plan),
-        "workspace": 0.35 * GIB + repacking if on_cpu else ENGINE_WORKSPACE,
-        "process": PROCESS[spec.device],
+        "workspace": 0.35 * GIB + repacking if on_cpu else engine_workspace(plan, spec.concurrency),
+        "process": _process(plan),
     }

@@ -1,109 +1,28 @@
-"""The plan of a run: its config, checked against the model, data, rewards and machines before any weights load."""
+"""Plans a run: its config is checked against the model, data, rewards and machines before any weights load."""
 
-import math
-import os
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
-from grpo.cluster.placement import Machine, cluster_machines, this_machine
-from grpo.cluster.runtime import cluster_address, joined_cluster
-from grpo.config.rollout import refuse_unknown
+from grpo.cluster.placement import Machine
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet, check_rewarded, keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
 from grpo.errors import InputError, logger
-from grpo.learner.models import LearnerSpec
 from grpo.objective.plugin_check import check_plugins
 from grpo.preflight.adapters import settings_of
+from grpo.preflight.fitting import fitted
 from grpo.preflight.frozen_models import load_reference, load_teacher
+from grpo.preflight.machines import choose_engine, find_machines
 from grpo.preflight.model_files import ModelFiles
-from grpo.preflight.placement import Placement, choose_transport, place
-from grpo.preflight.shape import Shape, cache_limit, check_tensor_parallel, check_vllm_runs, measure_shape
-from grpo.rollout.pool import PoolSpec
+from grpo.preflight.placement import placements, with_transports
+from grpo.preflight.shape import check_adapter, check_tensor_parallel, check_vllm_runs
+from grpo.preflight.types import Plan, count_prompts
 from grpo.rollout.sync_check import PROBE_LENGTH
 from rewards.scorer import Scorer
-from rollout_workers.engine import vllm_device, vllm_installed
 from rollout_workers.models import needs_long_rope
 from rollout_workers.types import EngineSpec, Sampling
 
 TURN_MARKERS = 64  # the tokens that a chat template may put around a turn and its observation
-
-
-@dataclass(frozen=True)
-class Plan:
-    config: Config  # with the steps that `train.passes` comes to, and the `lora` of an adapter that is trained further
-    model: ModelFiles
-    reference: ModelFiles | None  # if it is not the model itself
-    teacher: ModelFiles | None
-    scorer: Scorer
-    encoder: PromptEncoder
-    train: list[PromptSet]
-    held_out: list[PromptSet]
-    sampling: Sampling
-    eval_sampling: Sampling
-    placement: Placement
-    engine: str
-    engine_spec: EngineSpec
-
-    @property
-    def models(self) -> list[ModelFiles]:
-        return [model for model in (self.model, self.reference, self.teacher) if model]
-
-    @property
-    def max_turns(self) -> int:
-        return max((each.settings.max_turns for each in self.scorer.environments.values()), default=1)
-
-    @cached_property
-    def shape(self) -> Shape:
-        return measure_shape(self.model, self.config.lora)
-
-    @property
-    def pool_spec(self) -> PoolSpec:
-        return PoolSpec(self.engine, self.engine_spec, self.config.rollout.workers, self.placement.worker)
-
-    @property
-    def learner_spec(self) -> LearnerSpec:
-        config, teacher = self.config, None
-        if config.teacher and self.teacher:
-            teacher = config.teacher.model_copy(update={"name": str(self.teacher.folder)})
-        return LearnerSpec(
-            model=self.engine_spec.model,
-            device=self.engine_spec.device,
-            dtype=self.engine_spec.dtype,
-            temperature=self.sampling.temperature,
-            max_new_tokens=self.sampling.max_new_tokens,
-            max_length=self.engine_spec.max_length,
-            algorithm=config.algorithm,
-            train=config.train,
-            settings=config.learner,
-            reference=str(self.reference.folder) if self.reference else None,
-            trust_remote_code=config.model.trust_remote_code,
-            lora=config.lora,
-            transport=self.engine_spec.transport,
-            bucket_bytes=int(config.sync.bucket_mib * 2**20),
-            on_disk_names=self.engine == "vllm",
-            adapter=str(self.model.adapter) if self.model.adapter else None,
-            float32_head=self.engine_spec.float32_head,
-            teacher=teacher,
-        )
-
-    def summary(self) -> str:
-        counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
-        prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        how = f"{self.engine}, {self.engine_spec.dtype}, {self.engine_spec.device}"
-        left_out = sum(prompt_set.left_out for prompt_set in self.train + self.held_out)
-        kept = f", after data.keep left out {left_out:,} rows" if left_out else ""
-        adapter = f" and the adapter {self.model.adapter}" if self.model.adapter else ""
-        teacher = f", against the teacher {self.teacher.name}" if self.teacher else ""
-        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts{kept}{teacher}"
-
-
-def count_prompts(prompt_sets: list[PromptSet]) -> int:
-    return sum(len(prompt_set.prompts) for prompt_set in prompt_sets)
 
 
 def make_plan(
@@ -113,26 +32,20 @@ def make_plan(
     training: bool,
     revisions: Mapping[str, str] | None = None,
     hypothetical: Sequence[Machine] = (),
+    side_by_side: int = 0,
 ) -> Plan:
-    """`revisions` pins hub models, by config key. `grpo check --gpus` plans for `hypothetical` machines."""
+    """`revisions` pins hub models, by config key. `grpo check --gpus` plans for `hypothetical` machines.
+
+    An ablation divides the GPUs among the runs that it wants `side_by_side`. Any other run takes those that are free.
+    """
     rollout, revisions = config.rollout, revisions or {}
     if training:
         check_plugins(config.algorithm, rollout.group_size)
-    placement = place(config, hypothetical or _machines(config), training or bool(config.teacher))
-    engine = (
-        "vllm"
-        if hypothetical and rollout.engine != "transformers"
-        else _choose_engine(rollout.engine, placement.device)
-    )
-    _check_engine_args(config, engine, hypothetical=bool(hypothetical))
-    if training and rollout.in_flight and engine != "vllm":
-        raise InputError(
-            "rollout.in_flight needs vLLM, and this run samples with transformers, which draws one group at a time. "
-            "Remove it: max_staleness alone still overlaps sampling with learning."
-        )
-    if config.learner.compile and not (hypothetical or placement.is_cluster):
-        _check_compiler()
-    transport = choose_transport(config, placement, engine)
+    machines, free = (hypothetical, 0) if hypothetical else find_machines(config)
+    gpus = max(1, sum(machine.gpus for machine in machines) // side_by_side) if side_by_side else free
+    first, *others = placements(config, machines, training or bool(config.teacher), gpus)
+    engine = choose_engine(config, first, training, bool(hypothetical))
+    possible = with_transports(config, [first, *others], engine)
     model, encoder, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
         model.check_trainable(in_vllm=engine == "vllm")
@@ -144,22 +57,19 @@ def make_plan(
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
         for prompt_set in prompt_sets
     ]
-    per_step = math.ceil(config.train.prompts_per_step / rollout.workers) * rollout.group_size
-    default_dtype = "bfloat16" if all(machine.has_bfloat16 for machine in placement.machines) else "float32"
+    default_dtype = "bfloat16" if all(machine.has_bfloat16 for machine in machines) else "float32"
     spec = EngineSpec(
         model=str(model.folder),
         dtype=default_dtype if config.model.dtype == "auto" else config.model.dtype,
-        device=placement.device,
+        device=first.device,
         max_length=max(*lengths, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
-        concurrency=min(per_step, rollout.max_concurrent),
+        concurrency=1,  # `fitted` sets what depends on the placement
         kv_cache_gib=rollout.kv_cache_gib,
         trust_remote_code=config.model.trust_remote_code,
         tensor_parallel=rollout.tensor_parallel,
-        transport=transport,
-        shares_gpu=placement.shares_gpus,
         needs_tokenizer=bool(rollout.stop),
         arguments=rollout.engine_args,
-        chooses_threads=placement.device == "cuda" and not rollout.threads,
+        chooses_threads=first.device == "cuda" and not rollout.threads,
         float32_head=config.model.float32_head,
         in_flight=training and rollout.in_flight,
     )
@@ -170,12 +80,10 @@ def make_plan(
             f"a sample may have {spec.max_length:,} tokens, which is more than the model's original context. So every "
             "sample uses the long factors of its rotary embedding, as in vLLM. See docs/models.md."
         )
-    if placement.device == "cuda" or config.lora.rank:
-        shape = measure_shape(model, config.lora)  # which refuses an adapter that does not fit the model
-        if placement.device == "cuda":
-            spec = replace(spec, cache_limit=cache_limit(shape, spec, placement.gpu_memory))
+    if config.lora.rank:
+        check_adapter(model, config.lora)
     reference = load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
-    return Plan(
+    plan = Plan(
         config=config,
         model=model,
         reference=reference,
@@ -186,10 +94,11 @@ def make_plan(
         held_out=held_out,
         sampling=sampling,
         eval_sampling=eval_sampling,
-        placement=placement,
+        placement=first,
         engine=engine,
         engine_spec=spec,
     )
+    return fitted(plan, possible)
 
 
 def _longest_context(prompt_set: PromptSet, max_new_tokens: int, scorer: Scorer, model: ModelFiles) -> int:
@@ -225,46 +134,6 @@ def _with_adapter(config: Config, model: ModelFiles) -> Config:
             "algorithm.reference.refresh_every cannot move the reference of a run with an adapter. Remove it."
         )
     return config.model_copy(update={"lora": settings_of(model, config.lora)})
-
-
-def _check_engine_args(config: Config, engine: str, hypothetical: bool) -> None:
-    if not config.rollout.engine_args or (hypothetical and not vllm_installed()):
-        return
-    if engine != "vllm":
-        raise InputError("rollout.engine_args are for vLLM, and this run samples with transformers. Remove them.")
-    try:
-        refuse_unknown(config.rollout.engine_args)
-    except ValueError as error:
-        raise InputError(f"{error}.") from error
-
-
-def _check_compiler() -> None:
-    name = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as torch chooses it
-    if not shutil.which(name):
-        raise InputError(f"learner.compile needs a C++ compiler, and {name} was not found. Install it, or set CXX.")
-
-
-def _machines(config: Config) -> list[Machine]:
-    if not cluster_address(config.cluster):
-        return [this_machine()]
-    with joined_cluster(config.cluster):
-        return cluster_machines(config.recovery.placement_timeout)
-
-
-def _choose_engine(wanted: str, device: str) -> str:
-    if wanted == "transformers":
-        return wanted
-    if not vllm_installed():
-        reason = "vLLM is not installed"
-    elif vllm_device() != device:
-        reason = f"the installed vLLM is built for {vllm_device()} and this run is on {device}"
-    else:
-        return "vllm"
-    fix = "docs/install.md says how to get the right build"
-    if wanted == "vllm":
-        raise InputError(f"rollout.engine is vllm, but {reason}. {fix}; or set rollout.engine=transformers.")
-    logger.warning(f"{reason}, so transformers draws the samples, more slowly. {fix}.")
-    return "transformers"
 
 
 def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampling]:

@@ -13,7 +13,7 @@ from grpo.cluster.fork_server import fork_server
 from grpo.cluster.placement import Machine, allowed_cores
 from grpo.cluster.runtime import cluster_address, is_connected
 from grpo.config.schema import Config
-from grpo.preflight.placement import place
+from grpo.preflight.placement import placements
 
 # vLLM and transformers import these if they can, for work that no actor gives them. Ray must wait for the fork.
 # scikit-learn would fail without scipy.
@@ -31,8 +31,8 @@ def preloading(config: Config, with_learner: bool = True) -> contextlib.Abstract
         return contextlib.nullcontext()
     asked = os.environ.get("OMP_NUM_THREADS", "")
     cores = min(allowed_cores(), int(asked) if asked.isdecimal() else psutil.cpu_count(logical=False) or 1)
-    worker = place(config, [Machine("this machine", cores, memory=0)], with_learner).worker
-    return fork_server(actor_environment(worker), f"{__name__}:import_libraries", config.rollout.engine)
+    (placement,) = placements(config, [Machine("this machine", cores, memory=0)], with_learner)
+    return fork_server(actor_environment(placement.worker), f"{__name__}:import_libraries", config.rollout.engine)
 
 
 def import_libraries(engine: str) -> None:

@@ -16,9 +16,6 @@ from grpo.learner.weights import Weights
 from grpo.preflight.model_files import ADAPTER_WEIGHTS, ModelFiles
 from rollout_workers.types import EngineSpec
 
-GPU_SHARE = 0.85  # for an engine; the rest is for CUDA itself, a bucket, and a learner that has given its memory back
-ENGINE_WORKSPACE = 2 * 2**30  # on a GPU: activations, logits and CUDA graphs
-
 
 @dataclass(frozen=True)
 class Shape:
@@ -51,6 +48,13 @@ def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:
     return Shape(total, trained, linear, len(layers), max(layers, default=0), total - sum(layers), largest_unit)
 
 
+def check_adapter(files: ModelFiles, lora: LoraSettings) -> None:
+    measure_shape(files, lora)  # which refuses an adapter that does not fit the model
+    parameters = meta_model_of(files).named_parameters()
+    if not files.adapter and any(p.ndim == 3 and ".experts." in name for name, p in parameters):
+        logger.warning("the routed experts are stored as stacks of matrices, and get no adapter. They stay frozen.")
+
+
 def _adapter_size(model: torch.nn.Module, lora: LoraSettings, rank: int) -> int:
     for key, find in (("targets", target_layers), ("modules_to_save", fully_trained_modules)):
         try:
@@ -59,15 +63,8 @@ def _adapter_size(model: torch.nn.Module, lora: LoraSettings, rank: int) -> int:
             raise InputError(f"lora.{key}: {error}.") from error
     if not (layers := layers_to_adapt(model, lora)):
         raise InputError("lora.modules_to_save holds every layer that could be adapted. Name fewer, or remove `lora`.")
-    if any(p.ndim == 3 and ".experts." in name for name, p in model.named_parameters()):
-        logger.warning("the routed experts are stored as stacks of matrices, and get no adapter. They stay frozen.")
     whole = {p for module in fully_trained_modules(model, lora.modules_to_save).values() for p in module.parameters()}
     return rank * sum(sum(layer.weight.shape) for layer in layers.values()) + sum(p.numel() for p in whole)
-
-
-def cache_limit(shape: Shape, spec: EngineSpec, gpu_memory: int) -> int:
-    weights = shape.total * getattr(torch, spec.dtype).itemsize / spec.tensor_parallel
-    return max(0, int(GPU_SHARE * gpu_memory - weights - ENGINE_WORKSPACE))
 
 
 def check_tensor_parallel(files: ModelFiles, parts: int, engine: str) -> None:

@@ -19,11 +19,11 @@ class WorkerOutdatedError(Exception):
 
 
 class WeightSync:
-    """It also lets the learner and the engines take turns on a GPU that they share."""
+    """It also lets the learner and the engines take turns on a shared GPU that has no room for both."""
 
     def __init__(self, pool: WorkerPool, learner: LearnerActors) -> None:
         self.pool, self.learner = pool, learner
-        self.transport, self.shares_gpu = pool.spec.engine_spec.transport, pool.spec.engine_spec.shares_gpu
+        self.transport, self.turns = pool.spec.engine_spec.transport, pool.spec.engine_spec.turns
         self._buckets: int | None = None  # unknown until the learner has loaded its model
         self._learner_phase = Phase.LEARN
         self._is_paused = False
@@ -42,7 +42,7 @@ class WeightSync:
         self._prepare(Phase.SYNC)
 
     def make_room_for_learner(self) -> None:
-        if self.shares_gpu:
+        if self.turns:
             self._prepare(Phase.LEARN)
 
     @contextlib.contextmanager
@@ -71,10 +71,10 @@ class WeightSync:
 
     def _set_phase(self, phase: Phase) -> bool:
         """The side that gives up GPU memory goes first. Returns False if a worker was lost meanwhile."""
-        if self.shares_gpu and phase != self.pool.phase:
-            self.pool.phase = None
+        if self.turns and phase != self.pool.phase:
+            self.pool.phase, for_engines = None, min(phase, self.turns.engine)
             self._set_learner_phase(min(phase, self._learner_phase))
-            self.pool.on_each(lambda worker: worker.call(Engine.set_phase, phase))
+            self.pool.on_each(lambda worker: worker.call(Engine.set_phase, for_engines))
             if self.pool.lost:
                 return False
             self._set_learner_phase(phase)
@@ -82,8 +82,9 @@ class WeightSync:
         return True
 
     def _set_learner_phase(self, phase: Phase) -> None:
-        if self.shares_gpu and self._buckets and phase != self._learner_phase:
-            calls = self.learner.start(Learner.set_phase, phase)
+        if self.turns and self._buckets and phase != self._learner_phase:
+            # Even a rank that keeps all its tensors must free what torch has cached.
+            calls = self.learner.start(Learner.set_phase, max(phase, self.turns.learner))
             self._learner_phase = phase  # before the wait, which a signal may cut short while the calls go on
             self.learner.wait(calls)
 
@@ -110,8 +111,9 @@ class WeightSync:
 
     def _share(self, workers: Iterable[Worker], buckets: int) -> Iterable[Worker]:
         """With CUDA IPC each worker reads from the rank on its own GPU, which keeps one bucket at a time."""
+        places = {worker: place for place, worker in enumerate(self.pool.workers)}
         for number in range(buckets):
-            ranks = {worker: self.pool.workers.index(worker) for worker in workers}
+            ranks = {worker: places[worker] for worker in workers}
             made = self.learner.run_by_reference(Learner.make_bucket, number, set(ranks.values()))
             loading = {worker: worker.call(Engine.receive_weights, made[rank]) for worker, rank in ranks.items()}
             workers = self.pool.on_each(loading.__getitem__, loading)

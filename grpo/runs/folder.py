@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
 from grpo.config.loading import rename_code
+from grpo.config.rollout import USUAL_CONCURRENCY
 from grpo.config.schema import CheckpointSettings, Config
 from grpo.config.teacher import TEACHER_KL
 from grpo.config.yaml_text import dump_yaml, read_yaml
@@ -197,6 +198,12 @@ def comparable(config: Config) -> dict[str, Any]:
     for key in ("train", "eval"):
         settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
     settings["eval"] |= {"top_p": config.eval_top_p, "top_k": config.eval_top_k}
+    # What is left to the hardware counts as on a CPU. What GPUs made of it is among the facts of run.json.
+    settings["learner"]["workers"], settings["rollout"]["workers"] = (
+        config.learner.workers or 1,
+        config.rollout.workers or 1,
+    )
+    settings["rollout"]["max_concurrent"] = config.rollout.max_concurrent or USUAL_CONCURRENCY
     for reward in settings["rewards"]:
         reward["function"] = reward.get("function") or ""
     rename_code(settings, lambda name: name.rpartition("/")[2])

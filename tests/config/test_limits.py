@@ -5,7 +5,7 @@ import pytest
 from grpo import InputError
 from grpo.cluster.placement import Machine
 from grpo.config.loading import load_config
-from grpo.preflight.placement import place
+from grpo.preflight.placement import placements
 
 pytestmark = pytest.mark.quick
 
@@ -29,6 +29,6 @@ def test_the_samples_of_a_step_are_bounded_too():
 
 def test_more_processes_than_the_memory_could_start_are_refused():
     machines = [Machine("this machine", 2, 16 * 2**30)]
-    assert place(load_config("quickstart", {"rollout.workers": 8}), machines, True).worker.threads == 1
+    assert placements(load_config("quickstart", {"rollout.workers": 8}), machines, True)[0].worker.threads == 1
     with pytest.raises(InputError, match="1,001 processes"):
-        place(load_config("quickstart", {"rollout.workers": 1000}), machines, True)
+        placements(load_config("quickstart", {"rollout.workers": 1000}), machines, True)

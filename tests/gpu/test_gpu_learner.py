@@ -1,4 +1,7 @@
-"""The learner on a GPU, against itself on a CPU. These need neither Ray nor vLLM."""
+"""The learner on a GPU, against itself on a CPU. These need neither Ray nor vLLM.
+
+Compiling FlexAttention takes longer than a test, so those whose trees are too small for it turn it off.
+"""
 
 from dataclasses import replace
 
@@ -23,7 +26,7 @@ from tests.support.learning import (
 )
 from tests.support.ranks import TRAIN, RankProcesses, assert_same_run, compare, drift_apart, flat, pack, train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # in a rehearsal
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 # Trees of several sizes, none a multiple of a block.
 LONG = [long_groups(0, 2, 6, 70, 170), long_groups(1, 5, 8, 50, 190), long_groups(2, 1, 9, 20, 200)]
@@ -55,9 +58,9 @@ def ranks():
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 @pytest.mark.parametrize("term", ["k3-as-loss", "exact"])
 def test_a_gpu_gives_the_gradient_of_a_cpu(tiny, dtype, lora, term):
-    spec = learner_spec(tiny(), {"kl": {"term": term}}, lora=lora)
+    spec = learner_spec(tiny(), {"kl": {"term": term}}, lora=lora, sparse_attention=False)
     ours, theirs = (
-        train(drifted(s), [random_groups(0)])[1][0] for s in (replace(spec, device="cuda", dtype=dtype), spec)
+        train(drifted(s), [random_groups(0)])[1][0] for s in (replace(spec, device=DEVICE, dtype=dtype), spec)
     )
     assert_same_gradient(ours, theirs, TOLERANCES[dtype])
 
@@ -67,12 +70,13 @@ def test_a_gpu_gives_the_gradient_of_a_cpu(tiny, dtype, lora, term):
 def test_a_feature_gives_the_gradient_and_the_drift_of_a_cpu(tiny, dtype, feature):
     algorithm = {"random_prefix": {"min_tokens": 2}} if feature == "random prefix" else {}
     teacher = TeacherSettings(name=str(tiny("llama"))) if feature == "teacher" else None
-    spec = learner_spec(tiny(), algorithm, {"learning_rate": 0.0}, micro_batch_tokens=700)
+    settings = {"micro_batch_tokens": 700, "sparse_attention": feature == "shared prefix"}
+    spec = learner_spec(tiny(), algorithm, {"learning_rate": 0.0}, **settings)
     spec = replace(spec, teacher=teacher, float32_head=feature == "float32 head")
     groups = from_turns(random_episodes(0)) if feature == "episodes" else random_groups(0)
     if feature == "shared prefix":
         groups = long_groups(0, 1, 12, 300, 190)
-    learners = [drifted(each) for each in (replace(spec, device="cuda", dtype=dtype), spec)]
+    learners = [drifted(each) for each in (replace(spec, device=DEVICE, dtype=dtype), spec)]
     (metrics, ours, _), (_, theirs, _) = (train(learner, [groups]) for learner in learners)
     assert_same_gradient(ours[0], theirs[0], TOLERANCES[dtype])
     if feature == "shared prefix":
@@ -81,16 +85,18 @@ def test_a_feature_gives_the_gradient_and_the_drift_of_a_cpu(tiny, dtype, featur
     assert found == pytest.approx(expected, rel=2 * TOLERANCES[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "lora"), [("float32", None), ("bfloat16", None), ("bfloat16", {"rank": 4})])
 def test_compiled_layers_give_the_gradient_of_a_cpu(tiny, dtype, lora):
     spec = learner_spec(tiny(), train={"learning_rate": 0.0}, lora=lora, micro_batch_tokens=700)
-    compiled = replace(spec, device="cuda", dtype=dtype, settings=spec.settings.model_copy(update={"compile": True}))
+    compiled = replace(spec, device=DEVICE, dtype=dtype, settings=spec.settings.model_copy(update={"compile": True}))
     batches = [random_groups(0), long_groups(0, 1, 12, 300, 190), LONG[1]]  # the dense mask, a shared prefix, blocks
     ours, theirs = (train(drifted(each), batches)[1] for each in (compiled, spec))
     for gradient, expected in zip(ours, theirs, strict=True):
         assert_same_gradient(gradient, expected, TOLERANCES[dtype])
 
 
+@pytest.mark.needs_cuda
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_sparse_attention_gives_the_gradient_of_single_samples_on_a_cpu(tiny, monkeypatch, dtype):
     made, real = [], attention.block_mask
@@ -104,6 +110,7 @@ def test_sparse_attention_gives_the_gradient_of_single_samples_on_a_cpu(tiny, mo
     assert max(mask.sparsity() for mask in made) > 75  # per cent; a causal mask's is under 50
 
 
+@pytest.mark.needs_cuda
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_flex_attention_is_compiled_at_the_start_and_passes_its_test(tiny, monkeypatch, dtype):
     kernel, calls = attention._flex_kernel("cuda"), set()
@@ -117,6 +124,7 @@ def test_flex_attention_is_compiled_at_the_start_and_passes_its_test(tiny, monke
     assert calls == {(getattr(torch, dtype), True), (getattr(torch, dtype), False)}
 
 
+@pytest.mark.needs_cuda
 def test_a_kernel_that_does_not_compile_gives_way_to_the_dense_mask(tiny):
     folder = tiny(head_dim=8)  # Triton multiplies no matrices narrower than 16.
     learner = drifted(learner_spec(folder, device="cuda"))
@@ -125,6 +133,7 @@ def test_a_kernel_that_does_not_compile_gives_way_to_the_dense_mask(tiny):
     assert_same_gradient(train(learner, LONG[:1])[1][0], theirs[1][0], TOLERANCES["float32"])
 
 
+@pytest.mark.needs_cuda
 def test_offloading_pins_little_more_than_it_holds_however_often_it_is_repeated():
     tensors = [torch.randn(2**24 + 1, device="cuda") for _ in range(16)]  # Rounding each one would double it.
     expected, offloader = [tensor.clone() for tensor in tensors], Offloader(torch.device("cuda"))
@@ -137,8 +146,9 @@ def test_offloading_pins_little_more_than_it_holds_however_often_it_is_repeated(
     assert all(map(torch.equal, tensors, expected))
 
 
+@pytest.mark.needs_cuda
 def test_the_learner_gives_its_memory_back_and_goes_on_as_before(tiny):
-    spec = learner_spec(tiny(vocab_size=200_000), train=TRAIN, device="cuda")
+    spec = learner_spec(tiny(vocab_size=200_000), train=TRAIN, device="cuda", sparse_attention=False)
     expected = train(Learner(spec), [random_groups(0), random_groups(1)])[2]
     learner, used = Learner(spec), {}
     learn(learner, random_groups(0), 1)
@@ -159,16 +169,16 @@ def test_the_learner_gives_its_memory_back_and_goes_on_as_before(tiny):
         ("k1-in-reward", {}),
         ("exact", {"lora": {"rank": 4}}),
         ("k3-as-loss", {"prefix_tree": False}),
-        ("k3-as-loss", {"compile": True}),
+        pytest.param("k3-as-loss", {"compile": True}, marks=pytest.mark.slow),
     ],
 )
 def test_two_ranks_over_nccl_give_the_gradients_and_weights_of_one(ranks, tiny, term, options):
-    spec = learner_spec(tiny(), {"kl": {"term": term}}, TRAIN, device="cuda", **options)
+    spec = learner_spec(tiny(), {"kl": {"term": term}}, TRAIN, device=DEVICE, sparse_attention=False, **options)
     compare(ranks, 2, spec, [random_groups(1, prompts=3, size=7), random_groups(2, prompts=1, size=3)])
 
 
 def test_two_ranks_in_bfloat16_with_sparse_attention(ranks, tiny):
-    spec = learner_spec(tiny(), device="cuda", dtype="bfloat16")
+    spec = learner_spec(tiny(), device=DEVICE, dtype="bfloat16")
     ranks.build(spec)
     metrics, gradients, _ = ranks.run(train, LONG[1:2])
     assert metrics[0]["kl/mean"] < 1e-6
@@ -176,8 +186,8 @@ def test_two_ranks_in_bfloat16_with_sparse_attention(ranks, tiny):
 
 
 def test_a_checkpoint_of_two_gpu_ranks_resumes_on_a_cpu(ranks, tiny, tmp_path):
-    spec = learner_spec(tiny(), train=TRAIN)
-    ranks.build(replace(spec, device="cuda"))
+    spec = learner_spec(tiny(), train=TRAIN, sparse_attention=False)
+    ranks.build(replace(spec, device=DEVICE))
     saved = ranks.run(train, [random_groups(0)])[2]
     for phase in (Phase.SAMPLE, Phase.LEARN):
         ranks.run(Learner.set_phase, phase)
@@ -186,12 +196,13 @@ def test_a_checkpoint_of_two_gpu_ranks_resumes_on_a_cpu(ranks, tiny, tmp_path):
     assert_same_run(train(alone, [random_groups(1)], 2), ranks.run(train, [random_groups(1)], 2), flat(saved), 1e-3)
 
 
+@pytest.mark.needs_cuda
 def test_weights_reach_another_process_by_cuda_ipc(ranks, tiny):
     folder, sync = (
         tiny(tie_word_embeddings=True),
         {"transport": "cuda-ipc", "bucket_bytes": 1, "on_disk_names": False},
     )
-    ranks.build(learner_spec(folder, device="cuda", dtype="bfloat16", sync=sync))
+    ranks.build(learner_spec(folder, device="cuda", dtype="bfloat16", sync=sync, sparse_attention=False))
     ranks.run(drift_apart)
     engine = TransformersEngine(EngineSpec(str(folder), "bfloat16", "cuda", 32, 1))
     before = flat(engine.model.state_dict()).cpu()

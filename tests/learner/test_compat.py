@@ -6,7 +6,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaForCausalLM, modeling_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from grpo.learner import compat
+from grpo.learner import compat, weights
 from grpo.learner.cpu_kernels import has_onednn
 from tests.support.tiny import make_model
 
@@ -72,3 +72,27 @@ def test_the_limit_on_compiled_variants_can_be_raised(monkeypatch):
         for length in range(12):
             times(TOKENS, "a" * length)
     assert len(graphs) == 12
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_a_bucket_for_cuda_ipc_is_a_copy_that_is_made_without_expandable_segments(monkeypatch, variable):
+    asked, seen, settings = (
+        "expandable_segments:True,max_split_size_mb:512",
+        [],
+        torch._C._accelerator_getAllocatorSettings,
+    )
+    before, clone = settings(), torch.Tensor.clone
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv(variable, asked)
+    monkeypatch.setattr(torch.Tensor, "clone", lambda *a, **k: seen.append(settings()) or clone(*a, **k))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(weights, "gpu_id", lambda: "gpu")
+    monkeypatch.setattr(weights, "reduce_tensor", lambda tensor: (None, tensor))
+    tied = torch.randn(3, 4).T
+    try:
+        first, second = (handle["gpu"] for handle in weights.IpcSender().pack({"a": tied, "b": tied}).ipc_handles)
+        assert (seen, settings()) == ([f"{asked},expandable_segments:False"], asked)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(before)
+    assert (first is second, first.is_contiguous(), first.data_ptr() == tied.data_ptr()) == (True, True, False)
+    assert torch.equal(first, tied)

@@ -56,7 +56,9 @@ def test_eager_attention_takes_what_is_estimated(tiny, tmp_path, monkeypatch, ar
     [("qwen3", "", 0), ("qwen3", "learner.sparse_attention=false", 4), ("mamba", "", 0), ("gemma2", "", 4 + 2 * 24)],
 )
 def test_a_tree_is_quadratic_only_with_a_dense_mask(tiny, tmp_path, architecture, overrides, pair):
-    plan = planned(tiny(architecture), tmp_path, f"learner.micro_batch_tokens=1000 {overrides}")
+    plan = planned(
+        tiny(architecture), tmp_path, f"learner.micro_batch_tokens=1000 train.prompts_per_step=30 {overrides}"
+    )
     assert estimate(plan).learner["attention"] == 1000**2 * pair
 
 

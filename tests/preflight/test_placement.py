@@ -11,7 +11,7 @@ import grpo
 from grpo.cluster.placement import Machine, Resources
 from grpo.commands.check import parse_gpus, run_check
 from grpo.config.loading import load_config
-from grpo.preflight.placement import choose_transport, place
+from grpo.preflight.placement import placements, with_transports
 from tests.support.runs import plan_for, tiny_config
 from tests.support.tiny import make_tokenizer
 
@@ -19,10 +19,15 @@ CPU, NODES = [Machine("here", 8, 0)], [Machine("a", 8, 0, node="a"), Machine("b"
 HALF, WHOLE = Resources(8, 0.5), Resources(8, 1)
 
 
-def placed(machines, overrides):
+def first_choice(machines, overrides, with_learner=True, gpus=0):
     config = load_config("quickstart", overrides.split())
-    placement = place(config, parse_gpus(machines) if isinstance(machines, str) else machines, True)
-    return placement.learner, placement.worker, choose_transport(config, placement, "vllm")
+    found = placements(config, parse_gpus(machines) if isinstance(machines, str) else machines, with_learner, gpus)
+    return with_transports(config, found, "vllm")[0]
+
+
+def placed(machines, overrides):
+    placement, transport = first_choice(machines, overrides)
+    return placement.learner, placement.worker, transport
 
 
 @pytest.mark.parametrize(
@@ -35,8 +40,9 @@ def placed(machines, overrides):
         (NODES, "learner.threads=7", (Resources(7, 0, 7), Resources(4, 0, 4), "object-store")),
         ("1x24", "", (HALF, HALF, "cuda-ipc")),
         ("1x24", "sync.transport=object-store", (HALF, HALF, "object-store")),
-        ("2x24", "", (WHOLE, WHOLE, "nccl")),
-        ("2x24", "cluster.share_gpus=true", (Resources(16, 0.5), Resources(16, 0.5), "cuda-ipc")),
+        ("2x24", "", (HALF, HALF, "cuda-ipc")),
+        ("2x24", "learner.workers=1 rollout.workers=1", (WHOLE, WHOLE, "nccl")),
+        ("2x24", "cluster.share_gpus=true learner.workers=1", (Resources(16, 0.5), Resources(16, 0.5), "cuda-ipc")),
         ("8x80", "learner.workers=8 rollout.workers=8", (HALF, HALF, "cuda-ipc")),
         ("16x80", "learner.workers=8 rollout.workers=2 rollout.tensor_parallel=4", (WHOLE, Resources(8, 4), "nccl")),
     ],
@@ -46,13 +52,48 @@ def test_placement(machines, overrides, expected):
 
 
 @pytest.mark.parametrize(
+    ("machines", "overrides", "ranks", "workers", "gpus"),
+    [
+        ("8x80", "", 8, 8, 8),
+        ("3x80", "", 3, 3, 3),
+        ("32x80", "train.prompts_per_step=64", 32, 32, 32),
+        ("8x80", "train.prompts_per_step=6", 6, 6, 6),
+        ("8x80", "train.prompts_per_step=2", 2, 2, 4),
+        ("8x80", "train.minibatches=8 rollout.group_size=2", 2, 6, 8),
+        ("8x80", "max_staleness=1", 4, 4, 8),
+        ("8x80", "cluster.share_gpus=false", 4, 4, 8),
+        ("8x80", "sync.transport=nccl", 4, 4, 8),
+        ("8x80", "rollout.tensor_parallel=2", 4, 2, 8),
+        ("12x80", "rollout.tensor_parallel=8", 4, 1, 12),
+        ("8x80", "learner.workers=2", 2, 6, 8),
+        ("8x80", "learner.workers=8", 8, 8, 8),
+        ("8x80", "rollout.workers=3", 5, 3, 8),
+        ("8x80", "learner.workers=2 rollout.workers=2", 2, 2, 4),
+    ],
+)
+def test_a_run_takes_the_gpus_that_its_batch_can_feed(machines, overrides, ranks, workers, gpus):
+    placement, _ = first_choice(machines, overrides)
+    assert (placement.ranks, placement.workers, placement.gpus) == (ranks, workers, gpus)
+
+
+def test_an_evaluation_samples_on_every_gpu_and_a_run_leaves_those_of_other_jobs():
+    assert first_choice("8x80", "cluster.share_gpus=true", with_learner=False)[0].workers == 8
+    assert first_choice("16x80", "", gpus=5)[0].gpus == 5
+    assert first_choice("16x80", "max_staleness=1", gpus=1)[0].gpus == 2
+
+
+@pytest.mark.parametrize(
     ("machines", "overrides", "message"),
     [
-        ("4x80", "rollout.workers=4", "needs 5 GPUs .* has 4"),
+        ("4x80", "learner.workers=1 rollout.workers=4", "needs 5 GPUs .* has 4"),
         ("1x80", "cluster.share_gpus=false", "needs 2 GPUs .* has 1"),
         ("4x80", "learner.workers=8 rollout.workers=8", "needs 8 GPUs .* has 4"),
         ("32x80", "rollout.tensor_parallel=16", "within one machine.* have 8, 8, 8, 8"),
-        ("8x80", "cluster.share_gpus=true learner.workers=2", "Make learner.workers and rollout.workers equal"),
+        (
+            "8x80",
+            "cluster.share_gpus=true learner.workers=2 rollout.workers=1",
+            "Make learner.workers and rollout.workers equal",
+        ),
         ("1x80", "max_staleness=1", "on shared GPUs they must take turns"),
         ("1x80", "sync.transport=nccl", "needs vLLM on GPUs of its own.* will use cuda-ipc"),
         (CPU, "sync.transport=cuda-ipc", "will use object-store"),
@@ -127,7 +168,7 @@ def test_check_estimates_a_7b_model_from_its_config(config_7b, capfd, gpus, over
     ],
 )
 def test_check_estimates_what_shared_gpus_offload_to_each_machine(config_7b, notes, gpus, overrides, offloaded):
-    report = "\n".join(run_check(config_7b(overrides), gpus)[0])
+    report = "\n".join(run_check(config_7b(f"{overrides} cluster.always_offload=true"), gpus)[0])
     assert "peak for the main memory" in report
     assert list(map(float, re.findall(r"offloaded \w+ ([\d.]+)", report))) == pytest.approx(offloaded, abs=0.1)
     assert not [note for note in notes if "main memory" in note]
@@ -136,7 +177,7 @@ def test_check_estimates_what_shared_gpus_offload_to_each_machine(config_7b, not
 @pytest.mark.parametrize(("gib", "fits"), [(128, False), (256, True)])
 def test_check_warns_of_too_little_main_memory(config_7b, monkeypatch, notes, gib, fits):
     machine = replace(parse_gpus("8x80")[0], name="this machine", memory=gib * 2**30)
-    monkeypatch.setattr("grpo.preflight.plan.this_machine", lambda: machine)
-    lines = run_check(config_7b("learner.workers=8 rollout.workers=8 rollout.engine=transformers"))[0]
+    monkeypatch.setattr("grpo.preflight.machines.this_machine", lambda: machine)
+    lines = run_check(config_7b("cluster.share_gpus=true cluster.always_offload=true rollout.engine=transformers"))[0]
     assert any("the peak for the main memory of this machine" in note for note in notes) != fits
     assert ("but memory" in lines[-1] or "Memory stands" in "".join(lines)) != fits

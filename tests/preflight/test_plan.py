@@ -67,7 +67,7 @@ def test_a_models_own_code_runs_only_if_asked_for(tiny, tmp_path):
 
 
 def test_without_vllm_auto_means_transformers_and_says_so(tiny, tmp_path, monkeypatch, notes):
-    monkeypatch.setattr("grpo.preflight.plan.vllm_installed", lambda: False)
+    monkeypatch.setattr("grpo.preflight.machines.vllm_installed", lambda: False)
     config = tiny_config(tiny(), tmp_path)
     assert plan_for(config).engine == "transformers"
     assert "vLLM is not installed" in notes[0]
@@ -77,7 +77,7 @@ def test_without_vllm_auto_means_transformers_and_says_so(tiny, tmp_path, monkey
 
 @needs_vllm
 def test_a_vllm_that_is_built_for_another_device_is_not_used(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("grpo.preflight.plan.vllm_device", lambda: "tpu")
+    monkeypatch.setattr("grpo.preflight.machines.vllm_device", lambda: "tpu")
     with pytest.raises(grpo.InputError, match="built for tpu"):
         grpo.train(tiny_config(tiny(), tmp_path), ["rollout.engine=vllm"])
 

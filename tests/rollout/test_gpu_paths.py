@@ -1,20 +1,19 @@
 """All that surrounds CUDA on a GPU, run on a CPU in real vLLM."""
 
 import inspect
-from dataclasses import replace
 
 import pytest
 
 import grpo
 from grpo.errors import ActorLostError
 from grpo.learner import actors
-from grpo.preflight import plan
+from grpo.preflight import fitting, plan
 from grpo.trainer import Trainer
 from rollout_workers.engine import ENGINES
-from rollout_workers.types import EngineSpec
+from rollout_workers.types import EngineSpec, Phase, Turns
 from rollout_workers.vllm_engine import engine_arguments
 from tests.support.runs import needs_vllm, tiny_config
-from tests.support.without_cuda import recording
+from tests.support.without_cuda import recording, share_the_cpu
 
 pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 
@@ -35,10 +34,16 @@ def train(tiny, tmp_path, monkeypatch):
     return run
 
 
+def without_buckets(journal):
+    """And without the pauses in which a pass is finished."""
+    return [
+        each for each in journal if each not in ("bucket", "update_weights", "sleep 0 keep", "wake_up ['scheduling']")
+    ]
+
+
 def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, monkeypatch):
-    place = plan.place
-    monkeypatch.setattr(plan, "place", lambda *args: replace(place(*args), shares_gpus=True))
-    journal = [event for event in train("eval.drift=true") if event not in ("bucket", "update_weights")]
+    share_the_cpu(monkeypatch)
+    journal = without_buckets(train("eval.drift=true"))
     step = journal.index("step")
     assert journal[step - 3 : step + 9] == [
         *("generate", "sleep 1", "set_phase LEARN", "step"),
@@ -57,10 +62,28 @@ def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, m
     assert {"save", "drift", "perturb", "logprobs"} <= set(journal)
 
 
+def test_nothing_is_moved_on_a_shared_gpu_that_holds_both_sides(train, monkeypatch):
+    share_the_cpu(monkeypatch, gib=80)
+    assert not [event for event in without_buckets(train()) if event.startswith(("sleep", "wake_up", "set_phase"))]
+
+
+def test_an_engine_that_only_frees_its_cache_keeps_its_weights_beside_the_learner(train, monkeypatch):
+    share_the_cpu(monkeypatch)
+    monkeypatch.setattr(fitting, "_turns", lambda *_: Turns(Phase.SYNC, Phase.LEARN))
+    journal = without_buckets(train())
+    step = journal.index("step")
+    assert journal[step - 4 : step + 7] == [
+        *("generate", "sleep 0", "release_kv_cache_memory", "set_phase LEARN", "step"),
+        *("set_phase LEARN", "start_weight_update", "finish_weight_update"),
+        *("set_phase LEARN", "wake_up ['kv_cache']", "generate"),
+    ]
+    assert not {"sleep 1", "set_phase SYNC", "set_phase SAMPLE"} & set(journal)
+
+
 def test_a_worker_that_is_replaced_on_a_shared_gpu_is_the_only_one_sent_to(train, monkeypatch):
     """A bucket that nobody opens would keep its GPU memory for ever."""
-    place, step = plan.place, Trainer.step
-    monkeypatch.setattr(plan, "place", lambda *args: replace(place(*args), shares_gpus=True))
+    step = Trainer.step
+    share_the_cpu(monkeypatch)
 
     def lose_one(trainer, number):
         if number == 2:
@@ -74,15 +97,19 @@ def test_a_worker_that_is_replaced_on_a_shared_gpu_is_the_only_one_sent_to(train
 
 
 def test_a_broadcast_reaches_every_engine_from_a_sharded_learner(train, monkeypatch):
-    monkeypatch.setattr(plan, "choose_transport", lambda *_: "nccl")
+    monkeypatch.setattr(plan, "with_transports", lambda _, found, __: [(found[0], "nccl")])
     journal = train("rollout.workers=2", "learner.workers=2")
     assert journal.count("finish_weight_update") == 2 * (2 + 3)  # the self-test's two syncs, and the steps'
-    assert not [event for event in journal if event.startswith(("sleep", "set_phase"))]
+    assert not [event for event in without_buckets(journal) if event.startswith(("sleep", "set_phase"))]
+    assert journal.count("logprobs") == 2 * 3 + journal.count(
+        "perturb"
+    )  # on each rank, one for all the workers' probes
 
 
 @pytest.mark.parametrize(
     ("options", "receiver"),
     [
+        ({"transport": "cuda-ipc", "shares_gpu": True, "turns": Turns()}, "IPCWeightTransferEngine"),
         ({"transport": "cuda-ipc", "shares_gpu": True}, "IPCWeightTransferEngine"),
         ({"transport": "nccl", "tensor_parallel": 2}, "NCCLWeightTransferEngine"),
     ],
@@ -95,5 +122,5 @@ def test_a_gpu_engine_is_built_from_arguments_that_vllm_takes(tiny, options, rec
     inspect.signature(LLM).bind(**arguments)
     parsed = EngineArgs(**arguments)
     assert WeightTransferEngineFactory._registry[parsed.weight_transfer_config.backend]().__name__ == receiver
-    assert parsed.enable_sleep_mode == ("shares_gpu" in options)
+    assert parsed.enable_sleep_mode == ("turns" in options)
     assert parsed.tensor_parallel_size == options.get("tensor_parallel", 1)

@@ -12,14 +12,14 @@ import pytest
 from grpo.config.loading import load_config
 from grpo.preflight.plan import make_plan
 from rewards.scorer import Scorer
-from rollout_workers.engine import vllm_installed
+from rollout_workers.engine import vllm_device, vllm_installed
 
 GRPO = str(Path(sys.executable).with_name("grpo"))
 ROOT = Path(__file__).parents[2]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 # As it was before any test started Ray, whose settings a command would otherwise inherit and not have to make itself.
 USERS_ENVIRONMENT = dict(os.environ)
-needs_vllm = pytest.mark.skipif(not vllm_installed(), reason="vLLM is not installed")
+needs_vllm = pytest.mark.skipif(not vllm_installed() or vllm_device() != "cpu", reason="needs vLLM for a CPU")
 
 REWARD_FILE = """
 def digits(completion):

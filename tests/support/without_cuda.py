@@ -1,7 +1,9 @@
 """The GPU transports on a CPU. vLLM's side of each is the real one; only CUDA's own calls are stood in for."""
 
+import contextlib
 import inspect
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import ray.cloudpickle
@@ -9,10 +11,59 @@ import torch
 
 from grpo.learner import weights
 from grpo.learner.learner import Learner
+from grpo.preflight import plan
 from rollout_workers.types import Phase
 from rollout_workers.vllm_engine import VllmEngine
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the actors cannot import the tests
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # for tests/gpu, which a CPU can rehearse
+
+
+def share_the_cpu(monkeypatch, gib=0):
+    """Runs are placed as on GPUs of that size, which both sides share."""
+    placements = plan.placements
+
+    def shared(*arguments):
+        (placement,) = placements(*arguments)
+        machines = [replace(placement.machines[0], gpu_memory=int(gib * 2**30))]
+        return [replace(placement, shares_gpus=True, machines=machines)]
+
+    monkeypatch.setattr(plan, "placements", shared)
+
+
+@contextlib.contextmanager
+def scheduling_asynchronously():
+    """An engine that is built in the block has a GPU's scheduler, which vLLM turns off on a CPU. Only for an actor."""
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.outputs import LogprobsTensors
+
+    class Idle:
+        """A stream or an event, on a device that is never busy."""
+
+        def __init__(self, *_, **__):
+            self.record = self.synchronize = self.wait_stream = lambda *_: None
+
+    def configure(config):
+        real(config)
+        config.scheduler_config.async_scheduling = True
+
+    torch.cuda.Event, torch.cuda.Stream, torch.cuda.current_stream = Idle, Idle, lambda: None
+    torch.cuda.stream = lambda _: contextlib.nullcontext()
+    LogprobsTensors.to_cpu_nonblocking = lambda self: self
+    real, descriptor = CpuPlatform.check_and_update_config, vars(CpuPlatform)["check_and_update_config"]
+    CpuPlatform.check_and_update_config = staticmethod(configure)
+    try:
+        yield
+    finally:
+        CpuPlatform.check_and_update_config = descriptor
+
+
+class GpuLikeEngine(VllmEngine):
+    def __init__(self, spec):
+        with scheduling_asynchronously():
+            super().__init__(spec)
+        assert self.llm.llm_engine.engine_core.engine_core.batch_queue is not None
+        self.llm.collective_rpc(lambda worker: setattr(worker, "discard", lambda tags: None))  # as it ignores sleep
 
 
 def bound_like(real, stand_in):
@@ -48,6 +99,7 @@ def stand_in_for_cuda():
     rest = [None] * (len(inspect.signature(rebuild_cuda_tensor).parameters) - 1)
     weights.reduce_tensor = lambda tensor: (rebuild_cuda_tensor, (tensor.clone(), *rest))
     ipc_engine.rebuild_cuda_tensor = bound_like(rebuild_cuda_tensor, lambda tensor, *_: tensor)
+    torch.Tensor.cpu = lambda tensor: tensor.clone()  # a copy, as from a GPU
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid="the-gpu")
     torch.cuda.synchronize = torch.cuda.ipc_collect = torch.cuda.current_stream = lambda: None
     torch.accelerator.synchronize = torch.accelerator.current_device_index = lambda: 0
@@ -67,11 +119,12 @@ def recording(journal):
 
         return call
 
-    class Engine(VllmEngine):
+    class Engine(GpuLikeEngine):
         def __init__(self, spec):
             super().__init__(spec)
             stand_in_for_cuda()
-            for name in ("sleep", "wake_up", "start_weight_update", "update_weights", "finish_weight_update"):
+            updates = ("start_weight_update", "update_weights", "finish_weight_update")
+            for name in ("sleep", "release_kv_cache_memory", "wake_up", *updates):
                 setattr(self.llm, name, noted(name, getattr(self.llm, name)))
             self.generate = noted("generate", self.generate)
 

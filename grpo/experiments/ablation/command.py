@@ -25,6 +25,7 @@ def run_ablation(
     keep = spec.settings.keep_checkpoints
     with without_repeated_notes():
         runs = plan_runs(spec)
+    side_by_side = min(spec.settings.parallel or len(runs), len(runs))  # finished ones too, so a resume plans alike
     with (
         Interrupts() as interrupts,
         public_errors(),
@@ -39,7 +40,7 @@ def run_ablation(
         folder.check_fork(spec.settings.fork_at)
         say(f"Checking {len(runs)} runs.")
         with without_repeated_notes():  # most notes would come once for each arm or seed
-            jobs = check_runs(runs, folder, allow_changes, dry)
+            jobs = check_runs(runs, folder, allow_changes, dry, side_by_side)
         for note in fairness_notes({run.arm: run.config for run in runs}):
             logger.warning(note)
         if dry:
@@ -59,7 +60,7 @@ def run_ablation(
                     folder.remove_checkpoints(job.run)
             if todo:
                 say(f"{len(todo)} of {len(jobs)} runs to do, {parallel} at a time, in {folder.path}\n{advice}")
-                Scheduler(todo, folder, allow_changes, keep).run(parallel, interrupts)
+                Scheduler(todo, folder, allow_changes, keep, side_by_side).run(parallel, interrupts)
             study = read_study([folder.path])
             lines = write_report(study, folder.path / "report.html", folder.path)
         except BaseException as error:

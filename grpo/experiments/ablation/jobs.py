@@ -16,7 +16,8 @@ from grpo.experiments.ablation.runs import AblationFolder, PlannedRun, describe
 from grpo.experiments.report.study import read_run
 from grpo.preflight.checks import run_facts
 from grpo.preflight.memory import estimate, object_store_bytes, samples_bytes
-from grpo.preflight.plan import Plan, make_plan
+from grpo.preflight.plan import make_plan
+from grpo.preflight.types import Plan
 from grpo.rollout.pool import PoolSpec
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
@@ -30,7 +31,7 @@ class Requirements:
 
     pool: PoolSpec  # runs that agree in this can use the same rollout workers
     cores: int
-    gpus: float
+    gpus: int
     memory: float  # an estimate in bytes, for a run without GPUs
     object_store: int  # for the weight sync
     facts: dict[str, Any]  # for run.json
@@ -56,7 +57,9 @@ class Job:
         return "finished" if self.is_finished else f"{self.steps - self.steps_done} of {self.steps} steps to do"
 
 
-def check_runs(runs: Sequence[PlannedRun], ablation: AblationFolder, allow_changes: bool, dry: bool) -> list[Job]:
+def check_runs(
+    runs: Sequence[PlannedRun], ablation: AblationFolder, allow_changes: bool, dry: bool, side_by_side: int
+) -> list[Job]:
     """Raises InputError for the first run that `grpo train --resume` would refuse, or that cannot be forked.
 
     With `fork_at`, each seed's jobs begin with the base, if that is finished or an arm needs it.
@@ -65,7 +68,7 @@ def check_runs(runs: Sequence[PlannedRun], ablation: AblationFolder, allow_chang
         if run.base and run.fork_at:
             with _naming(run):
                 check_settings(run.base.config, run.config, run.fork_at)
-    checker, jobs = _Checker(ablation, allow_changes, dry), list[Job]()
+    checker, jobs = _Checker(ablation, allow_changes, dry, side_by_side), list[Job]()
     for _, of_one_seed in itertools.groupby(runs, lambda run: run.seed):
         first, *rest = of_one_seed
         base = checker.check(first.base, None) if first.base else None
@@ -85,8 +88,8 @@ def _naming(run: PlannedRun) -> Iterator[None]:
 
 
 class _Checker:
-    def __init__(self, ablation: AblationFolder, allow_changes: bool, dry: bool) -> None:
-        self.ablation, self.allow_changes, self.dry = ablation, allow_changes, dry
+    def __init__(self, ablation: AblationFolder, allow_changes: bool, dry: bool, side_by_side: int) -> None:
+        self.ablation, self.allow_changes, self.dry, self.side_by_side = ablation, allow_changes, dry, side_by_side
         self._planned: dict[object, tuple[int, Requirements | None]] = {}
 
     def check(self, run: PlannedRun, base: Job | None) -> Job:
@@ -122,7 +125,7 @@ class _Checker:
         if (key := (arm, *revisions.items())) not in self._planned:  # nothing in a plan depends on the seed
             say(f"Checking {describe(arm)}.")
             with start_scorer(config) as scorer:
-                plan = make_plan(config, scorer, training=True, revisions=revisions)
+                plan = make_plan(config, scorer, training=True, revisions=revisions, side_by_side=self.side_by_side)
                 self._planned[key] = plan.config.train.steps, None if self.dry else _requirements(plan)
         return self._planned[key]
 
@@ -145,14 +148,14 @@ def _too_short(fork_at: int, steps: int) -> str:
 def _requirements(plan: Plan) -> Requirements:
     for model in plan.models:
         model.fetch_weights()
-    workers, learner, worker = plan.config.rollout.workers, plan.placement.learner, plan.placement.worker
-    facts, ranks = run_facts(plan), plan.config.learner.workers
+    workers, learner, worker = plan.placement.workers, plan.placement.learner, plan.placement.worker
+    facts, ranks = run_facts(plan), plan.placement.ranks
     learning, sampling = ranks * learner.threads, workers * worker.threads
     threads = learning + sampling if plan.config.max_staleness else max(learning, sampling)
     return Requirements(
         pool=plan.pool_spec,
         cores=max(threads, ranks * learner.cpus + workers * worker.cpus),
-        gpus=ranks * learner.gpus + workers * worker.gpus,
+        gpus=plan.placement.gpus,
         memory=estimate(plan).everything,
         object_store=object_store_bytes(plan),
         samples=samples_bytes(plan),

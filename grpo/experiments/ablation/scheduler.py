@@ -1,6 +1,5 @@
 """Running an ablation's jobs, several at a time if they fit."""
 
-import math
 import os
 import shutil
 import threading
@@ -31,9 +30,9 @@ def count_parallel_runs(needs: Sequence[Requirements], wanted: int | None) -> in
     """How many runs go at once. A run is never given fewer threads to fit, as that would change its rounding."""
     machines = needs[0].machines
     if gpus := max(need.gpus for need in needs):
-        room = int(sum(machine.gpus for machine in machines) // math.ceil(gpus))
+        room = sum(machine.gpus for machine in machines) // gpus
         if wanted and min(wanted, len(needs)) > room:
-            raise InputError(f"parallel: each run takes {gpus:g} GPUs, so there is room for {room}. Lower it.")
+            raise InputError(f"parallel: each run takes {gpus} GPUs, so there is room for {room}. Lower it.")
     else:
         memory = sum(machine.memory if machine.node else psutil.virtual_memory().available for machine in machines)
         by_cores = sum(machine.cores for machine in machines) // max(need.cores for need in needs)
@@ -52,10 +51,15 @@ class Scheduler:
     """Runs the jobs on one or more threads. Each thread keeps its rollout workers from one run to the next."""
 
     def __init__(
-        self, jobs: Sequence[Job], ablation: AblationFolder, allow_changes: bool, keep_checkpoints: bool
+        self,
+        jobs: Sequence[Job],
+        ablation: AblationFolder,
+        allow_changes: bool,
+        keep_checkpoints: bool,
+        side_by_side: int,
     ) -> None:
         self.waiting, self.total, self.ablation = list(jobs), len(jobs), ablation
-        self.allow_changes, self.keep_checkpoints = allow_changes, keep_checkpoints
+        self.allow_changes, self.keep_checkpoints, self.side_by_side = allow_changes, keep_checkpoints, side_by_side
         self.unfinished = {job.run.path for job in jobs}
         self.starts = StartEvaluations(ablation.path / "start")
         self._queue = threading.Condition()
@@ -158,6 +162,7 @@ class Scheduler:
                         pools=pools,
                         at_start=share,
                         stop_at=stop_at,
+                        side_by_side=self.side_by_side,
                     )
                 if not self.keep_checkpoints:
                     self.ablation.remove_checkpoints(job.run)

@@ -1,0 +1,103 @@
+"""The plan of a run, as plan.py makes it and the other modules read it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from grpo.config.schema import Config
+from grpo.data.loading import PromptSet
+from grpo.data.prompts import PromptEncoder
+from grpo.learner.models import LearnerSpec
+from grpo.preflight.model_files import ModelFiles
+from grpo.preflight.placement import Placement
+from grpo.preflight.shape import Shape, measure_shape
+from grpo.rollout.pool import PoolSpec
+from rewards.scorer import Scorer
+from rollout_workers.types import EngineSpec, Phase, Sampling
+
+ENGINE_FREES = {Phase.SYNC: "frees its cache", Phase.LEARN: "is offloaded"}
+LEARNER_FREES = {Phase.LEARN: "stays", Phase.SYNC: "keeps only its weights", Phase.SAMPLE: "is offloaded"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with the steps that `train.passes` comes to, and the `lora` of an adapter that is trained further
+    model: ModelFiles
+    reference: ModelFiles | None  # if it is not the model itself
+    teacher: ModelFiles | None
+    scorer: Scorer
+    encoder: PromptEncoder
+    train: list[PromptSet]
+    held_out: list[PromptSet]
+    sampling: Sampling
+    eval_sampling: Sampling
+    placement: Placement
+    engine: str
+    engine_spec: EngineSpec
+
+    @property
+    def models(self) -> list[ModelFiles]:
+        return [model for model in (self.model, self.reference, self.teacher) if model]
+
+    @property
+    def max_turns(self) -> int:
+        return max((each.settings.max_turns for each in self.scorer.environments.values()), default=1)
+
+    @cached_property
+    def shape(self) -> Shape:
+        return measure_shape(self.model, self.config.lora)
+
+    @property
+    def pool_spec(self) -> PoolSpec:
+        return PoolSpec(self.engine, self.engine_spec, self.placement.workers, self.placement.worker)
+
+    @property
+    def learner_spec(self) -> LearnerSpec:
+        config, teacher = self.config, None
+        if config.teacher and self.teacher:
+            teacher = config.teacher.model_copy(update={"name": str(self.teacher.folder)})
+        return LearnerSpec(
+            model=self.engine_spec.model,
+            device=self.engine_spec.device,
+            dtype=self.engine_spec.dtype,
+            temperature=self.sampling.temperature,
+            max_new_tokens=self.sampling.max_new_tokens,
+            max_length=self.engine_spec.max_length,
+            algorithm=config.algorithm,
+            train=config.train,
+            settings=config.learner,
+            reference=str(self.reference.folder) if self.reference else None,
+            trust_remote_code=config.model.trust_remote_code,
+            lora=config.lora,
+            transport=self.engine_spec.transport,
+            bucket_bytes=int(config.sync.bucket_mib * 2**20),
+            on_disk_names=self.engine == "vllm",
+            adapter=str(self.model.adapter) if self.model.adapter else None,
+            float32_head=self.engine_spec.float32_head,
+            teacher=teacher,
+        )
+
+    def summary(self) -> str:
+        counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
+        prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        how = f"{self.engine}, {self.engine_spec.dtype}, {self.engine_spec.device}"
+        left_out = sum(prompt_set.left_out for prompt_set in self.train + self.held_out)
+        kept = f", after data.keep left out {left_out:,} rows" if left_out else ""
+        adapter = f" and the adapter {self.model.adapter}" if self.model.adapter else ""
+        teacher = f", against the teacher {self.teacher.name}" if self.teacher else ""
+        return f"{self.model.name}{adapter} ({how}) with {prompts} prompts{kept}{teacher}"
+
+    def gpu_summary(self) -> str:
+        placement = self.placement
+        how = f"{placement.ranks} for the learner and {placement.gpus - placement.ranks} for sampling"
+        if turns := self.engine_spec.turns:
+            idle = f"the engine {ENGINE_FREES[turns.engine]} and the learner {LEARNER_FREES[turns.learner]}"
+            how = f"each for both learning and sampling. While idle, {idle}"
+        elif placement.shares_gpus:
+            how = "each for both learning and sampling, with nothing offloaded"
+        elif not placement.ranks:
+            how = "for sampling"
+        return f"GPUs: {placement.gpus} of {sum(machine.gpus for machine in placement.machines)}, {how}."
+
+
+def count_prompts(prompt_sets: list[PromptSet]) -> int:
+    return sum(len(prompt_set.prompts) for prompt_set in prompt_sets)
