@@ -47,7 +47,10 @@ def report_tokens(llm: Any, report: Callable[[int], None]) -> None:
 
 
 def has_passes_left(llm: Any) -> bool:
-    """Whether a pass is under way, or the model runner has yet to be told of requests that have ended."""
+    """Whether a pass is under way, or the model runner has yet to be told of requests that have ended.
+
+    On a GPU, vLLM starts a pass before it has read the last one's tokens, so one may outlast the last sample.
+    """
     core = llm.llm_engine.engine_core.engine_core
     return bool(core.batch_queue) or core.scheduler.has_finished_requests()
 

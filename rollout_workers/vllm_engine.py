@@ -197,7 +197,6 @@ class VllmEngine:
         self.llm.init_weight_transfer_engine({"init_info": place})
 
     def begin_weights(self) -> None:
-        self._finish_passes()  # or vLLM would label their tokens with the new version
         self.llm.start_weight_update()
 
     def receive_weights(self, bucket: Bucket) -> None:
@@ -217,7 +216,8 @@ class VllmEngine:
     def set_phase(self, phase: Phase) -> None:
         if phase > self.phase == Phase.SAMPLE:
             self._drop_advancing()
-            self._finish_passes()
+            while compat.has_passes_left(self.llm):  # vLLM refuses to free a cache that one of them may use
+                self._step()
             if phase == Phase.SYNC:
                 self.llm.sleep(level=0)
                 self.llm.release_kv_cache_memory()
@@ -230,14 +230,6 @@ class VllmEngine:
             raise RuntimeError("vLLM did not wake up")
         self.phase = phase
 
-    def _finish_passes(self) -> None:
-        """On a GPU, vLLM starts a pass before it has read the last one's tokens, so one outlasts any call of ours."""
-        if compat.has_passes_left(self.llm):
-            self.llm.sleep(level=0, mode="keep")  # which only keeps it from starting another
-            while compat.has_passes_left(self.llm):
-                self._step()
-            self.llm.wake_up(tags=["scheduling"])
-
     def _drop_advancing(self) -> None:
         """Requests are left over if the driver has given up their batch."""
         if self.advancing:
@@ -248,6 +240,7 @@ class VllmEngine:
         """Samples in flight keep their tokens and lose their keys and values, which vLLM computes again.
 
         vLLM's `pause_generation(mode="keep")` does the same. Here the pause needs no call, as only `_step` draws.
+        On a GPU one pass is always under way, from before the sync. vLLM drops its tokens, and draws them again.
         """
         if not self.in_flight:
             self._drop_advancing()

@@ -35,10 +35,7 @@ def train(tiny, tmp_path, monkeypatch):
 
 
 def without_buckets(journal):
-    """And without the pauses in which a pass is finished."""
-    return [
-        each for each in journal if each not in ("bucket", "update_weights", "sleep 0 keep", "wake_up ['scheduling']")
-    ]
+    return [event for event in journal if event not in ("bucket", "update_weights")]
 
 
 def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, monkeypatch):
@@ -64,7 +61,7 @@ def test_on_a_shared_gpu_each_side_makes_room_before_the_other_takes_it(train, m
 
 def test_nothing_is_moved_on_a_shared_gpu_that_holds_both_sides(train, monkeypatch):
     share_the_cpu(monkeypatch, gib=80)
-    assert not [event for event in without_buckets(train()) if event.startswith(("sleep", "wake_up", "set_phase"))]
+    assert not [event for event in train() if event.startswith(("sleep", "wake_up", "set_phase"))]
 
 
 def test_an_engine_that_only_frees_its_cache_keeps_its_weights_beside_the_learner(train, monkeypatch):
@@ -100,7 +97,7 @@ def test_a_broadcast_reaches_every_engine_from_a_sharded_learner(train, monkeypa
     monkeypatch.setattr(plan, "with_transports", lambda _, found, __: [(found[0], "nccl")])
     journal = train("rollout.workers=2", "learner.workers=2")
     assert journal.count("finish_weight_update") == 2 * (2 + 3)  # the self-test's two syncs, and the steps'
-    assert not [event for event in without_buckets(journal) if event.startswith(("sleep", "set_phase"))]
+    assert not [event for event in journal if event.startswith(("sleep", "set_phase"))]
     assert journal.count("logprobs") == 2 * 3 + journal.count(
         "perturb"
     )  # on each rank, one for all the workers' probes
