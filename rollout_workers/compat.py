@@ -34,6 +34,14 @@ def inspecting_models_in_process() -> Iterator[None]:
         registry._run_in_subprocess = original
 
 
+def prefers_unusable_attention() -> bool:
+    """On a B200, vLLM takes FlashInfer's attention even where it has found that FlashInfer cannot compile."""
+    from vllm.platforms import current_platform
+    from vllm.utils.flashinfer import has_flashinfer
+
+    return current_platform.is_device_capability_family(100) and not has_flashinfer()
+
+
 def report_tokens(llm: Any, report: Callable[[int], None]) -> None:
     """Calls `report` with the number of tokens that each of the engine's steps has drawn."""
     processor = llm.llm_engine.output_processor

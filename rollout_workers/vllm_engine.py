@@ -80,6 +80,11 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     whole = AutoConfig.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
     config = whole.get_text_config()
     is_text_only = config is whole and not whole.sub_configs and not spec.trust_remote_code
+    # In float32, and for latent attention, vLLM has other back ends.
+    is_usual = (
+        spec.dtype == "bfloat16" and not hasattr(config, "kv_lora_rank") and "attention_config" not in spec.arguments
+    )
+    needs_backend = not on_cpu and is_usual and compat.prefers_unusable_attention()
     return {
         "model": spec.model,
         "trust_remote_code": spec.trust_remote_code,
@@ -106,6 +111,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "worker_extension_cls": "rollout_workers.vllm_receiver.WorkerExtension",
         **({"hf_overrides": {"head_dtype": "float32"}} if spec.float32_head else {}),
         **({"scheduling_policy": "priority"} if spec.in_flight else {}),
+        **({"attention_backend": "FLASH_ATTN"} if needs_backend else {}),  # its second choice
         **spec.arguments,
     }
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from benchmarks.speed.watch import Goal, Run, gpu_readings, later_mean, rows_of
 from grpo.cluster.actors import MALLOC_TUNABLES
 from grpo.preflight.toolchain import has_visible_gpu
 
-app = typer.Typer(help="Speed and memory on this machine, beside TRL. Without a command, `steps`.")
+app = typer.Typer(help="Speed and memory beside TRL, on the CPU except for `gpu`. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")
 PHASES = ("step", "sample", "reward", "learn", "sync")
 # A phase, and what is switched off in it. Each phase's first row has everything on.
@@ -121,6 +122,9 @@ def gpu(
     """A whole step on one GPU: a random model in Qwen3-0.6B's shape, bfloat16, 16 × 8 samples of up to 1,024 tokens."""
     if not (tiny or has_visible_gpu()):
         raise typer.BadParameter("This machine has no GPU. Add --tiny to rehearse on its CPU.")
+    # TRL refuses to see several. In this order, the numbers are nvidia-smi's too.
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    os.environ.update(CUDA_VISIBLE_DEVICES=first, CUDA_DEVICE_ORDER="PCI_BUS_ID")
     with tempfile.TemporaryDirectory(prefix="grpo-bench-") as folder:
         config = ask("gpu", folder, *["tiny"] * tiny)
         job = Job([config, "model.dtype=bfloat16", f"train.steps={steps}", *(overrides or [])], Path(folder, "job"))
@@ -211,6 +215,8 @@ def growth() -> None:
 
 @app.callback(invoke_without_command=True)
 def default(context: typer.Context) -> None:
+    if context.invoked_subcommand != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if not context.invoked_subcommand:
         steps()
 

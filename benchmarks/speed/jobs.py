@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ TRL_ON_A_CPU = {
     **dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"), "1"),  # compiling takes minutes
 }
 TRL_ENVIRONMENT = {
+    "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),  # with ninja, as for our engine
     **dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS"), "1"),
     "VLLM_HOST_IP": "127.0.0.1",
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),

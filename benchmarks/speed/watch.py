@@ -83,9 +83,9 @@ class Memory:
 
 @contextlib.contextmanager
 def gpu_readings() -> Iterator[list[float]]:
-    """Once the block has ended, the list has the GiB in use on the first GPU, every 50 ms. It is empty without one."""
+    """After the block, the list has the GiB in use on the visible GPU, every 50 ms. It is empty without one."""
     readings: list[float] = []
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    gpu = os.environ["CUDA_VISIBLE_DEVICES"]
     if not (gpu and shutil.which("nvidia-smi")):
         yield readings
         return

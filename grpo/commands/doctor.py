@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import textwrap
 from collections.abc import Iterator
@@ -87,7 +88,7 @@ def _examine(report: Report) -> None:
         report.add(_shared_memory(), is_needed=False)
     report.add(vllm := _vllm("cuda" if gpus else "cpu"), is_needed=False)
     if gpus and not vllm.fix:
-        report.add(_flashinfer(), is_needed=False)
+        report.add(_flashinfer(torch_cuda() or 0), is_needed=False)
     if report.ok:
         findings, report.logs = run_trials(gpus, "transformers" if vllm.fix else "vllm")
         for finding in findings:
@@ -118,15 +119,19 @@ def _vllm(device: str) -> Finding:
     return Finding("vLLM", f"built for {device}")
 
 
-def _flashinfer() -> Finding:
+def _flashinfer(cuda: int) -> Finding:
     """As vLLM decides it, on the PATH that the engine gives it."""
     from rollout_workers.vllm_engine import engine_path
 
     path, home = engine_path(), os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = shutil.which(f"{home}/bin/nvcc" if home else shutil.which("nvcc", path=path) or "/usr/local/cuda/bin/nvcc")
+    release = re.search(r"release (\d+)", toolchain.run(nvcc, "--version").stdout) if nvcc else None
+    if release and int(release[1]) < cuda:
+        found = f"It would compile with {nvcc}, which is of CUDA {release[1]}, and torch is built for CUDA {cuda}."
+        return Finding("FlashInfer", found, "Point CUDA_HOME at a newer toolkit, or at an empty folder to turn it off.")
     if any(metadata.distributions(name="flashinfer-cubin")) or (nvcc and shutil.which("ninja", path=path)):
         return Finding("FlashInfer", "vLLM may use it")
-    found = f"It is off without {'ninja' if nvcc else 'nvcc'}. vLLM prefers its attention on Blackwell GPUs."
+    found = f"It is off without {'ninja' if nvcc else 'nvcc'}. vLLM prefers its attention on a B200."
     return Finding("FlashInfer", found, "Run `vllm download-kernels`, or install ninja and CUDA's toolkit.")
 
 

@@ -7,7 +7,15 @@ from dataclasses import replace
 import torch
 
 from grpo.config.rollout import USUAL_CONCURRENCY
-from grpo.preflight.memory import Estimate, engine_workspace, estimate, main_memory, sampler_bytes
+from grpo.preflight.memory import (
+    PROCESS,
+    Estimate,
+    bucket_bytes,
+    engine_workspace,
+    estimate,
+    main_memory,
+    sampler_bytes,
+)
 from grpo.preflight.placement import Placement
 from grpo.preflight.types import Plan, count_prompts
 from rollout_workers.types import Phase, Transport, Turns
@@ -58,7 +66,9 @@ def _concurrency(plan: Plan) -> int:
 def _room_for_cache(plan: Plan, concurrency: int) -> int:
     spec = plan.engine_spec
     weights = plan.shape.total * getattr(torch, spec.dtype).itemsize / spec.tensor_parallel
-    return max(0, int(GPU_SHARE * plan.placement.gpu_memory - weights - engine_workspace(plan, concurrency)))
+    memory, others = plan.placement.gpu_memory, 2 * (PROCESS["cuda"] + bucket_bytes(plan))  # those of both sides
+    room = min(GPU_SHARE * memory, memory - others)
+    return max(0, int(room - weights - engine_workspace(plan, concurrency)))
 
 
 def _turns(need: Estimate, room: float) -> Turns | None:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from itertools import takewhile
 
 import torch
 
@@ -22,14 +23,14 @@ def torch_cuda() -> int | None:
 
 
 def find_machines(config: Config) -> tuple[list[Machine], int]:
-    """Also returns how many of their GPUs no other job of a cluster holds."""
+    """Also returns how many of their GPUs a run takes by default: a cluster's free ones, or those like the first."""
     if cluster_address(config.cluster):
         with joined_cluster(config.cluster):
-            return cluster_machines(config.recovery.placement_timeout), free_gpus()
+            return cluster_machines(config.recovery.placement_timeout), max(1, free_gpus())
     if (cuda := torch_cuda()) and toolchain.has_visible_gpu():  # first, as torch would fail at an old driver
         _refuse(toolchain.check_driver(cuda))
-    machine = this_machine()
-    return [machine], machine.gpus
+    names = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    return [this_machine()], len(list(takewhile(lambda name: name == names[0], names)))  # a last may drive a screen
 
 
 def choose_engine(config: Config, placement: Placement, training: bool, hypothetical: bool) -> str:

@@ -135,6 +135,7 @@ def _offloaded_engine(plan: Plan) -> int:
     tensors = Counter[tuple[str, ...]]()
     for name, parameter in meta_model_of(plan.model).named_parameters():
         tensors[tuple(FUSED_IN_VLLM.get(part, part) for part in name.split("."))] += parameter.numel() * size
+    tensors["the sampler's counts",] = 4 * plan.engine_spec.concurrency * plan.model.config.vocab_size
     return sum(2 ** (each - 1).bit_length() for each in tensors.values())
 
 

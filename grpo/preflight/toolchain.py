@@ -27,7 +27,7 @@ class Finding(NamedTuple):
 
 def ask_driver(field: str) -> list[str]:
     """One of nvidia-smi's fields, for each GPU. Without a driver that answers, there are none."""
-    done = _run("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader")
+    done = run("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader")
     return [] if done.returncode else done.stdout.strip().splitlines()
 
 
@@ -60,7 +60,7 @@ def check_compiler() -> Finding:
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     if compiler is None:
         return Finding("C compiler", "Triton needs a C compiler, and neither gcc nor clang is on PATH.", install)
-    done = _run(compiler, "-shared", "-fPIC", "-o", os.devnull, "-x", "c", "-", source="#include <stdlib.h>\nint i;\n")
+    done = run(compiler, "-shared", "-fPIC", "-o", os.devnull, "-x", "c", "-", source="#include <stdlib.h>\nint i;\n")
     if done.returncode:
         cause = done.stderr.strip().partition("\n")[0]
         return Finding("C compiler", f"Triton needs a C compiler, and {compiler!r} does not work: {cause}", install)
@@ -96,7 +96,7 @@ def _cuda_of_library() -> int:
     return version.value // 1000
 
 
-def _run(*command: str, source: str = "") -> subprocess.CompletedProcess[str]:
+def run(*command: str, source: str = "") -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", timeout=SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:

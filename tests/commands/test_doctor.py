@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import grpo
 from grpo.cli import app
-from grpo.commands import trials
+from grpo.commands import doctor, trials
 from grpo.commands.check import parse_gpus
 from grpo.commands.random_model import TINY, write_task
 from grpo.config.loading import load_config
@@ -97,6 +97,17 @@ def test_a_gpu_that_torch_cannot_see_fails_and_the_text_has_the_fix(gpu, monkeyp
     assert [line.split()[1] for line in done.stdout.splitlines() if line.startswith("failed")] == ["GPUs"]
     assert "Fix: Check CUDA_VISIBLE_DEVICES" in done.stdout
     assert "GRPO_VLLM=cuda bin/setup" in done.stdout
+
+
+@needs_vllm
+@pytest.mark.parametrize(("release", "found"), [(None, "off without nvcc"), (12, "is of CUDA 12"), (13, "may use it")])
+def test_flashinfer_is_judged_by_its_nvcc(monkeypatch, tmp_path, release, found):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    if release:
+        (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+        nvcc.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}.0")
+        nvcc.chmod(0o755)
+    assert found in doctor._flashinfer(13).found
 
 
 def test_a_run_that_fails_gives_its_error(monkeypatch, tmp_path):

@@ -4,17 +4,19 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import Qwen3Config
 
 from benchmarks.gpu_learner import MODEL
 from grpo.commands.check import parse_gpus, run_check
 from grpo.config.loading import load_config
+from grpo.preflight import machines
 from grpo.preflight.memory import GIB, estimate
 from grpo.preflight.plan import make_plan
 from grpo.runs.resume import changed_settings
 from rewards.scorer import Scorer
 from rollout_workers.types import Phase, Turns
-from tests.support.runs import write_jsonl
+from tests.support.runs import plan_for, write_jsonl
 from tests.support.tiny import make_tokenizer
 
 LARGE = MODEL | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
@@ -40,8 +42,8 @@ def configs(tiny, tmp_path_factory):
 def planned(configs):
     def plan(model, gpus, overrides="", **options):
         config = load_config(configs[model], overrides.split())
-        machines = parse_gpus(gpus) if isinstance(gpus, str) else gpus
-        return make_plan(config, scorer, training=True, hypothetical=machines, **options)
+        imagined = parse_gpus(gpus) if isinstance(gpus, str) else gpus
+        return make_plan(config, scorer, training=True, hypothetical=imagined, **options)
 
     with Scorer(load_config(configs["8B"]).rewards) as scorer:
         yield plan
@@ -55,6 +57,13 @@ def test_a_default_config_plans_for_all_eight_gpus_and_says_so_in_one_line(confi
 @pytest.mark.parametrize(("side_by_side", "gpus"), [(1, 8), (3, 2), (8, 1), (20, 1)])
 def test_runs_that_go_side_by_side_divide_the_gpus(planned, side_by_side, gpus):
     assert planned("0.6B", "8x80", side_by_side=side_by_side).placement.gpus == gpus
+
+
+def test_by_default_a_run_leaves_out_a_gpu_of_another_kind(configs, monkeypatch):
+    monkeypatch.setattr(machines, "this_machine", lambda: parse_gpus("3x80")[0])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["H100", "H100", "T400"].__getitem__)
+    assert plan_for(configs["0.6B"], ["rollout.engine=transformers"]).gpu_summary().startswith("GPUs: 2 of 3, each")
 
 
 def test_gpus_are_divided_if_a_shared_one_or_the_main_memory_would_be_too_small(planned):
@@ -74,6 +83,7 @@ def test_gpus_are_divided_if_a_shared_one_or_the_main_memory_would_be_too_small(
         (40, "", Turns(Phase.SYNC, Phase.LEARN)),
         (30, "", Turns(Phase.SYNC, Phase.SYNC)),
         (22, "", Turns(Phase.LEARN, Phase.SAMPLE)),
+        (12, "lora.rank=16", Turns(Phase.LEARN, Phase.SAMPLE)),
         (80, "cluster.always_offload=true", Turns(Phase.LEARN, Phase.SAMPLE)),
     ],
 )

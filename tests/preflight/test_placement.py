@@ -160,9 +160,9 @@ def test_check_estimates_a_7b_model_from_its_config(config_7b, capfd, gpus, over
     [
         # The learner has 12 bytes for each parameter, and a reference of 2, with its embeddings in float32: 100.3 GiB.
         # In vLLM a layer has 31.5, 24.5, 259 and 129.5 MiB, which come to 832 once rounded. The embeddings and the
-        # head take 2 GiB each, so an engine has 28 × 832 MiB + 4 GiB = 26.75 GiB.
-        ("8x80", "learner.workers=8 rollout.workers=8", [100.3, 8 * 26.75]),
-        ("16x80", "learner.workers=16 rollout.workers=16", [100.3 / 2, 8 * 26.75]),
+        # head take 2 GiB each, so an engine has 28 × 832 MiB + 4 GiB = 26.75 GiB, and its sampler 8 MiB for 8 samples.
+        ("8x80", "learner.workers=8 rollout.workers=8", [100.3, 8 * 26.758]),
+        ("16x80", "learner.workers=16 rollout.workers=16", [100.3 / 2, 8 * 26.758]),
         ("8x80", "learner.workers=8 rollout.workers=8 rollout.engine=transformers", [100.3, 8 * 14.185]),
         ("8x80", "learner.workers=4 rollout.workers=4", []),
     ],

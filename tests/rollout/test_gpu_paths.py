@@ -121,3 +121,17 @@ def test_a_gpu_engine_is_built_from_arguments_that_vllm_takes(tiny, options, rec
     assert WeightTransferEngineFactory._registry[parsed.weight_transfer_config.backend]().__name__ == receiver
     assert parsed.enable_sleep_mode == ("turns" in options)
     assert parsed.tensor_parallel_size == options.get("tensor_parallel", 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "usable", "backend"), [(100, False, "FLASH_ATTN"), (100, True, None), (90, False, None)]
+)
+def test_a_b200_gets_another_attention_if_flashinfer_cannot_compile(tiny, monkeypatch, family, usable, backend):
+    from vllm import EngineArgs
+    from vllm.platforms import current_platform
+
+    monkeypatch.setattr(type(current_platform), "is_device_capability_family", lambda _, asked: asked == family)
+    monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer", lambda: usable)
+    assert (
+        EngineArgs(**engine_arguments(EngineSpec(str(tiny()), "bfloat16", "cuda", 64, 8))).attention_backend == backend
+    )
