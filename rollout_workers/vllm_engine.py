@@ -80,11 +80,9 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     whole = AutoConfig.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
     config = whole.get_text_config()
     is_text_only = config is whole and not whole.sub_configs and not spec.trust_remote_code
-    # In float32, and for latent attention, vLLM has other back ends.
-    is_usual = (
-        spec.dtype == "bfloat16" and not hasattr(config, "kv_lora_rank") and "attention_config" not in spec.arguments
-    )
-    needs_backend = not on_cpu and is_usual and compat.prefers_unusable_attention()
+    # float32 and latent attention have back ends of their own.
+    has_backend = spec.dtype == "float32" or hasattr(config, "kv_lora_rank") or "attention_config" in spec.arguments
+    needs_backend = not (on_cpu or has_backend) and compat.prefers_unusable_attention()
     return {
         "model": spec.model,
         "trust_remote_code": spec.trust_remote_code,

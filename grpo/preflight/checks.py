@@ -49,9 +49,8 @@ def check_shared(plan: Plan, run: Path | None) -> None:
         machines, seconds = plan.placement.machines, plan.config.recovery.placement_timeout
         check_nodes(machines, files, versions, seconds)
         if plan.engine == "vllm" and plan.placement.device == "cuda" and (cuda := torch_cuda()):
-            for machine, faults in zip(
-                machines, on_each_node(machines, lambda: faults_for_vllm(cuda), seconds), strict=True
-            ):
+            found = on_each_node(machines, lambda: faults_for_vllm(cuda), seconds)
+            for machine, faults in zip(machines, found, strict=True):
                 if faults:
                     raise InputError(f"On the node {machine.name}: {faults}")
 
@@ -89,7 +88,8 @@ def check_disk(plan: Plan, folder: RunFolder) -> None:
 def run_facts(plan: Plan) -> dict[str, Any]:
     used = (*PACKAGES, "peft") if plan.config.lora.rank else PACKAGES
     installed = {name: found.version for name in used for found in metadata.distributions(name=name)}
-    placement = plan.placement  # on a CPU the config alone decides these
+    placement = plan.placement
+    # On a CPU the config alone decides these.
     counts = {"ranks": placement.ranks, "workers": placement.workers, "concurrency": plan.engine_spec.concurrency}
     return {
         "engine": plan.engine,

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import sysconfig
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from grpo.commands import doctor, trials
 from grpo.commands.check import parse_gpus
 from grpo.commands.random_model import TINY, write_task
 from grpo.config.loading import load_config
-from grpo.preflight import machines, toolchain
+from grpo.preflight import checks, machines, toolchain
 from grpo.preflight.plan import make_plan
 from rewards.scorer import Scorer
 from tests.support.machines import with_gpu
@@ -138,3 +139,15 @@ def test_a_run_names_the_same_faults_before_it_starts(gpu, monkeypatch, tiny, tm
     monkeypatch.setattr(machines, "why_no_vllm", lambda _: None)
     with pytest.raises(grpo.InputError, match=advice):
         plan_for(tiny_config(tiny(), tmp_path))
+
+
+def test_a_run_on_a_cluster_names_the_node_that_has_the_fault(gpu, monkeypatch, tiny, tmp_path):
+    plan = plan_for(tiny_config(tiny(), tmp_path))
+    node = replace(parse_gpus("1x80")[0], name="10.0.0.2", node="id")
+    plan = replace(plan, engine="vllm", placement=replace(plan.placement, device="cuda", machines=[node]))
+    gpu("550.54.15")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(checks, "check_nodes", lambda *_: None)
+    monkeypatch.setattr(checks, "on_each_node", lambda nodes, function, _: [function() for _ in nodes])
+    with pytest.raises(grpo.InputError, match=r"On the node 10\.0\.0\.2: The NVIDIA driver is 550"):
+        checks.check_shared(plan, None)
