@@ -14,7 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo.config.loading import load_config
-from rollout_workers.engine import vllm_installed
+from grpo.preflight.machines import why_no_vllm
 from tests.support.runs import GRPO, USERS_ENVIRONMENT, command, read_jsonl, tiny_config, unexplained
 
 STEPS = 12
@@ -125,7 +125,7 @@ def test_every_held_out_row_is_evaluated_before_during_and_after(run):
 
 def test_the_run_folder(run):
     facts = json.loads((run.path / "run.json").read_text())
-    engine = "vllm" if vllm_installed() else "transformers"
+    engine = "transformers" if why_no_vllm("cpu") else "vllm"
     assert (facts["format_version"], facts["status"], facts["engine"]) == (1, "finished", engine)
     assert {"torch", "ray", "transformers"} <= facts["versions"].keys()
     assert json.loads((run.path / "model" / "generation_config.json").read_text())["eos_token_id"] == [2, 3]

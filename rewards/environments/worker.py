@@ -115,6 +115,8 @@ class Episode:
             raise RewardSetupError("it has no `step`, no `get_reward` and no public method to offer as a tool")
         of_tools = "verl" if any(tool.form == "verl" for tool in tools) else "own"
         gives_reward = form.gives_reward or any(tool.gives_reward for tool in tools)
+        # This fork ends here. To describe a tool, transformers imports torch, which may exceed the user's allowance.
+        limit_memory(2**60)
         try:
             schemas = json.loads(json.dumps([tool.schema() for tool in tools]))
         except RewardSetupError as error:

@@ -102,7 +102,7 @@ def test_template_variables_come_from_the_config_then_the_source_then_the_row(pl
 
 def test_a_variable_that_the_template_never_reads_gets_one_note(planned, notes):
     overrides = {"data.chat_template": THINKING, "data.chat_template_kwargs": {"enable_thinkin": False}}
-    planned(overrides=overrides | {"data.eval_fraction": 0.5})
+    planned(overrides=overrides | {"data.eval_fraction": 0.5, "rollout.engine": "transformers"})
     assert notes == ["enable_thinkin in chat_template_kwargs has no effect, as the chat template has no such variable."]
 
 

@@ -69,6 +69,12 @@ def game(file):
         yield environment
 
 
+def test_describing_a_tool_is_not_held_against_the_allowance(file):
+    """Either build of torch needs more than this."""
+    with make_environment(tools=[f"{file}:run"], memory_gib=0.02) as environment:
+        assert environment.description.tools[0]["function"]["name"] == "run"
+
+
 def process(episode, code="os.getpid()"):
     return psutil.Process(int(said(episode.act(Action(code)))))
 
