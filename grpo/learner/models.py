@@ -144,7 +144,8 @@ class Models:
         return model, parts
 
     def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
-        if self.spec.device == "cpu" and self.dtype == torch.float32:
+        # torch.compile takes oneDNN's product only with weights that never change.
+        if self.spec.device == "cpu" and self.dtype == torch.float32 and not self.spec.settings.compile:
             use_onednn(backbone)
         if fuses(self.spec.settings, self.spec.device, self.spec.dtype):
             fuse_layers(backbone)
