@@ -128,7 +128,7 @@ def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
     ]
     fits = [_warn_unless_fits(what, peak, room, fix) for what, peak, fix in peaks]
     if on_gpus:
-        needs = {machine: main_memory(plan, machine) for machine in machines}
+        needs = {machine: main_memory(plan, need, machine) for machine in machines}
         fullest = min(machines, key=lambda machine: machine.memory - sum(needs[machine].values()))
         what, peak = f"the main memory of {fullest.name}", sum(needs[fullest].values())
         of = f" of {_gib(fullest.memory)}" if fullest.memory else ""  # --gpus does not say how much there is

@@ -84,4 +84,4 @@ def _fits(plan: Plan) -> bool:
     need, placement = estimate(plan), plan.placement
     peak = need.shared(plan.engine_spec.turns) if placement.shares_gpus else max(need.learning, need.sampling)
     known = [machine for machine in placement.machines if machine.memory]
-    return peak <= placement.gpu_memory and all(sum(main_memory(plan, m).values()) <= m.memory for m in known)
+    return peak <= placement.gpu_memory and all(sum(main_memory(plan, need, m).values()) <= m.memory for m in known)

@@ -111,14 +111,13 @@ def estimate(plan: Plan) -> Estimate:
     return Estimate(learner, worker, placement.ranks * sum(learner.values()) + devices * sum(worker.values()) + DRIVER)
 
 
-def main_memory(plan: Plan, machine: Machine) -> dict[str, float]:
+def main_memory(plan: Plan, need: Estimate, machine: Machine) -> dict[str, float]:
     """Bytes on one machine of a run on GPUs, if it gets the driver and as many other processes as it can take."""
     placement, ranks = plan.placement, min(plan.placement.ranks, machine.gpus)
     devices = placement.workers * plan.config.rollout.tensor_parallel
     engines = min(devices, machine.gpus - (0 if placement.shares_gpus else ranks))
     parts = {}
     if turns := plan.engine_spec.turns:  # torch keeps pinned memory for reuse, so the two add up
-        need = estimate(plan)
         parts["offloaded learner"] = ranks * (need.learner_in(Phase.LEARN) - need.learner_in(turns.learner))
         parts["offloaded engines"] = engines * _offloaded_engine(plan) * (turns.engine == Phase.LEARN)
     return parts | {
