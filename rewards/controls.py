@@ -30,11 +30,12 @@ def under_control(control: Control, rewards: Mapping[str, RewardSettings], sampl
         sample = replace(sample, finished=False) if sample.lost else sample
         # An environment may look at the answer, so its part is left out.
         # A reward that failed, perhaps by hanging, is not run again here, where there is no deadline.
-        labels = (label for label in score.parts if label in rewards and label not in score.failures)
+        broken = score.failures.keys() - score.excused
+        labels = (label for label in score.parts if label in rewards and label not in broken)
         total = math.fsum(
             rewards[name].weight * _format_reward(rewards[name], sample, score.parts[name]) for name in labels
         )
-    return replace(score, total=total, parts=score.parts | {LABEL: total})
+    return replace(score, total=total, parts=score.parts | {LABEL: total}, ranks_last=False)
 
 
 def of_unknown_form(rewards: Iterable[RewardSettings]) -> list[str]:

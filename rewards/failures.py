@@ -11,6 +11,7 @@ from rewards.records import (
     Outcome,
     RewardError,
     RewardInput,
+    Score,
 )
 from rewards.settings import RewardSettings
 
@@ -23,6 +24,7 @@ MAX_FAILED_BATCHES = 3  # in a row
 MAX_FAILED_PROMPTS = 10  # in a row, so that a large evaluation need not time out to its end
 # A completion can cause these failures on purpose to dodge a low score, so they never leave it unscored.
 EXPLOITABLE_FAILURES = ("timeout", "memory", "crash")
+FULL_PENALTY = 1.0  # of a reward with a negative weight, unless a sample shows that it goes higher
 
 
 class FailureMonitor:
@@ -112,14 +114,18 @@ def collect(
 def with_fallbacks(settings: PartSettings, batch: list[Outcome], peers: Sequence[Outcome] = ()) -> list[Outcome]:
     """The batch, in which each failed sample has the value that `on_failure` gives it, and its cause in one line."""
     worst = worst_value(settings, [*batch, *peers])
+    if settings.weight < 0:  # no sample may have earned the penalty, and breaking it must not be the cheaper way
+        worst = max(worst, FULL_PENALTY)
 
     def fallback(failed: Outcome) -> Outcome:
         value: float | None = worst
         if not isinstance(settings.on_failure, str):
             value = settings.on_failure
-        elif settings.on_failure == "unscored" and failed.failure not in EXPLOITABLE_FAILURES:
+        elif failed.excused or (settings.on_failure == "unscored" and failed.failure not in EXPLOITABLE_FAILURES):
             value = None
-        return Outcome(value, failure=failed.failure, detail=_describe_failure(settings, failed))
+        return Outcome(
+            value, failure=failed.failure, detail=_describe_failure(settings, failed), excused=failed.excused
+        )
 
     return [fallback(outcome) if outcome.failure else outcome for outcome in batch]
 
@@ -128,6 +134,20 @@ def worst_value(settings: PartSettings, batch: Iterable[Outcome]) -> float:
     """A value that gains nothing over 0 or over any sample of the batch."""
     values = [0.0, *(outcome.value for outcome in batch if outcome.value is not None)]
     return max(values) if settings.weight < 0 else min(values)
+
+
+def with_failed_last(samples: Sequence[RewardInput], scores: Sequence[Score]) -> list[Score]:
+    """The worst value of one part may leave a good total, so a failed sample gets the worst total too.
+
+    That is 0, or the lowest among the batch's samples that have the same rewards, and so the same scale.
+    """
+    scales, lowest = [(sample.rewards, sample.environment_key) for sample in samples], dict[object, float]()
+    for scale, score in zip(scales, scores, strict=True):
+        lowest[scale] = min(lowest.get(scale, 0.0), score.total or 0.0)
+    return [
+        replace(score, total=lowest[scale]) if score.ranks_last else score
+        for scale, score in zip(scales, scores, strict=True)
+    ]
 
 
 def _describe_failure(settings: PartSettings, outcome: Outcome) -> str:

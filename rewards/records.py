@@ -80,6 +80,7 @@ class Outcome:
     failure: str | None = None  # exception, value, timeout, memory or crash
     detail: str = ""  # the failure's traceback or cause
     texts: dict[str, str] = field(default_factory=dict)  # the texts that it returned
+    excused: bool = False  # whether the sample cannot have caused the failure, as with a server's outage
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,16 @@ class Score:
     extras: dict[str, float] = field(default_factory=dict)  # as LABEL/NAME
     failures: dict[str, str] = field(default_factory=dict)  # by label: the kind, and a line on the cause
     texts: dict[str, str] = field(default_factory=dict)  # as LABEL/NAME. They may hold secrets.
+    excused: frozenset[str] = frozenset()  # the labels of the parts that it lacks through no fault of its own
+    ranks_last: bool = False  # whether a failure has put its total at or below those of the samples that were scored
 
 
 class RewardSetupError(ValueError):
     """A reward cannot be loaded, or cannot work on this data."""
+
+
+class OutageError(Exception):
+    """A reward's server did not look at the sample."""
 
 
 class RewardError(RuntimeError):

@@ -6,17 +6,18 @@ import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Self
 
 from rewards.environments.pool import Environment
 from rewards.environments.settings import EnvironmentSettings
 from rewards.failures import (
-    EXPLOITABLE_FAILURES,
     WHOLE_BATCH,
     FailureMonitor,
     Groups,
+    PartSettings,
     collect,
+    with_failed_last,
     with_fallbacks,
     worst_value,
 )
@@ -104,18 +105,22 @@ class Scorer:
 
         def next_score(sample: RewardInput) -> Score:
             unsent = lost if sample.lost else unfinished
+            if sample.episode and sample.episode.excused:
+                unsent = dict.fromkeys(self.settings, Outcome(excused=True))
             parts = {
                 label: next(outcomes[label]) if self._is_sent(label, sample) else unsent[label]
                 for label in self.settings
                 if label in sample.rewards
             }
-            weights = {label: self.settings[label].weight for label in parts}
+            settings: dict[str, PartSettings] = {label: self.settings[label] for label in parts}
             if sample.episode is not None:
                 key = str(sample.environment_key)
-                parts[ENVIRONMENT], weights[ENVIRONMENT] = next(episodes[key]), self.environments[key].settings.weight
-            return _weighted_sum(parts, weights)
+                parts[ENVIRONMENT], settings[ENVIRONMENT] = next(episodes[key]), self.environments[key].settings
+            return _weighted_sum(parts, settings)
 
-        return [[next_score(sample) for sample in group] for group in groups]
+        samples = list(chain.from_iterable(groups))
+        scores = iter(with_failed_last(samples, list(map(next_score, samples))))
+        return [list(islice(scores, len(group))) for group in groups]
 
     def signatures(self, labels: Collection[str] | None = None) -> dict[str, Signature]:
         """What those rewards, or all of them, ask for. It waits until they have loaded."""
@@ -263,15 +268,19 @@ class RewardRunner:
         return fields | {"columns": {name: sample.columns[name] for name in wanted}}
 
 
-def _weighted_sum(outcomes: dict[str, Outcome], weights: dict[str, float]) -> Score:
-    counted = [(weight, outcome) for label, outcome in outcomes.items() if (weight := weights[label])]
-    weighted = [weight * outcome.value for weight, outcome in counted if outcome.value is not None]
+def _weighted_sum(outcomes: dict[str, Outcome], settings: dict[str, PartSettings]) -> Score:
+    counted = [(settings[label], outcome) for label, outcome in outcomes.items() if settings[label].weight]
+    weighted = [part.weight * outcome.value for part, outcome in counted if outcome.value is not None]
     left_unscored = any(outcome.failure and outcome.value is None for _, outcome in counted)
-    exploitable = any(outcome.failure in EXPLOITABLE_FAILURES for _, outcome in counted)
+    charged = [
+        part for part, outcome in counted if outcome.failure and outcome.value is not None and not outcome.excused
+    ]
     return Score(
-        total=math.fsum(weighted) if weighted and (exploitable or not left_unscored) else None,
+        total=math.fsum(weighted) if weighted and (charged or not left_unscored) else None,
         parts={label: outcome.value for label, outcome in outcomes.items()},
         extras={f"{label}/{name}": v for label, outcome in outcomes.items() for name, v in outcome.extras.items()},
         failures={label: outcome.detail for label, outcome in outcomes.items() if outcome.failure},
         texts={f"{label}/{name}": t for label, outcome in outcomes.items() for name, t in outcome.texts.items()},
+        excused=frozenset(label for label, outcome in outcomes.items() if outcome.excused),
+        ranks_last=any(isinstance(part.on_failure, str) for part in charged),  # a number is the user's own price
     )

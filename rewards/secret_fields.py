@@ -11,10 +11,42 @@ from rewards.records import VARIABLE
 Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
 # A word may say what kind of secret follows, as in "Bearer ${KEY}".
 _ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
+_CREDENTIAL = re.compile(
+    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|API_?KEY|AUTHORI[SZ]ATION|COOKIE|(HF|AUTH|ACCESS)_?TOKEN(?!I[SZ])"
+    r"|(TOKEN|(^|_)(KEYS?|AUTH|PASS|SIG|SIGNATURE)|_PWD)(_?\d+)?$",
+    re.IGNORECASE,
+)
+# In this field, a token is also a piece of text, a key the name of a column, and a secret what a game hides.
+_OF_THE_TASK = re.compile(
+    r"(^|_)((BOS|EOS|PAD|UNK|SEP|MASK|START|STOP|END|SPECIAL|THINK|ANSWER|MAX|MIN|PER)_TOKEN"
+    r"|(ANSWER|PROMPT|QUESTION|INPUT|OUTPUT|LABEL|TARGET|GOLD|SOLUTION|TEXT|SCORE|REWARD|COLUMN|FIELD|SORT)_KEYS?"
+    r"|SECRET_(WORD|NUMBER))$",
+    re.IGNORECASE,
+)
+SHORTEST = 6  # a shorter value would turn up in a message by chance
+
+
+def names_a_credential(name: str) -> bool:
+    """The one rule for environment variables and settings, such as HF_TOKEN, x-api-key or privateKey."""
+    words = re.sub(r"[-. ]|(?<=[a-z])(?=[A-Z])", "_", name)
+    return bool(_CREDENTIAL.search(words)) and not _OF_THE_TASK.search(words)
+
+
+def is_credential(place: Place, value: Any) -> bool:
+    """Whether a free-form setting is secret without being declared: by its name, or as a URL that holds one."""
+    if any(names_a_credential(key) for key in place if isinstance(key, str)):
+        return True
+    if not isinstance(value, str) or not re.fullmatch(r"[\w+]+://\S+", value):
+        return False
+    found = [*re.findall(r"^[^/]*//[^/?#:]*:([^/?#]*)@", value)]
+    found += [given for name, given in re.findall(r"[?&]([^=&#]+)=([^&#]*)", value) if names_a_credential(name)]
+    return any(map(is_written_out, found))
 
 
 def is_written_out(value: Any) -> bool:
     """Whether a secret field holds the secret itself, and not only references such as ${NAME}."""
+    if type(value) is int:  # YAML reads a password of digits as a number
+        return len(str(value)) >= SHORTEST
     return isinstance(value, str) and bool(value) and not _ONLY_VARIABLES.fullmatch(value)
 
 

@@ -28,7 +28,7 @@ from typing import Any
 from rewards.environments.snapshots import restore
 from rewards.forms import FORM_BY_PARAMETER, SampleForm, form_of
 from rewards.importing import find_function, release_package_name, with_variables
-from rewards.records import Outcome, Progress, RewardInput, RewardSetupError
+from rewards.records import OutageError, Outcome, Progress, RewardInput, RewardSetupError
 
 # A function that asks for one of these scores completions, and so is no factory.
 _COMPLETION_PARAMETERS = {"completion", "completion_ids", "finished", *FORM_BY_PARAMETER}
@@ -101,12 +101,13 @@ def kill_process_tree(leader: int) -> None:
         with contextlib.suppress(OSError):
             if os.getsid(pid) == leader:
                 members.add(pid)
-    found = []
-    for pid in members:
-        with contextlib.suppress(psutil.Error):
-            if (root := psutil.Process(pid)).ppid() not in members:  # the leader, or an orphan
-                found += [root, *root.children(recursive=True)]
-    for process in found:
+    found: dict[int, psutil.Process] = {}
+    for pid in [leader, *members]:
+        if pid not in found:  # the leader, or an orphan, which it may have become only now
+            with contextlib.suppress(psutil.Error):
+                root = psutil.Process(pid)
+                found |= {process.pid: process for process in [root, *root.children(recursive=True)]}
+    for process in found.values():
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             if os.getpgid(process.pid) != leader:
                 process.kill()
@@ -180,7 +181,7 @@ def as_failure(error: BaseException, late: bool = False) -> Outcome:
     traceback.clear_frames(error.__traceback__)  # gives back what the reward was holding
     gave_up = isinstance(error, TimeoutError | subprocess.TimeoutExpired)  # at a deadline of the reward's own
     kind = "timeout" if late or gave_up else "memory" if memory else "exception"
-    return Outcome(failure=kind, detail="" if late else _traceback(error))
+    return Outcome(failure=kind, detail="" if late else _traceback(error), excused=isinstance(error, OutageError))
 
 
 def why_not_loaded(error: BaseException) -> str:

@@ -10,10 +10,16 @@ from typing import Any
 
 import httpx2
 
+from rewards.records import OutageError
+
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 10.0
 LONGEST_ASKED_PAUSE_SECONDS = 60.0  # rate limits are commonly counted by the minute
 MAX_RESPONSE_BYTES = 2**20
+# What is posted has no part in these: a key, a bill, an address, a rate limit, or a server that is down or overloaded.
+# A completion can provoke any other, such as 400 by its length, 403 from a filter, 500 by a crash or 504 by a stall.
+OUTAGE_STATUSES = (401, 402, 404, 429, 502, 503, 529)
+NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
 class EndpointError(Exception):
@@ -24,7 +30,8 @@ class Endpoint:
     def __init__(self, url: str, headers: dict[str, str], request_timeout: float, retries: int) -> None:
         self.url, self.request_timeout, self.retries = httpx2.URL(url), request_timeout, retries
         headers = {"Content-Type": "application/json", **headers}
-        self.client = httpx2.AsyncClient(headers=headers, timeout=None, limits=httpx2.Limits(max_connections=None))
+        timeout = httpx2.Timeout(None, connect=request_timeout / 2)  # to tell a host that is down from a slow reply
+        self.client = httpx2.AsyncClient(headers=headers, timeout=timeout, limits=httpx2.Limits(max_connections=None))
 
     async def __call__(self, **sample: Any) -> Any:
         return await self.post(sample)
@@ -39,18 +46,21 @@ class Endpoint:
                 async with asyncio.timeout(self.request_timeout):
                     response, content = await self._request(body)
             except (TimeoutError, httpx2.TransportError) as error:
-                late, problem = isinstance(error, TimeoutError), f"no response ({type(error).__name__})"
+                problem, late = f"no response ({type(error).__name__})", isinstance(error, TimeoutError)
+                is_outage = isinstance(error, NO_CONNECTION)
             else:
                 if response.is_success:
                     return _parse(content)
-                late, problem = False, f"status {response.status_code}: {content[:200].decode(errors='replace')!r}"
+                problem, late = f"status {response.status_code}: {content[:200].decode(errors='replace')!r}", False
+                is_outage = response.status_code in OUTAGE_STATUSES
                 if response.status_code != 429 and response.status_code < 500:
                     break
                 if (asked := _asked_pause(response.headers.get("Retry-After", ""))) is not None:
                     pause = min(asked, LONGEST_ASKED_PAUSE_SECONDS)
             if attempt < self.retries:
                 await asyncio.sleep(pause)
-        raise (TimeoutError if late else EndpointError)(f"after {attempt + 1} requests, {problem}")
+        kind = OutageError if is_outage else TimeoutError if late else EndpointError
+        raise kind(f"after {attempt + 1} requests, {problem}")
 
     async def _request(self, body: str) -> tuple[httpx2.Response, bytes]:
         content = b""

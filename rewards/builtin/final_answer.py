@@ -20,6 +20,8 @@ _OPENING = re.compile(
     r"(?:[^\w]|about|approximately|exactly|equal to|therefore|thus|indeed|simply|[A-E](?=\)))*", re.IGNORECASE
 )
 _SENTENCE_END = re.compile(r"\n|[.!?](?=\s|$)")
+# Up to the last place in a text after which no value goes on, as "42" may with "0", ",000" or " million".
+_SETTLED = re.compile(r".*(?:\n|[.!?](?=\s|$)|[,;](?= [A-Za-z]+ )| (?=(?:because|since) ))", re.DOTALL)
 _STEP = re.compile(r"\d{1,2}[.):] +[A-Za-z].*\n\D*\d")  # a numbered step or heading: "2. Add them up"
 _WORD = re.compile(r"(?<![\\{A-Za-z])(?!sqrt|pi\b)[A-Za-z]{2,}(?![A-Za-z]*\})")
 _DIGIT = re.compile(r"\d")
@@ -90,12 +92,18 @@ def question_of(prompt: Any) -> str:
 
 
 def conclusion(completion: str, prompt: Any = None, rendered_prompt: str = "") -> str:
-    """The text outside the reasoning. If that has <answer> tags, it is what the last ones hold, after `####`."""
+    """The text outside the reasoning. If that has <answer> tags, it is a line of `####` and what the last ones hold."""
     text = answer_part(completion, rendered_prompt) or ""
     if _repeats(text, question_of(prompt)):
         return ""
     _, tag, tagged = text.rpartition("<answer>")
-    return f"#### {tagged.partition('</answer>')[0].strip()}" if tag else text.strip()
+    held, closed, _ = tagged.partition("</answer>")
+    return f"#### {held.strip()}" + "\n" * bool(closed) if tag else text.strip() + "\n" * text.endswith("\n")
+
+
+def settled(text: str) -> str:
+    """The part of a text that was cut off which no further token could have given another meaning."""
+    return found[0] if (found := _SETTLED.match(text)) else ""
 
 
 def boxes(text: str) -> list[Span]:
@@ -136,15 +144,23 @@ def boxed_answer(text: str, found: list[Span] | None = None) -> str | None:
     )
 
 
-def final_answer(text: str, numeric: bool, question: str = "", require_box: bool = False) -> str | None:
+def final_answer(
+    text: str, numeric: bool, question: str = "", require_box: bool = False, finished: bool = True
+) -> str | None:
     """The last box, else what directly follows `####` or an answer phrase, else the last expression.
 
     `numeric` says that the gold is a number, so that a word or a formula without digits is passed over.
+    A text that was cut off has an answer only if that is marked, and has ended before the cut.
     """
     if asked := _COUNTED_IN.search(question):  # then it is the unit, not a factor
         text = re.sub(rf" ?{asked[1]}s?\b", "", text)
     found = boxes(text)
-    given = boxed_answer(text, found) if found or require_box else _unboxed(plain(text), numeric, question)
+    if found or require_box:
+        given = boxed_answer(text, found)
+    elif (given := _marked(bare := plain(text.strip()), numeric)) is None:
+        given = _last_expression(bare, numeric, question) if finished else None
+    elif not finished and given != _marked(plain(settled(text)), numeric):
+        given = None
     return given if given and len(given) <= MAX_ANSWER_LENGTH else None
 
 
@@ -166,12 +182,12 @@ def sole_value(answer: str, leading: bool = False) -> str | None:
     return "" if re.search(r"\b(?:or|not)\b", after) else _value_in_context(text, found[0]) or ""
 
 
-def _unboxed(text: str, numeric: bool, question: str) -> str | None:
+def _marked(text: str, numeric: bool) -> str | None:
     markers = list(_MARKER.finditer(text)) if "####" in text or "answer" in text.lower() else []
     for marker in markers[:-21:-1]:
         if (stated := _after_marker(text[marker.end() : marker.end() + _WINDOW].strip(), numeric)) is not None:
             return stated
-    return _last_expression(text, numeric, question)
+    return None
 
 
 def _after_marker(rest: str, numeric: bool) -> str | None:

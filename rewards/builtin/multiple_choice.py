@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rewards.builtin.expressions import plain
-from rewards.builtin.final_answer import HEDGE_WORDS, MAX_ANSWER_LENGTH, boxed_answer, boxes, conclusion
+from rewards.builtin.final_answer import HEDGE_WORDS, MAX_ANSWER_LENGTH, boxed_answer, boxes, conclusion, settled
 
 _MARKERS = [  # in order of weight
     re.compile(rf"{words}(?:\s+(?:is|(?:would|should|must|will) be)\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
@@ -45,9 +45,11 @@ class MultipleChoice:
         )
         self.option_line = re.compile(rf"^ *\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
 
-    def __call__(self, completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "") -> bool | None:
+    def __call__(
+        self, completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "", finished: bool = True
+    ) -> bool | None:
         gold = self._gold(answer)
-        return None if gold is None else self.chosen(completion, prompt, rendered_prompt) == gold
+        return None if gold is None else self.chosen(completion, prompt, rendered_prompt, finished) == gold
 
     def readable(self, gold: Any) -> bool:
         return self._gold(gold) is not None
@@ -66,21 +68,34 @@ class MultipleChoice:
         found = re.fullmatch(rf"\(?([{self.letters}])(?:[.):](?:\s.*)?)?", text, re.IGNORECASE | re.DOTALL)
         return found[1].upper() if found else None
 
-    def chosen(self, completion: str, prompt: Any = None, rendered_prompt: str = "") -> str | None:
+    def chosen(
+        self, completion: str, prompt: Any = None, rendered_prompt: str = "", finished: bool = True
+    ) -> str | None:
         """The letter in the last box, else after the last answer phrase, else alone on the last line, else first.
 
-        A box that holds a value or a formula belongs to the working, and is passed over.
+        A box that holds a value or a formula belongs to the working, and is passed over. A text that was cut off
+        has a choice only in the first two places.
         """
         text = conclusion(completion, prompt, rendered_prompt)
         if lettered := [box for box in boxes(text) if self._holds_letter(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
             alternative = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
             return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {alternative[0] if alternative else ''}"))
-        text = _bare(text)
+        bare = _bare(text)
+        if (rest := self._after_marker(bare)) is not None:
+            # A lone letter at the cut may be the start of a word, or the first of two.
+            has_ended = finished or re.match(r"\(?[A-Z](?:\)|[.:] )", rest) or self._after_marker(_bare(settled(text)))
+            return self._sole(rest) if has_ended else None
+        return self._unmarked(bare) if finished else None
+
+    def _after_marker(self, text: str) -> str | None:
         for marker in (found for kind in _MARKERS for found in list(kind.finditer(text))[:-20:-1]):
             if _REJECTED.search(text, max(marker.start() - 40, 0), marker.start()):
                 continue
             if self._opening(rest := _with_capital_labels(text[marker.end() :].strip())):
-                return self._sole(rest)
+                return rest
+        return None
+
+    def _unmarked(self, text: str) -> str | None:
         if len(set(self.option_line.findall(text))) > 1:  # it lists the options
             return None
         last = text.rpartition("\n")[2].strip()

@@ -3,7 +3,7 @@
 The verdict is this process's exit status, which the program has no way to set. The test is read only after the
 program's process has been forked, so the program cannot find it in its memory either.
 
-Only this file and `sandbox_rpc.py` are mounted into the sandbox, so they may import nothing but the standard library.
+The sandbox holds no more of this package than the files `sandbox_*.py`, so they import none of it.
 """
 
 import __future__
@@ -46,7 +46,7 @@ class Job(TypedDict, total=False):
 
 def main(limits: dict[str, Any], job_file: int) -> NoReturn:
     rpc = importlib.import_module("sandbox_rpc")  # beside this file, in the sandbox
-    _confine(limits)
+    confine(limits)
     to_program, to_test = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
         for descriptor in (job_file, to_program[1], to_test[0]):
@@ -74,7 +74,7 @@ def main(limits: dict[str, Any], job_file: int) -> NoReturn:
     os._exit(PASSED if passed else FAILED)
 
 
-def _confine(limits: dict[str, Any]) -> None:
+def confine(limits: dict[str, Any]) -> None:
     if user := limits["user"]:
         os.setgroups([])
         os.setgid(user)

@@ -21,8 +21,8 @@ def _same(given: str, gold: Any, ignore_case: bool) -> bool:
 class ExactMatch:
     ignore_case: bool
 
-    def __call__(self, completion: str, answer: Any) -> bool:
-        return _same(completion, answer, self.ignore_case)
+    def __call__(self, completion: str, answer: Any, finished: bool = True) -> bool:
+        return finished and _same(completion, answer, self.ignore_case)
 
     def readable(self, gold: Any) -> bool:
         return _is_text(gold)
@@ -48,12 +48,14 @@ class Regex:
         if compare:
             self.readable = _is_text
 
-    def __call__(self, completion: str, answer: Any = None) -> bool:
+    def __call__(self, completion: str, answer: Any = None, finished: bool = True) -> bool:
         found = [self.pattern.fullmatch(completion.strip())] if self.full_match else self.pattern.finditer(completion)
         last = [None, *found][-1]
         if last is None or not self.compare:
             return last is not None
-        return _same(last[min(self.pattern.groups, 1)] or "", answer, self.ignore_case)
+        group = min(self.pattern.groups, 1)
+        is_cut = not finished and not last.string[last.end(group) :].strip()  # "42" may be the start of 425
+        return not is_cut and _same(last[group] or "", answer, self.ignore_case)
 
 
 def length(limit: int, free: int, unit: str) -> Callable[..., float]:

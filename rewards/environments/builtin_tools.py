@@ -11,7 +11,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from rewards.builtin.code import Sandbox
+from rewards.builtin.sandbox import Sandbox
 
 MAX_BITS = 10_000  # of a number, which keeps each operation fast and its result printable
 DIGITS = 12  # of a result that is not whole

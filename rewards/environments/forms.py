@@ -33,6 +33,9 @@ class Form:
     def needs(self) -> tuple[str, ...]:
         return ()
 
+    def reads(self) -> tuple[str, ...]:
+        return ()
+
     def reset(self, start: Start) -> list[Message]:
         """Returns the whole opening conversation."""
         return start.messages
@@ -69,6 +72,9 @@ class OwnForm(Form):
 
     def needs(self) -> tuple[str, ...]:
         return _required(self._reset, given=("prompt", "messages"))
+
+    def reads(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self._reset.named if p.name not in ("prompt", "messages"))
 
     def reset(self, start: Start) -> list[Message]:
         own = {"prompt": start.prompt, "answer": start.answer, "messages": start.messages}
@@ -115,6 +121,9 @@ class TrlForm(Form):
 
     def needs(self) -> tuple[str, ...]:
         return _required(self._reset, given=("prompt",))
+
+    def reads(self) -> tuple[str, ...]:
+        return tuple(p.name for p in self._reset.named if p.name != "prompt")
 
     def reset(self, start: Start) -> list[Message]:
         row = dict(start.columns) if start.answer is None else {"answer": start.answer, **start.columns}

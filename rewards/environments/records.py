@@ -23,6 +23,7 @@ class Description:
     reads_text: bool  # whether it answers a turn that calls no tool. If not, such a turn ends the episode.
     gives_reward: bool
     needs: tuple[str, ...] = ()  # the columns that an episode cannot start without. "answer" is the row's answer.
+    reads: tuple[str, ...] = ()  # all the columns that it asks for by name
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rewards.builtin.code import SandboxError
+from rewards.builtin.sandbox import SandboxError
 from rewards.environments.builtin_tools import ToolError
 from rewards.environments.records import Reply, Start, ToolCall
 from rewards.importing import find_function, put_on_path

@@ -124,7 +124,7 @@ class Episode:
                 raise RewardSetupError(f"{error}\n{TAKEN_FOR_TRL}") from error
             raise
         name = form.name if self.factory else "trl" if self.request["form"] == "trl" else of_tools
-        return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs()))
+        return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs(), form.reads()))
 
     def start(self, fields: dict[str, Any]) -> list[Message]:
         start = Start(**fields)

@@ -214,7 +214,7 @@ def test_score_shows_verdicts_and_failures_and_never_the_key(server, config_for,
     server.reply, path = reply, config_for(server.entry | {"api_key": KEY})
     done = cli("score", path, "rows.jsonl", cwd=tmp_path)
     rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [row["reward"] for row in rows] == [0.5, 0, 0.5, 0.5, 0.5, 0.5]
+    assert [row["reward"] for row in rows] == [0.5, None, 0.5, 0.5, 0.5, 0.5]
     assert "status 401" in rows[1]["error"]
     assert KEY not in done.stdout + done.stderr
     config = load_config(path)
