@@ -15,7 +15,7 @@ from grpo.preflight.preload import preloading
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
-from grpo.runs.resume import Resume, how_to_resume
+from grpo.runs.resume import Resume, how_to_resume, with_saved_defaults
 from grpo.runs.secrets import start_scorer
 from grpo.runs.terminal import say
 from grpo.types import Callback, RunResult
@@ -55,6 +55,8 @@ def train(
     _check_callbacks(callbacks)
     if allow_changes and not resume:
         raise InputError("--allow-changes is for a run that is resumed. Add --resume, or remove it.")
+    if resume and settings.output_dir:
+        settings = with_saved_defaults(settings, Path(settings.output_dir))
     with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume) as folder:
         past = Resume(folder, allow_changes)
         if past.is_finished:

@@ -24,6 +24,7 @@ from grpo.objective.notices import notices
 from grpo.preflight.adapters import merge_adapter
 from grpo.preflight.checks import check_disk, check_named_rewards, check_shared, run_facts
 from grpo.preflight.memory import object_store_bytes, samples_bytes, samples_room
+from grpo.preflight.mended import mended_faults
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
 from grpo.rollout.batches import BatchSource
@@ -35,10 +36,11 @@ from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import PoolCache, WorkerPool
 from grpo.rollout.sync import WeightSync
 from grpo.rollout.sync_check import SyncCheck
-from grpo.runs.folder import RunFolder, Saver
+from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
+from grpo.runs.saver import Saver
 from grpo.runs.secrets import find_secrets
 from grpo.runs.terminal import say
 from grpo.runs.trackers import Trackers
@@ -84,7 +86,7 @@ def launch(
         model.fetch_weights()
     check_disk(plan, folder)
     check_shared(plan, folder.path)
-    resume.begin(run_facts(plan))
+    resume.begin(run_facts(plan), mended_faults(plan))
     advice = f"To resume: {how_to_resume()}" if how_to_resume else None
     _introduce(plan, folder, resume, advice)
     display.phase("starting Ray and loading the model", announce=True)
@@ -123,7 +125,7 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
     for model in plan.models:
         model.fetch_weights()
     check_shared(plan, None)
-    say(f"Evaluating {plan.summary()}")
+    say("\n".join([f"Evaluating {plan.summary()}", *plan.pass_summary()]))
     if plan.placement.gpus:
         say(plan.gpu_summary())
     with contextlib.ExitStack() as stack:
@@ -149,7 +151,8 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
 
 def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None) -> None:
     config = plan.config
-    say(f"Training {plan.summary()}\nObjective: {config.objective()}\nRun folder: {folder.path}")
+    lines = [f"Training {plan.summary()}", f"Objective: {config.objective()}", *plan.pass_summary()]
+    say("\n".join([*lines, f"Run folder: {folder.path}"]))
     if plan.placement.gpus:
         say(plan.gpu_summary())
     if config.control:
@@ -167,7 +170,7 @@ def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None
         )
     if advice:
         say(advice)  # now as well as on failure, since a run that is killed cannot say it
-    for notice in notices(config.algorithm, config.train.epochs * config.train.minibatches, config.max_staleness > 0):
+    for notice in notices(config.algorithm, config.train.updates, config.max_staleness > 0):
         logger.warning(notice)
 
 
@@ -260,7 +263,7 @@ def _make_trainer(
 
     def write_checkpoint(path: Path) -> None:
         sync.learner.run(Learner.save, path)
-        plan.model.save_beside_weights(path / "model")
+        plan.model.save_beside_weights(path / "model", plan.sampling.stop_token_ids)
 
     return Trainer(
         train=config.with_steps(stop_at or config.train.steps).train,

@@ -24,9 +24,10 @@ from grpo.rollout.groups import sample_rows, thinned
 from grpo.rollout.sync import WeightSync
 from grpo.rollout.sync_check import SyncCheck
 from grpo.runs.checkpoints import Checkpoint, RunState
-from grpo.runs.folder import RunFolder, Saver
+from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display, Health
+from grpo.runs.saver import Saver
 from grpo.runs.terminal import say
 from grpo.types import StepResult
 

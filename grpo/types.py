@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from rollout_workers.types import Floats, Ints, KeptSets, Sample
 
 Metrics = dict[str, float | None]
+UNSCORED = "pass/unscored"  # the metric that counts the samples which pass@k leaves out
 Callback = Callable[[dict[str, Any]], object]
 
 

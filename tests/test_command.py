@@ -52,6 +52,7 @@ def test_the_result_is_on_stdout_and_plain_progress_on_stderr(run):
     known = (
         "Training ",
         "Objective: ",
+        "pass@k: ",
         "Run folder: ",
         "To resume: ",
         "step ",

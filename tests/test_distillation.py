@@ -53,7 +53,10 @@ def test_a_student_has_a_kl_term_only_if_it_asks_for_one(overrides, term):
         (["teacher=null"], "rewards: required"),
         (["teacher=null", "rewards=[math]", "rollout.group_size=1"], "rollout.group_size"),
         (["teacher.kl=exact", "algorithm.kl.term=exact"], "cannot go with an exact KL"),
-        (["algorithm.kl.term=k1-in-reward", "rollout.group_size=1"], "would cancel the KL penalty"),
+        (
+            ["algorithm.kl={term: k1-in-reward, enters: before-baseline}", "rollout.group_size=1"],
+            "would cancel the KL penalty",
+        ),
         (["algorithm.advantage=mine.py:advantage"], "use algorithm.surrogate"),
         (["teacher.weight=0"], "nothing to learn"),
         (["algorithm.name=dapo"], "would replace every group"),

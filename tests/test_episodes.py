@@ -207,7 +207,7 @@ def draws():
 class Odd:
     def reset(self, tag):
         self.tag = tag
-        if tag == 0:
+        if tag <= 0:
             raise KeyError("no such task")
         return [{"role": "user", "content": "a" * 200 if tag == 1 else draws()}]
 
@@ -224,7 +224,7 @@ def test_odd_environments_lose_their_episodes_and_sound_ones_draw_their_own_numb
     strict = "{% for m in messages if m.role == 'referee' %}{{ raise_exception('no referees') }}{% endfor %}"
     config["data"] = {
         "train": str(write_jsonl(tmp_path / "tags.jsonl", rows)),
-        "eval": str(write_jsonl(tmp_path / "lost.jsonl", rows[:1])),
+        "eval": str(write_jsonl(tmp_path / "lost.jsonl", [{"tag": -1}])),
         "chat_template": strict + CHAT_TEMPLATE,
         "shuffle": False,
     }
@@ -240,7 +240,9 @@ def test_odd_environments_lose_their_episodes_and_sound_ones_draw_their_own_numb
         assert expected in cause
     assert causes[3:] == [{None}, {None}]
     assert result.metrics[0]["grad_norm"] > 0  # episodes that end at max_turns are not masked as truncated
-    assert (result.evaluations[0]["pass@1"], result.evaluations[0]["diversity"]) == (0, None)
+    # An episode that is lost before its first turn says nothing of the model.
+    assert [result.evaluations[0][key] for key in ("pass@1", "pass/unscored", "diversity")] == [None, 4, None]
+    assert [{row["reward"] for row in group} for group in groups[:3]] == [{None}, {None}, {0}]
 
     def numbers(rows, message):
         return {number for row in rows for number in json.loads(row["messages"][message]["content"])}

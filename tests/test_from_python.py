@@ -34,7 +34,7 @@ def config(tiny, tmp_path_factory):
         "lora": {"rank": 4},
         "rollout": {"group_size": 7, "max_new_tokens": 6, "stop": ["e", "77"], "top_p": 0.8, "top_k": 20},
         "train": {"passes": 3, "prompts_per_step": 3, "learning_rate": 3e-3},
-        "eval": {"samples": 4, "pass_threshold": 0.9, "drift": True},
+        "eval": {"samples": 4, "pass_reward": "digits", "pass_threshold": 0.9, "drift": True},
         "output_dir": str(tmp_path_factory.mktemp("script") / "run"),
     }
 

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import grpo
-from grpo.config.algorithm import PRESETS, KLSettings
+from grpo.config.algorithm import KLSettings
+from grpo.config.presets import PRESETS
 from grpo.experiments.kl_lab.convergence import Language, arms, converge
 from tests.support.runs import needs_vllm, read_jsonl, tiny_config, unexplained, write_jsonl
 from tests.support.tiny import make_model

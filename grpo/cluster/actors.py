@@ -115,14 +115,15 @@ class Actor(Generic[T]):
 
         resources = self.options.resources
         environment = actor_environment(resources)
+        fork = forking(environment)
         # With task events, Ray would keep a record of every call, which grows for as long as the run lasts.
         host = ray.remote(concurrency_groups={"heartbeat": 1}, enable_task_events=False)(Host)
         return host.options(
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
             scheduling_strategy=scheduling_strategy,
-            runtime_env={"env_vars": environment, **forking(environment)},
-        ).remote(self.log, self.options.profile, os.getcwd())
+            runtime_env={"env_vars": environment, **fork},
+        ).remote(self.log, self.options.profile, os.getcwd(), bool(fork))
 
     def check_deadlines(self, call: Call[Any]) -> ActorLostError | None:
         """Returns an error if the actor has stopped answering heartbeats, or if its call has stopped advancing.

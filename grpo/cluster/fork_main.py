@@ -4,6 +4,7 @@
 and its environment to the server, whose fork becomes the Ray worker.
 """
 
+import ctypes
 import fcntl
 import gc
 import json
@@ -15,6 +16,8 @@ import signal
 import socket
 import sys
 from itertools import dropwhile
+
+PR_SET_PDEATHSIG = 1
 
 
 def serve(listener: socket.socket, path: list[str], preload: str, *arguments: str) -> socket.socket:
@@ -53,6 +56,7 @@ def become_worker(connection: socket.socket) -> None:
 
 def stand_in(address: str, command: list[str]) -> None:
     """If the server has ended, this process runs the worker itself, and an import that fails is reported as usual."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # it ends with Ray, and the fork with it
     request = [command, dict(os.environ), os.getcwd(), resource.getrlimit(resource.RLIMIT_NOFILE)]
     with socket.socket(socket.AF_UNIX) as connection:
         try:

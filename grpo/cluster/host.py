@@ -37,10 +37,12 @@ def note_progress() -> None:
 class Host:
     """The one class that Ray runs. It builds an object, passes calls on to it, and writes its output to a log."""
 
-    def __init__(self, log: Path, profile: bool, folder: str) -> None:
+    def __init__(self, log: Path, profile: bool, folder: str, is_forked: bool) -> None:
         with contextlib.suppress(FileNotFoundError):  # another node may lack the folder; all paths are absolute
             os.chdir(folder)
-        if sys.platform == "linux":  # so that the actor ends with Ray even while it is stopped or stuck
+        # So that the actor ends with Ray even while it is stopped or stuck. A fork's parent is the fork server, which
+        # it must outlive, so its stand-in does this for it.
+        if sys.platform == "linux" and not is_forked:
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         _choose_interfaces()
         self.log_to(log, profile, f"has started on {node_address()}")

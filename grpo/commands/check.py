@@ -39,13 +39,13 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
         check_named_rewards(plan)
         check_shared(plan, Path(config.output_dir or "runs").absolute())
         lines = [f"Model: {plan.summary()}", f"Objective: {config.objective()}"]
-        updates = config.train.epochs * config.train.minibatches
-        for notice in notices(config.algorithm, updates, config.max_staleness > 0):
+        for notice in notices(config.algorithm, config.train.updates, config.max_staleness > 0):
             logger.warning(notice)
         forms = {label: signature.form for label, signature in scorer.signatures().items()}
         for reward in config.rewards:
             how = "built in" if reward.implementation else f"{forms[reward.title]} form"
             lines.append(f"Reward {reward.title}: {how}, weight {reward.weight:g}")
+        lines += plan.pass_summary()
         for kind, shares in (("Training", plan.train), ("Evaluation", plan.held_out)):
             lines += [line for share in shares for line in _describe_source(kind, share)]
         faults = []

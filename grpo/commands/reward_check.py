@@ -11,13 +11,14 @@ from grpo.commands.synthetic import BOX, COMMONEST, GOLD, SLOT, WRONG, AnswerFor
 from grpo.data.columns import Messages
 from grpo.data.loading import PromptSet
 from grpo.data.prompts import Prompt
+from grpo.data.verifiers import asks_for_answer
 from grpo.errors import InputError
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.terminal import columns
 from rewards.environments.records import Message
-from rewards.records import Progress, RewardInput, Score, find_column
+from rewards.records import Progress, RewardInput, Score
 from rewards.scorer import Scorer
-from rewards.settings import Code, Http, Judge, RewardModel, RewardSettings
+from rewards.settings import Code, Http, RewardModel
 
 MAX_ROWS, MIN_ROWS, ROWS_IN_A_MIX = 12, 4, 24  # of one source, and of all sources together
 MAX_SECONDS = 15.0  # after which no further row of a source is begun
@@ -71,7 +72,9 @@ class RewardCheck:
         self.signatures = scorer.signatures(self.layout.rewards)
         self.scored: dict[tuple[int, str], Score] = {}  # by the prompt's id and the completion
         golds = Golds(share.prompts, self.rewards)
-        self.given_gold = [reward.title for reward in self.rewards if self._asks_for_gold(reward)]
+        self.given_gold = [
+            label for label in self.signatures if asks_for_answer(scorer, label, self.layout.answer_field)
+        ]
         # A reward that checks another column, as `code` does, has no use for the answer.
         is_seen = self.given_gold or any(s.wants_all and not s.gold for s in self.signatures.values())
         self.golds = golds if golds.exist and is_seen else None
@@ -181,13 +184,6 @@ class RewardCheck:
 
     def _names_episode(self, label: str) -> bool:
         return not {"messages", "environment", "environments"}.isdisjoint(self.signatures[label].wants)
-
-    def _asks_for_gold(self, reward: RewardSettings) -> bool:
-        signature, field = self.signatures[reward.title], self.layout.answer_field
-        # A built-in that compares with the answer also checks golds, except for the judge, which can read any.
-        if reward.implementation and not isinstance(reward, Judge):
-            return bool(signature.gold) and "answer" in signature.wants
-        return "answer" in signature.wants or bool(field and find_column(str(field[0]), signature.wants))
 
     def _score_rows(self, prompts: Sequence[Prompt]) -> None:
         forms = self._find_forms(prompts, self.golds) if self.golds else [self._plain_form()]

@@ -2,73 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from grpo.config import Section
 from grpo.config.plugins import Plugin, or_plugin
+from grpo.config.presets import NEED_UPDATES, PRESETS, PresetName, with_defaults
 
 Baseline = Literal["group-mean", "leave-one-out", "greedy", "pass-at-k"]
 SurrogateName = Literal["token-ratio", "sequence-ratio", "clipped-weight", "reinforce", "soft-gate", "probability-mask"]
-PresetName = Literal[
-    "grpo", "rloo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "dppo", "gdpo", "maxrl", "pass_at_k", "remax",
-    "reinforce_plus_plus_baseline",
-]  # fmt: skip
 Aggregation = Literal["sample-mean", "token-mean", "constant"]
 Level = Literal["token", "sequence"]
 Term = Literal[
     "none", "k1-in-reward", "k3-in-reward", "k1-as-loss", "k2-as-loss", "k3-as-loss", "exact-as-loss", "exact"
 ]
-
-
-_NO_KL = {"kl": {"term": "none"}}
-# DAPO's overlong penalty of 1 is for rewards of ±1. Rewards here are 0 or 1, so it is halved.
-_DAPO_BATCH = {"aggregation": "token-mean", "dynamic_sampling": {"enabled": True}, "overlong": {"penalty": 0.5}}
-
-# Each preset lists only its differences from the defaults, which are GRPO's. docs/algorithms.md gives the papers.
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "rloo": {
-        "baseline": "leave-one-out",
-        "scale": "none",
-        "surrogate": "reinforce",
-        "aggregation": "constant",
-        "kl": {"term": "k1-in-reward"},
-    },
-    "dr_grpo": {"scale": "none", "aggregation": "constant", **_NO_KL},
-    "dapo": {"clip": {"high": 0.28}, **_DAPO_BATCH, **_NO_KL},
-    "gspo": {"surrogate": "sequence-ratio", "clip": {"low": 3e-4, "high": 4e-4}, **_NO_KL},
-    "cispo": {"surrogate": "clipped-weight", "clip": {"low": 1.0, "high": 4.0}, **_DAPO_BATCH, **_NO_KL},
-    "sapo": {"surrogate": "soft-gate", **_NO_KL},
-    "dppo": {
-        "scale": "none",
-        "surrogate": "probability-mask",
-        "clip": {"low": 0.15, "high": 0.15},
-        "aggregation": "constant",
-        **_NO_KL,
-    },
-    "gdpo": {"separate_rewards": True, "whiten": True, **_NO_KL},
-    "maxrl": {"scale": "mean", "aggregation": "token-mean", **_NO_KL},
-    "pass_at_k": {
-        "baseline": "pass-at-k",
-        "scale": "pass-at-k",
-        "clip": {"high": 0.28},
-        "aggregation": "token-mean",
-        **_NO_KL,
-    },
-    "remax": {
-        "baseline": "greedy",
-        "scale": "none",
-        "surrogate": "reinforce",
-        "aggregation": "constant",
-        "kl": {"term": "k1-in-reward"},
-    },
-    "reinforce_plus_plus_baseline": {
-        "scale": "none",
-        "whiten": True,
-        "aggregation": "token-mean",
-        "kl": {"term": "k2-as-loss"},
-    },
-}
 
 
 class KLSettings(Section):
@@ -86,7 +32,7 @@ class KLSettings(Section):
     """Multiply `k2-as-loss` or `k3-as-loss` by the probability ratio π / π_old."""
     enters: Literal["before-baseline", "after-scaling"] | None = None
     """For a term in the reward: whether it is subtracted before the baseline is computed, or after the advantages are
-    scaled. The default is `after-scaling` for `exact`, and `before-baseline` for the others."""
+    scaled. The default is [whichever keeps the meaning of β](kl.md#where-a-penalty-enters-the-reward)."""
     beta: float = Field(0.04, ge=0)
     """The coefficient β of the KL term, at the first step."""
     schedule: Literal["constant", "linear", "cosine", "adaptive"] = "constant"
@@ -148,11 +94,6 @@ class KLSettings(Section):
     @property
     def by_sequence(self) -> bool:
         return self.level == "sequence" or (self.level is None and self.in_reward and not self.is_exact)
-
-    @property
-    def before_baseline(self) -> bool:
-        """Whether the penalty is subtracted from the reward before the baseline and the scale are computed."""
-        return self.in_reward and (self.enters == "before-baseline" or (self.enters is None and self.term != "exact"))
 
     @property
     def needs_reference(self) -> bool:
@@ -308,7 +249,7 @@ class AlgorithmSettings(Section):
                 f"algorithm.clip.dual bounds a ratio, and algorithm.surrogate={self.surrogate} has none. Remove it"
             )
         for key in ("whiten", "separate_rewards"):
-            if getattr(self, key) and self.kl.before_baseline:
+            if getattr(self, key) and self.kl_before_baseline:
                 raise ValueError(
                     f"algorithm.{key} cannot take a KL penalty that enters before the baseline. Set "
                     "algorithm.kl.enters=after-scaling, or choose a term in the loss"
@@ -336,6 +277,30 @@ class AlgorithmSettings(Section):
                 )
         return self
 
+    @model_serializer(mode="wrap")
+    def _with_order(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """In a saved config, an `enters` of null stands for `before-baseline`, so the other order is spelled out."""
+        dumped = dump(self)
+        if "kl" in dumped and self.kl.in_reward and not (self.kl.is_exact or self.kl_before_baseline):
+            dumped["kl"]["enters"] = "after-scaling"
+        return dumped
+
+    @property
+    def kl_before_baseline(self) -> bool:
+        """Whether a penalty is subtracted from the reward before the baseline and the scale are computed."""
+        return self.kl.in_reward and (self.kl.enters or self.usual_order) == "before-baseline"
+
+    @property
+    def usual_order(self) -> str:
+        """A baseline takes noise out of a penalty, but only these leave it as strong as a term in the loss is."""
+        is_unbiased = self.baseline in ("leave-one-out", "greedy") and not self.advantage
+        is_unscaled = self.scale == "none" and not (self.whiten or self.separate_rewards)
+        return "before-baseline" if is_unbiased and is_unscaled and not self.kl.is_exact else "after-scaling"
+
+    @property
+    def needs_updates(self) -> bool:
+        return self.name in NEED_UPDATES and self.surrogate == PRESETS[self.name]["surrogate"]
+
     @property
     def plugins(self) -> list[Plugin]:
         return [part for part in (self.advantage, self.surrogate, self.kl.term) if isinstance(part, Plugin)]
@@ -362,9 +327,3 @@ class AlgorithmSettings(Section):
         parts = f"{advantage}, scale {self.scale}{k}{more}, {self.surrogate}, {self.aggregation} aggregation"
         parts += f", random prefixes from {n} tokens" if (n := self.random_prefix.min_tokens) else ""
         return f"{self.name} ({parts}), {self.kl.summary()}"
-
-
-def with_defaults(defaults: Any, given: Any) -> Any:
-    if isinstance(defaults, dict) and isinstance(given, dict):
-        return defaults | {key: with_defaults(defaults.get(key), value) for key, value in given.items()}
-    return given

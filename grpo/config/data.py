@@ -63,6 +63,11 @@ def _check_conditions(conditions: dict[str, Any] | None) -> dict[str, Any] | Non
     return conditions
 
 
+def is_rating(column: str) -> bool:
+    """Whether the column says how often a model solved the row. A condition on it chooses only what is trained on."""
+    return bool(re.search(r"(pass|solved?|success)[ _-]?rate", column, re.IGNORECASE))
+
+
 def _check_rules(column: str, rules: dict[str, Any]) -> None:
     for name, value in rules.items():
         if name not in ("min", "max", "matches"):
@@ -281,6 +286,11 @@ class DataSettings(Section):
         sources: list[Source] = []
         for source in (self.eval or []) if held_out else self.train:
             defaults = {name: getattr(self, name) for name in INHERITED if getattr(source, name) is None}
+            shared = {name: rule for name, rule in (self.keep or {}).items() if not is_rating(name)}
+            if held_out and source.keep is None:
+                defaults["keep"] = shared or None
+            elif source.keep and all(map(is_rating, source.keep)):  # or the held-out rows would lose those conditions
+                defaults["keep"] = shared | source.keep
             taken = source.title in [other.label for other in sources]
             defaults["label"] = f"{source.title}-{len(sources)}" if taken else source.title
             defaults["split"] = source.split or (self.eval_split if held_out else self.train_split)

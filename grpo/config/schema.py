@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from grpo.config import Section
-from grpo.config.algorithm import AlgorithmSettings, with_defaults
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import DataSettings, Source
 from grpo.config.environment import EnvironmentSection
+from grpo.config.presets import PRESET_UPDATES, with_defaults
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 from grpo.config.teacher import TEACHER_KL, TeacherSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
@@ -64,8 +65,8 @@ class EvalSettings(Section):
     max_new_tokens: int | None = Field(None, ge=1)
     """The most tokens that a completion may have. The default is `rollout.max_new_tokens`."""
     pass_reward: str | None = None
-    """The label of the reward that decides whether a sample passes, which may be `environment`. The default is each
-    source's first reward, or else its environment's."""
+    """The label of the reward that decides whether a sample passes, which may be `environment`. The default is
+    [the one that reads the gold](metrics.md#what-passes)."""
     pass_threshold: float = 1.0
     """A sample passes if that reward, before it is weighted, is at least this."""
     drift: bool = False
@@ -107,7 +108,7 @@ class CheckpointSettings(Section):
     every: int = Field(50, ge=0)
     """The number of steps between checkpoints. With 0, none is saved along the way."""
     keep: int = Field(2, ge=1)
-    """How many of the latest checkpoints to keep."""
+    """How many of the latest checkpoints to keep. A resume that does not give it keeps as many as the run did."""
     keep_best: str | None = None
     """Also keep the checkpoint with the highest value of this evaluation metric, such as `pass@1`, or with the lowest
     of `teacher/kl`."""
@@ -145,7 +146,7 @@ class Config(Section):
     teacher: TeacherSettings | None = None
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
-    train: TrainSettings = Field(default_factory=TrainSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings, validate_default=True)
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
@@ -188,9 +189,21 @@ class Config(Section):
 
     def objective(self) -> str:
         """The objective in words."""
-        if not self.teacher:
-            return self.algorithm.summary()
-        return self.teacher.summary(self.algorithm, self._has_weighted_reward, self._lacks_peers)
+        text = self.algorithm.summary()
+        if self.teacher:
+            text = self.teacher.summary(self.algorithm, self._has_weighted_reward, self._lacks_peers)
+        if self.train.updates > 1:
+            return f"{text}, {self.train.updates} updates a batch"
+        return text + ". With one update a batch, its surrogate does next to nothing" * self.algorithm.needs_updates
+
+    @property
+    def best_metrics(self) -> list[str]:
+        """What `checkpoint.keep_best` may be. Without evaluations there is nothing."""
+        labels = self._reward_labels()
+        metrics = [f"pass@{k}" for k in sorted({1, *self.eval.pass_at, self.eval.samples}) if labels]
+        metrics += [f"reward/{label}" for label in ["mean"] * self._has_weighted_reward + labels]
+        metrics += [TEACHER_KL] if self.teacher else []
+        return metrics if self.data.eval or self.data.eval_fraction else []
 
     def with_steps(self, steps: int) -> Self:
         """A copy with the number of steps that `train.passes` comes to."""
@@ -217,6 +230,16 @@ class Config(Section):
             case {"teacher": {}}:
                 return with_defaults({"algorithm": {"kl": {"term": "none"}}}, given)
         return given
+
+    @field_validator("train")
+    @classmethod
+    def _default_minibatches(cls, train: TrainSettings, info: ValidationInfo) -> TrainSettings:
+        """Some presets differ from others only once the policy has moved within a batch, so they bring the updates."""
+        algorithm = info.data.get("algorithm")
+        if not (algorithm and algorithm.needs_updates) or "minibatches" in train.model_fields_set or train.epochs > 1:
+            return train
+        values: dict[str, Any] = dict(train) | {"minibatches": min(PRESET_UPDATES, train.prompts_per_step)}
+        return TrainSettings.model_construct(train.model_fields_set, **values)  # so it is still known to be a default
 
     @field_validator("rewards")
     @classmethod
@@ -269,7 +292,7 @@ class Config(Section):
             raise ValueError(
                 "data.curriculum needs a reward to tell which prompts are solved. Add one, which may have a weight of 0"
             )
-        self._check_keep_best(labels)
+        self._check_keep_best()
         self._check_source_rewards()
         return self
 
@@ -314,14 +337,11 @@ class Config(Section):
                 "set. Remove rollout.in_flight: max_staleness alone still overlaps episodes with learning"
             )
 
-    def _check_keep_best(self, labels: list[str]) -> None:
-        metrics = [f"pass@{k}" for k in sorted({1, *self.eval.pass_at, self.eval.samples}) if labels]
-        metrics += [f"reward/{label}" for label in ["mean"] * self._has_weighted_reward + labels]
-        metrics += [TEACHER_KL] if self.teacher else []
-        if self.checkpoint.keep_best not in (None, *metrics):
-            raise ValueError(f"checkpoint.keep_best must be one of: {', '.join(metrics)}")
+    def _check_keep_best(self) -> None:
         if self.checkpoint.keep_best and not (self.data.eval or self.data.eval_fraction):
             raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval or data.eval_fraction")
+        if self.checkpoint.keep_best not in (None, *self.best_metrics):
+            raise ValueError(f"checkpoint.keep_best must be one of: {', '.join(self.best_metrics)}")
 
     def _check_source_rewards(self) -> None:
         for key, source in self._sources():

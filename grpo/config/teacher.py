@@ -46,7 +46,7 @@ class TeacherSettings(Section):
                 "teacher.kl=exact cannot go with an exact KL to the reference, as only one model is compared over the "
                 "whole vocabulary. Set teacher.kl=sampled, or change algorithm.kl.term and algorithm.kl.measure"
             )
-        if lacks_peers and algorithm.kl.before_baseline:
+        if lacks_peers and algorithm.kl_before_baseline:
             raise ValueError(
                 f"rollout.group_size: with 1, the baseline would cancel the KL penalty of {algorithm.kl.term}. "
                 "Set algorithm.kl.enters=after-scaling, or choose a term in the loss"

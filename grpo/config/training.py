@@ -20,7 +20,8 @@ class TrainSettings(Section):
     epochs: int = Field(1, ge=1, le=10_000)
     """How many times the learner goes through each sampled batch. For passes over the data, see `passes`."""
     minibatches: int = Field(1, ge=1)
-    """The number of optimiser updates in each epoch. The batch is split among them in whole groups."""
+    """The number of optimiser updates in each epoch. The batch is split among them in whole groups. The default is
+    1, except under [the presets that need several](algorithms.md#presets)."""
     learning_rate: float = Field(1e-6, ge=0)
     """The learning rate at its peak, which is at the end of the warm-up."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -64,6 +65,11 @@ class TrainSettings(Section):
     def _steps_or_passes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A saved config must load again, and one with both keys would be refused."""
         return {key: value for key, value in dump(self).items() if key != "steps" or not self.passes}
+
+    @property
+    def updates(self) -> int:
+        """The number of optimiser updates on each batch."""
+        return self.epochs * self.minibatches
 
     def steps_for(self, prompts: int) -> int:
         """The run's length, given its number of training prompts."""

@@ -23,6 +23,7 @@ _USUAL_COLUMNS = {
     "prompt_field": [["prompt"], ["question", "problem", "messages"]],
     "answer_field": [["reward_model.ground_truth"], ["answer"], ["solution", "target", "ground_truth"], ["label"]],
 }
+GOLD_COLUMNS = [name for names in _USUAL_COLUMNS["answer_field"] for name in names]
 
 # These tell chat messages that were saved as a text from a text that only starts like them.
 _OPENING = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")

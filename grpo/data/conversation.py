@@ -114,7 +114,7 @@ class Conversation:
         if not thought and "<think>" in begun.rpartition("</think>")[2]:
             start = len(text)
         answer, *unfinished_thinking = text[start:].partition("<think>")
-        content, calls = self._format.parse(answer)
+        content, calls = self._format.read(answer)
         well_formed = [call for call in calls if call.error is None]
         # A malformed call stays in the text, as it would otherwise be missing from the logs.
         shown = text

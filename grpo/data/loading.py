@@ -1,13 +1,12 @@
 """Loads a config's prompts: reads each source, holds out evaluation data, and drops rows that cannot be used."""
 
-import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice, zip_longest
 
-from grpo.config.data import DataSettings, Source
+from grpo.config.data import DataSettings, Source, is_rating
 from grpo.data.columns import keep_rows
+from grpo.data.overlap import evaluated_rows, fingerprint
 from grpo.data.problems import Problem, TableLayout, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source
@@ -17,7 +16,7 @@ from rollout_workers.gc_pause import gc_paused
 
 # No token has more characters than this, so a far too long text can be dropped without tokenizing it.
 LONGEST_TOKEN = 200
-_NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
+EVALUATED = "a prompt that is evaluated on"
 
 
 @dataclass
@@ -29,6 +28,7 @@ class PromptSet:
     prompts: list[Prompt] = field(default_factory=list)  # the problems that are used, tokenized
     dropped: dict[Problem, str] = field(default_factory=dict)  # the others, each with the reason
     left_out: int = 0  # the number of rows that `data.keep` removed
+    unrated: set[Problem] = field(default_factory=set)  # the problems that fail its conditions on a pass rate
 
 
 @gc_paused()
@@ -39,9 +39,28 @@ def read_prompt_sets(data: DataSettings, scorer: Scorer, training: bool) -> tupl
     held_out = [_read(source, data, scorer, held_out=True) for source in data.sources(held_out=True)]
     if data.eval_fraction:
         held_out = _hold_out(train, data.eval_fraction, data.hold_out_by)
-    elif train and held_out:
-        _warn_of_overlap(train, held_out, data.hold_out_by)
+    for one in train if training else []:  # only now, or the filter would choose the held-out prompts too
+        _leave_out_unrated(one)
     return train if training else [], held_out
+
+
+def without_evaluated(train: list[PromptSet], held_out: list[PromptSet], scorer: Scorer, by: str) -> list[PromptSet]:
+    """Drops the training rows that are evaluated on, and returns the sets that have a row left."""
+    for one in train:
+        same = {p for other in held_out for p in evaluated_rows(one.problems, other.problems, scorer, by)}
+        one.dropped |= {problem: EVALUATED for problem in one.problems if problem in same}
+    left = [one for one in train if len(one.dropped) < len(one.problems)]
+    if train and not left:
+        raise InputError(
+            "No training row is left once those of data.eval are taken out, as it has every one of their prompts. "
+            "Give other rows as data.eval, or set it to null and hold some out with data.eval_fraction."
+        )
+    for one in (one for one in train if one.dropped):
+        logger.warning(
+            f"Took {len(one.dropped):,} of {len(one.problems):,} rows out of training, as data.eval has their "
+            f"prompts: {_locations(list(one.dropped))}."
+        )
+    return left
 
 
 def check_rewarded(sets: Sequence[PromptSet]) -> None:
@@ -111,48 +130,45 @@ def show_tools(layout: TableLayout, encoder: PromptEncoder, scorer: Scorer) -> N
 def _read(source: Source, data: DataSettings, scorer: Scorer, held_out: bool) -> PromptSet:
     tables = read_source(source, data, held_out)
     rows = sum(len(table.rows) for table in tables)
-    if source.keep:
-        kept = (keep_rows(table, source.keep) for table in tables)
+    ratings = {name: rule for name, rule in (source.keep or {}).items() if is_rating(name) and not held_out}
+    if others := {name: rule for name, rule in (source.keep or {}).items() if name not in ratings}:
+        kept = (keep_rows(table, others) for table in tables)
         if not (tables := [table for table in kept if table.rows]):
-            raise InputError(f"data.keep: no row of {source.path} meets {source.keep}. Change it, or set it to null.")
-    problems = [problem for table in tables for problem in read_problems(table, source, scorer)]
-    return PromptSet(source, problems, left_out=rows - len(problems))
+            raise _none_kept(source)
+    found = PromptSet(source, [])
+    for table in tables:
+        found.problems += (problems := read_problems(table, source, scorer))
+        if ratings:
+            rated = {number for number, _ in keep_rows(table, ratings).rows}
+            found.unrated |= {problem for problem in problems if problem.number not in rated}
+    found.left_out = rows - len(found.problems)
+    return found
+
+
+def _leave_out_unrated(one: PromptSet) -> None:
+    kept = [problem for problem in one.problems if problem not in one.unrated]
+    if one.problems and not kept:
+        raise _none_kept(one.source)
+    one.problems, one.left_out = kept, one.left_out + len(one.problems) - len(kept)
+
+
+def _none_kept(source: Source) -> InputError:
+    return InputError(f"data.keep: no row of {source.path} meets {source.keep}. Change it, or set it to null.")
 
 
 def _hold_out(train: list[PromptSet], fraction: float, by: str) -> list[PromptSet]:
     """Moves problems out of `train`. They are chosen by hash, so the seed, row order and duplicates play no part."""
     chosen: set[bytes] = set()
     for one in train:
-        distinct = sorted({_fingerprint(problem, by) for problem in one.problems})
+        distinct = sorted({fingerprint(problem, by) for problem in one.problems})
         if len(distinct) < 2:
             name = one.problems[0].layout.name
             raise InputError(f"data.eval_fraction: {name} has one prompt, so none can be held out.")
         chosen.update(distinct[: min(max(round(len(distinct) * fraction), 1), len(distinct) - 1)])
-    held_out = [PromptSet(one.source, [p for p in one.problems if _fingerprint(p, by) in chosen]) for one in train]
+    held_out = [PromptSet(one.source, [p for p in one.problems if fingerprint(p, by) in chosen]) for one in train]
     for one in train:
-        one.problems = [p for p in one.problems if _fingerprint(p, by) not in chosen]
+        one.problems = [p for p in one.problems if fingerprint(p, by) not in chosen]
     return held_out
-
-
-def _warn_of_overlap(train: list[PromptSet], held_out: list[PromptSet], by: str) -> None:
-    evaluated = [problem for one in held_out for problem in one.problems]
-    trained = (_fingerprint(problem, by) for one in train for problem in one.problems)
-    in_both = {_fingerprint(problem, by) for problem in evaluated}.intersection(trained)
-    if leaked := [problem for problem in evaluated if _fingerprint(problem, by) in in_both]:
-        logger.warning(
-            f"{len(leaked):,} of {len(evaluated):,} evaluation prompts also occur in training, which flatters the "
-            f"evaluation: {_locations(leaked)}. Remove them from one, or use data.eval_fraction."
-        )
-
-
-def _fingerprint(problem: Problem, by: str) -> bytes:
-    """Hashes a prompt without its case, spacing and system message or, `by` numbers, only its sorted numbers."""
-    content = problem.content if problem.layout.prompt_field else repr(problem.columns)
-    asked = [m for m in content if m["role"] != "system"] if isinstance(content, list) else content
-    text = " ".join(" ".join(texts(asked)).casefold().split())
-    if by == "numbers" and (numbers := _NUMBER.findall(text)):
-        text = repr(sorted(float(number.replace(",", "")) for number in numbers))
-    return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
 
 def _locations(problems: Sequence[Problem]) -> str:

@@ -19,6 +19,7 @@ from grpo.data.columns import (
     value_at,
 )
 from grpo.data.tables import Row, Table
+from grpo.data.verifiers import find_verifiers
 from grpo.errors import InputError, logger
 from rewards.environments.records import Description
 from rewards.records import ENVIRONMENT, find_column
@@ -50,6 +51,7 @@ class TableLayout:
     narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
     environment: str | None = None  # the key, among the scorer's environments, of the one that these are played in
     is_rewarded: bool = True  # whether a reward with a weight scores them; only a run with a teacher can do without
+    verifiers: tuple[str, ...] = ()  # those of `rewards` that decide whether a sample passes, unless the config says
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -120,8 +122,20 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     weights = {label: reward.weight for label, reward in scorer.settings.items()}
     weights |= {ENVIRONMENT: scorer.environments[key].settings.weight} if key else {}
     is_rewarded = any(weights[label] for label in labels)
+    verifiers = find_verifiers(scorer, labels, table.columns, answer or (prompt if _is_conversation(prompt) else None))
     return TableLayout(
-        table.name, table.unit, table.columns, source, labels, prompt, answer, is_arrow, narrow, key, is_rewarded
+        table.name,
+        table.unit,
+        table.columns,
+        source,
+        labels,
+        prompt,
+        answer,
+        is_arrow,
+        narrow,
+        key,
+        is_rewarded,
+        verifiers,
     )
 
 
@@ -236,8 +250,12 @@ def _refuse_unclear_commas(table: Table, column: str) -> None:
             )
 
 
+def template_columns(template: str) -> set[str]:
+    return {match[2] for match in _TEMPLATE_PIECE.finditer(template) if match[2]}
+
+
 def check_template(template: str, columns: set[str], prompt_field: str, answer_field: str) -> None:
-    names = {match[2] for match in _TEMPLATE_PIECE.finditer(template) if match[2]}
+    names = template_columns(template)
     offered = ", ".join(f"{{{name}}}" for name in ["prompt", *sorted(columns - {"prompt", answer_field})])
     if any(find_column(name, [answer_field]) for name in names):
         raise InputError(

@@ -17,6 +17,7 @@ from rewards.environments.records import Message, ToolCall
 
 Schema = dict[str, Any]
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
+MAX_DEPTH = 64  # of a call's arguments. Pickle, JSON and templates all give up at some hundreds.
 PLAIN_FIX = "Set environment.tool_format to plain, or give another template as data.chat_template."
 
 
@@ -37,9 +38,24 @@ class ToolFormat:
         """The messages and the tools that the chat template is given."""
         return messages, self.schemas or None
 
+    def read(self, text: str) -> tuple[str, list[ToolCall]]:
+        """`parse` for what a model has written, which can at worst be malformed."""
+        try:
+            content, calls = self.parse(text)
+        except Exception:  # each parser fails in its own way
+            return text, [_checked(None)]
+        too_deep = f"the arguments are nested more than {MAX_DEPTH} levels deep"
+        return content, [ToolCall(call.name, error=too_deep) if _is_deep(call.arguments) else call for call in calls]
+
     def parse(self, text: str) -> tuple[str, list[ToolCall]]:
         """Splits a turn, without its thinking, into the calls and the text around them."""
         return text, []
+
+
+def _is_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return not room or any(_is_deep(item, room - 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
 def _checked(function: Any) -> ToolCall:
@@ -85,10 +101,7 @@ class _TransformersFormat(ToolFormat):
 
     def parse(self, text: str) -> tuple[str, list[ToolCall]]:
         template = RESPONSE_TEMPLATES.get(self.name)  # None stands for the tokenizer's own
-        try:
-            message = self._tokenizer.parse_response(text, template, prefix="", tools=self.schemas)
-        except (ValueError, KeyError, TypeError, RecursionError):
-            return text, [_checked(None)]
+        message = self._tokenizer.parse_response(text, template, prefix="", tools=self.schemas)
         calls = [
             call.get("function", call) if isinstance(call, dict) else call for call in message.get("tool_calls", [])
         ]
@@ -127,13 +140,10 @@ class _VllmFormat(ToolFormat):
         self._opening = re.findall(r"^(?:<[^<>]+>|\[[A-Z_]+\])", sample_call)
 
     def parse(self, text: str) -> tuple[str, list[ToolCall]]:
-        try:
-            with _no_logging():
-                found = self._parser.extract_tool_calls(text, self._request)
-            functions = [call.function for call in found.tool_calls]
-            calls = [_checked({"name": f.name, "arguments": json.loads(f.arguments or "{}")}) for f in functions]
-        except (ValueError, KeyError, TypeError, IndexError, RuntimeError):  # each parser fails in its own way
-            return text, [_checked(None)]
+        with _no_logging():
+            found = self._parser.extract_tool_calls(text, self._request)
+        functions = [call.function for call in found.tool_calls]
+        calls = [_checked({"name": f.name, "arguments": json.loads(f.arguments or "{}")}) for f in functions]
         if not calls:
             return text, [_checked(None) for tag in self._opening if tag in text]
         return found.content or "", calls
@@ -280,7 +290,7 @@ def find_format(name: str, schemas: list[Schema], tokenizer: Any, variables: dic
     if name == "response_template" and not own:
         raise InputError("environment.tool_format: this tokenizer has no response_template. Set the format to auto.")
     for candidate in [*own, *RESPONSE_TEMPLATES] if name == "auto" else [name]:
-        if build(candidate, [_SAMPLE_TOOL]).parse(sample)[1] == [_SAMPLE_CALL]:
+        if build(candidate, [_SAMPLE_TOOL]).read(sample)[1] == [_SAMPLE_CALL]:
             return build(candidate, schemas)
     cause = "none of the usual formats reads that" if name == "auto" else f"the format {name} does not read that"
     raise InputError(

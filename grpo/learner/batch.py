@@ -91,7 +91,7 @@ class Batch:
         kl, lengths = self.settings.kl, self.lengths.tolist()
         members = {member for micro_batch in micro_batches for member in micro_batch.own}
         own, none = [length * (member in members) for member, length in enumerate(lengths)], [0] * len(lengths)
-        penalties = lengths if kl.before_baseline else own if kl.in_reward else none
+        penalties = lengths if self.settings.kl_before_baseline else own if kl.in_reward else none
         self._old = Table(own, self.device)
         reads_reference = kl.as_loss or (kl.needs_reference and isinstance(self.settings.surrogate, Plugin))
         self._reference = Table(own if reads_reference else none, self.device)
@@ -112,7 +112,7 @@ class Batch:
 
     def needs_other_samples(self, members: Sequence[int]) -> bool:
         """Whether these samples' advantages depend on the old log-probs of samples that are not among them."""
-        return self.settings.kl.before_baseline and len(members) < len(self._baseline_groups(members)) * self.group_size
+        return self.settings.kl_before_baseline and len(members) < len(self._baseline_groups(members)) * self.group_size
 
     def has_old(self, micro_batch: MicroBatch) -> bool:
         return not self._recorded.isdisjoint(micro_batch.members)
@@ -134,13 +134,13 @@ class Batch:
 
     def exchange_penalties(self, ranks: Ranks) -> None:
         """Gives every rank the penalties so far. It works once, while the other ranks' rows are still zero."""
-        if self.settings.kl.before_baseline and self._recorded:
+        if self.settings.kl_before_baseline and self._recorded:
             ranks.sum(self._penalties.values)
 
     def targets(self, members: list[int], beta: float, weights: Tensor) -> Targets:
         """The inputs of these samples' loss that have no gradient."""
         mask = self._mask(self.loss_tokens, members)
-        if self.settings.kl.before_baseline:
+        if self.settings.kl_before_baseline:
             by_token = self._penalised_advantages(members, beta)
         else:  # the penalty is zero, or it is subtracted after the baseline and the scaling
             by_token = torch.where(mask, self.advantages[members, None] - self._read_penalties(members, beta), 0)

@@ -94,7 +94,7 @@ def advantages(
     samples' [G, K] `lengths` are by default those of the mask. `greedy` has the [G] rewards of the greedy samples.
     With `separate_rewards`, each of `parts` is one reward's [G] weights and [G, K] values. NaN is a missing reward.
     """
-    valid, before = mask.any(-1, keepdim=True), settings.kl.before_baseline
+    valid, before = mask.any(-1, keepdim=True), settings.kl_before_baseline
     lengths = mask.sum(-1) if lengths is None else lengths
     returns = rewards.double()[..., None] - (penalties.double() if before else 0)
     if settings.separate_rewards and parts:

@@ -1,48 +1,26 @@
 """One line for each choice that does nothing or is known to be biased. Such choices stay open for ablations."""
 
+from operator import attrgetter
 from typing import Any
 
-from grpo.config.algorithm import AlgorithmSettings, KLSettings
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.idle import idle_in_objective
 from grpo.config.plugins import Plugin
 
 
 def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> list[str]:
     """`updates` is the number of updates for each batch. A preset's own KL term gets no notice; see docs/kl.md."""
     kl, preset = settings.kl, AlgorithmSettings(name=settings.name)
-    update_limits = (settings.clip.dual, settings.old_kl.penalty, settings.old_kl.limit)
     checks = {
-        "the settings under algorithm.kl do nothing without a term. Set algorithm.kl.term.": (
-            kl.term == "none"
-            and (kl.beta not in (0, KLSettings().beta) or kl.schedule != "constant" or kl.level or kl.place)
-        ),
-        "algorithm.clip does nothing for reinforce and soft-gate, or beside algorithm.old_kl.penalty.": (
-            settings.clip != preset.clip
-            and (settings.surrogate in ("reinforce", "soft-gate") or settings.old_kl.penalty is not None)
-        ),
-        "algorithm.gate does nothing without algorithm.surrogate=soft-gate.": (
-            settings.gate != preset.gate and not _reads_settings(settings.surrogate, "soft-gate")
-        ),
-        "algorithm.pass_k does nothing without algorithm.baseline=pass-at-k.": (
-            settings.pass_k != preset.pass_k
-            and settings.scale != "pass-at-k"
-            and not _reads_settings(settings.advantage or settings.baseline, "pass-at-k")
-        ),
-        "algorithm.kl.importance_weighted does nothing for this term.": (
-            kl.importance_weighted and kl.term not in ("k2-as-loss", "k3-as-loss")
-        ),
-        "algorithm.kl.enters does nothing for a term that is not in the reward.": kl.enters and not kl.in_reward,
-        "algorithm.reference.refresh_every does nothing without a reference.": (
-            settings.reference.refresh_every and not kl.needs_reference
-        ),
         "exact is biased before the baseline, as only the part of it that is in the reward gets rescaled.": (
             kl.term == "exact"
-            and kl.before_baseline
+            and settings.kl_before_baseline
             and (settings.baseline, settings.scale) != ("leave-one-out", "none")
             and not settings.advantage
         ),
         "where rewards are equal, the scaling blows the KL penalty up to full size, whatever beta is. "
         "Try algorithm.scale=none or algorithm.kl.enters=after-scaling.": (
-            kl.before_baseline and settings.scale != "none"
+            settings.kl_before_baseline and settings.scale != "none"
         ),
         "where a group's rewards are nearly equal and the greedy sample's differs, the scaling blows the advantages "
         "up. Try algorithm.scale=none.": settings.needs_greedy_sample and settings.scale == "group",
@@ -56,35 +34,31 @@ def notices(settings: AlgorithmSettings, updates: int, stale: bool = False) -> l
         "stale samples bias the gradient without importance weights. Set algorithm.mismatch.correction=truncate.": (
             stale and settings.mismatch.correction == "none" and settings.surrogate != "probability-mask"
         ),
-        "algorithm.clip.dual and algorithm.old_kl do nothing with one update a batch. "
-        "Raise train.epochs or train.minibatches.": (
-            updates == 1 and any(limit is not None for limit in update_limits)
-        ),
         "reinforce is biased after a batch's first update, as it has no ratio. Try algorithm.surrogate=token-ratio.": (
             updates > 1 and settings.surrogate == "reinforce"
         ),
     }
     is_default = kl.term == preset.kl.term and not (kl.importance_weighted or kl.level)
-    checks |= _plugin_checks(settings, preset)
-    return ([] if is_default else _term_bias(settings)) + [notice for notice, applies in checks.items() if applies]
+    checks |= _plugin_checks(settings)
+    biases = [] if is_default else _term_bias(settings)
+    return [*biases, *_idle(settings, preset, updates), *(notice for notice, applies in checks.items() if applies)]
 
 
-def _reads_settings(part: str | Plugin, built_in: str) -> bool:
-    return part.asks_for("settings") if isinstance(part, Plugin) else part == built_in
+def _idle(settings: AlgorithmSettings, preset: AlgorithmSettings, updates: int) -> list[str]:
+    """A β of 0 beside no term, and a penalty after the scaling beside a term in the loss, only say what is so."""
+    return [
+        f"algorithm.{key} does nothing {reason}."
+        for key, reason in idle_in_objective(settings, updates).items()
+        if attrgetter(key)(settings) not in (attrgetter(key)(preset), 0, "after-scaling")
+    ]
 
 
-def _plugin_checks(settings: AlgorithmSettings, preset: AlgorithmSettings) -> dict[str, Any]:
+def _plugin_checks(settings: AlgorithmSettings) -> dict[str, Any]:
     surrogate = settings.surrogate
     ignores_settings = isinstance(surrogate, Plugin) and not surrogate.asks_for("settings")
     return {
-        "algorithm.baseline does nothing beside algorithm.advantage, which replaces it.": (
-            settings.advantage and settings.baseline != preset.baseline and not settings.needs_greedy_sample
-        ),
         f"what algorithm.advantage returns is scaled again, by algorithm.scale={settings.scale}.": (
             settings.advantage and settings.scale != "none"
-        ),
-        "algorithm.clip does nothing for a surrogate that does not ask for `settings`.": (
-            ignores_settings and settings.clip != preset.clip
         ),
         "algorithm.old_kl.penalty is added to your surrogate, and cannot take away a clip that it has.": (
             ignores_settings and settings.old_kl.penalty is not None

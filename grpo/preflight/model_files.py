@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 from grpo.config.schema import ModelSettings
 from grpo.errors import InputError
+from grpo.preflight.carry_over import carry_over
 from grpo.runs.checkpoints import ADAPTER_FILE, DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.fingerprints import model_fingerprint
 from grpo.runs.folder import read_facts
-from grpo.runs.resume import model_fingerprint
 from rollout_workers.models import DEQUANTISED, auto_class, quantisation
 
 GENERATION_FILE = "generation_config.json"
@@ -61,7 +63,8 @@ class ModelFiles:
             # An adapter's own tokenizer has the chat template that it was trained with.
             own = self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").is_file() else self.folder
             self.tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=trusted)
-            defaults = self.folder / GENERATION_FILE
+            # And its own defaults have the stop tokens that it was trained with.
+            defaults = (own if (own / GENERATION_FILE).is_file() else self.folder) / GENERATION_FILE
             self.generation_defaults = json.loads(defaults.read_bytes()) if defaults.is_file() else {}
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
@@ -153,17 +156,20 @@ class ModelFiles:
             raise InputError(f"{self.key}: {self.name} has no .safetensors weights. Save it with save_pretrained.")
         return count
 
-    def save_beside_weights(self, folder: Path) -> None:
-        """Saves the tokenizer, any processor's files, and the original generation defaults if there were any."""
+    def save_beside_weights(self, folder: Path, stops: Sequence[int] = ()) -> None:
+        """Adds all else that the model came with. `stops` are the tokens at which it was trained to stop."""
         self.tokenizer.save_pretrained(folder)
         for file in self.folder.glob("*processor_config.json"):
             shutil.copyfile(file, folder / file.name)
         if (adapter := folder / ADAPTER_FILE).exists():  # the learner knows the base only as a folder on this machine
             base = {"base_model_name_or_path": self.name, "revision": self.revision}
             adapter.write_text(json.dumps(json.loads(adapter.read_bytes()) | base, indent=2) + "\n")
+        else:
+            carry_over(self.folder, self.whole_config, folder)
         (folder / GENERATION_FILE).unlink(missing_ok=True)
-        if self.generation_defaults:
-            (folder / GENERATION_FILE).write_text(json.dumps(self.generation_defaults, indent=2) + "\n")
+        learned = {"eos_token_id": list(stops)} if set(stops) - set(self.stop_token_ids([])) else {}
+        if defaults := self.generation_defaults | learned:
+            (folder / GENERATION_FILE).write_text(json.dumps(defaults, indent=2) + "\n")
 
     def stop_token_ids(self, extra: list[str]) -> tuple[int, ...]:
         """Chat models often end a turn with a token that only one of their three configs names."""

@@ -5,18 +5,19 @@ from pathlib import Path
 
 from grpo.cluster.placement import Machine
 from grpo.config.schema import Config
-from grpo.data.loading import PromptSet, check_rewarded, keep_first, prepare, read_prompt_sets
+from grpo.data.loading import PromptSet, check_rewarded, keep_first, prepare, read_prompt_sets, without_evaluated
 from grpo.data.prompts import PromptEncoder
 from grpo.errors import InputError, logger
 from grpo.objective.plugin_check import check_plugins
 from grpo.preflight.adapters import settings_of
 from grpo.preflight.fitting import fitted
-from grpo.preflight.frozen_models import load_reference, load_teacher
+from grpo.preflight.frozen_models import check_context, load_reference, load_teacher, stop_tokens
 from grpo.preflight.machines import choose_engine, find_machines
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import placements, with_transports
 from grpo.preflight.shape import check_adapter, check_tensor_parallel, check_vllm_runs
 from grpo.preflight.types import Plan, count_prompts
+from grpo.rollout.passing import pass_labels
 from grpo.rollout.sync_check import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.models import needs_long_rope
@@ -51,7 +52,9 @@ def make_plan(
         model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
-    sampling, eval_sampling = _samplings(config, model.stop_token_ids(rollout.stop_tokens))
+    reference = load_reference(config, model, revisions.get("model.reference")) if training else None
+    teacher = load_teacher(config, model, revisions.get("teacher.name"))
+    sampling, eval_sampling = _samplings(config, stop_tokens(config, model, reference, teacher))
     lengths = [
         _longest_context(prompt_set, how.max_new_tokens, scorer, model)
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
@@ -82,12 +85,13 @@ def make_plan(
         )
     if config.lora.rank:
         check_adapter(model, config.lora)
-    reference = load_reference(config, model, spec.max_length, revisions.get("model.reference")) if training else None
+    for other in filter(None, [reference, teacher]):
+        check_context(other, spec.max_length)
     plan = Plan(
         config=config,
         model=model,
         reference=reference,
-        teacher=load_teacher(config, model, spec.max_length, revisions.get("teacher.name")),
+        teacher=teacher,
         scorer=scorer,
         encoder=encoder,
         train=train,
@@ -98,7 +102,22 @@ def make_plan(
         engine=engine,
         engine_spec=spec,
     )
+    _note_undecided(plan)
     return fitted(plan, possible)
+
+
+def _note_undecided(plan: Plan) -> None:
+    config, has_curriculum = plan.config, plan.config.data.curriculum.retire_above is not None
+    for one in plan.held_out + plan.train * has_curriculum:
+        layout = one.prompts[0].problem.layout
+        if layout.rewards and len(labels := pass_labels(config.eval, layout)) != 1:
+            effect = f"A sample passes only if it satisfies {' and '.join(labels)}"
+            if not labels:
+                effect = "So pass@k is left out, no prompt is retired, and checkpoint.keep_best goes by reward/mean"
+            logger.warning(
+                f"on {one.source.title}, no single reward is known to say whether a sample is right. {effect}. "
+                f"Set eval.pass_reward to one of: {', '.join(layout.rewards)}."
+            )
 
 
 def _longest_context(prompt_set: PromptSet, max_new_tokens: int, scorer: Scorer, model: ModelFiles) -> int:
@@ -166,6 +185,8 @@ def _load_inputs(
     train, held_out = read_prompt_sets(config.data, scorer, training)
     if not config.teacher:
         check_rewarded(train + held_out)
+    if config.data.eval:
+        train = without_evaluated(train, held_out, scorer, config.data.hold_out_by)
     held_out = keep_first(held_out, config.eval.max_prompts)
     model = ModelFiles(config.model, "name", revision)
     if config.model.revision and Path(config.model.name).is_absolute():

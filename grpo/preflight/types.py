@@ -10,6 +10,7 @@ from grpo.learner.models import LearnerSpec
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement
 from grpo.preflight.shape import Shape, measure_shape
+from grpo.rollout.passing import pass_labels
 from grpo.rollout.pool import PoolSpec
 from rewards.scorer import Scorer
 from rollout_workers.types import EngineSpec, Phase, Sampling
@@ -85,6 +86,21 @@ class Plan:
         adapter = f" and the adapter {self.model.adapter}" if self.model.adapter else ""
         teacher = f", against the teacher {self.teacher.name}" if self.teacher else ""
         return f"{self.model.name}{adapter} ({how}) with {prompts} prompts{kept}{teacher}"
+
+    @property
+    def pass_rewards(self) -> dict[str, list[str]]:
+        """For each evaluation source, the rewards that decide whether a sample passes."""
+        layouts = (one.prompts[0].problem.layout for one in self.held_out)
+        return {layout.source.title: list(pass_labels(self.config.eval, layout)) for layout in layouts}
+
+    def pass_summary(self) -> list[str]:
+        found, threshold = self.pass_rewards, self.config.eval.pass_threshold
+        return [
+            f"pass@k{f' on {source}' * (len(found) > 1)}: a sample passes if it gets at least {threshold:g} from "
+            f"{' and from '.join(labels)}."
+            for source, labels in found.items()
+            if labels
+        ]
 
     def gpu_summary(self) -> str:
         placement = self.placement

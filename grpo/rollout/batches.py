@@ -189,7 +189,9 @@ def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) 
         parts = {label: (w, tuple(r.score.parts.get(label) for r in group.rollouts)) for label, w in weights.items()}
         if full := settings.overlong.penalty:  # a reward of its own, under a name that no label can have
             parts["overlong penalty"] = full, tuple(-penalty(rollout) / full for rollout in group.rollouts)
-    rewards, is_rewarded = tuple(map(shaped, group.rollouts)), group.is_rewarded or settings.overlong.penalty > 0
+    parts = {label: (weight, _failed_last(group, values, weight)) for label, (weight, values) in parts.items()}
+    rewards = _failed_last(group, tuple(map(shaped, group.rollouts)))
+    is_rewarded = group.is_rewarded or settings.overlong.penalty > 0
     return TrainingGroup(group.trajectories(), rewards, shaped(group.greedy), parts, is_rewarded)
 
 
@@ -226,6 +228,13 @@ def shaping_metrics(
         lengths = [rollout.longest_turn for group in groups for rollout in group.rollouts]
         metrics["overlong/penalty"] = fmean(overlong_penalty(settings.overlong, n, max_new_tokens) for n in lengths)
     return metrics
+
+
+def _failed_last(group: Group, values: tuple[float | None, ...], weight: float = 1) -> tuple[float | None, ...]:
+    """Neither a penalty for length nor rewards that are scaled apart may lift a failed sample over a scored one."""
+    worst = (max if weight < 0 else min)((value for value in values if value is not None), default=None)
+    pairs = zip(group.rollouts, values, strict=True)
+    return tuple(worst if rollout.score.ranks_last and value is not None else value for rollout, value in pairs)
 
 
 def _reward(settings: AlgorithmSettings, rollout: Rollout) -> float | None:

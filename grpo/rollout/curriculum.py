@@ -8,8 +8,8 @@ from grpo.config.schema import EvalSettings
 from grpo.data.order import PromptOrder
 from grpo.data.prompts import Prompt
 from grpo.errors import logger
-from grpo.rollout.evaluation import count_passes, pass_label
 from grpo.rollout.groups import Group, Rollout
+from grpo.rollout.passing import count_passes, pass_labels
 from grpo.runs.checkpoints import CurriculumState
 from grpo.types import Metrics
 
@@ -28,7 +28,11 @@ class Curriculum:
     ) -> None:
         """`passing` says what a sample must score to pass."""
         self.settings, self.passing, self.order = settings, passing, order
-        self.prompts_per_step, self.data_fingerprint = prompts_per_step, data_fingerprint
+        # Counts hold only for the rewards that made them. A fingerprint that names none stands for the first reward.
+        layouts = dict.fromkeys(prompt.problem.layout for prompts in order.sources for prompt in prompts)
+        chosen = (each for each in layouts if passing.pass_reward not in each.rewards)
+        deciders = "".join(f" by {each.verifiers}" for each in chosen if each.verifiers != each.rewards[:1])
+        self.prompts_per_step, self.data_fingerprint = prompts_per_step, data_fingerprint + deciders
         self.places = {
             prompt.problem: (source, index)
             for source, prompts in enumerate(order.sources)
@@ -53,15 +57,18 @@ class Curriculum:
             drawn[self.places[group.prompt.problem]] += group.rollouts
         had_few = self._sources_with_few()
         for (source, index), rollouts in drawn.items():
-            prompt = self.order.sources[source][index]
-            if (label := pass_label(self.passing, prompt)) is None:
-                continue
-            scored = [r for r in rollouts if r.score.total is not None and r.score.parts[label] is not None]
+            layout = self.order.sources[source][index].problem.layout
+            labels = pass_labels(self.passing, layout)
+            # A sample without a score teaches nothing, so it is no reason to keep the prompt.
+            scored = (
+                r for r in rollouts if r.score.total is not None and any(r.score.parts[n] is not None for n in labels)
+            )
+            count = count_passes(self.passing, layout, scored)
             # Samples that were judged once are forgotten, or early failures would keep a learned prompt for long.
-            if scored and self.scored[source][index] >= self.settings.min_samples:
+            if count.judged and self.scored[source][index] >= self.settings.min_samples:
                 self.passed[source][index] = self.scored[source][index] = 0
-            self.passed[source][index] += count_passes(self.passing, Group(prompt, scored))
-            self.scored[source][index] += len(scored)
+            self.passed[source][index] += count.passed
+            self.scored[source][index] += count.judged
             self._retire_if_learned(source, index)
         for source in sorted(self._sources_with_few() - had_few):
             self._warn(source)
@@ -75,7 +82,10 @@ class Curriculum:
 
     def restore(self, state: CurriculumState) -> None:
         if state.data_fingerprint != self.data_fingerprint or len(state.skipped) != len(self.order.sources):
-            logger.warning("the training prompts have changed, so the curriculum starts again with none retired.")
+            logger.warning(
+                "the training prompts have changed, or the reward that says which pass, so the curriculum starts "
+                "again with none retired."
+            )
             return
         self.order.skipped = list(state.skipped)
         self.passed, self.scored = ([list(counts) for counts in each] for each in (state.passed, state.scored))

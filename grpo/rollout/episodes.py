@@ -40,7 +40,7 @@ class Episode:
     @property
     def outcome(self) -> Outcome:
         if self.lost:
-            return Outcome(failure=self.lost.failure, detail=self.lost.detail)
+            return Outcome(failure=self.lost.failure, detail=self.lost.detail, excused=not self.turns)
         return Outcome(math.fsum(self.rewards) if self.rewards else None)
 
     def as_sample(self) -> Sample:

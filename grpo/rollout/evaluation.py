@@ -1,8 +1,8 @@
 """Evaluation on held-out prompts, and the file of pass rates that `grpo eval --out` writes."""
 
 import json
-import math
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from grpo.config.data import DataSettings
 from grpo.config.schema import EvalSettings
 from grpo.data.loading import PromptSet
-from grpo.data.prompts import Prompt
 from grpo.errors import InputError
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.rollout.groups import Group, GroupScorer, group_metrics, metrics_by_source, sample_groups
+from grpo.rollout.passing import count_passes, pass_metrics
 from grpo.rollout.player import EpisodePlayer
 from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
@@ -66,12 +66,7 @@ class Evaluator:
 
 
 def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequence[Group]) -> Metrics:
-    counts = [count_passes(settings, group) for group in groups if pass_label(settings, group.prompt)]
-    metrics: Metrics = {
-        f"pass@{k}": fmean(pass_at_k(settings.samples, count, k) for count in counts)
-        for k in sorted({1, *settings.pass_at, settings.samples})
-        if counts
-    }
+    metrics = pass_metrics(settings, groups)
     if settings.samples > 1:
         drawn = ([r.sample.token_ids for r in group.rollouts if r.longest_turn] for group in groups)
         found = [diversity(samples) for samples in drawn if len(samples) > 1]  # a lost episode may have no tokens
@@ -81,24 +76,6 @@ def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequen
         weights = [1] * len(groups) if key.endswith("per_sequence") else tokens
         metrics[key] = fmean([drifts[group.source][key] for group in groups], weights) if any(weights) else None
     return metrics | group_metrics(groups) | {"prompts": len(groups)}
-
-
-def pass_label(settings: EvalSettings, prompt: Prompt) -> str | None:
-    """The label of the reward that decides whether this prompt's samples pass. With a teacher, there may be none."""
-    labels = prompt.problem.layout.rewards
-    return settings.pass_reward if settings.pass_reward in labels else next(iter(labels), None)
-
-
-def count_passes(settings: EvalSettings, group: Group) -> int:
-    if (label := pass_label(settings, group.prompt)) is None:
-        return 0
-    scores = [r.score for r in group.rollouts if label not in r.score.failures and r.finish_reason != "failed"]
-    return sum((value := score.parts[label]) is not None and value >= settings.pass_threshold for score in scores)
-
-
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass. It is unbiased for pass@k."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def diversity(samples: Sequence[Ints]) -> float:
@@ -125,7 +102,7 @@ def check_out(path: Path, data: DataSettings) -> None:
     try:
         if path.exists() and path.stat().st_size:
             with path.open("rb") as file:
-                if b'"pass_rate": ' not in file.readline():
+                if not re.search(rb'"pass_rate": .*"samples": \[\{"completion": ', file.readline()):
                     raise InputError(
                         f"--out: {path} is not an evaluation's file, so it is not overwritten. Name another."
                     )
@@ -145,9 +122,7 @@ def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings
         | group.prompt.problem.columns
         | ({} if alike else {"prompt": group.prompt.problem.content, "answer": group.prompt.problem.answer})
         | {
-            "pass_rate": count_passes(settings, group) / len(group.rollouts)
-            if pass_label(settings, group.prompt)
-            else None,
+            "pass_rate": count_passes(settings, group.prompt.problem.layout, group.rollouts).rate,
             "samples": [
                 {
                     "completion": rollout.text,

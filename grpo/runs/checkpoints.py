@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from grpo.errors import InputError, logger
-from grpo.runs.files import atomic_folder, remove_folder, remove_partial_files
+from grpo.runs.files import atomic_folder, free_name, remove_folder, remove_partial_files
 
 FORMAT_VERSION = 1
 STATE, SUMS = "state.json", "SHA256SUMS"
@@ -74,8 +73,7 @@ class Checkpoints:
     def set_aside_after(self, step: int) -> None:
         """Renames the checkpoints after `step`. They are damaged, but some of their files may still be of use."""
         for path in (self.path(later) for later in self.steps() if later > step):
-            names = (path.with_name(f"damaged-{path.name}-{n}" if n else f"damaged-{path.name}") for n in count())
-            path.rename(next(name for name in names if not name.exists()))
+            path.rename(free_name(path.with_name(f"damaged-{path.name}")))
 
     def save(self, state: RunState, write: Callable[[Path], None]) -> None:
         with atomic_folder(self.path(state.step)) as folder:
@@ -88,12 +86,27 @@ class Checkpoints:
         """Removes all but the newest `keep` checkpoints and those of the steps in `also`."""
         for step in self.steps()[:-keep]:
             if step not in also:
-                remove_folder(self.path(step))
+                _remove(self.path(step))
 
     def remove_all(self) -> None:
         for step in self.steps():
-            remove_folder(self.path(step))
+            _remove(self.path(step))
         remove_partial_files(self.folder)
+
+
+def _remove(path: Path) -> None:
+    """Removes the files that were saved there. Any others are the user's, and go into a folder beside it."""
+    if not (path / SUMS).is_file():  # then there is no telling them apart
+        path.rename(free_name(path.with_name(f"damaged-{path.name}")))
+        return
+    listed = {SUMS, *(line.partition("  ")[2] for line in (path / SUMS).read_text("utf-8", "replace").splitlines())}
+    if others := [f for f in path.rglob("*") if not f.is_dir() and f.relative_to(path).as_posix() not in listed]:
+        kept = free_name(path.with_name(f"left-from-{path.name}"))
+        for file in others:
+            (place := kept / file.relative_to(path)).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(place)
+        logger.warning(f"{path} is removed. The files that were added to it are now in {kept.name}, beside it.")
+    remove_folder(path)
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -14,7 +14,7 @@ from typing import Self
 from grpo.errors import InputError, logger
 
 LOCK = ".lock"
-PARTIAL_FILES = ".*.partial"  # what is still being written, or what a kill left behind
+PARTIAL_FILES = ".*.*.partial"  # what is still being written, or what a kill left behind
 
 
 def flush(path: Path) -> None:
@@ -43,19 +43,31 @@ def write_text(target: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yields a temporary folder to fill. It replaces `target` only if the block succeeds."""
+def staging_folder(target: Path) -> Iterator[Path]:
+    """A temporary folder beside `target`. If a kill leaves it behind, a resume removes it."""
     partial = _partial_path(target)
     partial.mkdir(parents=True)
     try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Yields a temporary folder to fill. It replaces `target` only if the block succeeds."""
+    with staging_folder(target) as partial:
         yield partial
         for path in [*partial.rglob("*"), partial]:
             flush(path)
         remove_folder(target)
         partial.rename(target)
         flush(target.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def free_name(path: Path) -> Path:
+    """The path, with a number at its end if it is taken."""
+    return next(free for n in count() if not (free := path.with_name(f"{path.name}-{n}") if n else path).exists())
 
 
 def remove_folder(target: Path) -> None:

@@ -1,12 +1,11 @@
-"""A run's folder: writing and reading run.json and config.yaml, and saving into it. docs/runs.md has the format."""
+"""A run's folder: writing and reading run.json and config.yaml. docs/runs.md has the format."""
 
 import contextlib
 import copy
 import json
 import re
-import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -17,12 +16,11 @@ from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
 from grpo.config.loading import rename_code
 from grpo.config.rollout import USUAL_CONCURRENCY
-from grpo.config.schema import CheckpointSettings, Config
-from grpo.config.teacher import TEACHER_KL
+from grpo.config.schema import Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
 from grpo.errors import InputError, logger
-from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints, RunState
-from grpo.runs.files import OutputFolder, atomic_folder, new_folder, remove_partial_files, write_text
+from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
+from grpo.runs.files import OutputFolder, new_folder, remove_partial_files, write_text
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import SavedConfig, find_secrets
 from rewards.settings import OBJECT_MARK
@@ -117,47 +115,6 @@ class RunFolder(OutputFolder):
             return SavedConfig()
 
 
-class Saver:
-    """Decides when a run saves, and which checkpoints it keeps."""
-
-    def __init__(self, settings: CheckpointSettings, folder: RunFolder, write: Callable[[Path], None]) -> None:
-        """`write` puts the learner's files into the folder that it is given."""
-        self.settings, self.folder, self.checkpoints, self.write = settings, folder, folder.checkpoints, write
-
-    def is_due(self, step: int) -> bool:
-        return self.settings.every > 0 and step % self.settings.every == 0
-
-    def save(self, state: RunState) -> None:
-        """Saves the step unless it has a checkpoint already. Older ones are removed only when this one is whole."""
-        if state.step and state.step not in self.checkpoints.steps():
-            start = time.perf_counter()
-            self.folder.logs.flush()
-            self.checkpoints.save(state, self.write)
-            self.folder.count_seconds("save", start)
-        self.prune()
-
-    def prune(self) -> None:
-        self.checkpoints.prune(self.settings.keep, self._best(self.checkpoints.steps()))
-
-    def keep_if_best(self, state: RunState) -> None:
-        if state.step in self._best([*self.checkpoints.steps(), state.step]):
-            self.save(state)
-
-    def save_model(self, step: int) -> None:
-        # A copy and not a link, so that editing the model cannot damage the checkpoint.
-        with atomic_folder(self.folder.path / "model") as folder:
-            shutil.copytree(self.checkpoints.path(step) / "model", folder, dirs_exist_ok=True)
-        self.folder.update(model_step=step)
-
-    def _best(self, steps: list[int]) -> list[int]:
-        """The step with the best evaluation, and the earliest of equals. Empty without `checkpoint.keep_best`."""
-        metric = self.settings.keep_best
-        rows = [row for row in self.folder.logs.evaluations if metric and row["step"] and row["step"] in steps]
-        values = {row["step"]: row[metric] for row in rows if metric and row.get(metric) is not None}
-        best = min if metric == TEACHER_KL else max
-        return [best(values, key=values.__getitem__)] if values else []
-
-
 def read_facts(path: Path) -> dict[str, Any]:
     """Reads run.json or ablation.json, and refuses a format that is newer than this release."""
     try:
@@ -185,11 +142,16 @@ def as_config(settings: Any) -> Config:
 
     try:
         rename_code(settings := copy.deepcopy(settings), loadable)
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except ValidationError as error:
         raise InputError(f"The run's config.yaml is not valid:\n{explain(error)}") from None
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"The run's config.yaml is damaged ({error!r}). Restore it.") from error
+    kl = config.algorithm.kl
+    if kl.enters or kl.is_exact or not kl.in_reward:
+        return config
+    saved = kl.model_copy(update={"enters": "before-baseline"})  # which is what null stands for in this file
+    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"kl": saved})})
 
 
 def comparable(config: Config) -> dict[str, Any]:
@@ -198,6 +160,11 @@ def comparable(config: Config) -> dict[str, Any]:
     for key in ("train", "eval"):
         settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
     settings["eval"] |= {"top_p": config.eval_top_p, "top_k": config.eval_top_k}
+    algorithm, kl = config.algorithm, settings["algorithm"]["kl"]
+    if kl["enters"] == (algorithm.usual_order if algorithm.kl.in_reward else "after-scaling"):
+        kl["enters"] = None
+    if algorithm.kl.by_sequence == algorithm.kl.model_copy(update={"level": None}).by_sequence:
+        kl["level"] = None
     # What is left to the hardware counts as on a CPU. What GPUs made of it is among the facts of run.json.
     settings["learner"]["workers"], settings["rollout"]["workers"] = (
         config.learner.workers or 1,

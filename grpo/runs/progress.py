@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from grpo.config.teacher import TEACHER_KL
 from grpo.runs.logs import split_key
 from grpo.runs.terminal import console, line_prefix, say
+from grpo.types import UNSCORED
 
 Metrics = Mapping[str, float | None]
 History = Sequence[Mapping[str, Any]]  # each step's metrics so far
@@ -110,6 +111,7 @@ class Display:
         sets = {f"  {source} ({own['prompts']} prompts):": own for source, own in _sources(metrics).items()}
         for title, own in ({f"eval at step {step}:": metrics} | sets).items():
             cells = [(key, _format(value, ".1%")) for key, value in own.items() if key.startswith("pass@")]
+            cells += [("unscored", f"{own[UNSCORED]} samples")] if own.get(UNSCORED) else []
             cells += [*_scores(own), ("length", _format(own["length/mean"], ".1f")), *_turns(own)]
             self._say("  ".join([title, *map(" ".join, cells)]), style="cyan")
 

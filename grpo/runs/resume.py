@@ -1,30 +1,20 @@
-"""Resuming a run: finding the checkpoint to go on from, and refusing changes that would alter the experiment.
+"""Resuming a run: finding the checkpoint to go on from, and refusing changes that would alter the experiment."""
 
-The models and the data are compared by fingerprints of their content, to tell a moved file from a changed one.
-"""
-
-import hashlib
-import json
-import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from grpo.config.data import PYTHON_ROWS
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger
-from grpo.runs.checkpoints import ADAPTER_FILE
+from grpo.runs.fingerprints import TEMPLATE, same_content, saved_template_fingerprint
 from grpo.runs.folder import RunFolder, as_config, comparable, flatten, now
-from rewards.settings import OBJECT_MARK
-
-if TYPE_CHECKING:  # resuming a finished run does not need the slow imports of the data readers
-    from grpo.data.loading import PromptSet
+from rewards.settings import OBJECT_MARK, Http
 
 
 def _of_environments(*keys: str) -> tuple[str, ...]:
@@ -58,9 +48,8 @@ ROUNDING = (
     ),
 )
 ROUNDING_FACTS = ("engine", "versions.*", "hardware.*")
-PIECES, PIECE_BYTES = 256, 4096  # of each weights file: training changes every tensor, so a sample will do
 
-Effect = Literal["none", "rounding", "unknown", "experiment"]
+Effect = Literal["none", "rounding", "unknown", "mended", "experiment"]
 
 
 @dataclass(frozen=True)
@@ -78,8 +67,12 @@ class Resume:
         self.config, self.changes = as_config(folder.settings), list[Change]()
         # A run that never finished a step has nothing to lose, and may start again with any settings.
         self.has_past = bool(folder.facts) and _has_done_a_step(folder)
+        self.saved_in_clear = False
         if self.has_past:
-            self._accept(changed_settings(_saved_config(folder), self.config))
+            saved = _saved_settings(folder)
+            hidden = folder.secrets.hide(saved) if isinstance(saved, dict) else saved  # only now secret, but the same
+            self.saved_in_clear = hidden != saved
+            self._accept(changed_settings(as_config(hidden), self.config))
         self.checkpoint = folder.checkpoints.newest_intact() if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
         if self.has_past and (prompts := folder.facts.get("training_prompts")):
@@ -104,23 +97,41 @@ class Resume:
         }
         return {key: facts[fact] for key, fact in keys.items() if facts.get(fact) and key not in changed}
 
-    def compare(self, facts: dict[str, Any]) -> None:
-        """Compares what is about to go into run.json with what is there. This needs the model and data to be read."""
+    def compare(self, facts: dict[str, Any], mended: Mapping[str, str] = {}) -> None:
+        """Compares what is about to go into run.json with what is there. This needs the model and data to be read.
+
+        `mended` says, by config key, what now differs for a run from before run.json had `pass_rewards`.
+        """
         if self.has_past:
-            self._accept(changed_facts({key: self.folder.facts.get(key) for key in facts}, facts))
+            before = {key: self.folder.facts.get(key) for key in facts}
+            excused = {} if "pass_rewards" in self.folder.facts else self._upgrade(before, facts, mended)
+            self._accept([change for change in changed_facts(before, facts) if change.key not in excused])
             self._check_shapes(facts)
             self._check_length(self.config.train.steps_for(facts["training_prompts"]))
 
-    def begin(self, facts: dict[str, Any]) -> None:
+    def begin(self, facts: dict[str, Any], mended: Mapping[str, str] = {}) -> None:
         """Records the resume and its changes in run.json, and takes over the folder."""
-        self.compare(facts)
+        self.compare(facts, mended)
         if self.has_past:
             self._log_changes()
             changes = [self.folder.secrets.scrub(change.text) for change in self.changes]
             entry = {"at": now(), "step": self.step, "changes": changes}
-            entry["altered"] = self.step > 0 and any(change.effect == "experiment" for change in self.changes)
+            entry["altered"] = self.step > 0 and any(
+                change.effect in ("experiment", "mended") for change in self.changes
+            )
             facts = facts | {"resumes": [*self.folder.facts.get("resumes", []), entry]}
         self.folder.begin(self.step, facts)
+
+    def _upgrade(self, before: dict[str, Any], facts: Mapping[str, Any], mended: Mapping[str, str]) -> dict[str, str]:
+        """Completes the facts of such a run, whose template is only beside its weights, and records what is mended."""
+        if template := facts.get("fingerprints", {}).get(TEMPLATE):
+            saved = saved_template_fingerprint((self.checkpoint or self.folder).path / "model")
+            before["fingerprints"] = {TEMPLATE: saved or template} | self.folder.facts.get("fingerprints", {})
+        found = {**mended, **mended_rewards(self.config)}
+        if any(value for row in self.folder.logs.metrics for key, value in row.items() if key.startswith("failed/")):
+            found["rewards"] = "a sample on which one fails now ranks no higher than any that was scored"
+        self._accept([Change(key, f"{key}: {text}", "mended") for key, text in found.items()])
+        return found
 
     def _check_nothing_is_lost(self) -> None:
         folder, allow_changes = self.folder, self.allow_changes
@@ -145,7 +156,7 @@ class Resume:
         if facts.get("status") != "finished" or facts.get("model_step") != self.config.train.steps:
             return False
         if self.checkpoint and self.step == self.config.train.steps:  # a damaged model/ is copied again from it
-            return _weight_sizes(model) == _weight_sizes(self.checkpoint.path / "model")
+            return _weight_sizes(model).items() >= _weight_sizes(self.checkpoint.path / "model").items()
         return model.is_dir()
 
     def _accept(self, changes: list[Change]) -> None:
@@ -170,6 +181,7 @@ class Resume:
     def _log_changes(self) -> None:
         consequences = {
             "experiment": "this alters the experiment",
+            "mended": "an earlier version had this wrong, and the run goes on with the right behaviour",
             "unknown": "if rewards differ now, so does the experiment",
             "rounding": "the run will not be bit-identical to one without that",
         }
@@ -181,9 +193,24 @@ class Resume:
         for place in self.folder.secrets.undeclared:
             key = ".".join(map(str, place))
             logger.warning(f"{key}: the run kept its value secret, so it stays so, and a change would go unnoticed.")
+        if self.saved_in_clear:
+            names = ", ".join(self.folder.secrets.variables)
+            logger.warning(f"config.yaml held a secret, which is now taken out. To use that file, set {names}.")
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
         if scheduled and self.step and any(change.key in ("train.steps", "train.passes") for change in self.changes):
             logger.warning("train.steps has changed, so the schedules go on as if the run had always had that many.")
+
+
+def mended_rewards(config: Config) -> dict[str, str]:
+    """How the built-in rewards differ from those of a run whose run.json has no `pass_rewards`, by config key."""
+    found = {}
+    for index, reward in enumerate(config.rewards):
+        reads_answer = reward.name in ("math", "multiple_choice", "exact_match", "reasoning_gym")
+        if (reads_answer or getattr(reward, "compare", False)) and not reward.require_finished:
+            found[f"rewards.{index}"] = f"{reward.title} now pays a sample that was cut off only for a marked answer"
+        elif isinstance(reward, Http):
+            found[f"rewards.{index}"] = f"an outage of the server of {reward.title} now leaves a sample unscored"
+    return found
 
 
 def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> str:
@@ -219,7 +246,7 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
     for key, text in _differences(before, after):
         if key.startswith("fingerprints."):
             key = key.removeprefix("fingerprints.")
-            if _same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
+            if same_content(*((facts.get("fingerprints") or {}).get(key) for facts in (before, after))):
                 continue
             is_code = key.startswith(("rewards.", "algorithm.")) or key.endswith("environment.files")
             effect: Effect = "unknown" if is_code else "experiment"
@@ -247,61 +274,35 @@ def _has_done_a_step(folder: RunFolder) -> bool:
     return bool(folder.checkpoints.steps()) or (metrics.exists() and metrics.stat().st_size > 0)
 
 
-def _saved_config(folder: RunFolder) -> Config:
+def _saved_settings(folder: RunFolder) -> Any:
     if not (path := folder.path / "config.yaml").is_file():
         raise InputError(f"{path} is missing, so the run's settings are unknown. Restore it.")
-    settings = read_yaml(path)
-    if isinstance(settings, dict):  # a value that has only now been declared secret has not changed
-        settings = folder.secrets.hide(settings)
-    return as_config(settings)
+    return read_yaml(path)
 
 
 def _weight_sizes(model: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in model.glob("*.safetensors")}
 
 
-def model_fingerprint(folder: Path) -> str:
-    digest = hashlib.sha256()
-    configs = [folder / name for name in ("config.json", "generation_config.json", ADAPTER_FILE)]
-    for path in filter(Path.exists, configs):
-        digest.update(json.dumps(json.loads(path.read_bytes()), sort_keys=True).encode())
-    for path in sorted(folder.glob("*.safetensors")):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(size // PIECES, PIECE_BYTES)):
-                file.seek(start)
-                digest.update(file.read(PIECE_BYTES))
-    return digest.hexdigest()
-
-
-def _same_content(saved: str | None, current: str | None) -> bool:
-    """An older run folder lacks the part after the `+`, which stands for the values of the data's decimals."""
-    return saved == current or (current is not None and saved == current.partition("+")[0])
-
-
-def data_fingerprint(prompt_sets: Sequence["PromptSet"]) -> str:
-    """Hashes the prompts as tokens, so that another tokenizer or chat template shows too."""
-    digest, decimals = hashlib.sha256(), list[str]()
-
-    def by_type(value: object) -> str:
-        if isinstance(value, Decimal):
-            decimals.append(str(value))
-        return type(value).__name__
-
-    for prompt_set in prompt_sets:
-        describe = _content if prompt_set.source.path == PYTHON_ROWS else by_type
-        for prompt in prompt_set.prompts:
-            row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
-            digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
-        digest.update(b"\n")
-    values = "+" + hashlib.sha256(" ".join(decimals).encode()).hexdigest() if decimals else ""
-    return digest.hexdigest() + values
-
-
-def _content(value: object) -> object:
-    """Describes a cell that JSON has no form for, in a way that is the same in every process."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    if type(value).__repr__ is object.__repr__:
-        return getattr(value, "__dict__", None)
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+def with_saved_defaults(config: Config, folder: Path) -> Config:
+    """Fills in, from the run in that folder, what the config leaves to a default that could harm or alter the run."""
+    try:
+        saved = as_config(read_yaml(folder / "config.yaml"))
+    except (InputError, OSError):  # there is no run, or the resume will say what is wrong with it
+        return config
+    own, algorithm, train = config.checkpoint, config.algorithm, config.train
+    checkpoint = saved.checkpoint.model_copy(update=own.model_dump(exclude_unset=True))
+    if checkpoint.keep_best not in config.best_metrics:
+        checkpoint = checkpoint.model_copy(update={"keep_best": own.keep_best})
+    if (
+        algorithm.needs_updates
+        and algorithm.name == saved.algorithm.name
+        and "minibatches" not in train.model_fields_set
+    ):
+        train = train.model_copy(update={"minibatches": min(saved.train.minibatches, train.prompts_per_step)})
+    order = "algorithm.kl.enters"
+    if algorithm.kl.enters is None and algorithm.kl.term == saved.algorithm.kl.term and comparable(saved)[order]:
+        algorithm = algorithm.model_copy(
+            update={"kl": algorithm.kl.model_copy(update={"enters": saved.algorithm.kl.enters})}
+        )
+    return config.model_copy(update={"checkpoint": checkpoint, "algorithm": algorithm, "train": train})

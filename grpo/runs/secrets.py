@@ -15,19 +15,23 @@ from grpo.config.environment import EnvironmentSection
 from grpo.config.schema import Config
 from rewards.records import VARIABLE, Score
 from rewards.scorer import Scorer
-from rewards.secret_fields import Place, dotted_keys, is_written_out, leaves, lies_in, url_credentials
+from rewards.secret_fields import (
+    SHORTEST,
+    Place,
+    dotted_keys,
+    is_credential,
+    is_written_out,
+    leaves,
+    lies_in,
+    names_a_credential,
+    url_credentials,
+)
 from rewards.settings import RewardSettings
 
-# Environment variables that look like credentials, such as HF_TOKEN. Their values are removed from messages.
-_TOKEN_VARIABLE = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|API_?KEY|AUTHORI[SZ]ATION|COOKIE|(HF|AUTH|ACCESS)_?TOKEN"
-    r"|(TOKEN|(^|_)(KEYS?|AUTH|PASS|SIG|SIGNATURE)|_PWD)(_?\d+)?$",
-    re.IGNORECASE,
-)
-SHORTEST = 6  # a shorter value would turn up in a message by chance
 SHORTEST_PREFIX = 12  # this much of a secret is hidden even if a message has cut off the rest
 LONGEST_TEXT = 2000  # characters of each text that a reward returns
 HIDDEN = "[hidden]"
+FREE_FORM = ("settings", "parameters")  # the user chooses the keys in these
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class SavedConfig:
 class Secrets:
     """A config's secrets. A Place is a path of keys from the top of the config."""
 
-    written: dict[Place, str] = field(default_factory=dict)  # those that the config spells out
+    written: dict[Place, str | int] = field(default_factory=dict)  # those that the config spells out
     placeholders: dict[Place, str] = field(default_factory=dict)  # the variable that config.yaml has for each
     undeclared: list[Place] = field(default_factory=list)  # hidden only because the earlier config.yaml hid them
     variables: list[str] = field(default_factory=list)  # for run.json: every placeholder that this folder has used
@@ -92,17 +96,18 @@ def find_secrets(config: Config, earlier: SavedConfig | None = None) -> Secrets:
             continue
         key, inner = dotted_keys(place), _inner(place)
         declared = any(lies_in(inner, name) for name in _secret_fields(config, place[: -len(inner)]))
+        declared |= inner[0] in FREE_FORM and is_credential(inner[1:], value)
         # A built-in's value that config.yaml already holds stays there, or that file could not resume the run again.
-        is_saved = (key, value) in saved and not (declared and inner[0] == "settings")
+        is_saved = (key, value) in saved and not (declared and inner[0] in FREE_FORM)
         if declared or (key in left_out and not is_saved):
-            values.append(value)
+            values.append(str(value))
             if not is_saved:
                 secrets.written[place] = value
                 secrets.placeholders[place] = before.get(place) or _new_variable(place, secrets, before.values())
                 if not declared:
                     secrets.undeclared.append(place)
     used = set(VARIABLE.findall(repr(list(settings.values()))))
-    values += [value for name, value in os.environ.items() if name in used or _TOKEN_VARIABLE.search(name)]
+    values += [value for name, value in os.environ.items() if name in used or names_a_credential(name)]
     secrets.variables = sorted({*before.values(), *secrets.placeholders.values()})
     secrets.values = sorted({s for value in values for s in _quoted_forms(value) if len(s) >= SHORTEST}, key=len)[::-1]
     return secrets

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import select
-import shutil
 import signal
 import sys
 import threading
@@ -29,7 +28,8 @@ class TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         # Written anew from the logs, so a resume doubles no step.
-        shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+        for path in (folder / "tensorboard").glob("events.out.tfevents.*"):
+            path.unlink()
         self.writer = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
 
     def add(self, prefix: str, step: int, values: dict[str, float]) -> None:

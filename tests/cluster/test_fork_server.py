@@ -64,6 +64,23 @@ def test_ray_can_end_a_fork_that_is_stopped_and_spares_the_others(tmp_path):
         assert is_forked(other)
 
 
+def test_a_fork_outlives_a_server_that_is_killed_and_still_ends_with_its_stand_in(tmp_path):
+    with serving():
+        actor = Actor("fork", actor_options(tmp_path))
+        server = (process := process_of(actor)).parent()
+        server.kill()
+        assert left_alive([server]) == []
+        assert evaluate(actor, "__import__('time').sleep(1.5) or os.getpid()").result() == process.pid
+        later = Actor("later", actor_options(tmp_path))
+        assert not is_forked(later)
+        raylet = process_of(later).parent()
+        (stand_in,) = [child for child in raylet.children() if "stand-in" in " ".join(child.cmdline())]
+        process.suspend()
+        stand_in.kill()
+        assert left_alive([process]) == []
+        later.stop()
+
+
 def test_if_the_servers_imports_fail_an_actor_starts_as_usual(tmp_path):
     with serving("no_such_module"):
         actor = Actor("helper", actor_options(tmp_path))

@@ -162,7 +162,7 @@ def test_a_dataset_a_list_and_a_file_are_the_same_data(planned, tmp_path):
     plans = [planned(rows) for rows in (ROWS, dataset, dataset.with_format("torch"), with_numpy)]
     plans.append(planned(None, {"data.train": write_jsonl(tmp_path / "rows.jsonl", ROWS)}))
     assert len({fingerprints(plan)["data.train"] for plan in plans}) == 1
-    named = planned(eval_data={"near": ROWS[:1], "far": dataset})
+    named = planned([*ROWS, {"prompt": "other"}], eval_data={"near": ROWS[:1], "far": dataset})
     assert [(one.source.title, len(one.prompts)) for one in named.held_out] == [("near", 1), ("far", 6)]
 
 

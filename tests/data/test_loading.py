@@ -15,7 +15,8 @@ from grpo import InputError
 from grpo.config.data import PYTHON_ROWS, DataSettings
 from grpo.data.loading import keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
-from grpo.runs.resume import changed_facts, data_fingerprint
+from grpo.runs.fingerprints import data_fingerprint
+from grpo.runs.resume import changed_facts
 from tests.support.runs import write_jsonl
 from tests.support.scoring import make_scorer, reward_input, score_groups
 from tests.support.tiny import make_tokenizer
@@ -144,13 +145,6 @@ def test_the_held_out_set_depends_on_the_prompts_alone(read):
     train, held_out = split(rows)
     assert (len(train), len(held_out), train & held_out) == (40, 10, set())
     assert split(rows[::-1]) == [train, held_out]
-
-
-def test_evaluation_prompts_that_occur_in_training_are_named(read, tmp_path, notes):
-    held_out = [{"question": "new", "answer": 1}, {"question": " Q\n", "answer": 1}]
-    path = str(write_jsonl(tmp_path / "b.jsonl", held_out))
-    read([{"prompt": [{"role": "system", "content": "s"}, *CHAT], "answer": 1}], eval=path)
-    assert re.match(r"1 of 2 evaluation prompts also occur in training.*b\.jsonl, line 2\.", notes[0])
 
 
 def test_a_cut_evaluation_takes_from_every_source(read, tmp_path):

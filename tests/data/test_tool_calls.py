@@ -1,9 +1,11 @@
+import pickle
+
 import pytest
 
 from grpo import InputError
 from grpo.data.tool_calls import find_format
 from rewards.environments.records import ToolCall
-from tests.support.chats import ADD, byte_tokenizer, encoder_for, real_template, schema, start, tool
+from tests.support.chats import ADD, CHATML, byte_tokenizer, encoder_for, real_template, schema, start, tool
 
 pytestmark = pytest.mark.quick
 
@@ -40,7 +42,7 @@ def test_a_tokenizers_own_response_template_comes_first():
     tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls, "content": {}}}
     found = find_format("auto", [ADD], tokenizer, {})
     assert found.parse(f"So <use>{JSON}</use>") == ("So", [ONE_AND_TWO])
-    assert found.parse("<use>{</use>")[1][0].error
+    assert found.read("<use>{</use>")[1][0].error
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_calls_are_read(template, text, calls):
     ids=lambda value: str(value)[:40],
 )
 def test_a_malformed_call_is_a_call_with_an_error(template, text):
-    (call,) = format_of(template).parse(text)[1]
+    (call,) = format_of(template).read(text)[1]
     assert call.error
 
 
@@ -146,7 +148,25 @@ def test_a_format_that_does_not_fit_is_refused(template, name, message):
 def test_a_parser_of_vllm_can_be_named():
     found = format_of("olmo3_instruct", "olmo3")
     assert found.parse("<function_calls>add(a=1, b=2)</function_calls>")[1] == [ONE_AND_TWO]
-    assert found.parse("<function_calls>add(a=</function_calls>")[1][0].error
+    assert found.read("<function_calls>add(a=</function_calls>")[1][0].error
     assert found.parse("It is 3.") == ("It is 3.", [])
     with pytest.raises(InputError, match=r"no format 'hermez'. Choose one of .*hermes"):
         format_of("qwen3", "hermez")
+
+
+HERMES = CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+)
+
+
+@pytest.mark.parametrize("depth", [63, 64, 150, 400, 900, 100_000])
+@pytest.mark.parametrize(
+    "written", ['<tool_call>{"name": "add", "arguments": {"a": VALUE}}</tool_call>', "call: add(VALUE)"]
+)
+def test_a_call_that_is_nested_too_deep_is_malformed(depth, written):
+    tokenizer = byte_tokenizer(HERMES)
+    conversation = start(tokenizer, [ADD], tool_format="plain" if written.startswith("call") else "hermes")
+    action = conversation.add_turn(tokenizer.encode(written.replace("VALUE", "[" * depth + "]" * depth)), True)
+    assert [bool(call.error) for call in action.calls] == [depth > 63]
+    assert pickle.loads(pickle.dumps((action, conversation.messages)))[0] == action

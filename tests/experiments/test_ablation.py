@@ -129,11 +129,12 @@ def test_only_what_is_new_is_run_and_a_failure_stops_nothing(folder):
         ([], False, "never overwritten"),
         (["output_dir=."], True, "holds no ablation"),
         (["train.learning_rate=0.1"], True, r"(?s)k3, seed 0.*train.learning_rate: 0.0003 in the run"),
-        (["data.train=eval.jsonl"], True, r"data.train: its content has changed"),
+        (["data.train=fewer.jsonl"], True, r"data.train: its content has changed"),
         (["output_dir=new", "arms.none.data.train=gone.jsonl"], False, r"(?s)none, seed 0.*gone.jsonl"),
     ],
 )
 def test_every_run_is_checked_before_the_first_starts(folder, overrides, resume, message):
+    write_jsonl(folder / "fewer.jsonl", read_jsonl(folder / "train.jsonl")[1:])
     before = sorted(folder.glob("[no]*/**/*"))
     with pytest.raises(grpo.InputError, match=message):
         ablate(folder, *overrides, resume=resume)

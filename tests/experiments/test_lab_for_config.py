@@ -134,7 +134,7 @@ def per_token(rewards, lengths):
 
 
 DYNAMIC = {"dynamic_sampling": {"enabled": True, "max_retries": 2}}
-IN_REWARD = {"term": "k1-in-reward", "beta": 0.6}
+IN_REWARD = {"term": "k1-in-reward", "beta": 0.6, "enters": "before-baseline"}
 
 
 @pytest.mark.parametrize(

@@ -174,10 +174,14 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = write_run(Path("runs/a"))
     Path("report.html").write_text("mine")
+    Path("runs/new-files").mkdir()
+    Path("runs/new-files/runs.csv").write_text("mine")
     for paths, out, message in [
         ([Path("runs")], Path("r.html"), r"write runs/\*"),
         ([run], run / "metrics.jsonl", r"\.html"),
         ([run], None, "not overwritten"),
+        ([run], Path("report.html"), "not overwritten"),
+        ([run], Path("runs/new.html"), "runs.csv is not a report"),
     ]:
         with pytest.raises(InputError, match=message):
             run_report(paths, out)

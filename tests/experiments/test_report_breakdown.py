@@ -137,7 +137,9 @@ def test_the_gain_beyond_a_control_is_paired_by_seed(report):
         "In pass@1 on easy, base gained +0.500 ± 0.248 and the control random +0.100 ± 0.124. "
         "Beyond the control that is +0.400 ± 0.329 (higher), or 80% of the gain."
     ) in text
-    assert [note for note in summary["notes"] if not note.startswith("Each interval stands alone")] == []
+    assert [note for note in summary["notes"] if not note.startswith("Each interval stands alone")] == [
+        "pass@k goes by the first reward, math."
+    ]
 
 
 def test_a_controls_blind_reward_is_never_shown_as_the_real_one(report, tmp_path):

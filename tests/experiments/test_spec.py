@@ -176,7 +176,11 @@ def test_every_arm_is_measured_in_the_same_way(plan):
     ("arm", "note"),
     [
         ({"algorithm.name": "rloo"}, "β does not mean the same"),
-        ({"algorithm.kl.term": "k1-in-reward"}, "in a, it acts as β·8/7 and is multiplied by each group's reward dev"),
+        (
+            {"algorithm.kl": {"term": "k1-in-reward", "enters": "before-baseline"}},
+            "in a, it acts as β·8/7 and is multiplied",
+        ),
+        ({"algorithm.name": "gspo"}, "different numbers of updates"),
         ({"algorithm.kl.term": "k1-as-loss"}, "pulls towards nothing"),
         ({"algorithm.scale": "mean"}, "in b, it is multiplied by each group's mean reward"),
         ({"algorithm.whiten": True}, "in b, it is multiplied by the deviation of each batch's advantages"),

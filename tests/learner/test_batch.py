@@ -36,7 +36,9 @@ def test_the_ranks_together_hold_each_token_once_in_each_table_that_the_objectiv
 @pytest.mark.parametrize("level", ["token", "sequence"])
 def test_advantages_with_a_kl_penalty_are_those_of_the_whole_padded_batch(monkeypatch, scale, level):
     monkeypatch.setattr(batch_module, "BLOCK_TOKENS", 32)  # two columns at a time
-    batch, micro_batches = planned({"kl": {"term": "k1-in-reward", "level": level}, "scale": scale})
+    batch, micro_batches = planned(
+        {"kl": {"term": "k1-in-reward", "level": level, "enters": "before-baseline"}, "scale": scale}
+    )
     old, reference = torch.randn(2, 16, batch.width, generator=torch.Generator().manual_seed(0))
     old[:, 3:] *= 5  # so that the largest deviation is not in the first columns
     for micro_batch in micro_batches:

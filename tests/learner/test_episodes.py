@@ -117,7 +117,7 @@ def test_the_expected_gradient_of_a_two_turn_game_is_the_exact_one(tiny, term, d
         {"aggregation": "sample-mean", "surrogate": "sequence-ratio", "kl": {"term": "none"}},
         {"aggregation": "constant", "kl": {"term": "k2-as-loss", "level": "sequence", "beta": 0.3}},
         {"kl": {"term": "k1-in-reward", "beta": 0.3}, "mismatch": {"correction": "truncate", "level": "sequence"}},
-        {"kl": {"term": "k1-in-reward", "level": "token", "beta": 0.3}, "scale": "batch"},
+        {"kl": {"term": "k1-in-reward", "level": "token", "beta": 0.3, "enters": "before-baseline"}, "scale": "batch"},
         {"kl": {"term": "exact", "beta": 0.3}},
     ],
     ids=str,

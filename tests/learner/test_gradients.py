@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo.config.algorithm import PRESETS
+from grpo.config.presets import PRESETS
 from grpo.experiments.kl_lab.convergence import arms
 from grpo.types import TrainingGroup, Trajectory
 from tests.support import naive
@@ -32,7 +32,8 @@ algorithms = st.fixed_dictionaries(
         "scale": st.sampled_from(["group", "none"]),
         "aggregation": st.sampled_from(["token-mean", "sample-mean", "constant"]),
         "kl": st.fixed_dictionaries(
-            {"term": st.sampled_from(["none", "k3-as-loss", "k1-in-reward"]), "beta": st.just(0.3)}
+            {"term": st.sampled_from(["none", "k3-as-loss", "k1-in-reward"]), "beta": st.just(0.3)},
+            optional={"enters": st.just("before-baseline")},
         ),
     }
 )
@@ -121,8 +122,11 @@ VARIANTS = [
     *({"kl": kl.model_dump(exclude_unset=True)} for kl in arms(0.3)),
     {"kl": {"term": "k2-as-loss", "importance_weighted": True}},
     {"kl": {"term": "k2-as-loss", "importance_weighted": True, "level": "sequence"}},
-    {"kl": {"term": "k3-in-reward", "level": "token", "beta": 0.3}, "surrogate": "sequence-ratio"},
-    {"kl": {"term": "k1-in-reward", "beta": 0.3}, "scale": "batch"},
+    {
+        "kl": {"term": "k3-in-reward", "level": "token", "beta": 0.3, "enters": "before-baseline"},
+        "surrogate": "sequence-ratio",
+    },
+    {"kl": {"term": "k1-in-reward", "beta": 0.3, "enters": "before-baseline"}, "scale": "batch"},
     {"kl": {"term": "k1-in-reward", "beta": 0.3, "enters": "after-scaling", "level": "token"}, "scale": "batch"},
     {"kl": {"term": "k1-in-reward", "beta": 0.3, "enters": "after-scaling"}},
     {"kl": {"term": "exact", "beta": 0.3, "enters": "before-baseline"}, "entropy_bonus": 0.2},

@@ -111,7 +111,7 @@ def test_the_tiled_head_never_makes_more_logits_than_a_chunk(tiny, monkeypatch, 
     ],
 )
 def test_old_logprobs_cost_a_pass_only_when_the_first_update_cannot_supply_them(tiny, term, train, budget, passes):
-    learner = make_learner(tiny(), {"kl": {"term": term}}, train, micro_batch_tokens=budget)
+    learner = make_learner(tiny(), {"name": "rloo", "kl": {"term": term}}, train, micro_batch_tokens=budget)
     read = []
     learner.model.get_input_embeddings().register_forward_hook(lambda _, args, __: read.append(args[0].numel()))
     metrics = learn(learner, random_groups(0), 1)

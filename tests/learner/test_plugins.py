@@ -26,10 +26,13 @@ SAME = {
     "grpo": ({"kl": {"beta": 0.3}}, restated("normalised", "token_ratio", "k3", beta=0.3)),
     "scaled-again": ({"scale": "batch"}, restated("group_mean", "token_ratio", "k3") | {"scale": "batch"}),
     "k3-by-sequence": ({"kl": {"level": "sequence"}}, restated(term="k3", level="sequence", place="loss")),
-    "rloo": ({"name": "rloo"}, {"name": "rloo"} | restated("leave_one_out", term="k1", place="reward")),
+    "rloo": (
+        {"name": "rloo"},
+        {"name": "rloo"} | restated("leave_one_out", term="k1", place="reward", enters="before-baseline"),
+    ),
     "k1-by-token": (
-        {"scale": "batch", "kl": {"term": "k1-in-reward", "level": "token"}},
-        {"scale": "batch"} | restated("group_mean", term="k1", place="reward", level="token"),
+        {"scale": "batch", "kl": {"term": "k1-in-reward", "level": "token", "enters": "before-baseline"}},
+        {"scale": "batch"} | restated("group_mean", term="k1", place="reward", level="token", enters="before-baseline"),
     ),
 }
 

@@ -56,7 +56,12 @@ def test_two_ranks_give_the_gradients_and_weights_of_one(ranks, tiny, term):
 @pytest.mark.parametrize(
     ("architecture", "algorithm", "more", "options"),
     [
-        ("llama", {"kl": {"term": "k1-in-reward"}, "scale": "batch"}, {}, {"micro_batch_tokens": 15}),
+        (
+            "llama",
+            {"kl": {"term": "k1-in-reward", "enters": "before-baseline"}, "scale": "batch"},
+            {},
+            {"micro_batch_tokens": 15},
+        ),
         ("gpt2", {"aggregation": "sample-mean"}, {"epochs": 2, "minibatches": 2}, {"activation_checkpointing": True}),
         ("qwen3_moe", {}, {}, {}),
         ("mistral", {"name": "rloo"}, {}, {}),  # the plain path
@@ -103,7 +108,10 @@ def test_ranks_share_a_long_prefix_as_one_does(ranks, tiny, options):
     ("built_in", "own"),
     [
         ({}, restated("normalised", "token_ratio", "k3")),
-        ({"name": "rloo"}, {"name": "rloo"} | restated("leave_one_out", term="k1", place="reward")),
+        (
+            {"name": "rloo"},
+            {"name": "rloo"} | restated("leave_one_out", term="k1", place="reward", enters="before-baseline"),
+        ),
     ],
     ids=["grpo", "rloo"],
 )

@@ -31,7 +31,12 @@ def count_tokens(model):
     ("architecture", "algorithm", "train", "options"),
     [
         ("llama", {}, {}, {}),
-        ("qwen3", {"kl": {"term": "k1-in-reward"}}, {"epochs": 2}, {"activation_checkpointing": True}),
+        (
+            "qwen3",
+            {"kl": {"term": "k1-in-reward", "enters": "before-baseline"}},
+            {"epochs": 2},
+            {"activation_checkpointing": True},
+        ),
         ("gpt2", {"kl": {"term": "exact-as-loss"}}, {}, {}),
     ],
 )

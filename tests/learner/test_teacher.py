@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from grpo.config.algorithm import PRESETS, AlgorithmSettings
+from grpo.config.algorithm import AlgorithmSettings
+from grpo.config.presets import PRESETS
 from grpo.config.teacher import TeacherSettings
 from grpo.rollout.batches import compute_advantages
 from grpo.types import TrainingGroup

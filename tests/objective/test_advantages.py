@@ -55,7 +55,7 @@ def test_an_unscored_sample_is_left_out(baseline):
 
 
 def test_k1_is_summed_into_the_reward_before_the_baseline_and_carries_no_gradient():
-    settings = AlgorithmSettings(scale="none", kl={"term": "k1-in-reward", "beta": 0.5})
+    settings = AlgorithmSettings(scale="none", kl={"term": "k1-in-reward", "beta": 0.5, "enters": "before-baseline"})
     old = torch.tensor([[[-1.0, -1.0], [-2.0, -9.0]]], requires_grad=True)
     reference = torch.tensor([[[-2.0, -3.0], [-1.0, -0.0]]])
     mask = torch.tensor([[[True, True], [True, False]]])
@@ -79,6 +79,6 @@ def test_a_penalty_after_the_scaling_is_neither_centred_nor_scaled():
 
 
 def test_token_penalties_that_cancel_in_total_are_not_scaled_up():
-    settings = AlgorithmSettings(kl={"term": "k1-in-reward", "level": "token"})
+    settings = AlgorithmSettings(kl={"term": "k1-in-reward", "level": "token", "enters": "before-baseline"})
     penalties, mask = torch.tensor([[[0.0, 0.3], [0.0, -0.3]]]), torch.ones(1, 2, 2, dtype=torch.bool)
     assert advantages(settings, torch.ones(1, 2), penalties, mask).abs().max() == pytest.approx(0.5**0.5, rel=1e-4)

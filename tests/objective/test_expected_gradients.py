@@ -82,7 +82,7 @@ class World:
         greedy = None if greedy is None else torch.full((len(groups),), greedy, dtype=torch.float64)
         rewards = (self.rewards if rewards is None else rewards)[groups]
         gains = advantages(settings, rewards, penalties, mask, greedy=greedy)
-        weights = chance[:, None] * sample_weights(settings.aggregation, mask[0], LENGTH)
+        weights = chance[:, None] * torch.stack([sample_weights(settings.aggregation, each, LENGTH) for each in mask])
         constants = (sampler[at, token], old[at, token], self.reference[at, token], gains, mask, weights)
         scores = PolicyOutputs(*(values.flatten(0, 1) for values in (policy[at, token], entropy, exact)))
         loss = policy_loss(settings, BETA, scores, Targets(*(values.flatten(0, 1) for values in constants)))
@@ -161,7 +161,7 @@ def test_weighted_sequence_terms_stay_right_on_another_policys_samples(world, te
 @pytest.mark.parametrize("level", ["sequence", "token"])
 def test_leave_one_out_is_unbiased_and_the_group_mean_is_a_fixed_share_of_it(world, k, level):
     true = BETA * world.formula("reverse") - world.gradient(world.reward())
-    kl = {"term": "k1-in-reward", "level": level}
+    kl = {"term": "k1-in-reward", "level": level, "enters": "before-baseline"}
     assert_equal(world.step(k, kl=kl), true)
     assert_equal(world.step(k, kl=kl, baseline="group-mean"), (k - 1) / k * true)
 

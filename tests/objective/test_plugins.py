@@ -55,7 +55,7 @@ def test_paths_are_relative_to_the_config_file(tmp_path):
     config = load_config(tmp_path / "config.yaml")
     assert [plugin.file for plugin in config.algorithm.plugins] == [tmp_path / "mine.py"] * 3
     assert of(config.algorithm, [1.0]) == [2]
-    assert as_config(config.model_dump()).algorithm == config.algorithm
+    assert as_config(config.model_dump()).algorithm.model_dump() == config.algorithm.model_dump()
 
 
 def test_each_run_imports_its_own_files_and_leaves_nothing_behind(tmp_path):

@@ -159,7 +159,10 @@ def test_dynamic_sampling_goes_by_the_advantages(settings, kept, idle):
     ("overrides", "words"),
     [
         ("algorithm.name=pass_at_k rollout.group_size=4", "must be below rollout.group_size"),
-        ("algorithm.name=gdpo algorithm.kl.term=k1-in-reward", "algorithm.kl.enters=after-scaling"),
+        (
+            "algorithm.name=gdpo algorithm.kl.term=k1-in-reward algorithm.kl.enters=before-baseline",
+            "algorithm.kl.enters=after-scaling",
+        ),
         ("algorithm.name=gdpo algorithm.baseline=greedy", "a baseline from the group itself"),
     ],
 )

@@ -2,7 +2,8 @@ import typing
 
 import pytest
 
-from grpo.config.algorithm import PRESETS, AlgorithmSettings, KLSettings
+from grpo.config.algorithm import AlgorithmSettings, KLSettings
+from grpo.config.presets import PRESETS
 from grpo.objective.kl import next_beta
 from grpo.objective.notices import notices
 
@@ -82,9 +83,10 @@ def test_beta_by_hand(settings, measured, betas):
         ({"kl": {"term": "exact", "enters": "before-baseline"}, "baseline": "group-mean"}, 1, "exact is biased"),
         ({"kl": {"importance_weighted": True}}, 1, "does nothing"),
         ({"kl": {"term": "none"}, "reference": {"refresh_every": 5}}, 1, "without a reference"),
-        ({"scale": "group"}, 1, "whatever beta is"),
+        ({"scale": "group", "kl": {"enters": "before-baseline"}}, 1, "whatever beta is"),
+        ({"scale": "group"}, 1, None),
         ({"old_kl": {"limit": 0.1}}, 1, "one update"),
-        ({"scale": "batch"}, 1, "whatever beta is"),
+        ({"scale": "batch", "kl": {"enters": "before-baseline"}}, 1, "whatever beta is"),
         ({"aggregation": "sample-mean"}, 1, "by their length"),
         ({"kl": {"term": "none", "beta": 0.1}}, 1, "without a term"),
         ({"clip": {"high": 0.3}}, 1, "algorithm.clip does nothing"),

@@ -11,8 +11,8 @@ from grpo.config.data import Source
 from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups, shaping_metrics
-from grpo.rollout.evaluation import pass_at_k
 from grpo.rollout.groups import Group, GroupScorer, Rollout, UnscoredGroups
+from grpo.rollout.passing import pass_at_k
 from grpo.types import TrainingGroup
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward

@@ -27,7 +27,7 @@ SAMPLE = Sample((5,), (0.0,), "stop", 0)
 
 
 def prompts(name, count):
-    layout = TableLayout(name, "row", (), Source(path=name), ("right", "tidy"), None, None)
+    layout = TableLayout(name, "row", (), Source(path=name), ("right", "tidy"), None, None, verifiers=("right",))
     return [Prompt(Problem(layout, n, f"{name}{n}", None, {}), [1]) for n in range(count)]
 
 

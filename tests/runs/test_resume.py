@@ -81,7 +81,7 @@ def test_a_resume_may_thin_the_samples_log(run, warm_processes):
         ("rewards.0.weight=2", "rewards.0.weight"),
         ("rewards.1.name=repetition", "rewards.1.name"),
         ("eval.samples=3", "eval.samples"),
-        ("data.train=eval.jsonl", "data.train: its content has changed"),
+        ("data.train.0.keep={prompt: {matches: '[23]'}}", "data.train: its content has changed"),
         ("model.name=run/checkpoints/step-000002", "model.name: its content has changed"),
         ("model.reference=base", "model.reference: its content has changed"),
     ],

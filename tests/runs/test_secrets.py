@@ -10,6 +10,7 @@ import yaml
 
 import grpo
 from grpo.config.loading import load_config
+from grpo.experiments.report.study import read_run
 from grpo.rollout.evaluation import write_pass_rates
 from grpo.rollout.groups import Rollout, sample_rows
 from grpo.runs.folder import RunFolder
@@ -87,11 +88,39 @@ def test_variables_declared_fields_and_the_processs_tokens_never_reach_the_folde
 
 @pytest.mark.parametrize("word", ["banana", "${GRPO_SECRET_WORD}"])
 def test_a_setting_that_only_sounds_secret_is_saved_and_may_not_change(word):
-    settings = {"secret_word": word, "api_key": "sk-" + "abc123" * 5}
+    settings = {"secret_word": word, "max_tokens": 1000000, "stop_token": "<|end|>", "answer_key": "solution"}
+    settings |= {"tokenizer": "org/name", "url": "https://judge.invalid/?model=a", "passes": "several", "secret": 42}
     start([OWN | {"settings": settings}], allow_changes=True)
     assert saved_rewards()[0]["settings"] == settings
     with pytest.raises(grpo.InputError, match=r"secret_word: '.*' in the run, 'cherry' now"):
         start([OWN | {"settings": settings | {"secret_word": "cherry"}}])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({name: "open-sesame-31415926"} for name in ("api_key", "key", "token", "client_secret", "privateKey")),
+        {"clients": [{"x-api-key": "open-sesame-31415926"}]},
+        {"auth": {"word": "open-sesame-31415926"}},
+        {"password": 31415926},
+        {"url": "postgresql://me:open-sesame-31415926@db.invalid/rows"},
+        {"url": "https://judge.invalid/?model=a&api_key=open-sesame-31415926"},
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_named_as_a_credential_is_secret_without_being_declared(settings):
+    start([OWN | {"settings": settings}], f"refused: {settings}", allow_changes=True)
+    assert b"31415926" not in on_disk()
+    config = load_config("quickstart", {"environment": {"tools": ["calculator"], "settings": settings}})
+    assert "31415926" not in repr(find_secrets(config).hide(config.model_dump()))
+
+
+def test_a_key_that_an_earlier_release_saved_is_in_no_report_and_a_resume_takes_it_out(notes):
+    as_an_earlier_release_saved([OWN | {"function": "../reward.py:digits", "settings": {"api_key": "open-sesame"}}])
+    assert "sesame" not in repr(read_run(Path("run"), "").config)
+    start()
+    assert b"sesame" not in on_disk()
+    assert "To use that file, set GRPO_API_KEY." in "\n".join(notes)
 
 
 def test_a_value_can_be_declared_secret_later():
@@ -124,7 +153,7 @@ def test_what_an_earlier_release_left_out_stays_out_and_what_it_saved_stays_in(n
         assert b"sesame" not in on_disk()
         assert all(saved.items() >= entry.items() for saved, entry in zip(saved_rewards()[1:], theirs[1:], strict=True))
         assert saved_rewards()[0]["settings"] == theirs[0]["settings"]
-        assert ("rewards.0.settings.api_key: the run kept its value secret" in "\n".join(notes)) == bool(config)
+        assert ("rewards.0.settings.arguments.1: the run kept its value secret" in "\n".join(notes)) == bool(config)
     start(original[::-1], allow_changes=True)
     assert b"sesame" not in on_disk()
 
@@ -135,7 +164,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     texts = {"f/why": f"Sent {key}.", "f/long": "x" * 1980 + key + "x" * 50}
     scores = [Score(1, {"f": 1}, {}, {"f": f"raised status 401: 'bad {key[:30]}'"}, texts), Score(0, {"f": 0})]
     sample = Sample([1], [0.0], "stop", 0)
-    layout = SimpleNamespace(rewards=("f",), environment=None)
+    layout = SimpleNamespace(rewards=("f",), verifiers=("f",), environment=None)
     problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
     rollouts = [Rollout(sample, "a", score) for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]

@@ -116,7 +116,10 @@ def penalty(kl, sample, t):
 
 def add_advantages(algorithm, groups, greedy_rewards):
     kl = algorithm.kl
-    before = (kl.enters or ("after-scaling" if kl.term == "exact" else "before-baseline")) == "before-baseline"
+    as_in_rloo = (
+        algorithm.baseline in ("leave-one-out", "greedy") and algorithm.scale == "none" and not algorithm.whiten
+    )
+    before = kl.enters == "before-baseline" if kl.enters else as_in_rloo and kl.term != "exact"
 
     def returns(samples, t):
         return [sample.reward - before * penalty(kl, sample, t) for sample in samples]

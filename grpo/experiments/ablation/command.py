@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo.errors import InputError, logger, public_errors
+from grpo.experiments.ablation.no_effect import check_effects
 from grpo.experiments.ablation.runs import AblationFolder, plan_runs
 from grpo.experiments.ablation.spec import load_spec
 from grpo.experiments.report.notes import fairness_notes
@@ -34,10 +35,12 @@ def run_ablation(
     ):
         from grpo.experiments.ablation.jobs import check_runs
         from grpo.experiments.ablation.scheduler import Scheduler, count_parallel_runs, warn_of_full_disk
-        from grpo.experiments.report.command import write_report
+        from grpo.experiments.report.command import check_replaceable, write_report
         from grpo.experiments.report.study import read_study
 
         folder.check_fork(spec.settings.fork_at)
+        check_effects(runs, begun=[run.arm for run in runs if (folder.path / run.path / "run.json").exists()])
+        check_replaceable(folder.path / "report.html", folder.path, "Move it away.")
         say(f"Checking {len(runs)} runs.")
         with without_repeated_notes():  # most notes would come once for each arm or seed
             jobs = check_runs(runs, folder, allow_changes, dry, side_by_side)

@@ -16,6 +16,7 @@ from grpo.experiments.ablation.runs import AblationFolder, PlannedRun, describe
 from grpo.experiments.report.study import read_run
 from grpo.preflight.checks import run_facts
 from grpo.preflight.memory import estimate, object_store_bytes, samples_bytes
+from grpo.preflight.mended import mended_faults
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
 from grpo.rollout.pool import PoolSpec
@@ -90,7 +91,7 @@ def _naming(run: PlannedRun) -> Iterator[None]:
 class _Checker:
     def __init__(self, ablation: AblationFolder, allow_changes: bool, dry: bool, side_by_side: int) -> None:
         self.ablation, self.allow_changes, self.dry, self.side_by_side = ablation, allow_changes, dry, side_by_side
-        self._planned: dict[object, tuple[int, Requirements | None]] = {}
+        self._planned: dict[object, tuple[int, Requirements | None, dict[str, str]]] = {}
 
     def check(self, run: PlannedRun, base: Job | None) -> Job:
         config = run.placed_in(self.ablation.path)
@@ -99,9 +100,9 @@ class _Checker:
             is_new = base is not None and not has_own_steps(folder.path, base.steps)
             resume = Resume(folder, self.allow_changes or is_new)
             revisions = resume.pinned_revisions() or (base.revisions if base else {})
-            steps, needs = self._plan(run.arm, config, revisions)
+            steps, needs, mended = self._plan(run.arm, config, revisions)
             if needs:
-                resume.compare(needs.facts)  # a finished run's too, or new seeds would join it on other data
+                resume.compare(needs.facts, mended)  # a finished run's too, or new seeds would join it on other data
             if run.stop_at:
                 if steps < run.stop_at:
                     raise InputError(_too_short(run.stop_at, steps))
@@ -121,12 +122,18 @@ class _Checker:
             needs_fork = not resume.is_finished and (is_new or resume.step < base.steps)
             return Job(run, steps, max(resume.step, base.steps), resume.is_finished, needs, needs_fork)
 
-    def _plan(self, arm: str, config: Config, revisions: dict[str, str]) -> tuple[int, Requirements | None]:
+    def _plan(
+        self, arm: str, config: Config, revisions: dict[str, str]
+    ) -> tuple[int, Requirements | None, dict[str, str]]:
         if (key := (arm, *revisions.items())) not in self._planned:  # nothing in a plan depends on the seed
             say(f"Checking {describe(arm)}.")
             with start_scorer(config) as scorer:
                 plan = make_plan(config, scorer, training=True, revisions=revisions, side_by_side=self.side_by_side)
-                self._planned[key] = plan.config.train.steps, None if self.dry else _requirements(plan)
+                self._planned[key] = (
+                    plan.config.train.steps,
+                    None if self.dry else _requirements(plan),
+                    mended_faults(plan),
+                )
         return self._planned[key]
 
 

@@ -19,6 +19,7 @@ from grpo.experiments.report.study import BETA, MANIFEST, uses_beta
 from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
 from grpo.runs.files import OutputFolder, new_folder, remove_partial_files, write_text
 from grpo.runs.folder import read_facts
+from grpo.runs.resume import with_saved_defaults
 from grpo.runs.secrets import find_secrets
 from rewards.secret_fields import leaves
 
@@ -49,6 +50,7 @@ class PlannedRun:
     config: Config  # without output_dir
     fork_at: int | None = None
     base: "PlannedRun | None" = None  # with `fork_at`, the run that it starts from
+    of_arm: str = ""  # the spec's arm, of which this may be one point of the grid
 
     @property
     def seed(self) -> int:
@@ -96,19 +98,28 @@ def plan_runs(spec: Spec) -> list[PlannedRun]:
     first, fork_at, runs = _validated(variants[0], NEED_EVAL_SAMPLES), spec.settings.fork_at, []
     unchanged = Variant(BASE, BASE, {}, dict(dotted(spec.settings.overrides)), shared)
     for seed in spec.settings.seeds:
-        start = PlannedRun(BASE, None, {}, _config(unchanged, first, seed), fork_at) if fork_at else None
+        start = PlannedRun(BASE, None, {}, _config(spec, unchanged, first, seed), fork_at) if fork_at else None
         for variant in variants:
-            config, baseline = _config(variant, first, seed), _baseline(spec, variant, variants)
-            runs.append(PlannedRun(variant.name, baseline, variant.point, config, fork_at, start))
+            config, baseline = _config(spec, variant, first, seed), _baseline(spec, variant, variants)
+            runs.append(PlannedRun(variant.name, baseline, variant.point, config, fork_at, start, variant.arm))
     return runs
 
 
-def _config(variant: Variant, first: Config, seed: int) -> Config:
+def _config(spec: Spec, variant: Variant, first: Config, seed: int) -> Config:
     evaluation = _shared_evaluation(_validated(variant, NEED_EVAL_SAMPLES), first, variant.given)
     config = _validated(variant, evaluation | {"train.seed": seed})
     if _has_secret_in_name(variant, config):
         raise InputError("grid: a value holds a secret, and values name the folders. Write the secret as ${NAME}.")
-    return config
+    if not spec.output_dir:
+        return config
+    # A seed that is added to an arm must be trained as the earlier ones were, though a default may have changed.
+    place = spec.output_dir / ("fork" if variant.name == BASE else f"runs/{_folder_name(variant.name)}")
+    begun = [
+        path.parent
+        for path in [place / f"seed-{seed}/metrics.jsonl", *sorted(place.glob("seed-*/metrics.jsonl"))]
+        if os.path.isfile(path)
+    ]
+    return with_saved_defaults(config, begun[0]) if begun else config
 
 
 def _shared_evaluation(config: Config, first: Config, given: Collection[str]) -> dict[str, Any]:

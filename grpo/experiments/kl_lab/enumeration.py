@@ -19,7 +19,7 @@ MAX_TOKENS = 170_000  # of a batch that lists each response once for each patter
 
 def why_not_enumerable(sampler: Sampler) -> str | None:
     settings, size, trial = sampler.settings, sampler.size, sampler.trial
-    before, found = settings.kl.before_baseline, trial.advantages(settings)
+    before, found = settings.kl_before_baseline, trial.advantages(settings)
     tokens = size * len(sampler.language.rewards) * sampler.language.mask.numel()
     if size > MAX_SIZE:
         return f"groups of over {MAX_SIZE:,} are too large to list"

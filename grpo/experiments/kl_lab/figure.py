@@ -16,7 +16,7 @@ BETAS = torch.logspace(-1.5, 1, 60).tolist()
 MARKERS = {(False, False): "o", (True, False): "s", (False, True): "^", (True, True): "D"}
 
 
-def draw(language: Language, outcomes: list[Outcome], beta: float, path: Path) -> None:
+def draw(language: Language, outcomes: list[Outcome], beta: float, path: Path, title: str) -> None:
     figure = Figure(figsize=(15, 5.6), layout="constrained")
     estimators, training, frontier = figure.subplots(1, 3)
     _estimators(estimators, language)
@@ -39,7 +39,7 @@ def draw(language: Language, outcomes: list[Outcome], beta: float, path: Path) -
     training.set(title="(b) Distance to π* over training", xlabel="step", ylabel="KL(π ‖ π*)", yscale="log")
     frontier.set(title=f"(c) End points at β = {beta:g}", xlabel="KL(π ‖ reference)", ylabel="reward")
     figure.legend(*training.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, metadata={"Title": title})
 
 
 def _estimators(axes: Axes, language: Language) -> None:

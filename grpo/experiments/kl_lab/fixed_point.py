@@ -63,7 +63,7 @@ def expected_gradient(sampler: Sampler, expected_batch: Callable[[Responses], Ex
     language, settings, logits = sampler.language, sampler.settings, logits.detach().requires_grad_()
     responses = Responses(language, settings, logits.log_softmax(-1))
     batch = expected_batch(responses)
-    later = 0 if settings.kl.before_baseline else responses.penalties.flatten(0, 1)[batch.rows]
+    later = 0 if settings.kl_before_baseline else responses.penalties.flatten(0, 1)[batch.rows]
     # Each response is weighted as in a batch of all of them. For token-mean, that is right up to a common factor.
     weights = len(language.mask) * sample_weights(settings.aggregation, language.mask, language.mask.shape[1])
     weights = batch.probabilities * weights[batch.rows % len(weights)]

@@ -71,7 +71,7 @@ def _not_modelled(config: Config, sampler: Sampler) -> list[str]:
             same_lengths and settings.advantage and settings.advantage.asks_for("lengths")
         ),
         "train.epochs and train.minibatches. The lab makes one update on each batch, so no ratio leaves 1, and no clip "
-        "or gate acts.": train.epochs * train.minibatches > 1,
+        "or gate acts.": train.updates > 1,
         f"train.prompts_per_step. The lab's batches have {sampler.batch_groups} groups.": (
             sampler.needs_batch and sampler.batch_groups < train.prompts_per_step
         ),

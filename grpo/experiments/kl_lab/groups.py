@@ -34,7 +34,7 @@ class Groups:
     def advantages(self, settings: AlgorithmSettings, with_penalties: bool = True) -> Tensor:
         """[G, K, T]. As in the trainer, a penalty that enters after the scaling is subtracted later."""
         greedy = self.greedy if settings.needs_greedy_sample else None
-        if with_penalties and settings.kl.before_baseline:
+        if with_penalties and settings.kl_before_baseline:
             return advantages(settings, self.rewards, self.penalties, self.mask, greedy=greedy)
         inputs = self.rewards, torch.zeros_like(self.rewards)[..., None], self.mask[..., :1], self.mask.sum(-1)
         return advantages(settings, *inputs, greedy=greedy) * self.mask
@@ -68,7 +68,7 @@ class Sampler:
         )
         groups = max(1, SAMPLES_PER_STEP // size)
         if settings.advantage:
-            positions = language.mask.shape[1] if settings.kl.before_baseline and not settings.kl.by_sequence else 1
+            positions = language.mask.shape[1] if settings.kl_before_baseline and not settings.kl.by_sequence else 1
             groups = min(groups, max(1, MAX_PLUGIN_CALLS_PER_STEP // positions))
         # Groups that do not affect each other go into one large batch, which is faster.
         self.batch_groups = min(batch_groups, groups) if self.needs_batch else groups
@@ -110,7 +110,7 @@ class Sampler:
     def _kinds(self) -> Tensor:
         """One number for the rows that the advantage cannot tell apart. Pooling their samples removes most noise."""
         rewards, lengths = self.language.rewards.long(), self.language.mask.sum(-1)
-        if self.settings.kl.before_baseline:
+        if self.settings.kl_before_baseline:
             return torch.arange(rewards.numel())
         keys = (2 * torch.arange(len(rewards))[:, None] + rewards) * lengths.max() + lengths
         return keys.flatten().unique(return_inverse=True)[1]

@@ -11,13 +11,14 @@ import jinja2
 
 from grpo.errors import InputError, public_errors
 from grpo.experiments.report import tables
-from grpo.experiments.report.figures import MOST_SOURCES, save_figures
+from grpo.experiments.report.figures import FIGURE_FILES, MOST_SOURCES, save_figures
 from grpo.experiments.report.study import MANIFEST, Arm, Run, Study, read_study
 from grpo.experiments.report.summary import PHASES, summarise
 from grpo.runs.files import write_text
 from grpo.runs.terminal import printable, say
 
 GENERATOR_TAG = b'<meta name="generator" content="grpo">'
+DATA_FILES = ("summary.json", "summary.csv", "runs.csv", "curves.csv", "controls.csv")
 SHOWN = 3  # of the best completions, and of the worst
 LONGEST = 3000  # characters of a text
 # What the page says of a sample that did not finish.
@@ -35,14 +36,24 @@ def run_report(paths: Sequence[Path], out: Path | None) -> list[str]:
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(f"--out must name an .html file: {page}")
     with public_errors():
-        if not out and page.exists() and GENERATOR_TAG not in page.read_bytes():
-            raise InputError(f"{page} is not a report of grpo's, so it is not overwritten. Name another with --out.")
         study, folder = read_study(paths), page.parent if in_place else page.with_name(f"{page.stem}-files")
+        check_replaceable(page, folder, "Name another place with --out.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make {folder}: {error.strerror}. Name another place with --out.") from error
         return write_report(study, page, folder)
+
+
+def check_replaceable(page: Path, folder: Path, fix: str) -> None:
+    """Only an earlier report's files are overwritten. Its summary.json is written first, and vouches for the others."""
+    summary = folder / "summary.json"
+    foreign = [page] if page.exists() and GENERATOR_TAG not in page.read_bytes() else []
+    if not (summary.is_file() and all(key in summary.read_bytes() for key in (b'"format_version"', b'"arms"'))):
+        foreign += [path for name in DATA_FILES if (path := folder / name).exists()]
+        foreign += [path for path in folder.glob("figures/*") if FIGURE_FILES.fullmatch(path.name)]
+    if foreign := [path for path in foreign if path.stat().st_size]:
+        raise InputError(f"{foreign[0]} is not a report of grpo's, so it is not overwritten. {fix}")
 
 
 def write_report(study: Study, page: Path, folder: Path) -> list[str]:

@@ -40,7 +40,7 @@ STYLE: dict[Any, Any] = {
     "font.size": 10,
 }
 MOST_SOURCES = 12  # that get a figure of their own, as each takes seconds to draw
-_OUR_FILES = re.compile(r"(frontier|reward-against-kl|time|(training|held-out)(-\d+)?)\.(svg|png)")
+FIGURE_FILES = re.compile(r"(frontier|reward-against-kl|time|(training|held-out)(-\d+)?)\.(svg|png)")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class SavedFigure:
 def save_figures(study: Study, frontier: Frontier | None, folder: Path) -> list[SavedFigure]:
     """Saves each figure that has any data as SVG and PNG, in place of those of an earlier report."""
     folder.mkdir(exist_ok=True)
-    for path in [path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name)]:
+    for path in [path for path in folder.iterdir() if FIGURE_FILES.fullmatch(path.name)]:
         path.unlink()
     saved: list[SavedFigure] = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():

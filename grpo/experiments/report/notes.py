@@ -6,7 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from grpo.config.schema import Config
 from grpo.experiments.report.statistics import CONFIDENCE, ENOUGH_SEEDS, Difference
-from grpo.experiments.report.study import Arm, Study, controls_of, differences, experiment_settings, uses_beta
+from grpo.experiments.report.study import (
+    Arm,
+    Run,
+    Study,
+    controls_of,
+    differences,
+    effective_settings,
+    experiment_settings,
+)
+from grpo.runs.resume import mended_rewards
+from grpo.types import UNSCORED
 
 # What it means for a comparison if the arms differ in these keys. The first pattern that matches counts.
 CONSEQUENCES = {
@@ -17,6 +27,7 @@ CONSEQUENCES = {
     r"rewards\.": "their rewards are not the same yardstick",
     r"teacher\.(name|revision)": "their KL to the teacher cannot be compared",
     r"train\.(steps|passes)|rollout\.group_size": "they are compared after different amounts of training",
+    r"train\.(epochs|minibatches)": "they make different numbers of updates",
 }
 MOST_KEYS = 4
 MEASURING = re.compile(r"eval\.|rewards\.|environment\.|teacher\.name|rollout\.stop")  # what an evaluation reads
@@ -55,10 +66,12 @@ def beta_effects(config: Config) -> list[str]:
     if not isinstance(kl.term, str):
         parts.append(f"multiplies the estimator {kl.term}")
     if algorithm.advantage:
-        parts.append(f"{'passes through' if kl.before_baseline else 'is weighed against'} {algorithm.advantage}")
+        parts.append(
+            f"{'passes through' if algorithm.kl_before_baseline else 'is weighed against'} {algorithm.advantage}"
+        )
     elif algorithm.baseline == "pass-at-k":
         parts.append(f"is weighed against the best of {algorithm.pass_k} samples")
-    elif algorithm.baseline == "group-mean" and k > 1 and not (kl.before_baseline or algorithm.whiten):
+    elif algorithm.baseline == "group-mean" and k > 1 and not (algorithm.kl_before_baseline or algorithm.whiten):
         parts.append(f"acts as β·{k}/{k - 1}")
     scales = {  # the divisor, and where the KL penalty alone makes it
         "group": ("each group's reward deviation", "a group's rewards are equal"),
@@ -68,7 +81,7 @@ def beta_effects(config: Config) -> list[str]:
     }
     if algorithm.scale != "none":
         divisor, where = scales[algorithm.scale]
-        parts.append(f"cancels where {where}" if kl.before_baseline else f"is multiplied by {divisor}")
+        parts.append(f"cancels where {where}" if algorithm.kl_before_baseline else f"is multiplied by {divisor}")
     if algorithm.separate_rewards and algorithm.scale != "none":
         parts.append("is weighed against rewards that are scaled apart")
     if algorithm.whiten:
@@ -104,8 +117,7 @@ def _measurement_notes(configs: Mapping[str, Config]) -> list[str]:
 def _duplicate_notes(configs: Mapping[str, Config]) -> list[str]:
     groups = defaultdict(list)
     for name, config in configs.items():
-        unused = ("algorithm.name",) if uses_beta(config) else ("algorithm.name", "algorithm.kl.beta")
-        groups[repr([item for item in experiment_settings(config).items() if item[0] not in unused])].append(name)
+        groups[repr(effective_settings(config))].append(name)
     return [f"{' and '.join(names)} have in effect the same settings." for names in groups.values() if len(names) > 1]
 
 
@@ -125,6 +137,26 @@ def run_notes(study: Study) -> list[str]:
         )
         if len({found[key] for found in fingerprints if key in found}) > 1 and not is_expected:
             notes.append(f"{key} did not hold the same for all runs, although the settings are the same.")
+    return notes + _pass_notes([run for arm in study.arms for run in arm.counted if run.evaluations])
+
+
+def _pass_notes(runs: Sequence[Run]) -> list[str]:
+    def deciders(run: Run, config: Config) -> list[str]:
+        if "pass_rewards" in run.facts:
+            return [label for labels in run.facts["pass_rewards"].values() for label in labels]
+        return [config.eval.pass_reward or f"the first reward, {config.rewards[0].title}"]
+
+    several = [
+        (run, run.config)
+        for run in runs
+        if run.config and len(run.config.rewards) + bool(run.config.environments) > 1 and run.config.rewards
+    ]
+    named = dict.fromkeys(", ".join(dict.fromkeys(deciders(*each))) for each in several)
+    notes = [f"pass@k goes by {' in some runs, and in others by '.join(filter(None, named))}."] if any(named) else []
+    if unscored := sum(run.evaluations[-1].get(UNSCORED, 0) for run in runs):
+        notes.append(f"pass@k leaves out {unscored:,} samples of the last evaluations, which an outage left unscored.")
+    if len({"pass_rewards" in run.facts for run in runs if run.config and mended_rewards(run.config)}) > 1:
+        notes.append("Some runs are from a version with other rules for scoring. CHANGELOG.md says which have changed.")
     return notes
 
 
@@ -146,7 +178,7 @@ def _arm_notes(arm: Arm) -> Iterator[str]:
     if key := next(filter(MEASURING.match, changes), None):
         yield f"{arm.name} changes {key} at the fork, so its figures before and after are not measured alike."
     if any(entry.get("altered") for run in arm.counted for entry in run.facts.get("resumes", [])):
-        yield f"A run of {arm.name} was resumed with --allow-changes, as another experiment. See its run.json."
+        yield f"A run of {arm.name} was altered by a resume. Its run.json says how."
 
 
 def seed_notes(

@@ -2,17 +2,19 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from grpo.config.idle import idle_settings
 from grpo.config.plugins import Plugin
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
 from grpo.runs.folder import as_config, comparable, read_facts
 from grpo.runs.logs import NAMES, Rows, read_rows, split_key
+from grpo.runs.secrets import find_secrets
 
 MANIFEST = "ablation.json"  # lists the runs of an ablation
 BETA = "algorithm.kl.beta"
@@ -125,6 +127,15 @@ def experiment_settings(config: Config) -> dict[str, Any]:
     return settings
 
 
+def effective_settings(config: Config) -> dict[str, Any]:
+    idle = idle_settings(config)
+    return {key: value for key, value in experiment_settings(config).items() if not lies_under(key, idle)}
+
+
+def lies_under(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
 def uses_beta(config: Config) -> bool:
     """A user's surrogate may hold a KL term of its own, and read β from the settings."""
     return config.algorithm.kl.term != "none" or isinstance(config.algorithm.surrogate, Plugin)
@@ -158,7 +169,8 @@ def read_run(folder: Path, label: str) -> Run:
         return Run(folder, label)
     facts = read_facts(folder / "run.json")
     try:
-        config = as_config(read_yaml(folder / "config.yaml"))
+        settings = read_yaml(folder / "config.yaml")
+        config = as_config(find_secrets(as_config(settings)).hide(settings))  # an older one may spell out a key
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     metrics, evaluations = (read_rows(folder / name, math.inf) for name in NAMES)

@@ -1,0 +1,90 @@
+"""When a run saves, which checkpoints it keeps, and how its final model replaces an earlier one."""
+
+import filecmp
+import re
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from grpo.config.schema import CheckpointSettings
+from grpo.config.teacher import TEACHER_KL
+from grpo.errors import logger
+from grpo.runs.checkpoints import RunState
+from grpo.runs.files import flush, free_name, staging_folder
+from grpo.runs.folder import RunFolder
+from grpo.types import UNSCORED
+
+WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+class Saver:
+    def __init__(self, settings: CheckpointSettings, folder: RunFolder, write: Callable[[Path], None]) -> None:
+        """`write` puts the learner's files into the folder that it is given."""
+        self.settings, self.folder, self.checkpoints, self.write = settings, folder, folder.checkpoints, write
+
+    def is_due(self, step: int) -> bool:
+        return self.settings.every > 0 and step % self.settings.every == 0
+
+    def save(self, state: RunState) -> None:
+        """Saves the step unless it has a checkpoint already. Older ones are removed only when this one is whole."""
+        if state.step and state.step not in self.checkpoints.steps():
+            start = time.perf_counter()
+            self.folder.logs.flush()
+            self.checkpoints.save(state, self.write)
+            self.folder.count_seconds("save", start)
+        self.prune()
+
+    def prune(self) -> None:
+        self.checkpoints.prune(self.settings.keep, self._best(self.checkpoints.steps()))
+
+    def keep_if_best(self, state: RunState) -> None:
+        if state.step in self._best([*self.checkpoints.steps(), state.step]):
+            self.save(state)
+
+    def save_model(self, step: int) -> None:
+        target = self.folder.path / "model"
+        with staging_folder(target) as staged:
+            # A copy and not a link, so that editing the model cannot damage the checkpoint.
+            shutil.copytree(self.checkpoints.path(step) / "model", staged, dirs_exist_ok=True)
+            for path in [*staged.rglob("*"), staged]:
+                flush(path)
+            if target.exists():
+                _replace_model(staged, target)
+            else:
+                staged.rename(target)
+        flush(self.folder.path)
+        self.folder.update(model_step=step)
+
+    def _best(self, steps: list[int]) -> list[int]:
+        """The step with the best evaluation, and the earliest of equals. Empty without `checkpoint.keep_best`.
+
+        Figures from either side of a resume that altered the run cannot be compared, and nor can one that leaves
+        samples out with one that does not. So each such kind has a best of its own.
+        """
+        if not (metric := self.settings.keep_best):
+            return []
+        alterations = [entry["step"] for entry in self.folder.facts.get("resumes", []) if entry.get("altered")]
+        kinds: dict[object, dict[int, float]] = defaultdict(dict)
+        for row in (row for row in self.folder.logs.evaluations if row["step"] and row["step"] in steps):
+            key = "reward/mean" if metric.startswith("pass@") and metric not in row else metric
+            if row.get(key) is not None:
+                is_partial = bool(row.get(UNSCORED) or row.get("unscored/fraction"))
+                kinds[sum(row["step"] > at for at in alterations), is_partial][row["step"]] = row[key]
+        best = min if metric == TEACHER_KL else max
+        return [best(values, key=values.__getitem__) for values in kinds.values()]
+
+
+def _replace_model(staged: Path, target: Path) -> None:
+    """Leaves the user's files where they are. The old weights go first, so that a kill cannot leave a mix of two."""
+    for path in [path for path in target.iterdir() if WEIGHTS.fullmatch(path.name)]:
+        path.unlink()
+    for file in sorted(path for path in staged.rglob("*") if path.is_file()):
+        place = target / file.relative_to(staged)
+        place.parent.mkdir(exist_ok=True)
+        if place.exists() and not filecmp.cmp(file, place, shallow=False):  # only the weights change in training
+            kept = place.rename(free_name(place.with_name(f"{place.name}.before")))
+            logger.warning(f"{place} is not what the run writes there, so it is kept as {kept.name}.")
+        file.replace(place)
+    flush(target)
