@@ -9,10 +9,10 @@ from typing import Any
 
 from grpo.cluster.runtime import joined_cluster
 from grpo.commands.export import run_export
-from grpo.config.loading import ConfigOverrides, ConfigSource, load_config
+from grpo.config.loading import ConfigOverrides, ConfigSource, dotted, load_config, parse_overrides
 from grpo.errors import InputError, logger, public_errors
 from grpo.preflight.preload import preloading
-from grpo.runs.folder import RunFolder
+from grpo.runs.folder import RunFolder, read_facts
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume, how_to_resume, with_saved_defaults
@@ -55,10 +55,14 @@ def train(
     _check_callbacks(callbacks)
     if allow_changes and not resume:
         raise InputError("--allow-changes is for a run that is resumed. Add --resume, or remove it.")
-    if resume and settings.output_dir:
-        settings = with_saved_defaults(settings, Path(settings.output_dir))
+    given = dict(dotted(overrides)) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    overridden = {key.removeprefix("checkpoint.") for key in given if key.startswith("checkpoint.")}
+    if resume and settings.output_dir and (facts := Path(settings.output_dir, "run.json")).is_file():
+        earlier = set(read_facts(facts).get("checkpoint_overrides", []))
+        settings, overridden = with_saved_defaults(settings, facts.parent, earlier - overridden), earlier | overridden
     with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume) as folder:
         past = Resume(folder, allow_changes)
+        folder.facts |= {"checkpoint_overrides": sorted(overridden)} if overridden else {}
         if past.is_finished:
             length = "train.passes" if settings.train.passes else "train.steps"
             say(f"{folder.path} has finished its {past.step} steps. To go on, raise {length}.")

@@ -86,7 +86,7 @@ def launch(
         model.fetch_weights()
     check_disk(plan, folder)
     check_shared(plan, folder.path)
-    resume.begin(run_facts(plan), mended_faults(plan))
+    resume.begin(run_facts(plan), mended_faults(plan, resume.earlier_data))
     advice = f"To resume: {how_to_resume()}" if how_to_resume else None
     _introduce(plan, folder, resume, advice)
     display.phase("starting Ray and loading the model", announce=True)

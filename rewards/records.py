@@ -11,6 +11,7 @@ FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rende
 COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript", "environment")
 # The label of the part of a score that an episode's environment gives.
 ENVIRONMENT = "environment"
+BUSY_STATUSES = (429, 502, 503, 529)  # of a server that is rate-limited, down or overloaded
 # How a setting names an environment variable: ${NAME}.
 VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 

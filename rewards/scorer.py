@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from itertools import chain, islice
 from typing import Any, Self
@@ -103,15 +104,19 @@ class Scorer:
             for each in (scored, batches)
         )
 
-        def next_score(sample: RewardInput) -> Score:
-            unsent = lost if sample.lost else unfinished
+        # A sample that is not sent shares the outage of the last that was, or pass@k would keep only such failures.
+        is_out = {label: bool(batch) and batch[0].excused for label, batch in batches.items()}
+
+        def next_outcome(label: str, sample: RewardInput) -> Outcome:
+            if self._is_sent(label, sample):
+                is_out[label] = (outcome := next(outcomes[label])).excused
+                return outcome
             if sample.episode and sample.episode.excused:
-                unsent = dict.fromkeys(self.settings, Outcome(excused=True))
-            parts = {
-                label: next(outcomes[label]) if self._is_sent(label, sample) else unsent[label]
-                for label in self.settings
-                if label in sample.rewards
-            }
+                return Outcome(excused=True)
+            return replace((lost if sample.lost else unfinished)[label], excused=is_out[label])
+
+        def next_score(sample: RewardInput) -> Score:
+            parts = {label: next_outcome(label, sample) for label in self.settings if label in sample.rewards}
             settings: dict[str, PartSettings] = {label: self.settings[label] for label in parts}
             if sample.episode is not None:
                 key = str(sample.environment_key)

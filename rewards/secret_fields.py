@@ -12,35 +12,40 @@ Place = tuple[str | int, ...]  # the keys and list positions that lead to a valu
 # A word may say what kind of secret follows, as in "Bearer ${KEY}".
 _ONLY_VARIABLES = re.compile(rf"(?:[A-Za-z-]+[ =])?(?:{VARIABLE.pattern}[ :]?)+")
 _CREDENTIAL = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|API_?KEY|AUTHORI[SZ]ATION|COOKIE|(HF|AUTH|ACCESS)_?TOKEN(?!I[SZ])"
-    r"|(TOKEN|(^|_)(KEYS?|AUTH|PASS|SIG|SIGNATURE)|_PWD)(_?\d+)?$",
+    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|AUTHORI[SZ]ATION|COOKIE"
+    r"|(HF|AUTH|ACCESS|API)_?TOKEN(?!I[SZ])|(TOKEN|(^|_)(KEYS?|AUTH|PASS|SIG|SIGNATURE)|_PWD)(_?\d+)?$",
     re.IGNORECASE,
 )
-# In this field, a token is also a piece of text, a key the name of a column, and a secret what a game hides.
-_OF_THE_TASK = re.compile(
-    r"(^|_)((BOS|EOS|PAD|UNK|SEP|MASK|START|STOP|END|SPECIAL|THINK|ANSWER|MAX|MIN|PER)_TOKEN"
-    r"|(ANSWER|PROMPT|QUESTION|INPUT|OUTPUT|LABEL|TARGET|GOLD|SOLUTION|TEXT|SCORE|REWARD|COLUMN|FIELD|SORT)_KEYS?"
-    r"|SECRET_(WORD|NUMBER))$",
-    re.IGNORECASE,
-)
+# In this field a token is also a piece of text, a key the name of a column, and a secret what a game hides. So a name
+# of these shapes leaves a value visible if that is of the shape beside it.
+_OF_THE_TASK = {
+    r"(?!.*(api|access|auth|bearer|hf|session|secret)_?token).+_token": r".{0,7}|[<\[].*[>\]]|.*\s.*",
+    r"(?!.*(api|access|private|secret)_?key).+_(keys?|signature)": r"[a-z]{1,12}([_.][a-z]{1,12}){0,3}|.{0,7}|.*\(.*",
+    r"secret_(?!key|token|pass|access)[a-z]+": r"[A-Za-z]{1,12}|\d+",
+}
 SHORTEST = 6  # a shorter value would turn up in a message by chance
 
 
 def names_a_credential(name: str) -> bool:
     """The one rule for environment variables and settings, such as HF_TOKEN, x-api-key or privateKey."""
-    words = re.sub(r"[-. ]|(?<=[a-z])(?=[A-Z])", "_", name)
-    return bool(_CREDENTIAL.search(words)) and not _OF_THE_TASK.search(words)
+    return bool(_CREDENTIAL.search(_words(name)))
 
 
 def is_credential(place: Place, value: Any) -> bool:
-    """Whether a free-form setting is secret without being declared: by its name, or as a URL that holds one."""
-    if any(names_a_credential(key) for key in place if isinstance(key, str)):
-        return True
-    if not isinstance(value, str) or not re.fullmatch(r"[\w+]+://\S+", value):
-        return False
-    found = [*re.findall(r"^[^/]*//[^/?#:]*:([^/?#]*)@", value)]
-    found += [given for name, given in re.findall(r"[?&]([^=&#]+)=([^&#]*)", value) if names_a_credential(name)]
+    """Whether a free-form setting is secret without being declared: by its name, or as a header or a URL holds one."""
+    text, names = str(value), [_words(key) for key in place if isinstance(key, str)]
+    for name in (name for name in names if names_a_credential(name) or name == "pwd"):  # as a variable, it is a folder
+        if not any(re.fullmatch(shape, name) and re.fullmatch(plain, text) for shape, plain in _OF_THE_TASK.items()):
+            return True
+    found = re.findall(r"^Bearer (\S+)$", text)
+    if re.fullmatch(r"[\w+]+://\S+", text):
+        found += re.findall(r"^[^/]*//(?:[^/?#:]*:|(?=[^/?#:]{16,}@))([^/?#]*)@", text)  # a password, or a lone token
+        found += [given for name, given in re.findall(r"[?&]([^=&#]+)=([^&#]*)", text) if names_a_credential(name)]
     return any(map(is_written_out, found))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[-. ]|(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def is_written_out(value: Any) -> bool:

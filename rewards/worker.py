@@ -28,7 +28,7 @@ from typing import Any
 from rewards.environments.snapshots import restore
 from rewards.forms import FORM_BY_PARAMETER, SampleForm, form_of
 from rewards.importing import find_function, release_package_name, with_variables
-from rewards.records import OutageError, Outcome, Progress, RewardInput, RewardSetupError
+from rewards.records import BUSY_STATUSES, OutageError, Outcome, Progress, RewardInput, RewardSetupError
 
 # A function that asks for one of these scores completions, and so is no factory.
 _COMPLETION_PARAMETERS = {"completion", "completion_ids", "finished", *FORM_BY_PARAMETER}
@@ -181,7 +181,19 @@ def as_failure(error: BaseException, late: bool = False) -> Outcome:
     traceback.clear_frames(error.__traceback__)  # gives back what the reward was holding
     gave_up = isinstance(error, TimeoutError | subprocess.TimeoutExpired)  # at a deadline of the reward's own
     kind = "timeout" if late or gave_up else "memory" if memory else "exception"
-    return Outcome(failure=kind, detail="" if late else _traceback(error), excused=isinstance(error, OutageError))
+    return Outcome(failure=kind, detail="" if late else _traceback(error), excused=_is_outage(error))
+
+
+def _is_outage(error: BaseException | None, depth: int = 20) -> bool:
+    """Also for the clients that users' rewards call, which wrap a refused connection and keep the response."""
+    if error is None or not depth:
+        return False
+    with contextlib.suppress(Exception):  # an attribute may be a property that raises
+        holders, names = (error, getattr(error, "response", None)), ("status_code", "status")
+        if any(getattr(holder, name, None) in BUSY_STATUSES for holder in holders for name in names):
+            return True
+    cause = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
+    return isinstance(error, OutageError | ConnectionRefusedError) or _is_outage(cause, depth - 1)
 
 
 def why_not_loaded(error: BaseException) -> str:

@@ -299,7 +299,7 @@ class AlgorithmSettings(Section):
 
     @property
     def needs_updates(self) -> bool:
-        return self.name in NEED_UPDATES and self.surrogate == PRESETS[self.name]["surrogate"]
+        return self.name in NEED_UPDATES
 
     @property
     def plugins(self) -> list[Plugin]:

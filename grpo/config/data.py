@@ -64,8 +64,8 @@ def _check_conditions(conditions: dict[str, Any] | None) -> dict[str, Any] | Non
 
 
 def is_rating(column: str) -> bool:
-    """Whether the column says how often a model solved the row. A condition on it chooses only what is trained on."""
-    return bool(re.search(r"(pass|solved?|success)[ _-]?rate", column, re.IGNORECASE))
+    """Whether the column says how hard the row is. A condition on it chooses only what is trained on."""
+    return bool(re.search(r"(pass|solved?|success)[ _-]?rate|pass@\d|accuracy|difficulty", column, re.IGNORECASE))
 
 
 def _check_rules(column: str, rules: dict[str, Any]) -> None:
@@ -289,7 +289,7 @@ class DataSettings(Section):
             shared = {name: rule for name, rule in (self.keep or {}).items() if not is_rating(name)}
             if held_out and source.keep is None:
                 defaults["keep"] = shared or None
-            elif source.keep and all(map(is_rating, source.keep)):  # or the held-out rows would lose those conditions
+            elif self.eval_fraction and source.keep and all(map(is_rating, source.keep)):  # the split needs them
                 defaults["keep"] = shared | source.keep
             taken = source.title in [other.label for other in sources]
             defaults["label"] = f"{source.title}-{len(sources)}" if taken else source.title

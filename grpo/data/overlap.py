@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from grpo.data.problems import Problem, template_columns, texts
+from rewards.environments.records import Description
 from rewards.records import find_column
 from rewards.scorer import Scorer
 
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 RESULT_COLUMNS = ("pass_rate", "samples")  # which `grpo eval --out` adds to a row
+BOOKKEEPING = ("id", "idx", "index", "uid", "uuid", "split", "source")  # these differ between two copies of a task
 
 
 def fingerprint(problem: Problem, by: str) -> bytes:
@@ -28,49 +30,59 @@ def fingerprint(problem: Problem, by: str) -> bytes:
 def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], scorer: Scorer, by: str) -> list[Problem]:
     """Those of one source's training rows that set the same task as a row of one evaluation source.
 
-    That takes the same prompt, and the same values in the columns that a template shows or an environment asks for.
+    That takes the same prompt, and the same values in the columns that a template shows or an environment reads.
     """
     named = sorted(_named_columns(train[0], scorer) & _named_columns(held_out[0], scorer))
-    has_factory = all(_has_factory(rows[0], scorer) for rows in (train, held_out))
-    shared = [name for name in _own_columns(train[0]) if find_column(name, held_out[0].layout.columns)]
+    if all(_environment(rows[0], scorer).reads_row for rows in (train, held_out)):
+        shared = (name for name in _own_columns(train[0]) if find_column(name, held_out[0].layout.columns))
+        prompt = (train[0].layout.prompt_field or ())[:1]
+        named += [name for name in shared if name not in prompt and name.casefold() not in BOOKKEEPING]
 
-    def key(problem: Problem) -> tuple[bytes, str]:
-        # Without a prompt, the columns that the environment names are all of the task.
+    def task(problem: Problem) -> tuple[bytes, str]:
+        # Without a prompt, the columns that the environment reads are all of the task.
         return fingerprint(problem, by) if problem.layout.prompt_field or not named else b"", _values(problem, named)
-
-    def context(problem: Problem) -> str:
-        """What else may set the task: a system message, or any column of an environment that takes the whole row."""
-        system = [m for m in problem.content if m["role"] == "system"] if isinstance(problem.content, list) else []
-        return _spelled(texts(system)) + _values(problem, shared if has_factory and not named else [])
-
-    def is_ambiguous(rows: Iterable[Problem]) -> bool:
-        """Whether rows of one source show that their prompt alone does not tell the task."""
-        return len({context(p) if has_factory or p.answer is None else _spelled(p.answer) for p in rows}) > 1
 
     evaluated, trained = defaultdict(list), defaultdict(list)
     for problem in held_out:
-        evaluated[key(problem)].append(problem)
+        evaluated[task(problem)].append(problem)
     for problem in train:
-        if (found := key(problem)) in evaluated:
+        if (found := task(problem)) in evaluated:
             trained[found].append(problem)
-    if has_factory and not named and len({(key(p), context(p)) for p in (*train, *held_out)}) == 1:
+    key = train[0].layout.environment
+    if (
+        key
+        and scorer.environments[key].settings.factory
+        and [len(rows) for rows in trained.values()] == [len(train)] != [1]
+    ):
         return []  # the rows only count the episodes, and the environment draws each task itself
-    same = []
-    for found, rows in trained.items():
-        contexts = set(map(context, evaluated[found]))
-        prompt_suffices = not (is_ambiguous(rows) or is_ambiguous(evaluated[found]))
-        same += [problem for problem in rows if prompt_suffices or context(problem) in contexts]
-    return same
+    return [problem for found, rows in trained.items() for problem in _without_other_systems(rows, evaluated[found])]
 
 
-def _has_factory(problem: Problem, scorer: Scorer) -> bool:
-    return bool((key := problem.layout.environment) and scorer.environments[key].settings.factory)
+def _without_other_systems(trained: list[Problem], evaluated: list[Problem]) -> list[Problem]:
+    """Among rows with one prompt, the system message counts only if their golds show that it sets the task."""
+
+    def system(problem: Problem) -> str:
+        messages = problem.content if isinstance(problem.content, list) else []
+        return _spelled([message["content"] for message in messages if message["role"] == "system"])
+
+    sides = [{system(p) if p.answer is None else _spelled(p.answer) for p in rows} for rows in (trained, evaluated)]
+    short, long = sorted((min(side).casefold() for side in sides), key=len)  # one may be a worked solution
+    has_golds = trained[0].answer is not None and evaluated[0].answer is not None
+    if all(len(side) == 1 for side in sides) and (short in long or not has_golds):
+        return trained
+    systems = set(map(system, evaluated))
+    return [problem for problem in trained if system(problem) in systems]
+
+
+def _environment(problem: Problem, scorer: Scorer) -> Description:
+    key = problem.layout.environment
+    return scorer.environments[key].description if key else Description("own", [], False, False)
 
 
 def _named_columns(problem: Problem, scorer: Scorer) -> set[str]:
     layout = problem.layout
     names = template_columns(layout.source.prompt_template or "")
-    names |= set(scorer.environments[layout.environment].description.reads if layout.environment else ())
+    names |= set(_environment(problem, scorer).reads)
     prompts = ["prompt", *(layout.prompt_field or ())[:1]]
     return {name.casefold() for name in names if not find_column(name, prompts)}
 
@@ -87,5 +99,7 @@ def _values(problem: Problem, names: Sequence[str]) -> str:
 
 def _spelled(value: Any) -> str:
     """The same for the 3 of a JSONL file and the "3" of a CSV file."""
+    if isinstance(value, dict):  # such as verl's extra_info
+        value = {name: item for name, item in value.items() if name not in BOOKKEEPING}
     text = value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True, ensure_ascii=False)
     return " ".join(text.split())

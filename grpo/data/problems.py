@@ -19,7 +19,7 @@ from grpo.data.columns import (
     value_at,
 )
 from grpo.data.tables import Row, Table
-from grpo.data.verifiers import find_verifiers
+from grpo.data.verifiers import Verifiers, find_verifiers
 from grpo.errors import InputError, logger
 from rewards.environments.records import Description
 from rewards.records import ENVIRONMENT, find_column
@@ -51,7 +51,7 @@ class TableLayout:
     narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
     environment: str | None = None  # the key, among the scorer's environments, of the one that these are played in
     is_rewarded: bool = True  # whether a reward with a weight scores them; only a run with a teacher can do without
-    verifiers: tuple[str, ...] = ()  # those of `rewards` that decide whether a sample passes, unless the config says
+    verifiers: Verifiers = Verifiers()  # noqa: RUF009 (it is a tuple)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,11 +1,17 @@
 """Which of a table's rewards say whether a sample is right, as opposed to paying for its form or its length."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from grpo.data.columns import GOLD_COLUMNS, FieldPath
 from rewards.records import find_column
 from rewards.scorer import Scorer
 from rewards.settings import Judge
+
+
+class Verifiers(NamedTuple):
+    labels: tuple[str, ...] = ()  # a sample passes if it satisfies all that give it a score
+    required: tuple[str, ...] = ()  # those of them that must give it one
 
 
 def asks_for_answer(scorer: Scorer, label: str, answer_field: FieldPath | None) -> bool:
@@ -18,10 +24,10 @@ def asks_for_answer(scorer: Scorer, label: str, answer_field: FieldPath | None) 
 
 def find_verifiers(
     scorer: Scorer, labels: Sequence[str], columns: Sequence[str], answer_field: FieldPath | None
-) -> tuple[str, ...]:
-    """The rewards that a sample must all satisfy to pass. There are none if they only shape its length or form."""
+) -> Verifiers:
+    """There are none if the rewards only shape a sample's length or form."""
     if len(labels) < 2:
-        return tuple(labels)
+        return Verifiers(tuple(labels))
     signatures = scorer.signatures(labels)
     own = [label for label in signatures if scorer.settings[label].weight >= 0]  # a penalty's high value is no pass
     golds = [name for name in GOLD_COLUMNS if find_column(name, columns)]
@@ -35,7 +41,12 @@ def find_verifiers(
 
     if readers := list(filter(reads_gold, own)):
         # A judge also grades the working, so it decides only where nothing else compares with the gold.
-        return tuple([label for label in readers if not isinstance(scorer.settings[label], Judge)] or readers)
+        return Verifiers(
+            tuple([label for label in readers if not isinstance(scorer.settings[label], Judge)] or readers)
+        )
     # Any of the others may be the one that checks the task, so only all of them together cannot flatter.
     others = [label for label in own if scorer.settings[label].name not in ("length", "repetition")]
-    return (*others, *(label for label in labels if label not in signatures))  # the last is an environment's
+    environment = [label for label in labels if label not in signatures]
+    if not environment and all(scorer.settings[label].name in ("format", "regex") for label in others):
+        return Verifiers()
+    return Verifiers((*others, *environment), (*(n for n in others if scorer.settings[n].weight), *environment))

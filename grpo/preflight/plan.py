@@ -47,7 +47,7 @@ def make_plan(
     first, *others = placements(config, machines, training or bool(config.teacher), gpus)
     engine = choose_engine(config, first, training, bool(hypothetical))
     possible = with_transports(config, [first, *others], engine)
-    model, encoder, train, held_out = _load_inputs(config, scorer, training, revisions.get("model.name"))
+    model, encoder, train, held_out = load_inputs(config, scorer, training, revisions.get("model.name"))
     if training:
         model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
@@ -178,7 +178,7 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
     )
 
 
-def _load_inputs(
+def load_inputs(
     config: Config, scorer: Scorer, training: bool, revision: str | None
 ) -> tuple[ModelFiles, PromptEncoder, list[PromptSet], list[PromptSet]]:
     """The model without its weights, and each source's prompts for training and for evaluation."""

@@ -31,7 +31,9 @@ class Curriculum:
         # Counts hold only for the rewards that made them. A fingerprint that names none stands for the first reward.
         layouts = dict.fromkeys(prompt.problem.layout for prompts in order.sources for prompt in prompts)
         chosen = (each for each in layouts if passing.pass_reward not in each.rewards)
-        deciders = "".join(f" by {each.verifiers}" for each in chosen if each.verifiers != each.rewards[:1])
+        deciders = "".join(
+            f" by {each.verifiers.labels}" for each in chosen if each.verifiers.labels != each.rewards[:1]
+        )
         self.prompts_per_step, self.data_fingerprint = prompts_per_step, data_fingerprint + deciders
         self.places = {
             prompt.problem: (source, index)

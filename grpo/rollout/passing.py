@@ -22,21 +22,25 @@ class Count(NamedTuple):
 
 def pass_labels(settings: EvalSettings, layout: TableLayout) -> tuple[str, ...]:
     """The rewards that decide for that table's prompts. There may be none."""
-    return (settings.pass_reward,) if settings.pass_reward in layout.rewards else layout.verifiers
+    return (settings.pass_reward,) if settings.pass_reward in layout.rewards else layout.verifiers.labels
 
 
 def count_passes(settings: EvalSettings, layout: TableLayout, rollouts: Iterable[Rollout]) -> Count:
     labels = pass_labels(settings, layout)
-    verdicts = [_passes(rollout, labels, settings.pass_threshold) for rollout in rollouts if labels]
+    verdicts = [
+        _passes(rollout, labels, layout.verifiers.required, settings.pass_threshold) for rollout in rollouts if labels
+    ]
     return Count(verdicts.count(True), len(verdicts) - verdicts.count(None))
 
 
-def _passes(rollout: Rollout, labels: Sequence[str], threshold: float) -> bool | None:
+def _passes(rollout: Rollout, labels: Sequence[str], required: Sequence[str], threshold: float) -> bool | None:
     """None if a reward gave no verdict for a cause outside the sample. Any other lack of a score is no pass."""
     score = rollout.score
     if not score.excused.isdisjoint(labels):
         return None
     if rollout.finish_reason == "failed" or score.failures.keys() & labels:
+        return False
+    if any(score.parts[label] is None for label in labels if label in required):
         return False
     values = [value for label in labels if (value := score.parts[label]) is not None]
     return bool(values) and min(values) >= threshold

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -85,6 +85,12 @@ class Resume:
         elif knows_length:
             self._check_length(self.config.train.steps)
         self._check_nothing_is_lost()
+
+    @property
+    def earlier_data(self) -> str | None:
+        """The fingerprint of the training data, if the run is from before run.json had `pass_rewards`."""
+        facts = self.folder.facts if self.has_past and "pass_rewards" not in self.folder.facts else {}
+        return facts.get("fingerprints", {}).get("data.train")
 
     def pinned_revisions(self) -> dict[str, str]:
         """The hub revisions that the run began with, by config key. The hub may have newer ones by now."""
@@ -188,6 +194,8 @@ class Resume:
         for change in self.changes:
             if change.effect == "unknown" and change.key.startswith("algorithm."):
                 logger.warning(f"{change.text}: if the objective differs now, so does the experiment.")
+            elif change.key == "checkpoint.keep" and len(self.folder.checkpoints.steps()) > self.config.checkpoint.keep:
+                logger.warning(f"{change.text}, so older checkpoints will be removed.")
             elif change.effect != "none":
                 logger.warning(f"{change.text}: {consequences[change.effect]}.")
         for place in self.folder.secrets.undeclared:
@@ -284,14 +292,17 @@ def _weight_sizes(model: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in model.glob("*.safetensors")}
 
 
-def with_saved_defaults(config: Config, folder: Path) -> Config:
-    """Fills in, from the run in that folder, what the config leaves to a default that could harm or alter the run."""
+def with_saved_defaults(config: Config, folder: Path, dropped: Collection[str] = ()) -> Config:
+    """Fills in, from the run in that folder, what the config leaves to a default that could harm or alter the run.
+
+    `dropped` are keys of `checkpoint` that only the earlier command overrode, so the config's value is no change.
+    """
     try:
         saved = as_config(read_yaml(folder / "config.yaml"))
     except (InputError, OSError):  # there is no run, or the resume will say what is wrong with it
         return config
     own, algorithm, train = config.checkpoint, config.algorithm, config.train
-    checkpoint = saved.checkpoint.model_copy(update=own.model_dump(exclude_unset=True))
+    checkpoint = saved.checkpoint.model_copy(update=own.model_dump(exclude_unset=True, exclude=set(dropped)))
     if checkpoint.keep_best not in config.best_metrics:
         checkpoint = checkpoint.model_copy(update={"keep_best": own.keep_best})
     if (

@@ -11,12 +11,12 @@ from pathlib import Path
 from grpo.config.schema import CheckpointSettings
 from grpo.config.teacher import TEACHER_KL
 from grpo.errors import logger
-from grpo.runs.checkpoints import RunState
+from grpo.runs.checkpoints import ADAPTER_FILE, RunState
 from grpo.runs.files import flush, free_name, staging_folder
 from grpo.runs.folder import RunFolder
 from grpo.types import UNSCORED
 
-WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+WEIGHTS = r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"  # after the stem
 
 
 class Saver:
@@ -78,7 +78,8 @@ class Saver:
 
 def _replace_model(staged: Path, target: Path) -> None:
     """Leaves the user's files where they are. The old weights go first, so that a kill cannot leave a mix of two."""
-    for path in [path for path in target.iterdir() if WEIGHTS.fullmatch(path.name)]:
+    stem = "adapter_model" if (staged / ADAPTER_FILE).exists() else "model"
+    for path in [path for path in target.iterdir() if re.fullmatch(stem + WEIGHTS, path.name)]:
         path.unlink()
     for file in sorted(path for path in staged.rglob("*") if path.is_file()):
         place = target / file.relative_to(staged)

@@ -10,15 +10,15 @@ from typing import Any
 
 import httpx2
 
-from rewards.records import OutageError
+from rewards.records import BUSY_STATUSES, OutageError
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 10.0
 LONGEST_ASKED_PAUSE_SECONDS = 60.0  # rate limits are commonly counted by the minute
 MAX_RESPONSE_BYTES = 2**20
-# What is posted has no part in these: a key, a bill, an address, a rate limit, or a server that is down or overloaded.
+# What is posted has no part in these: a key, a bill, an address, or a server that is busy.
 # A completion can provoke any other, such as 400 by its length, 403 from a filter, 500 by a crash or 504 by a stall.
-OUTAGE_STATUSES = (401, 402, 404, 429, 502, 503, 529)
+OUTAGE_STATUSES = (401, 402, 404, *BUSY_STATUSES)
 NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 

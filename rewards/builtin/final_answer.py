@@ -20,8 +20,8 @@ _OPENING = re.compile(
     r"(?:[^\w]|about|approximately|exactly|equal to|therefore|thus|indeed|simply|[A-E](?=\)))*", re.IGNORECASE
 )
 _SENTENCE_END = re.compile(r"\n|[.!?](?=\s|$)")
-# Up to the last place in a text after which no value goes on, as "42" may with "0", ",000" or " million".
-_SETTLED = re.compile(r".*(?:\n|[.!?](?=\s|$)|[,;](?= [A-Za-z]+ )| (?=(?:because|since) ))", re.DOTALL)
+# Up to the last place in a text after which no value goes on, as "42" may with "0", ".5" or " million".
+_SETTLED = re.compile(r".*(?:\n|[.!?](?=\s)|(?<!\d)\.$|[,;](?= [A-Za-z]+ )| (?=(?:because|since) ))", re.DOTALL)
 _STEP = re.compile(r"\d{1,2}[.):] +[A-Za-z].*\n\D*\d")  # a numbered step or heading: "2. Add them up"
 _WORD = re.compile(r"(?<![\\{A-Za-z])(?!sqrt|pi\b)[A-Za-z]{2,}(?![A-Za-z]*\})")
 _DIGIT = re.compile(r"\d")
@@ -159,8 +159,8 @@ def final_answer(
         given = boxed_answer(text, found)
     elif (given := _marked(bare := plain(text.strip()), numeric)) is None:
         given = _last_expression(bare, numeric, question) if finished else None
-    elif not finished and given != _marked(plain(settled(text)), numeric):
-        given = None
+    elif not finished and (given != _marked(plain(settled(text)), numeric) or re.search(r"\d.*=", given)):
+        given = None  # it may go on, or is a step of the working
     return given if given and len(given) <= MAX_ANSWER_LENGTH else None
 
 

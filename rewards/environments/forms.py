@@ -18,7 +18,7 @@ from rewards.records import RewardSetupError
 class Form:
     """The base of the forms. By itself it stands for tools without an environment."""
 
-    name, reads_text = "own", False
+    name, reads_text, reads_row = "own", False, False
 
     def __init__(self, environment: Any = None) -> None:
         self.environment = environment
@@ -69,6 +69,7 @@ class OwnForm(Form):
         super().__init__(environment)
         self._require("step")
         self._reset = SampleForm(getattr(environment, "reset", lambda: None))
+        self.reads_row = self._reset.takes_all
 
     def needs(self) -> tuple[str, ...]:
         return _required(self._reset, given=("prompt", "messages"))
@@ -108,6 +109,7 @@ class TrlForm(Form):
         super().__init__(environment)
         self._require("reset")
         self._reset = SampleForm(environment.reset)
+        self.reads_row = self._reset.takes_all
 
     @property
     def gives_reward(self) -> bool:
@@ -140,7 +142,7 @@ class TrlForm(Form):
 class SkyRlForm(Form):
     """The environment is made from the row, so not before `reset`. Its `init` and `step` deal in messages."""
 
-    name, reads_text = "skyrl", True
+    name, reads_text, reads_row = "skyrl", True, True
 
     def __init__(self, factory: Callable[..., Any], settings: dict[str, Any], max_turns: int) -> None:
         from omegaconf import OmegaConf  # which skyrl-gym requires
@@ -176,6 +178,9 @@ class OpenRlhfForm(Form):
                 f"{type(environment).__name__} runs the engine itself. Name a MultiTurnAgentExecutor, or its agent"
             )
         self._require("reset", "step")
+
+    def reads(self) -> tuple[str, ...]:
+        return ("answer",)
 
     def reset(self, start: Start) -> list[Message]:
         self.label = start.answer

@@ -24,6 +24,7 @@ class Description:
     gives_reward: bool
     needs: tuple[str, ...] = ()  # the columns that an episode cannot start without. "answer" is the row's answer.
     reads: tuple[str, ...] = ()  # all the columns that it asks for by name
+    reads_row: bool = False  # whether it is given the others too
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,8 @@ class Episode:
                 raise RewardSetupError(f"{error}\n{TAKEN_FOR_TRL}") from error
             raise
         name = form.name if self.factory else "trl" if self.request["form"] == "trl" else of_tools
-        return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs(), form.reads()))
+        reads_row = form.reads_row or of_tools == "verl"
+        return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs(), form.reads(), reads_row))
 
     def start(self, fields: dict[str, Any]) -> list[Message]:
         start = Start(**fields)

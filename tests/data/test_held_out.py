@@ -14,7 +14,7 @@ class Named:
     def reset(self, secret=0): pass
     def step(self, action): return "", 0, True
 class WholeRow(Named):
-    def reset(self, **row): pass
+    def reset(self, level=0, **row): pass
 """
 
 
@@ -53,7 +53,9 @@ def chat(system, answer):
         (rows("text", ["a", "b"]), rows("text", ["b", "c"]), ["data.prompt_template={prompt} {text}"], [1]),
         (rows("secret", [1, 2, 3]), rows("secret", ["3", 4]), ["environment.factory=games.py:Named"], [1, 2]),
         (rows("secret", [1, 2]), rows("secret", [3]), ["environment.factory=games.py:WholeRow"], [1, 2]),
-        (rows("prompt", ["a", "b"]), rows("prompt", ["b"]), ["environment.factory=games.py:WholeRow"], [1]),
+        (rows("prompt", ["a", "b", "b"]), rows("prompt", ["b"]), ["environment.factory=games.py:WholeRow"], [1]),
+        (rows("secret", [1]), rows("secret", [3]), ["environment.factory=games.py:WholeRow"], [1]),
+        ([chat("ann sings", "ann")], [chat("bo sings", "bo")], [], [1]),
         (rows("prompt", ["a", "b"]), rows("prompt", ["b"]), ["environment.tools=calculator"], [1]),
         ([{"prompt": "play"}] * 2, [{"prompt": "play"}], ["environment.factory=games.py:WholeRow"], [1, 2]),
         ([chat("ann sings", "ann"), chat("bo sings", "bo")], [chat("bo sings", "bo"), chat("cy", "cy")], [], [1]),

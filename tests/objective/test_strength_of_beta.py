@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch.nn.functional import logsigmoid
 
 from grpo.config.algorithm import AlgorithmSettings
+from grpo.objective.kl import kl_in_reward
+from grpo.objective.loss import PolicyOutputs, Targets, policy_loss, sample_weights
 from tests.objective.test_expected_gradients import BETA, World
 
 NEAR = 1e-4  # how far the policy's logits are from the reference's
@@ -42,3 +45,23 @@ def test_sample_mean_bends_the_terms_apart_where_lengths_differ(rewards, shift, 
     """docs/kl.md gives these figures."""
     k3, k1 = (pull(0, rewards, {"term": term}, shift)[0] for term in ("k3-as-loss", "k1-in-reward"))
     assert float((k1 * k3).sum() / k3.square().sum()) == pytest.approx(ratio, abs=0.005)
+
+
+def test_and_more_so_where_they_differ_widely():
+    """One logit decides at every token whether to stop. Row n of the batch is the sample that stops at token n."""
+    mask, stops = torch.ones(300, 300).tril().bool(), torch.eye(300).bool()
+
+    def gradient(term):
+        settings = AlgorithmSettings(kl={"term": term})
+        start = torch.tensor(0.1, dtype=torch.float64).logit()
+        logit = (start + NEAR).requires_grad_()
+        policy, reference = (logsigmoid(torch.where(stops, each, -each)) * mask for each in (logit, start))
+        old = policy.detach()
+        gains = -kl_in_reward(settings.kl, old, reference, 0 * old, mask)
+        weights = old.sum(-1).exp() * sample_weights(settings.aggregation, mask, 300)
+        loss = policy_loss(
+            settings, 1, PolicyOutputs(policy, old, old), Targets(old, old, reference, gains, mask, weights)
+        )
+        return torch.autograd.grad(loss.value, logit)[0]
+
+    assert float(gradient("k1-in-reward") / gradient("k3-as-loss")) == pytest.approx(0.73, abs=0.005)

@@ -11,6 +11,8 @@ NUMBERS = {
     "One shelf has 35 books, and the other has": 0,
     "It is 35. Let me look at": 0,
     "The answer is 35": 0,
+    "The answer is 35.": 0,
+    "Answer:\n7 * 5 = 35\nThen": 0,
     "#### 35": 0,
     "<answer>35": 0,
     "Answer: 35,": 0,
@@ -52,6 +54,12 @@ def test_what_is_paid(reward, gold, cases):
 
 
 def test_no_cut_of_a_wrong_answer_is_paid():
-    wrong = ["5 * 70 = 350, so the answer is 350.", "The answer is 35 million.", "#### 35,000\n", "Answer: 35/2. So"]
+    wrong = [
+        "5 * 70 = 350, so the answer is 350.",
+        "The answer is 35 million.",
+        "#### 35,000\n",
+        "#### 35.5\n",
+        "Answer: 35/2. So",
+    ]
     cuts = [reward_input(text[:end], answer=35, finished=False) for text in wrong for end in range(len(text))]
     assert not any(totals("math", cuts))

@@ -89,3 +89,18 @@ def test_so_does_a_refused_connection_unless_the_user_has_named_a_price(entry, m
         unused.bind(("127.0.0.1", 0))
         entry |= {"url": f"http://127.0.0.1:{unused.getsockname()[1]}", "retries": 0}
         assert [scores(entry | more, ["a"])[0].total for more in ({}, {"on_failure": 0})] == [None, 0]
+
+
+def test_a_reward_of_ones_own_has_outages_too(own, url):
+    source = f"""
+import json, urllib.request
+def f(completion):
+    return float(urllib.request.urlopen({url!r}, json.dumps({{"completion": completion}}).encode()).read())
+"""
+    assert [score.total for score in scores(own(source), ["200", "429", "503", "500"])] == [1, None, None, 0]
+
+
+def test_an_outage_does_not_leave_only_the_cut_off_samples_to_be_counted(url):
+    samples = [reward_input(status, finished=ended) for status in ("503", "200") for ended in (True, False)]
+    found = scores({"name": "http", "url": url, "retries": 0, "require_finished": True}, samples)
+    assert [bool(score.excused) for score in found] == [True, True, False, False]

@@ -13,6 +13,7 @@ from grpo.config.training import TrainSettings
 from grpo.data.order import PromptOrder, derive_seed
 from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
+from grpo.data.verifiers import Verifiers
 from grpo.rollout.batches import BatchSource
 from grpo.rollout.curriculum import Curriculum
 from grpo.rollout.groups import Group, Rollout
@@ -27,7 +28,9 @@ SAMPLE = Sample((5,), (0.0,), "stop", 0)
 
 
 def prompts(name, count):
-    layout = TableLayout(name, "row", (), Source(path=name), ("right", "tidy"), None, None, verifiers=("right",))
+    layout = TableLayout(
+        name, "row", (), Source(path=name), ("right", "tidy"), None, None, verifiers=Verifiers(("right",))
+    )
     return [Prompt(Problem(layout, n, f"{name}{n}", None, {}), [1]) for n in range(count)]
 
 

@@ -50,7 +50,7 @@ def groups_of(plan, *scores):
         ([JUDGE | {"show": ["answer"]}, "math"], ["math"]),
         (["repetition", JUDGE], ["judge"]),
         (["own.py:anything", "own.py:other"], ["anything", "other"]),
-        (["repetition", {"function": "own.py:tidy", "weight": -1}], []),
+        (["repetition", "format", {"function": "own.py:tidy", "weight": -1}], []),
     ],
 )
 def test_a_sample_passes_only_by_the_rewards_that_can_tell(config, rewards, deciding, notes):
@@ -64,6 +64,13 @@ def test_a_sample_passes_only_by_the_rewards_that_can_tell(config, rewards, deci
     assert [label for label in labels if rate(label) == 0] == deciding
     assert rate() == (1 if deciding else None)
     assert any("Set eval.pass_reward" in note for note in notes) == (len(deciding) != 1)
+
+
+@pytest.mark.parametrize(("first", "passes"), [("format", 0), ("own.py:leaks", 1)])
+def test_no_score_is_no_pass_unless_another_reward_has_compared_with_the_gold(config, first, passes):
+    plan = plan_for(config | {"rewards": [first, "own.py:right" if passes else "own.py:other"]})
+    score = Score(1.0, dict(zip(plan.scorer.settings, (1.0, None), strict=True)))
+    assert _measure(plan.config.eval, {}, groups_of(plan, [score]))["pass@1"] == passes
 
 
 def test_the_user_may_choose_and_the_choice_is_named(config):

@@ -10,6 +10,7 @@ import yaml
 
 import grpo
 from grpo.config.loading import load_config
+from grpo.data.verifiers import Verifiers
 from grpo.experiments.report.study import read_run
 from grpo.rollout.evaluation import write_pass_rates
 from grpo.rollout.groups import Rollout, sample_rows
@@ -89,7 +90,15 @@ def test_variables_declared_fields_and_the_processs_tokens_never_reach_the_folde
 @pytest.mark.parametrize("word", ["banana", "${GRPO_SECRET_WORD}"])
 def test_a_setting_that_only_sounds_secret_is_saved_and_may_not_change(word):
     settings = {"secret_word": word, "max_tokens": 1000000, "stop_token": "<|end|>", "answer_key": "solution"}
-    settings |= {"tokenizer": "org/name", "url": "https://judge.invalid/?model=a", "passes": "several", "secret": 42}
+    settings |= {
+        "tokenizer": "org/name",
+        "url": "https://judge.invalid/?model=a",
+        "passes": "several",
+        "yes_token": "Yes",
+        "reference_key": "strict_ref",
+        "secret_max": 1000000,
+        "secret": 42,
+    }
     start([OWN | {"settings": settings}], allow_changes=True)
     assert saved_rewards()[0]["settings"] == settings
     with pytest.raises(grpo.InputError, match=r"secret_word: '.*' in the run, 'cherry' now"):
@@ -99,9 +108,14 @@ def test_a_setting_that_only_sounds_secret_is_saved_and_may_not_change(word):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({name: "open-sesame-31415926"} for name in ("api_key", "key", "token", "client_secret", "privateKey")),
+        *(
+            {name: "open-sesame-31415926"}
+            for name in ("api_key", "key", "token", "client_secret", "privateKey", "reward_key", "judge_token", "pwd")
+        ),
         {"clients": [{"x-api-key": "open-sesame-31415926"}]},
         {"auth": {"word": "open-sesame-31415926"}},
+        {"url": "https://open-sesame-31415926@judge.invalid/"},
+        {"headers": [["Authorization", "Bearer open-sesame-31415926"]]},
         {"password": 31415926},
         {"url": "postgresql://me:open-sesame-31415926@db.invalid/rows"},
         {"url": "https://judge.invalid/?model=a&api_key=open-sesame-31415926"},
@@ -164,7 +178,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     texts = {"f/why": f"Sent {key}.", "f/long": "x" * 1980 + key + "x" * 50}
     scores = [Score(1, {"f": 1}, {}, {"f": f"raised status 401: 'bad {key[:30]}'"}, texts), Score(0, {"f": 0})]
     sample = Sample([1], [0.0], "stop", 0)
-    layout = SimpleNamespace(rewards=("f",), verifiers=("f",), environment=None)
+    layout = SimpleNamespace(rewards=("f",), verifiers=Verifiers(("f",)), environment=None)
     problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
     rollouts = [Rollout(sample, "a", score) for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]

@@ -9,8 +9,11 @@ import yaml
 
 import grpo
 from grpo.config.loading import load_config
+from grpo.preflight.checks import fingerprints
+from grpo.preflight.mended import mended_faults
 from grpo.runs.folder import RunFolder
-from tests.support.runs import read_jsonl, write_jsonl
+from grpo.runs.resume import mended_rewards
+from tests.support.runs import plan_for, read_jsonl, tiny_config, write_jsonl
 from tests.support.tiny import CHAT_TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("warm_processes")
@@ -46,12 +49,18 @@ def kept():
 
 def test_a_resume_removes_only_its_own_files_and_only_when_it_is_told_to(run):
     resume("train.steps=4", "checkpoint.every=1", "checkpoint.keep=10", "checkpoint.keep_best=null")
-    mine = {"model/README.md": "a", "model/gguf/model.safetensors": "b", "checkpoints/step-000003/notes.txt": "c"}
+    mine = {"model/README.md": "a", "model/adapter_model.safetensors": "b", "checkpoints/step-000003/notes.txt": "c"}
     for name, text in (mine | {"model/generation_config.json": "{}"}).items():
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text(text)
-    resume("train.steps=5", without=["checkpoint.keep", "checkpoint.every"])
+    config = yaml.safe_load((run / "config.yaml").read_text()) | {"checkpoint": {"every": 9}}
+    (run / "own.yaml").write_text(yaml.safe_dump(config))
+    (run / "run.json").write_text(
+        json.dumps(json.loads((run / "run.json").read_text()) | {"checkpoint_overrides": ["every"]})
+    )
+    grpo.train("run/own.yaml", ["output_dir=run", "train.steps=5"], resume=True)
     assert kept() == [2, 3, 4, 5]
+    assert yaml.safe_load((run / "config.yaml").read_text())["checkpoint"]["every"] == 1  # as it was overridden
     assert {name: (run / name).read_text() for name in mine} == mine
     assert (run / "model/generation_config.json.before").read_text() == "{}"
     for file in (run / "checkpoints/step-000005/model").iterdir():
@@ -85,17 +94,23 @@ def test_a_new_run_saves_which_order_it_has(run):
 
 
 def test_where_a_mended_fault_changes_it_the_resume_says_so_once(run, notes):
-    held_out = read_jsonl(Path("eval.jsonl"))
-    write_jsonl(Path("train.jsonl"), [*read_jsonl(Path("train.jsonl")), held_out[0]])
-    edit_config(lambda config: config["rewards"].append({"name": "exact_match"}))
-    for name in ("train.jsonl", "eval.jsonl"):
-        write_jsonl(Path(name), [row | {"answer": "1"} for row in read_jsonl(Path(name))])
-    edit_config(lambda config: config["data"].update(keep={"pass_rate": None}))
-    write_jsonl(Path("train.jsonl"), [row | {"pass_rate": None} for row in read_jsonl(Path("train.jsonl"))])
-    entry = resume("train.steps=3")
+    edit_config(lambda config: config["data"].update(eval="../overlapping.jsonl"))
+    write_jsonl(Path("overlapping.jsonl"), read_jsonl(Path("train.jsonl"))[:1])
+    facts = json.loads((run / "run.json").read_text())
+    facts["fingerprints"]["data.eval"] = fingerprints(plan_for("run/config.yaml"))["data.eval"]
+    (run / "run.json").write_text(json.dumps(facts))
+    write_jsonl(Path("other.jsonl"), read_jsonl(Path("train.jsonl"))[:-1])
+    with pytest.raises(grpo.InputError, match=r"data\.train: its content has changed"):
+        resume("train.steps=3", "data.train=other.jsonl")
+    entry, said = resume("train.steps=3"), "data.train: rows that are evaluated on are now taken out of training"
     assert entry["altered"]
-    for key in ("data.train", "data.eval", "eval.pass_reward", "rewards.1"):
-        assert any(change.startswith(f"{key}: ") for change in entry["changes"])
-        assert any(note.startswith(f"{key}: ") and "earlier version" in note for note in notes)
-    assert kept() == [2, 3]  # the best by the earlier yardstick stays
+    assert said in entry["changes"]
+    assert any(note.startswith(said) for note in notes)
+    assert kept() == [2, 3]  # the best of each part, as their figures cannot be compared
     assert not resume("train.steps=4")["altered"]
+
+
+def test_the_changes_to_rewards_are_known_from_the_config(tiny, tmp_path):
+    config = tiny_config(tiny(), tmp_path) | {"data": {"train": "arithmetic", "eval": "arithmetic"}}
+    plan = plan_for(config | {"rewards": ["repetition", "math", {"name": "exact_match", "require_finished": True}]})
+    assert [*mended_faults(plan, "some data"), *mended_rewards(plan.config)] == ["eval.pass_reward", "rewards.1"]

@@ -100,7 +100,7 @@ class _Checker:
             is_new = base is not None and not has_own_steps(folder.path, base.steps)
             resume = Resume(folder, self.allow_changes or is_new)
             revisions = resume.pinned_revisions() or (base.revisions if base else {})
-            steps, needs, mended = self._plan(run.arm, config, revisions)
+            steps, needs, mended = self._plan(run.arm, config, revisions, resume.earlier_data)
             if needs:
                 resume.compare(needs.facts, mended)  # a finished run's too, or new seeds would join it on other data
             if run.stop_at:
@@ -123,16 +123,18 @@ class _Checker:
             return Job(run, steps, max(resume.step, base.steps), resume.is_finished, needs, needs_fork)
 
     def _plan(
-        self, arm: str, config: Config, revisions: dict[str, str]
+        self, arm: str, config: Config, revisions: dict[str, str], earlier_data: str | None
     ) -> tuple[int, Requirements | None, dict[str, str]]:
-        if (key := (arm, *revisions.items())) not in self._planned:  # nothing in a plan depends on the seed
+        if (
+            key := (arm, earlier_data, *revisions.items())
+        ) not in self._planned:  # nothing in a plan depends on the seed
             say(f"Checking {describe(arm)}.")
             with start_scorer(config) as scorer:
                 plan = make_plan(config, scorer, training=True, revisions=revisions, side_by_side=self.side_by_side)
                 self._planned[key] = (
                     plan.config.train.steps,
                     None if self.dry else _requirements(plan),
-                    mended_faults(plan),
+                    mended_faults(plan, earlier_data),
                 )
         return self._planned[key]
 
