@@ -51,7 +51,7 @@ def _format_reward(reward: RewardSettings, sample: RewardInput, value: float | N
         return value or 0.0
     if not sample.finished or reward.weight < 0:  # a penalty must not fall on good form
         return 0.0
-    texts = (sample.completion, sample.prompt, sample.rendered_prompt)
+    texts = (sample.without_reasoning, sample.prompt)
     if name == "math":
         text, question = conclusion(*texts), question_of(sample.prompt)
         return float(any(final_answer(text, numeric, question, settings["require_box"]) for numeric in (True, False)))

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 from rewards.records import FIELDS, Outcome, Progress, RewardInput, Signature, find_column
 
 MAX_MAGNITUDE = 1e18  # squares of rewards must stay finite in float32
+BY_NAME_ONLY = ("rendered_prompt", "without_reasoning")  # **kwargs does not get them, and a column comes first
 MAX_TEXTS = 16  # of one reward for one sample
 MAX_NAME_LENGTH = 100
 MAX_TEXT_LENGTH = 10_000  # more than is kept, so that secrets are removed before the final cut
@@ -61,10 +62,10 @@ class SampleForm:
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         (sample,) = samples
-        own = {name: getattr(sample, name) for name in FIELDS}
-        # The rendered prompt is given only by name, and a data column of that name comes first.
-        if not self.asks_for("rendered_prompt") or find_column("rendered_prompt", sample.columns):
-            del own["rendered_prompt"]
+        own = {name: getattr(sample, name) for name in FIELDS if name not in BY_NAME_ONLY}
+        for name in BY_NAME_ONLY:
+            if self.asks_for(name) and not find_column(name, sample.columns):
+                own[name] = getattr(sample, name)
         if sample.messages is not None:
             own["messages"] = sample.messages
         elif any(p.name == "messages" and p.default is p.empty for p in self.named) and not find_column(
@@ -252,7 +253,8 @@ def form_of(function: Callable[..., Any], form: str) -> SampleForm:
         form = "verl_batch"
     if form == "auto":
         # Beside `completion`, "queries" is only a column.
-        recognised = [kind for name, kind in FORM_BY_PARAMETER.items() if name in names and "completion" not in names]
+        is_ours = "completion" in names or "without_reasoning" in names
+        recognised = [kind for name, kind in FORM_BY_PARAMETER.items() if name in names and not is_ours]
         fallback = "trl" if {"prompts", "completion_ids"} <= names.keys() else "sample"
         form = recognised[0] if recognised else fallback
     return FORMS[form](function)

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewards.reasoning import without_reasoning
+
 # What a reward of our own form may ask for by name, besides the data's columns.
-FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt")
+FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt", "without_reasoning")
 # The fields of `RewardInput` that take time to make. They are empty unless a reward reads them.
 COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript", "environment")
 # The label of the part of a score that an episode's environment gives.
@@ -32,12 +34,17 @@ class RewardInput:
     origin: str  # the file and row, for messages
     rewards: tuple[str, ...]  # the labels of the rewards that score it
     seed: int = 0
+    reasoning_markers: tuple[str, str] | None = None  # the patterns that the tokenizer gives for them
     # The rest is for an episode, whose `completion` is its last turn.
     messages: list[dict[str, Any]] | None = None  # the whole conversation
     opening_length: int = 0  # how many of those messages came before the policy's first turn
     environment: Any = None  # the environment's snapshot; in a reward's process, the object that is restored from it
     environment_key: str | None = None  # which of the scorer's environments it was played in
     episode: "Outcome | None" = None  # the sum of the environment's rewards, or how the episode was lost
+
+    @property
+    def without_reasoning(self) -> str:
+        return without_reasoning(self.completion, self.rendered_prompt, self.reasoning_markers)
 
     @property
     def lost(self) -> bool:

@@ -31,7 +31,7 @@ from rewards.importing import find_function, release_package_name, with_variable
 from rewards.records import BUSY_STATUSES, OutageError, Outcome, Progress, RewardInput, RewardSetupError
 
 # A function that asks for one of these scores completions, and so is no factory.
-_COMPLETION_PARAMETERS = {"completion", "completion_ids", "finished", *FORM_BY_PARAMETER}
+_COMPLETION_PARAMETERS = {"completion", "completion_ids", "finished", "without_reasoning", *FORM_BY_PARAMETER}
 
 
 def main(channel: int, driver_pipe: int) -> None:

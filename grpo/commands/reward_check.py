@@ -24,7 +24,7 @@ MAX_ROWS, MIN_ROWS, ROWS_IN_A_MIX = 12, 4, 24  # of one source, and of all sourc
 MAX_SECONDS = 15.0  # after which no further row of a source is begun
 SHORTCUT_THRESHOLD = 0.8  # a shortcut is reported if it gets this far from a wrong answer's reward to the gold's
 MIN_GAP = 0.05  # as a share of the widest gap between gold and wrong. Less is a side effect, as of their lengths.
-COMPLETION_FIELDS = {"completion", "completion_ids", "finished", "rendered_prompt"}
+COMPLETION_FIELDS = {"completion", "completion_ids", "finished", "rendered_prompt", "without_reasoning"}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """`grpo score`: tries a config's rewards on saved completions, which may be a run's own samples."""
 
+import contextlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -7,8 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+
 from grpo.config.data import Source
-from grpo.config.schema import Config
+from grpo.config.schema import Config, ModelSettings
 from grpo.data.columns import expected_columns, is_prompt, value_at
 from grpo.data.loading import read_prompt_sets, show_tools
 from grpo.data.problems import Problem, TableLayout, find_layout, read_problem
@@ -18,6 +22,7 @@ from grpo.errors import InputError, logger, public_errors
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.secrets import Secrets, find_secrets, start_scorer
 from grpo.runs.terminal import say
+from rewards.reasoning import Markers, described_markers
 from rewards.records import FIELDS, Progress, RewardInput, Score, find_column
 from rewards.scorer import Scorer
 
@@ -192,6 +197,15 @@ def _completion_text(completion: Any) -> str:
     return str(completion).encode(errors="replace").decode()
 
 
+def _reasoning_markers(model: ModelSettings) -> Markers | None:
+    """Those of a tokenizer that is on this machine, read without loading it."""
+    file = Path(model.name, name := "tokenizer_config.json")
+    with contextlib.suppress(OSError, ValueError):
+        file = file if file.is_file() else Path(str(try_to_load_from_cache(model.name, name, revision=model.revision)))
+        return described_markers(json.loads(file.read_bytes()).get("response_template"))
+    return None
+
+
 class _InputBuilder:
     """Makes a reward's input from a row. The tokenizer is slow to load, so it is used only if a reward needs it."""
 
@@ -199,6 +213,7 @@ class _InputBuilder:
         self.encoder: PromptEncoder | None = None
         self.stop: tuple[int, ...] = ()
         self.scorer, self.left_out, self.layouts = scorer, _needing_environment(scorer), set[TableLayout]()
+        self.markers = _reasoning_markers(config.model)
         signatures = scorer.signatures().values()
         takes_all = any(s.wants_all and s.form != "verl" for s in signatures)
         if takes_all or any({"completion_ids", "transcript"} & set(s.wants) for s in signatures):
@@ -215,6 +230,7 @@ class _InputBuilder:
         bare = RewardInput(
             text, (), finished, problem.content, problem.answer, problem.columns, text, "", text, "", labels
         )
+        bare = replace(bare, reasoning_markers=self.markers)
         if self.encoder is None:
             return bare
         if problem.layout not in self.layouts:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from grpo.data.prompts import Prompt
+from rewards.reasoning import described_markers
 from rewards.records import COSTLY_FIELDS, RewardInput, as_list
 
 
@@ -26,6 +27,7 @@ def reward_inputs(
 
     problem, prompt_ids = prompt.problem, list(prompt.token_ids)
     rendered, columns, inputs = decode(prompt_ids), problem.columns, []
+    markers = described_markers(getattr(tokenizer, "response_template", None))
     for index, (token_ids, finished) in enumerate(completions):
         ids = as_list(token_ids)
         # Only a stop token is left out. A stop string stays, and so do special tokens such as <think>.
@@ -47,6 +49,7 @@ def reward_inputs(
                 origin=problem.origin,
                 rewards=problem.layout.rewards,
                 seed=seed + index,
+                reasoning_markers=markers,
             )
         )
     return inputs

@@ -18,7 +18,6 @@ from rewards.builtin.code_source import (
     write_program,
 )
 from rewards.builtin.code_tests import CallTest, StdioTest, Test, function_named, read_tests
-from rewards.builtin.final_answer import answer_part
 from rewards.builtin.sandbox import Sandbox
 from rewards.builtin.sandbox_main import Job
 from rewards.records import find_column
@@ -36,9 +35,8 @@ class Code:
 
     def __call__(
         self,
-        completion: str,
+        without_reasoning: str,
         prompt: Any = None,
-        rendered_prompt: str = "",
         entry_point: str | None = None,
         starter_code: str | None = None,
         **columns: Any,
@@ -49,9 +47,8 @@ class Code:
             return None
         setup = "".join(f"{_text(columns.get(column))}\n" for column in ("test_imports", "test_setup_code")).lstrip()
         tests = [setup + test if isinstance(test, str) else test for test in tests]
-        answer = answer_part(completion, rendered_prompt) or ""
-        jobs = _jobs(tests, answer, f"{_text(prompt)}\n{_text(starter_code)}", entry_point or name)
-        if not answer.strip():
+        jobs = _jobs(tests, without_reasoning, f"{_text(prompt)}\n{_text(starter_code)}", entry_point or name)
+        if not without_reasoning.strip():
             return 0.0
         passes = map(self._passes, tests, jobs)
         return sum(passes) / len(tests) if self.partial else all(passes)

@@ -12,7 +12,6 @@ from rewards.builtin.expressions import MAGNITUDES, Span, expressions, plain, re
 MAX_ANSWER_LENGTH = 1000
 _WINDOW = 2 * MAX_ANSWER_LENGTH  # how much text is read around an answer, which bounds the work on a long completion
 
-_THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 _PIECE = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[-+*/^=]")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"####|\banswer(?:\s+is\b[\s*]*:?|[\s*]*[:=])", re.IGNORECASE)
@@ -68,22 +67,6 @@ _COUNTED_IN = re.compile(rf"(?:many|in) (dozen|(?:{'|'.join(MAGNITUDES)})s)")
 _CLAUSE = re.compile(r" +(?:[a-z]+ +)?(?:remains?|are|is|were|was|left)\b")
 
 
-def answer_part(completion: str, rendered_prompt: str = "") -> str | None:
-    """The text outside the reasoning, or None if the reasoning is never closed.
-
-    The reasoning ends at the last `</think>`, and the answer follows it. Text before `<think>` counts only if nothing
-    follows. A prompt that ends in `<think>` has opened the reasoning already.
-    """
-    # A data column of this name takes the place of the prompt, and its cells may hold anything.
-    opened = isinstance(rendered_prompt, str) and rendered_prompt.rstrip().endswith(_THINK_OPEN)
-    reasoning, closed, after = completion.rpartition(_THINK_CLOSE)
-    if _THINK_OPEN in after or (opened and not closed):
-        return None
-    before, tag, _ = reasoning.partition(_THINK_OPEN)
-    answered_first = tag and not opened and _THINK_CLOSE not in before and not after.strip()
-    return before if answered_first else after
-
-
 def question_of(prompt: Any) -> str:
     """A text prompt, or the last user message. Earlier messages are instructions and worked examples."""
     if isinstance(prompt, list):
@@ -91,9 +74,8 @@ def question_of(prompt: Any) -> str:
     return prompt if isinstance(prompt, str) else ""
 
 
-def conclusion(completion: str, prompt: Any = None, rendered_prompt: str = "") -> str:
+def conclusion(text: str, prompt: Any = None) -> str:
     """The text outside the reasoning. If that has <answer> tags, it is a line of `####` and what the last ones hold."""
-    text = answer_part(completion, rendered_prompt) or ""
     if _repeats(text, question_of(prompt)):
         return ""
     _, tag, tagged = text.rpartition("<answer>")

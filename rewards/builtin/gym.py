@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rewards.builtin.final_answer import answer_part, boxed_answer
+from rewards.builtin.final_answer import boxed_answer
 from rewards.builtin.sandbox import Sandbox, SandboxError
 from rewards.records import RewardSetupError
 
@@ -34,15 +34,14 @@ class ReasoningGym:
 
     def __call__(
         self,
-        completion: str,
+        without_reasoning: str,
         prompt: Any,
         metadata: Any,
         answer: Any = None,
         task_settings: Any = None,
-        rendered_prompt: str = "",
         finished: bool = True,
     ) -> float:
-        if (rest := answer_part(completion, rendered_prompt)) is None or (stated := _stated(rest, finished)) is None:
+        if not without_reasoning.strip() or (stated := _stated(without_reasoning, finished)) is None:
             return 0.0
         if self.process.poll() is not None:
             self._start()

@@ -13,6 +13,7 @@ from typing import Any
 import httpx2
 
 from rewards.builtin.endpoint import Endpoint
+from rewards.reasoning import without_reasoning
 
 DEFAULT_PARAMETERS = {"temperature": 0, "max_tokens": 1024}
 TAG_LENGTH = 12  # in hexadecimal digits
@@ -91,7 +92,7 @@ def _reply(response: Any) -> str:
 
 
 def _verdict(reply: str, tag: str, max_score: int) -> float:
-    conclusion = reply.rpartition("</think>")[2]  # the judge may change its mind while it reasons
+    conclusion = without_reasoning(reply)  # the judge may change its mind while it reasons
     pattern = rf"<score-{tag}>\s*(-?\d+(?:\.\d+)?)(?: ?/ ?{max_score})?\s*</score-{tag}>"
     scores = {float(found) for found in re.findall(pattern, conclusion)}
     if len(scores) != 1:

@@ -45,10 +45,8 @@ class Math:
         self.require_box = require_box
         math_reward(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")  # the parser's first use is slow, and no sample's fault
 
-    def __call__(
-        self, completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "", finished: bool = True
-    ) -> float | None:
-        return math_reward(completion, answer, prompt, rendered_prompt, require_box=self.require_box, finished=finished)
+    def __call__(self, without_reasoning: str, answer: Any, prompt: Any = None, finished: bool = True) -> float | None:
+        return math_reward(without_reasoning, answer, prompt, require_box=self.require_box, finished=finished)
 
     def readable(self, gold: Any) -> bool:
         return read_gold(gold) is not None
@@ -58,7 +56,6 @@ def math_reward(
     completion: str,
     answer: Any,
     prompt: Any = None,
-    rendered_prompt: str = "",
     *,
     require_box: bool = False,
     finished: bool = True,
@@ -68,7 +65,7 @@ def math_reward(
     if gold is None:
         return None
     wanted, question = _gold_number(gold), question_of(prompt)
-    text = conclusion(completion, prompt, rendered_prompt)
+    text = conclusion(completion, prompt)
     given = final_answer(text, wanted is not None, question, require_box, finished)
     if given is None or (_quotes_with_words(given, question) and _compact(given) != _compact(gold)):
         return 0.0

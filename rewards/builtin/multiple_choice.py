@@ -45,11 +45,9 @@ class MultipleChoice:
         )
         self.option_line = re.compile(rf"^ *\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
 
-    def __call__(
-        self, completion: str, answer: Any, prompt: Any = None, rendered_prompt: str = "", finished: bool = True
-    ) -> bool | None:
+    def __call__(self, without_reasoning: str, answer: Any, prompt: Any = None, finished: bool = True) -> bool | None:
         gold = self._gold(answer)
-        return None if gold is None else self.chosen(completion, prompt, rendered_prompt, finished) == gold
+        return None if gold is None else self.chosen(without_reasoning, prompt, finished) == gold
 
     def readable(self, gold: Any) -> bool:
         return self._gold(gold) is not None
@@ -68,15 +66,13 @@ class MultipleChoice:
         found = re.fullmatch(rf"\(?([{self.letters}])(?:[.):](?:\s.*)?)?", text, re.IGNORECASE | re.DOTALL)
         return found[1].upper() if found else None
 
-    def chosen(
-        self, completion: str, prompt: Any = None, rendered_prompt: str = "", finished: bool = True
-    ) -> str | None:
+    def chosen(self, completion: str, prompt: Any = None, finished: bool = True) -> str | None:
         """The letter in the last box, else after the last answer phrase, else alone on the last line, else first.
 
         A box that holds a value or a formula belongs to the working, and is passed over. A text that was cut off
         has a choice only in the first two places.
         """
-        text = conclusion(completion, prompt, rendered_prompt)
+        text = conclusion(completion, prompt)
         if lettered := [box for box in boxes(text) if self._holds_letter(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
             alternative = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
             return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {alternative[0] if alternative else ''}"))

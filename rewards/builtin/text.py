@@ -21,8 +21,8 @@ def _same(given: str, gold: Any, ignore_case: bool) -> bool:
 class ExactMatch:
     ignore_case: bool
 
-    def __call__(self, completion: str, answer: Any, finished: bool = True) -> bool:
-        return finished and _same(completion, answer, self.ignore_case)
+    def __call__(self, completion: str, without_reasoning: str, answer: Any, finished: bool = True) -> bool:
+        return finished and any(_same(text, answer, self.ignore_case) for text in (without_reasoning, completion))
 
     def readable(self, gold: Any) -> bool:
         return _is_text(gold)

@@ -67,7 +67,7 @@ def test_a_pattern_that_backtracks_for_ever_is_killed():
         ("A cat is no dog, so the answer is **C**.", "C"),
         ("The answer is A because it purrs.", "A"),
         (r"Answer: A. No: \boxed{\text{D}}", "D"),
-        ("<think>Answer: A</think><answer>c</answer>", "C"),
+        ("Answer: A <answer>c</answer>", "C"),
         ("I weighed them all.\nB", "B"),
         ("The answer is option B, and I am sure.", "B"),
         ("Answer: B\nA is wrong, as it barks.", "B"),

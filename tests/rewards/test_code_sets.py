@@ -12,6 +12,7 @@ import pytest
 from rewards.builtin.code import Code
 from rewards.builtin.code_source import names_under_test, read_definitions, write_program
 from rewards.builtin.code_tests import CallTest, StdioTest, read_tests
+from rewards.reasoning import without_reasoning
 from tests.support.scoring import reward_input, totals
 
 CASES = Path(__file__).parents[3] / "shared/cases/code.jsonl"
@@ -27,7 +28,7 @@ def code():
 @pytest.mark.skipif(not CASES.exists(), reason="needs the shared cases")
 def test_the_shared_cases(code):
     rows = [json.loads(line) for line in CASES.read_text().splitlines()]
-    assert [row for row in rows if code(**row) != row["expected"]] == []
+    assert [row for row in rows if code(without_reasoning(row["completion"]), **row) != row["expected"]] == []
 
 
 def test_the_prompt_reaches_the_reward_and_reasoning_earns_nothing(code):

@@ -12,6 +12,7 @@ import pytest
 from rewards.builtin.math_reward import math_reward
 from rewards.builtin.multiple_choice import MultipleChoice
 from rewards.controls import under_control
+from rewards.reasoning import without_reasoning
 from rewards.records import Score
 from rewards.settings import parse_reward
 from tests.support.scoring import reward_input, totals
@@ -91,11 +92,8 @@ def test_text_inside_the_reasoning_never_changes_a_verdict(seed):
         thought = "".join(rng.choices(pieces, k=rng.randint(1, 8)))
         for opening, rendered in (("<think>", ""), ("", "assistant\n<think>\n")):
             for answer in ("", "41", "It is 14.", r"\boxed{41}", "C", "Answer: B", "no idea"):
-                completion = f"{opening}{thought}</think>{answer}"
-                assert math_reward(completion, 41, None, rendered) == math_reward(answer, 41)
-                assert CHOICE(completion, "C", None, rendered) == CHOICE(answer, "C")
-            assert math_reward(opening + thought, 41, None, rendered) == 0
-            assert not CHOICE(opening + thought, "C", None, rendered)
+                assert without_reasoning(f"{opening}{thought}</think>{answer}", rendered) == answer
+            assert without_reasoning(opening + thought, rendered) == ""
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -199,7 +197,8 @@ def test_a_long_hostile_text_gets_a_verdict(piece):
 @pytest.mark.parametrize(("name", "reward"), [("math", math_reward), ("multiple_choice", CHOICE)])
 def test_the_shared_cases(name, reward):
     rows = shared_rows(f"cases/{name}.jsonl")
-    assert [row for row in rows if reward(row["completion"], row["answer"], row["prompt"]) != row["expected"]] == []
+    verdicts = (reward(without_reasoning(row["completion"]), row["answer"], row["prompt"]) for row in rows)
+    assert [row for row, verdict in zip(rows, verdicts, strict=True) if verdict != row["expected"]] == []
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,6 @@ def test_ordinary_spellings_of_a_number(frame, spelling):
         (r"\boxed{\text{18 eggs}}", "18", "1"),
         (r"\boxed{18 dollars.}", "18", "1"),
         (r"\boxed{1.5 \times 10^3}", "1500", "15"),
-        ("<think>Maybe the answer is \\boxed{12}. No.</think><answer>18</answer>", "18", "12"),
-        ("The answer is 12?</think>It is 18.", "18", "12"),
         ("<answer>x+1</answer>", "1 + x", "1"),
         ("<answer>yes</answer>", "yes", "no"),
         (r"The answer is \sqrt{2}", r"\sqrt2", "2"),
