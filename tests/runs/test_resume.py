@@ -81,13 +81,14 @@ def test_a_resume_may_thin_the_samples_log(run, warm_processes):
         ("rewards.0.weight=2", "rewards.0.weight"),
         ("rewards.1.name=repetition", "rewards.1.name"),
         ("eval.samples=3", "eval.samples"),
-        ("data.train.0.keep={prompt: {matches: '[23]'}}", "data.train: its content has changed"),
+        ("data.train=other.jsonl", "data.train: its content has changed"),
         ("model.name=run/checkpoints/step-000002", "model.name: its content has changed"),
         ("model.reference=base", "model.reference: its content has changed"),
     ],
 )
 def test_a_change_that_alters_the_experiment_is_refused_by_name_unless_the_user_insists(run, begin, override, named):
     before = contents(run)
+    Path("other.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[1:]))
     with pytest.raises(grpo.InputError, match=f"(?s){named}.*--allow-changes"):
         begin(override)
     assert contents(run) == before
