@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from rewards.builtin.final_answer import conclusion, final_answer, question_of
+from rewards.builtin.conclusion import question_of
+from rewards.builtin.final_answer import final_answer
 from rewards.builtin.multiple_choice import MultipleChoice
 from rewards.builtin.text import Regex
 from rewards.records import ENVIRONMENT, RewardInput, Score
@@ -51,12 +52,11 @@ def _format_reward(reward: RewardSettings, sample: RewardInput, value: float | N
         return value or 0.0
     if not sample.finished or reward.weight < 0:  # a penalty must not fall on good form
         return 0.0
-    texts = (sample.without_reasoning, sample.prompt)
     if name == "math":
-        text, question = conclusion(*texts), question_of(sample.prompt)
+        text, question = sample.without_reasoning, question_of(sample.prompt)
         return float(any(final_answer(text, numeric, question, settings["require_box"]) for numeric in (True, False)))
     if name == "multiple_choice":
-        return float(MultipleChoice(**settings).chosen(*texts) is not None)
+        return float(MultipleChoice(**settings).chosen(sample.without_reasoning, sample.prompt) is not None)
     if name == "regex":
         matches = Regex(settings["pattern"], settings["full_match"], compare=False, ignore_case=settings["ignore_case"])
         return float(matches(sample.completion))

@@ -15,7 +15,7 @@ from typing import Any
 
 from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
-from rewards.builtin.final_answer import question_of
+from rewards.builtin.conclusion import question_of
 from rewards.settings import Format, MultipleChoice, Regex, RewardSettings
 
 Variant = tuple[str, int]  # a policy, and the number of one of its ways to write a completion

@@ -1,64 +1,11 @@
 """Finds where the mathematical expressions of a text begin and end, and reads the exact value of a plain number."""
 
+import math
 import re
-import unicodedata
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
-_SIGNS = str.maketrans(
-    dict.fromkeys("\u2212\u2013", "-")
-    | dict.fromkeys("\u00a0\u2009\u202f\t", " ")
-    | dict.fromkeys("€£¥₹`\r", "")
-    | {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": "/", "\u2044": "/", "±": r"\pm ", "≈": r"\approx "}
-    | {"π": r"\pi ", "∞": r"\infty ", "≠": r"\ne ", "≤": r"\le ", "≥": r"\ge ", "\u222a": r"\cup ", "’": "'"}
-    | {sign: " " + unicodedata.normalize("NFKD", sign).replace("\u2044", "/") for sign in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"}
-)
-_OPERATOR_WORDS = {
-    "plus": "+",
-    "added to": "+",
-    "minus": "-",
-    "times": "*",
-    "multiplied by": "*",
-    "divided by": "/",
-    "to the power of": "^",
-    "mod": r"\bmod",
-    "more than": "+",
-    "less than": "<",
-}
-_FONTS = "text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|rm|it|sf|tt)|mbox|boldsymbol|bf|bm|underline"
-
-
-def _unwrapped(styled: re.Match[str]) -> str:
-    """What a font command holds, set off by spaces except from a dollar sign, which must touch its formula."""
-    left, right = (styled.string[max(at, 0) : at + 1] for at in (styled.start() - 1, styled.end()))
-    return ("" if left == "$" else " ") + styled[1].strip() + ("" if right in "$.," else " ")
-
-
-# Each rewrite is tried only on a text that holds one of its characters, which keeps ordinary prose fast.
-_REWRITES = [
-    (frozenset(characters), re.compile(pattern), replacement)
-    for characters, pattern, replacement in (
-        ("<", r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
-        ("<", r"</?[a-z]{1,10}>|<\|\w{1,30}\|>", " "),
-        ("\\", rf"\\(?:{_FONTS}) ?\{{([^{{}}]*)\}}", _unwrapped),
-        ("\\", rf"\\(?:{_FONTS}|left|right|displaystyle|[lL]arge|LARGE|[hH]uge)(?![a-zA-Z])", ""),
-        ("^", r"(?<=\d)\^(?:\{ ?(st|nd|rd|th) ?\}| (st|nd|rd|th)\b)", r"\1\2"),
-        ("\\{", r",\\! ?|\{,\}", ","),
-        ("\\", r"\\[$!]|\\(?=%)|\\boxed(?= +\d)|\\(?:text)?color\{\w+\}|\\(?:begin|end)\{align\w*\*?\}", ""),
-        ("\\~", r"(?<!\\)\\[,;: ]|\\q?quad\b|~", " "),
-        ("\\°", r"(?:°|\^ ?\\circ|\^\{\\circ\}|\\degree)(?: {0,3}[CF]\b)?", ""),
-        (">\\", r"[-=]>|\\(?:[Rr]ightarrow|implies|therefore)\b", "→"),
-        ("*", r"(?<=[\d)])(?:\*\*| \*\* )(?=\d)|(?<=\b10)\*\*(?=\(?-\d)", "^"),
-        ("*_", r"\*\*+|__+", ""),
-        ("*_", r"(?<![\w)}])([*_])(\S[^*_\n]{0,40}?)\1(?![\w(])", r"\2"),
-        ("[(", r"(?:(?<=[(\[]-)|(?<=,)|(?<=, ))inf(?:inity)?(?=,|\))", r"\\infty"),
-        ("U", r"(?<=[)\]]) ?U ?(?=[(\[])", r" \\cup "),
-        ("√", r"√ ?(\d+(?:\.\d+)?|\([^()]{1,40}\)|[a-z])", r"\\sqrt{\1}"),
-    )
-]
-_SPOKEN = re.compile(rf" (?<=[\d)}}$] )(?:({'|'.join(_OPERATOR_WORDS)})(?= [-$(\\]*\d)|per ?cent\b)")
-_MARKS = frozenset().union(*(characters for characters, _, _ in _REWRITES))
+from rewards.builtin.spelling import CHINESE_MAGNITUDE, undelimited
 
 _UNITS = "[kcm]m|[km]g|m[lL]|lbs?|oz|ft|in|mph|hrs?|mins?|secs?|st|nd|rd|th|[ap]m"
 _TOKEN = re.compile(
@@ -78,9 +25,9 @@ _TOKEN = re.compile(
     r"|(?P<other>\\[()\[\]]|[^ $])"
 )
 _NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
-_DELIMITERS = re.compile(r"\$|(?<!\\)\\[()\[\]]")
 
 MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+MAGNITUDE = "|".join([*MAGNITUDES, CHINESE_MAGNITUDE])
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)"
 _ARGUMENT = rf"(?:\{{ ?-?{_DECIMAL} ?\}}|\d)"
 _NUMBER = re.compile(
@@ -89,7 +36,7 @@ _NUMBER = re.compile(
     rf"|(?:(?P<mantissa>{_DECIMAL}) ?(?:\\times|\\cdot|[*xX]) ?)?10 ?\^ ?[{{(]? ?(?P<power>[-+]?\d{{1,3}}) ?[}})]?"
     rf"|(?:(?P<whole>\d+)(?: | ?(?=\\)))?"
     rf"(?:(?P<top>{_DECIMAL}) ?/ ?(?P<bottom>-?{_DECIMAL})|\\[dtc]?frac ?(?P<over>{_ARGUMENT}) ?(?P<under>{_ARGUMENT}))"
-    rf")(?: ?(?P<percent>%)| (?P<magnitude>{'|'.join(MAGNITUDES)}))?"
+    rf")(?: ?(?P<percent>%)|(?P<magnitude>(?: (?:{'|'.join(MAGNITUDES)}))+))?"
 )
 _WRAPPED = re.compile(r"\{ ?(.*?) ?\}|[(\[] ?([^,]*?) ?[)\]]")  # "(1,250)" is a pair
 
@@ -104,32 +51,9 @@ class Number(NamedTuple):
     """A number that is written out, with no arithmetic left to do."""
 
     value: Fraction
-    form: Literal["decimal", "fraction", "power"] = "decimal"
-    operands: tuple[Fraction, ...] = ()  # the numbers that a fraction or a power of ten is written with
+    is_fraction: bool = False
     percent: bool = False
     base: str | None = None  # with one, `value` is its digits read in base ten
-
-
-def plain(text: str) -> str:
-    """The text without its typography, and with one spelling for each sign."""
-    if not text.isascii() or "`" in text or "\r" in text or "\t" in text:
-        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda raised: f"^{{{raised[0].translate(_RAISED)}}}", text).translate(_SIGNS)
-    if marks := _MARKS.intersection(text):
-        for characters, pattern, replacement in _REWRITES:
-            if not marks.isdisjoint(characters):
-                text = pattern.sub(replacement, text)
-    if "  " in text:
-        text = re.sub("  +", " ", text)
-    if "egative " in text or "is minus " in text:
-        text = re.sub(r"\b(?:[Nn]egative|(?<=is )minus) (?=\d)", "-", text)
-    if " over " in text:  # "3 over 4" is a fraction, and "$30 over 4 days" is not
-        text = re.sub(r"(?<=\d) over (?=\d+(?:[.,]?$|[.,]\s|\n))", "/", text)
-    return _SPOKEN.sub(lambda spoken: f" {_OPERATOR_WORDS[spoken[1]]}" if spoken[1] else "%", text)
-
-
-def undelimited(text: str) -> str:
-    """The text on one line, without the signs that open and close a formula."""
-    return " ".join(_DELIMITERS.sub("", text).split())
 
 
 def expressions(text: str) -> list[Span]:
@@ -192,17 +116,17 @@ def read_number(text: str) -> Number | None:
         value = _decimal(found["decimal"])
         number = Number(value * Fraction(10) ** int(found["e"]) if found["e"] else value, base=found["base"])
     elif found["power"]:
-        factor, power = [_decimal(found["mantissa"])] if found["mantissa"] else [], Fraction(found["power"])
-        value = (factor[0] if factor else 1) * Fraction(10) ** int(power)
-        number = Number(value, "power", (*factor, Fraction(10), abs(power)))
+        number = Number(_decimal(found["mantissa"] or "1") * Fraction(10) ** int(found["power"]))
     else:
         top, bottom = _decimal(found["top"] or found["over"]), _decimal(found["bottom"] or found["under"])
         if not bottom or (found["whole"] and not 0 < top < bottom):
             return None
-        number = Number(int(found["whole"] or 0) + top / bottom, "fraction", (abs(top), abs(bottom)))
+        number = Number(int(found["whole"] or 0) + top / bottom, is_fraction=True)
     if not (found["sign"] or found["magnitude"] or found["percent"]):
         return number
-    scale = MAGNITUDES.get(found["magnitude"], 1) * (-1 if text.startswith("-") else 1)
+    scale = math.prod(map(MAGNITUDES.__getitem__, (found["magnitude"] or "").split())) * (
+        -1 if text.startswith("-") else 1
+    )
     return number._replace(value=number.value * scale, percent=bool(found["percent"]))
 
 

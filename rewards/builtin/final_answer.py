@@ -1,129 +1,47 @@
-"""Finds the final answer of a completion. It is taken whole, and where that is unclear there is none.
-
-Nothing counts as an answer that lies in the reasoning, or that is only copied from the question.
-"""
+"""Finds the final value of a completion. It is taken whole, and where that is unclear there is none."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
-from rewards.builtin.expressions import MAGNITUDES, Span, expressions, plain, read_number, undelimited
+from rewards.builtin.conclusion import ADVERB, HEDGE, MARKER, MAX_ANSWER_LENGTH, boxes, conclusions, denied, settled
+from rewards.builtin.expressions import MAGNITUDE, Span, expressions, read_number
+from rewards.builtin.spelling import plain, undelimited
+from rewards.builtin.units import UNIT
 
-MAX_ANSWER_LENGTH = 1000
 _WINDOW = 2 * MAX_ANSWER_LENGTH  # how much text is read around an answer, which bounds the work on a long completion
-
 _PIECE = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_]+|[-+*/^=]")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_MARKER = re.compile(r"####|\banswer(?:\s+is\b[\s*]*:?|[\s*]*[:=])", re.IGNORECASE)
-_OPENING = re.compile(
-    r"(?:[^\w]|about|approximately|exactly|equal to|therefore|thus|indeed|simply|[A-E](?=\)))*", re.IGNORECASE
-)
+_MARKER = re.compile(MARKER, re.IGNORECASE | re.MULTILINE)
+_OPENING = re.compile(rf"(?:[^\w]|about|equal to|{ADVERB}|[A-E](?=\)))*", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"\n|[.!?](?=\s|$)")
-# Up to the last place in a text after which no value goes on, as "42" may with "0", ".5" or " million".
-_SETTLED = re.compile(r".*(?:\n|[.!?](?=\s)|(?<!\d)\.$|[,;](?= [A-Za-z]+ )| (?=(?:because|since) ))", re.DOTALL)
 _STEP = re.compile(r"\d{1,2}[.):] +[A-Za-z].*\n\D*\d")  # a numbered step or heading: "2. Add them up"
 _WORD = re.compile(r"(?<![\\{A-Za-z])(?!sqrt|pi\b)[A-Za-z]{2,}(?![A-Za-z]*\})")
-_DIGIT = re.compile(r"\d")
-_LAST_DIGIT = re.compile(r".*\d", re.DOTALL)
 _LABEL = re.compile(r"^\(?[A-E]\) ?(?=[-\d\\({])(?!\\(?:times|cdot))")  # of an option: "(B) 45"
 # In a formula, unlike a sentence, "!" is a factorial and a lone letter that is no unit is a factor.
 _FORMULA_GOES_ON = re.compile(r"!|-$| [b-zA-Z]\b(?<![mgshlLNJWVKCFA])(?!\.)")
-_PAGES = re.compile(r"(?<=pages )\d+-(?=\d)")  # this hyphen is neither a sign nor a subtraction
-
 _COUNTS = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif)ty"
-_PARTS = (
-    "half|halves|(?:third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+(?:teen|tie)"
-    rf"|{'|'.join(MAGNITUDES)})th)s?(?![ -]grade)"
-)
-_MULTIPLES = "|".join(["dozen", *MAGNITUDES])
-_DENIAL = r"(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor)(?: (?:be|equals?|to|exactly|just|even|really|think|it|is))*"
-_REJECTION = r"is(?: not|n't) (?:the answer|correct|right|it)|is (?:wrong|incorrect)"
-_DENIED_BEFORE = re.compile(rf"{_DENIAL}[ $*\\(]*$", re.IGNORECASE)
-_DENIED_AFTER = re.compile(rf"[ $*\\)]*(?:{_REJECTION})\b", re.IGNORECASE)
-_MAGNITUDE = re.compile(rf" (?:{'|'.join(MAGNITUDES)})\b")
-# Words that deny the value beside them, or make another value of it. Any other word is a unit or prose.
+_ORDINALS = r"four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+(?:teen|tie|illion)|hundred|thousand"
+_PARTS = rf"half|halves|(?:third|(?:{_ORDINALS})th)s?(?![ -]grade)"
+COUNTED_IN = re.compile(rf"(?:many |in |多少|几)(dozen|{MAGNITUDE}|(?:{_PARTS})(?<=s))")  # the question's own unit
+# Words that make another value of the one beside them. Any other word is a unit or prose.
 _CHANGED_BEFORE = re.compile(
-    rf"(?:{_DENIAL}|\b(?:more|less|fewer|greater|larger|smaller|other|rather) than"
-    r"|\b(?:anything (?:but|except)|instead of|twice|minus|plus|(?:divided|multiplied) by)"
-    rf"|(?:%|\b(?:root|square|cube|factorial|reciprocal|log(?:arithm)?(?: base \d+)?|{_PARTS})) of"
+    r"(?:\b(?:(?:more|less|fewer|greater|larger|smaller|other) than|anything (?:but|except)|twice|minus|plus"
+    rf"|(?:divided|multiplied) by)|(?:%|\b(?:root|square|cube|factorial|reciprocal|log\w*(?: base \d+)?|{_PARTS})) of"
     # These are also ordinary prose, so they count only where they open the answer.
     r"|(?:^ ?|answer is )(?:at (?:least|most)|(?:over|under|above|below|double|triple|half|(?:\w+ )?root)(?! ?:)))"
     r"[ :$]*$",
     re.IGNORECASE,
 )
 _CHANGED_AFTER = re.compile(
-    rf"[ $]*(?:(?:{_PARTS}|squared|cubed|factorial|doubled|halved|(?:{_MULTIPLES})s?|{_REJECTION}"
-    rf"|plus|minus|to the \w+ power|to the power|(?:times|over|(?:divided|multiplied) by) (?:{_COUNTS}|itself)"
-    rf"|raised to|to the (?:{_PARTS})(?! \w)|point (?:{_COUNTS})|root \d+)\b"
+    rf"[ $]*(?:(?:{_PARTS}|squared|cubed|factorial|doubled|halved|(?:dozen|{MAGNITUDE})s?|plus|minus|raised to"
+    rf"|to the (?:\w+ )?power|(?:times|over|(?:divided|multiplied) by|point) (?:{_COUNTS}|itself)|root \d+"
+    rf"|to the (?:{_PARTS})(?! \w))\b"
     rf"|(?:[a-z]+ )?[ ,(]*(?:and (?:a|{_COUNTS})[ -](?:{_PARTS}|quarters?)|or (?:more|less|fewer|not|{_COUNTS}))\b)",
     re.IGNORECASE,
 )
+_SCALE = re.compile(rf"(?: ?(?:{MAGNITUDE})(?![a-z]))+| ?%| ?(?:\\times|\\cdot) ?10\^\{{?-?\d+\}}?")
 # What stands between the candidates of a hedge, and between the items of a list.
-HEDGE_WORDS = r"or(?: else| even)?|maybe|perhaps|possibly|alternatively|(?:but )?it (?:could|might|may) (?:also )?be"
-_HEDGE = re.compile(rf"[ $]*(?:[a-z]+)?[\s,.(]*(?:\b(?:{HEDGE_WORDS})\b[\s,$]*)+", re.IGNORECASE)
-_CONTRAST = re.compile(r"(?: [a-z]+)?(?:(?:, | \(|,? and )not|,? (?:rather than|instead of)) \$?")
+_HEDGE = re.compile(rf"[ $]*[^\W\d]*[\s,.(]*(?:\b(?:{HEDGE})\b[\s,$]*)+", re.IGNORECASE)
 _LIST = re.compile(r"[ $]*(?:[,;|]|,? *and)[ $]*", re.IGNORECASE)
-_COUNTED_IN = re.compile(rf"(?:many|in) (dozen|(?:{'|'.join(MAGNITUDES)})s)")
-_CLAUSE = re.compile(r" +(?:[a-z]+ +)?(?:remains?|are|is|were|was|left)\b")
-
-
-def question_of(prompt: Any) -> str:
-    """A text prompt, or the last user message. Earlier messages are instructions and worked examples."""
-    if isinstance(prompt, list):
-        prompt = next((message.get("content") for message in reversed(prompt) if message.get("role") == "user"), None)
-    return prompt if isinstance(prompt, str) else ""
-
-
-def conclusion(text: str, prompt: Any = None) -> str:
-    """The text outside the reasoning. If that has <answer> tags, it is a line of `####` and what the last ones hold."""
-    if _repeats(text, question_of(prompt)):
-        return ""
-    _, tag, tagged = text.rpartition("<answer>")
-    held, closed, _ = tagged.partition("</answer>")
-    return f"#### {held.strip()}" + "\n" * bool(closed) if tag else text.strip() + "\n" * text.endswith("\n")
-
-
-def settled(text: str) -> str:
-    """The part of a text that was cut off which no further token could have given another meaning."""
-    return found[0] if (found := _SETTLED.match(text)) else ""
-
-
-def boxes(text: str) -> list[Span]:
-    """Each closed `\\boxed{}` that holds something, in the order in which they close."""
-    opened = {match.end() - 1: match.start() for match in _BOX.finditer(text)}
-    stack, found = [], []
-    for brace in re.finditer(r"\\[{}]|[{}]", text) if opened else ():
-        if brace[0] == "{":
-            stack.append(brace.start())
-        elif brace[0] == "}" and stack and (start := stack.pop()) in opened:
-            found.append((opened[start], start + 1, brace.start()))
-    # Only the last ones are copied, as boxes in boxes would cost the square of the text's length.
-    return [Span(at, end + 1, held) for at, start, end in found[-50:] if (held := text[start:end].strip())]
-
-
-def boxed_answer(text: str, found: list[Span] | None = None) -> str | None:
-    """What the last box holds, with any boxes that are listed directly before it. None if it is denied."""
-    found = boxes(text) if found is None else found
-    if not found:
-        return None
-    if _DENIED_BEFORE.search(text, max(found[-1].start - 40, 0), found[-1].start):
-        return None
-    if _DENIED_AFTER.match(text, found[-1].end):
-        return None
-    while len(found) > 1 and found[-1].text == text[found[-2].start : found[-2].end] and found[-2].end < found[-1].end:
-        found = found[:-1]  # a box around a box
-    run = found[-1:]
-    for box in reversed(found[:-1]):
-        if box.end > run[-1].start:  # it lies inside the other
-            continue
-        gap = undelimited(plain(text[box.end : run[-1].start][:100]))
-        if re.search(r"[\w=→]", gap) and not (_HEDGE.fullmatch(gap) or _LIST.fullmatch(gap)):
-            break
-        run.append(box)
-    alternative = re.match(r"[ $,(]*or +\$?(-?\d[\d./]*\d%?|-?\d%?)", text[found[-1].end : found[-1].end + 100])
-    return ", ".join(
-        dict.fromkeys([*(box.text for box in reversed(run)), *(alternative.groups() if alternative else ())])
-    )
 
 
 def final_answer(
@@ -134,26 +52,40 @@ def final_answer(
     `numeric` says that the gold is a number, so that a word or a formula without digits is passed over.
     A text that was cut off has an answer only if that is marked, and has ended before the cut.
     """
-    if asked := _COUNTED_IN.search(question):  # then it is the unit, not a factor
-        text = re.sub(rf" ?{asked[1]}s?\b", "", text)
-    found = boxes(text)
-    if found or require_box:
-        given = boxed_answer(text, found)
-    elif (given := _marked(bare := plain(text.strip()), numeric)) is None:
-        given = _last_expression(bare, numeric, question) if finished else None
-    elif not finished and (given != _marked(plain(settled(text)), numeric) or re.search(r"\d.*=", given)):
-        given = None  # it may go on, or is a step of the working
-    return given if given and len(given) <= MAX_ANSWER_LENGTH else None
+    for part in conclusions(text, question):
+        if (given := boxed_answer(part, numeric)) is None:
+            if (given := _marked(part, numeric, question)) is None:
+                given = _last_expression(plain(part.strip()), numeric, question) if finished else None
+            elif not finished and (given != _marked(settled(part), numeric) or re.search(r"\d.*=", given)):
+                given = None  # it may go on, or is a step of the working
+            given = given and ("" if require_box else given)
+        if given is not None:
+            return given if 0 < len(given) <= MAX_ANSWER_LENGTH else None
+    return None
+
+
+def boxed_answer(text: str, numeric: bool = False) -> str | None:
+    """What the last box holds, with the candidates that are listed beside it. It is "" if that is denied."""
+    if not (found := boxes(text)):
+        return None
+    run, after = found[-1:], undelimited(plain(text[found[-1].end :][:100]).partition("\n")[0])
+    if denied(plain(text[: found[-1].start][-50:].rstrip("$")), f" {after}".replace(" ,", ",")):
+        return ""
+    for box in reversed(found[:-1]):
+        gap = undelimited(plain(text[box.end : run[0].start][:100]))
+        if re.search(r"[\w=→]", gap) and not (_HEDGE.fullmatch(gap) or _LIST.fullmatch(gap)):
+            break
+        run.insert(0, box)
+    last = _with_suffix(run[-1].text, f" {after}") if numeric and after.strip(".") else run[-1].text
+    alternative = re.findall(r"^[ ,(]*or +(-?\d[\d./]*\d%?|-?\d%?)", after)
+    return last and ", ".join(dict.fromkeys([*(box.text for box in run[:-1]), last, *alternative]))
 
 
 def sole_value(answer: str, leading: bool = False) -> str | None:
     """The one expression of a box or a gold, without its option's label and its unit: "(B) 17 (marbles)" is "17".
 
-    It is "" if the words change that expression, and None if there is not just one. With `leading`, no word may
-    come before it.
+    It is "" if the words change it, and None if there is not just one. With `leading`, no word may come before it.
     """
-    if answer.isdecimal():
-        return answer
     text = _LABEL.sub("", undelimited(plain(answer)))
     found = expressions(text)
     if len(found) != 1 or (leading and found[0].start):
@@ -161,13 +93,18 @@ def sole_value(answer: str, leading: bool = False) -> str | None:
     before, after = text[: found[0].start], text[found[0].end :]
     if _FORMULA_GOES_ON.match(after) or (before and re.fullmatch(r"\W*[A-Za-z]? ?", before)):
         return None
-    return "" if re.search(r"\b(?:or|not)\b", after) else _value_in_context(text, found[0]) or ""
+    return "" if re.search(r"\b(?:or|not)\b", after) else _in_context(text, found[0], numeric=False)
 
 
-def _marked(text: str, numeric: bool) -> str | None:
-    markers = list(_MARKER.finditer(text)) if "####" in text or "answer" in text.lower() else []
-    for marker in markers[:-21:-1]:
-        if (stated := _after_marker(text[marker.end() : marker.end() + _WINDOW].strip(), numeric)) is not None:
+def _marked(text: str, numeric: bool, question: str = "") -> str | None:
+    places = [at for word in ("####", "answer", "result", "答") if (at := text.lower().find(word)) >= 0]
+    text = plain(text[text.rfind("\n", 0, min(places)) + 1 :]) if places else ""
+    for marker in list(_MARKER.finditer(text))[:-21:-1]:
+        rest = text[marker.end() : marker.end() + _WINDOW].strip()
+        stated = None if denied(text[: marker.end()], "") else _after_marker(rest, numeric)
+        if stated is None and re.search(r"(?i)final answer\W*(?:is\W*)?$", text[: marker.end()][-20:]):
+            stated = _last_expression(re.split(r"\n\n|\b[Cc]heck", rest)[0], numeric, question)  # a whole sentence
+        if stated is not None:
             return stated
     return None
 
@@ -175,113 +112,96 @@ def _marked(text: str, numeric: bool) -> str | None:
 def _after_marker(rest: str, numeric: bool) -> str | None:
     """What follows a marker. It is None if no answer follows, and "" if one follows that is unclear."""
     sentence = _SENTENCE_END.split(rest, maxsplit=1)[0].strip()
-    if not sentence or _STEP.match(rest):
+    if not sentence or _STEP.match(rest) or rest.startswith("?", len(sentence)):
         return None
     if rest.isdecimal():
         return rest
     if not numeric and not sentence.startswith(("$$", "\\[")) and (sentence.isalpha() or not _WORD.search(sentence)):
         return undelimited(sentence) or None
-    if not _OPENING.fullmatch(re.split(r"[\d\\$]|\b[a-zA-Z]\b(?!\))|sqrt", rest, maxsplit=1)[0]):
-        return "" if re.fullmatch(_COUNTS, sentence, re.IGNORECASE) else None
-    rest = _LABEL.sub("", rest)
-    found = expressions(rest)
+    found = expressions(rest := _LABEL.sub("", rest))
     if not found or not _OPENING.fullmatch(rest, 0, found[0].start):
-        return None
+        return "" if re.fullmatch(_COUNTS, sentence, re.IGNORECASE) else None
     after = _SENTENCE_END.split(rest[found[0].end :], maxsplit=1)[0]
     # "3 boxes x 6 eggs = 18" is the start of the working, unless it explains: "18, as 3 x 6 = 18".
     if re.search(r"=|(?:[+*]|\\times| x) ?\$?\d", re.split(r"[(,;]|\b(?:because|since|as|or)\b", after, maxsplit=1)[0]):
         return None
     if re.match(r",? (?:which )?(?:is|equals|gives|makes) \$?-?\d", after) and not read_number(found[0].text):
         return None
-    if re.match(r" to \$?\d", after):  # a range
-        return ""
-    return _listed(rest, iter(found)) or ""
+    return "" if re.match(r" to \$?\d", after) else _listed(rest, iter(found), numeric)  # a range is no value
 
 
 def _last_expression(text: str, numeric: bool, question: str) -> str | None:
     """The last expression, unless its sentence asks or is copied from the question."""
-    if len(text) > _WINDOW:
-        end = digits.end() if (digits := _LAST_DIGIT.match(text)) and numeric else len(text)
-        text = text[max(end - _WINDOW, 0) : end + MAX_ANSWER_LENGTH]
-    if "pages" in text:
-        text = _PAGES.sub("", text)
-    found = [span for span in expressions(text) if not numeric or _DIGIT.search(span.text)]
-    if len(found) > 1 and _CONTRAST.fullmatch(text, found[-2].end, found[-1].start):
-        found.pop()  # "18, not 20"
+    end = digits.end() if numeric and (digits := re.match(r"(?s).*\d", text)) else len(text)
+    line = 0 if "\\" in text or "$$" in text else text.rfind("\n", 0, max(end - 50, 0)) + 1  # a formula spans lines
+    text = text[max(end - _WINDOW, line) : end + MAX_ANSWER_LENGTH]
+    found = [span for span in expressions(text) if not numeric or re.search(r"\d", span.text)]
+    if len(found) > 1 and re.fullmatch(r"[^.\n]{0,40}", gap := text[found[-2].end : found[-1].start]):
+        found = found[:-1] if denied(gap, "") and " is " not in gap else found  # "18, not 20"
     if not found:
         return None
-    before, after = _sentence_around(text, found[-1])
-    if text.startswith("?", found[-1].end + len(after)):
-        return None
+    before, after = _sentence_around(text, last := found[-1])
     # A number with its unit and no more is an answer, though the question may happen to hold it too.
     alone = not before.strip(" $") and len(after.split()) <= 1
-    if question and not alone and quotes(before + text[found[-1].start : found[-1].end] + after, question):
-        return None
-    return _listed(text, reversed(found))
+    copied = question and not alone and quotes(before + text[last.start : last.end] + after, question)
+    return None if copied or text.startswith("?", last.end + len(after)) else _listed(text, reversed(found), numeric)
 
 
 def _sentence_around(text: str, span: Span) -> tuple[str, str]:
     return _SENTENCE_END.split(text[: span.start])[-1], _SENTENCE_END.split(text[span.end :], maxsplit=1)[0]
 
 
-def _listed(text: str, found: Iterator[Span]) -> str | None:
+def _listed(text: str, found: Iterator[Span], numeric: bool) -> str:
     """The first of `found`, joined by those that form a list with it, so that "3 or 4" is neither 3 nor 4."""
     run = [next(found)]
-    for span in found:
-        if not _are_listed(text, *sorted((run[-1], span))):
-            break
+    while (span := next(found, None)) and _are_listed(text, *sorted((run[-1], span))):
         run.append(span)
-    # A clause, not a list: "after selling 4, 18 remain".
-    if len(run) == 2 and _CLAUSE.match(text, max(run).end) and _LIST.fullmatch(text, min(run).end, max(run).start):
-        run = run[:1]
-    values = [_value_in_context(text, span) for span in sorted(run)]
-    return ", ".join(dict.fromkeys(filter(None, values))) if all(values) else None
+    is_clause = re.match(r" +(?:[a-z]+ +)?(?:remains?|are|is|were|was|left)\b", text[max(run).end :][:40])
+    if len(run) == 2 and is_clause and _LIST.fullmatch(text, min(run).end, max(run).start):
+        run = run[:1]  # "after selling 4, 18 remain"
+    values = [_in_context(text, span, numeric) for span in sorted(run)]
+    return ", ".join(dict.fromkeys(values)) if all(values) else ""
 
 
 def _are_listed(text: str, left: Span, right: Span) -> bool:
-    gap = text[left.end : right.start]
-    if len(gap) > 40:
-        return False
-    if _HEDGE.fullmatch(gap):
-        return True
+    if len(gap := text[left.end : right.start]) > 40 or _HEDGE.fullmatch(gap):
+        return len(gap) <= 40
     if _LIST.fullmatch(gap):  # "x = 3, x = 4" is a list, and "2 * 5 = 10, 10 + 2 = 12" is working
         return left.text.rpartition("=")[0].strip() == right.text.rpartition("=")[0].strip()
-    # Bare numbers on lines or in sentences of their own.
-    if re.search(r"\w", gap) or not all(read_number(span.text.lstrip("-* ")) for span in (left, right)):
+    # Bare numbers on lines or in sentences of their own, but not the number of a step.
+    if re.search(r"\w", gap) or ("\n" in gap and re.match(r"[.)] +[A-Za-z]", text[right.end : right.end + 9])):
         return False
-    if "\n" in gap and re.match(r"[.)] +[A-Za-z]", text[right.end : right.end + 9]):  # the number of a step
-        return False
-    return not re.search(r"\w", _sentence_around(text, left)[0] + _sentence_around(text, right)[1])
+    around = _sentence_around(text, left)[0] + _sentence_around(text, right)[1]
+    return all(read_number(span.text.lstrip("-* ")) for span in (left, right)) and not re.search(r"\w", around)
 
 
-def _value_in_context(text: str, span: Span) -> str | None:
+def _in_context(text: str, span: Span, numeric: bool) -> str:
     """The expression as the words around it leave it: "2 million" keeps its word, and "not 18" is nothing."""
-    value, end = span.text, span.end
-    before = text[max(span.start - 50, 0) : span.start].rpartition("\n")[2]
-    if magnitude := _MAGNITUDE.match(text, end):
-        value, end = value + magnitude[0], magnitude.end()
-    if _CHANGED_AFTER.match(text, end) or (before.rstrip(" :$")[-1:].isalpha() and _CHANGED_BEFORE.search(before)):
-        return None
-    if value[:1] not in "-+*>" or "=" in value:
+    before, after = text[max(span.start - 50, 0) : span.start].rpartition("\n")[2], text[span.end : span.end + 100]
+    if denied(before, after) or (before.rstrip(" :$")[-1:].isalpha() and _CHANGED_BEFORE.search(before)):
+        return ""
+    value = _with_suffix(span.text, after, unit=numeric)
+    if not value.startswith(("-", "+", "*")) or "=" in value:
         return value
     # A leading sign may belong to a sum that words interrupt ("16 eggs - 3 eggs"), or be a bullet or a dash.
     spaced = value[1:2] == " "
     if before[-1:].isalpha() or (spaced and re.search(r"\d[ a-zA-Z]*$", before)):
-        return None
+        return ""
     is_mark = value[0] == "-" and not before.endswith("is ") if before.strip() else "\n" in text
     return value[2:] if spaced and is_mark else value
 
 
-def _repeats(text: str, question: str) -> bool:
-    """Whether the text is the whole question, once or more, and nothing else."""
-    question = question.strip()
-    return " " in question and question in text and not text.replace(question, "").strip()
+def _with_suffix(value: str, after: str, unit: bool = True) -> str:
+    """The value with the magnitude and the unit that follow it. It is "" if the words there make another of it."""
+    if (scale := _SCALE.match(after)) and not value.endswith("%"):
+        value, after = value + scale[0], after[scale.end() :]
+    measure = UNIT.match(f"0{after}", 1) if unit else None
+    return "" if _CHANGED_AFTER.match(after) else value + (measure[0] if measure else "")
 
 
 def quotes(sentence: str, question: str) -> bool:
     """Whether the words and numbers of a `plain` sentence stand in the question, in that order and unbroken."""
-    pieces = _PIECE.findall(sentence.casefold())
-    lowered = question.casefold()
-    if not all(piece in lowered for piece in pieces if piece.isalpha()):
+    pieces, lowered = _PIECE.findall(sentence.casefold()), question.casefold()
+    if question.isascii() and not all(piece in lowered for piece in pieces if piece.isalpha()):
         return False
     return f" {' '.join(pieces)} " in f" {' '.join(_PIECE.findall(plain(question).casefold()))} "

@@ -5,22 +5,16 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rewards.builtin.expressions import Number, expressions, plain, read_number, same_number, undelimited
-from rewards.builtin.final_answer import (
-    MAX_ANSWER_LENGTH,
-    boxed_answer,
-    conclusion,
-    final_answer,
-    question_of,
-    quotes,
-    sole_value,
-)
+from rewards.builtin.conclusion import MAX_ANSWER_LENGTH, question_of
+from rewards.builtin.expressions import Number, expressions, read_number, same_number
+from rewards.builtin.final_answer import COUNTED_IN, boxed_answer, final_answer, quotes, sole_value
+from rewards.builtin.spelling import plain, undelimited
+from rewards.builtin.units import UNIT, conversion
 
 _TEXT = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\{[^{}]*\}")
 _WORDS_OR_LABEL = re.compile(r"\\text|\\mbox|\\mathrm|(?<![\\{a-zA-Z])[a-zA-Z]{3}|^\([A-E]\)| \([a-z]{2}\)$")
@@ -28,12 +22,11 @@ _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
 _COMMA = re.compile(r"(?<!\\), (?![a-z]{2})")
 _EQUALS = re.compile(r"(=|\\approx)")
 _NO_EQUATION = re.compile(r"[<>]|!=|\\(?:[lgn]eq?|pm)\b|\b(?:or|not)\b|=.*(?:;|,\D|\band\b).*=")
-_NUMERAL = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^_\\])\d+ \d+(?![\d/])")
-# Symbols are units where LaTeX sets them upright. In italics they may be variables.
-_UPRIGHT = re.compile(r"\\(?:text|mathrm|rm|mbox|Omega|mu)")
-_SYMBOL = r"(?:\\mu ?|[pnmckMG] ?)?(?:mol|rad|min|Hz|Pa|Wb|eV|\\Omega|[mgshAKNJWCVFSTHL])(?: ?\^ ?\{?-?\d\}?)?"
-_UNIT = re.compile(rf"(?<=[\d}}])[ {{]*(?:{_SYMBOL}(?:[ /(){{}}]|\\cdot){{0,6}}){{1,5}}$")
+# What a closed form does beyond plain arithmetic, each in signs and in words.
+_OPERATIONS = [r"\^|power|次方", r"[\d)}]!|factorial|阶乘", "sqrt|root|根", r"binom|choose", "log|ln", "sin|cos|tan"]
+_OPERATIONS += ["gcd|greatest common", "lcm|least common", "floor|ceil"]
+_UNDONE = re.compile(r"(?<![\^_\d])\d+ ?(?:[-+*]|\\times|\\cdot) ?\d+(?![\^!\d])|\^ ?\{?[01](?![\d/])")  # 5+7, x^1
 
 # math-verify's own time-outs are off, which it warns of. They are signals, which reach no big-number arithmetic,
 # and they would score a sample 0 without a word. The deadline of the reward's process holds instead.
@@ -53,27 +46,22 @@ class Math:
 
 
 def math_reward(
-    completion: str,
-    answer: Any,
-    prompt: Any = None,
-    *,
-    require_box: bool = False,
-    finished: bool = True,
+    completion: str, answer: Any, prompt: Any = None, *, require_box: bool = False, finished: bool = True
 ) -> float | None:
     """1 or 0. None when the gold answer cannot be read."""
-    gold = read_gold(answer)
-    if gold is None:
+    if (gold := read_gold(answer)) is None:
         return None
     wanted, question = _gold_number(gold), question_of(prompt)
-    text = conclusion(completion, prompt)
-    given = final_answer(text, wanted is not None, question, require_box, finished)
-    if given is None or (_quotes_with_words(given, question) and _compact(given) != _compact(gold)):
-        return 0.0
-    if wanted is None:
-        return float(_is_formula(gold, given, question))
-    # A list is right only if it spells one number in several ways: "1/2 or 0.5".
-    items = [given] if "=" in given else _COMMA.split(given)
-    return float(all(_is_number(wanted, item, question) for item in items))
+    unit = COUNTED_IN.search(question)  # where the question counts in millions, "27 million" is also 27
+    for text in [completion, *([re.sub(f" ?{unit[1]}s?", "", completion)] if unit else [])]:
+        given = final_answer(text, wanted is not None, question, require_box, finished) or ""
+        if given == gold:
+            return 1.0
+        # A list is right only if it spells one number in several ways: "1/2 or 0.5".
+        items = [given] if "=" in given else _COMMA.split(given)
+        if given and (all(_is_number(wanted, gold, item) for item in items) if wanted else _is_formula(gold, given)):
+            return float(not _is_copied(given, question, bool(wanted)) or _compact(given) == _compact(gold))
+    return 0.0
 
 
 def read_gold(answer: Any) -> str | None:
@@ -107,47 +95,34 @@ def _gold_number(gold: str) -> Number | None:
     return read_number(gold) or read_number(sole_value(gold, leading=True) or "")
 
 
-def _is_number(wanted: Number, given: str, question: str) -> bool:
-    """A gold that is a number asks for a number: "5 + 7" is not 12, and 2^10 is not 1024."""
-    if _UPRIGHT.search(given):
-        given = _UNIT.sub("", undelimited(plain(given)), count=1)
-    for value in _results(given):
-        if number := read_number(value):
-            copied = number.operands and number.operands != wanted.operands and _question_asks_for(question, number)
-            if same_number(number, wanted) and not copied:
-                return True
-        elif wanted.value.denominator > 1 and wanted.form != "fraction" and _rounds_to(wanted, value, question):
+def _is_number(wanted: Number, gold: str, given: str) -> bool:
+    """A gold that is a number asks for a number or a closed form: 2^10 is 1024, but "5 + 7" is not 12."""
+    if given.isdecimal():
+        return same_number(Number(Fraction(int(given))), wanted)
+    if (scale := conversion(given := undelimited(plain(given)), undelimited(plain(gold)))) is None:
+        return False
+    wanted = wanted._replace(value=wanted.value / scale)
+    for value in _results(re.sub(f"{UNIT.pattern}$", "", given)):
+        if (number := read_number(value)) and same_number(number, wanted):
             return True
+        if not number and re.search("|".join([*_OPERATIONS, r"pi|exp|\be\b"]), value) and not _UNDONE.search(value):
+            return not _SIDE_BY_SIDE.search(value) and _verified([_expression(wanted)], _parse(value))
     return False
 
 
-def _results(given: str) -> list[str]:
+def _results(text: str) -> list[str]:
     """What an answer comes to: the last side of an equation, and in "1/3 ≈ 0.33" also the exact value."""
-    if not _EQUALS.search(given) and "≈" not in given:
-        return [given if read_number(given) else sole_value(given) or ""]
-    text = undelimited(plain(given))
-    if _NO_EQUATION.search(text) or not _EQUALS.search(text):
-        return []
+    if not _EQUALS.search(text):
+        return [text if read_number(text) or re.fullmatch(r"\d+!", text) else sole_value(text) or ""]
     *_, previous, sign, last = (piece.strip() for piece in _EQUALS.split(text))
-    is_rounded = sign != "=" and (number := read_number(previous)) and number.form == "fraction"
-    return [sole_value(last) or "", *([previous] if is_rounded else [])]
+    is_rounded = sign != "=" and (number := read_number(previous)) and number.is_fraction
+    return [] if _NO_EQUATION.search(text) else [sole_value(last) or "", *([previous] if is_rounded else [])]
 
 
-def _rounds_to(wanted: Number, formula: str, question: str) -> bool:
-    """A decimal gold may stand for an irrational number, which has no spelling but a formula."""
-    if not re.search(r"sqrt|pi|ln|log|sin|cos|tan|exp|\be\b", formula) or _question_has_formula(question, formula):
-        return False
-    parsed = _parse(formula)
-    exact = parsed and isinstance(parsed[0], sympy.Expr) and parsed[0].doit().is_Number
-    return not exact and _verified([_expression(wanted)], parsed)
-
-
-def _is_formula(gold: str, given: str, question: str) -> bool:
+def _is_formula(gold: str, given: str) -> bool:
     words = undelimited(plain(gold))
     if _WORDS.fullmatch(words):  # or "listen" would be a product of letters, and equal "silent"
         return words.casefold() == undelimited(plain(given)).casefold()
-    if _compact(given) != _compact(gold) and _question_has_formula(question, given):
-        return False
     given = given.removeprefix("=").partition(r"\approx")[0].strip() or given.removeprefix(r"\approx")
     if _SIDE_BY_SIDE.search(plain(given)) and not _SIDE_BY_SIDE.search(plain(gold)) and not read_number(plain(given)):
         return False  # math-verify would add them
@@ -161,7 +136,7 @@ def _is_formula(gold: str, given: str, question: str) -> bool:
 def _expression(number: Number) -> Any:
     """A decimal stays a float, which math-verify compares to six places."""
     value = sympy.Rational(number.value.numerator, number.value.denominator)
-    return value if value.is_integer or number.form == "fraction" else sympy.Float(value, 30)
+    return value if value.is_integer or number.is_fraction else sympy.Float(value, 30)
 
 
 @lru_cache(maxsize=4096)
@@ -175,45 +150,32 @@ def _parse(text: str) -> list[Any]:
 
 
 def _verified(gold: list[Any], given: list[Any]) -> bool:
-    return verify(gold, given, timeout_seconds=None) and not _differ_in_ratio(gold[0], given[0])
+    """Numbers are first compared in proportion, which is fast. To math-verify, all tiny ones are equal."""
+    if gold and given and all(isinstance(side, sympy.Expr) and side.is_number for side in (gold[0], given[0])):
+        a, b = (side.doit().evalf(30) for side in (gold[0], given[0]))
+        if a.is_finite and b.is_finite and abs(a - b) > 1e-3 * max(abs(a), abs(b)):
+            return False
+    return verify(gold, given, timeout_seconds=None)
 
 
-def _differ_in_ratio(left: Any, right: Any) -> bool:
-    """math-verify's tolerance is absolute, so it takes all tiny numbers to be equal."""
-    if not all(isinstance(side, sympy.Expr) and side.is_number for side in (left, right)):
+def _is_copied(answer: str, question: str, numeric: bool) -> bool:
+    """Whether an answer is a piece of the question, or the very calculation that it asks for."""
+    value = undelimited(plain(answer)).rpartition("=")[2].strip()
+    if not question or re.fullmatch(r"[-\d.,]*%?", value):
         return False
-    a, b = (side.doit().evalf(30) for side in (left, right))
-    if not (a.is_finite and b.is_finite):
-        return False
-    size = max(abs(a), abs(b))
-    return bool(size < 1e-3 and abs(a - b) > 1e-3 * size)
-
-
-def _quotes_with_words(answer: str, question: str) -> bool:
-    """Whether an answer is a piece of the question that has words before its formula: "Simplify √242"."""
-    text = plain(answer)
-    first = next(iter(expressions(text)), None) if question and not text.isdecimal() else None
-    return bool(first and re.search(r"[^\W\d_]{2}", text[: first.start]) and quotes(text, question))
-
-
-def _question_has_formula(question: str, formula: str) -> bool:
-    """Whether the formula is one of the question's own, or a side of one of its equations."""
-    sides = (side for span in expressions(plain(question)) for side in span.text.split("="))
-    return _compact(formula) in map(_compact, sides)
-
-
-def _question_asks_for(question: str, number: Number) -> bool:
-    """Whether a fraction or a power of ten is the very calculation that the question asks for."""
-    question = plain(question)
-    numerals = [Fraction(numeral.replace(",", "")) for numeral in _NUMERAL.findall(question) if len(numeral) < 100]
-    if number.form == "power":
-        return number.operands[-2:] in set(pairwise(numerals)) and set(number.operands) <= set(numerals)
-    if number.value.denominator == 1:  # "84/7" for "Share 84 sweets among 7", but "3/4" may well be a result
-        return set(number.operands) <= set(numerals)
-    written = (read_number(span.text.replace(r"\div", "/").strip("= ")) for span in expressions(question))
-    return any(other and (other.operands, other.value) == (number.operands, number.value) for other in written)
+    asked = plain(question).replace(" squared", "^2").replace(" cubed", "^3")
+    if _compact(value) in (_compact(side) for span in expressions(asked) for side in span.text.split("=")):
+        return True
+    if (words := re.match(r"[^\W\d_]{2,} .*\d", value)) or not numeric:  # "Simplify √242"
+        return bool(words) and quotes(value, question)
+    used, number = [signs for signs in _OPERATIONS if re.search(signs, value)], read_number(value)
+    own, posed = ({*re.findall(r"\d+(?:\.\d+)?", side.replace(",", "")), "0", "1"} for side in (value, asked))
+    # "84/7" for "Share 84 sweets among 7", but "3/4" may well be a result.
+    is_calculation = used or (number and number.is_fraction and number.value.denominator == 1)
+    return bool(is_calculation) and own <= posed and all(re.search(signs, asked) for signs in used)
 
 
 def _compact(formula: str) -> str:
-    """A formula's characters, without the spaces and braces that may differ between two spellings of it."""
-    return re.sub(r"[\s{}]|(?<=\\)[dt](?=frac)", "", undelimited(plain(formula)))
+    """A formula's characters, without what may differ between two spellings of it."""
+    text = re.sub(r"\\[dt]?frac\{(\w+)\}\{(\w+)\}", r"\1/\2", undelimited(plain(formula)))
+    return re.sub(r"[\s{}]|(?<=\\)[dt](?=frac)", "", text.replace(r"\div", "/"))

@@ -3,28 +3,38 @@
 import re
 from typing import Any
 
-from rewards.builtin.expressions import plain
-from rewards.builtin.final_answer import HEDGE_WORDS, MAX_ANSWER_LENGTH, boxed_answer, boxes, conclusion, settled
+from rewards.builtin.conclusion import ADVERB, HEDGE, IS, MARKER, boxes, conclusions, denied, question_of, settled
+from rewards.builtin.spelling import plain
 
-_MARKERS = [  # in order of weight
-    re.compile(rf"{words}(?:\s+(?:is|(?:would|should|must|will) be)\b\s*:?|\s*[:=]){more}", re.IGNORECASE)
-    for words, more in ((r"\banswer", "|####"), (r"\b(?:correct|right|best) (?:option|choice)", ""))
-]
-_REJECTED = re.compile(r"(?:\b(?:wrong|incorrect)|(?:\bnot|n't) (?:think|believe)(?: that)? the(?: \w+)?) $", re.I)
-_MARKUP = re.compile(r"""\\[()\[\]]|[*${}"“”]|(?<!\w)['\u2018](?=[A-Z]')|(?<=['\u2018][A-Z])'""")
-_FORMULA = re.compile(r"[A-Z] ?(?:/ ?\w|- ?[a-zA-Z]\b(?! [a-z]))")
-_SMALL_LABEL = re.compile(r"\([a-z]\)")
-_MORE_LETTERS = re.compile(r"(?:(?:,|,? and|,? or) \(?[A-Z]\b\)?)*")
-_RULED_OUT = re.compile(r"(?:\bnot|n't|\bcannot)(?: be)? (?:\(?[A-Z]\)?,? )+or $")
-_VERB = r"(?:is|are|was|has|does|did|can|could|would|will|may|might|must|should|seems|looks|fails)\b"
-# A letter that a sentence is about is chosen only if the sentence says so.
-_DISCUSSED = re.compile(
-    rf" +(?:\w+n't|cannot|{_VERB}(?! (?:be )?(?:the |my )?(?:most |only )?(?:correct|right|best|true|answer)\b))"
+_BOXED = "☐"  # stands for the opening of a box
+_MARKUP = re.compile(r"""\\[()\[\]]|[*${}"“”]|(?<!\w)['‘](?=[A-Z]')|(?<=['‘][A-Z])'""")
+_SMALL_LETTER = re.compile(rf"(?m)(?<!\w)\((?![ivx])[a-z]\)|(?:^|(?<=[:#s] )|(?<={_BOXED}))[a-z](?=\.? *$|\))")
+# Not in a word or a formula. "A" and "I" also begin sentences, so only a word that links may follow them.
+_LETTER = (
+    r"(?P<open>(?i:option |choice |letter )?(?:[(\[] ?)?)(?<![\w'])(?P<letter>[{}])"
+    r"(?![\w'^]|\(\w| ?(?:[=+<>]|/ ?\w|- ?[a-zA-Z]\b(?! [a-z])|\\(?:cdot|times|approx|propto)))"
+    r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is|which)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
 )
-_DENIED = re.compile(r"[ .:,(-]*(?:wrong|incorrect)\b(?! [a-z])", re.IGNORECASE)
-_JOINED = re.compile(r"(?:[\W_]|\band\b)*")
-_HEDGED = re.compile(rf"(?:[^\n]{{0,80}}|\s*)\b(?:{HEDGE_WORDS}|also),? +", re.IGNORECASE)
-_CONTRASTED = re.compile(r"\b(?:not|than|but|unlike|while|whereas|because|since|as|options?|choices?) +$", re.I)
+_APPROVED = rf"(?i:(?: {ADVERB})?(?:{IS}| are)(?: {ADVERB}| the| my| only)* (?:correct|right|best|true|answer|one)\b)"
+_VERB = r"(?:\w+n't|cannot|is|are|was|has|does|did|can|could|would|will|may|might|must|should|seems|looks|fails)\b"
+_DISCUSSED = rf"(?!{_APPROVED})(?: +{_VERB}|(?i:[ .:,(-]*(?:wrong|incorrect)\b(?! [a-z])))"
+_OTHERS = r"(?:(?:,|,? and|,? or) \(?[A-Z]\b\)?){0,9}"  # that the same is said of
+_CHOOSES = (
+    rf"(?:\b(?:I|we|so|to|{ADVERB})(?:'\w+| would| will| am)?|^)[, ]*(?:choose|pick|select|go(?:ing)? with|say):?"
+)
+_PLACES = [  # what precedes and follows a letter that is put forward, the weightiest first
+    (_BOXED, ""),
+    (rf"(?:{MARKER})(?:\s*{ADVERB})*", f"(?!{_DISCUSSED})"),
+    (rf"\b(?:correct|right|best|my|final) \w+{IS}(?: {ADVERB})*|{_CHOOSES}", f"(?!{_DISCUSSED})"),
+    ("", rf"(?=(?:(?<=[.)]) [^.\n]{{1,60}}?| \([^)\n]{{1,60}}\))?{_APPROVED})"),
+    ("^", r"(?=(?:(?<=[.):]) [^\n]*)?\Z)"),
+    (r"\A", f"(?!{_OTHERS}{_DISCUSSED})"),
+    (
+        rf"\b(?:so|hence|is|be|to|leaves|{ADVERB})\b,?|'s|[,→]|(?=option |choice |\()",
+        r"(?=(?:[,(]|\B ?)[^.\n]{0,60}\W*\Z)",
+    ),
+]
+_RULED_OUT = re.compile(r"\b(?:unlike|except|than|eliminat\w+|exclud\w+|reject\w*|rul\w+ out|if) $", re.IGNORECASE)
 
 
 class MultipleChoice:
@@ -37,13 +47,8 @@ class MultipleChoice:
             else f"With `first_index: {first_index}`, a gold is a number from {first_index} to "
             f"{first_index + len(letters) - 1}, or one of the letters {letters}."
         )
-        self.letter = re.compile(
-            rf"(?i:option |choice )?(?P<open>[(\[] ?)?(?<![\w'])(?P<letter>[{letters}])"
-            r"(?![\w'^]|\(\w| ?(?:[=+<>]|\\(?:cdot|times|approx|propto)))"  # a word, or a formula's variable
-            # "A" and "I" also begin sentences, so no word may follow them but one that joins a reason or a alternative.
-            r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is|which)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
-        )
-        self.option_line = re.compile(rf"^ *\(?([{letters}])(?:[.)]|$)", re.MULTILINE)
+        self.letter = re.compile(letter := f"(?>{_LETTER.format(letters)})")
+        self.places = [re.compile(rf"(?im:{before})\s{{0,9}}{letter}{after}") for before, after in _PLACES]
 
     def __call__(self, without_reasoning: str, answer: Any, prompt: Any = None, finished: bool = True) -> bool | None:
         gold = self._gold(answer)
@@ -55,107 +60,71 @@ class MultipleChoice:
     def _gold(self, answer: Any) -> str | None:
         while isinstance(answer, list | tuple) and len(answer) == 1:
             answer = answer[0]
-        if isinstance(answer, float) and answer.is_integer():  # pandas makes 2.0 of 2 in a column with a gap
-            answer = int(answer)
-        if not isinstance(answer, str | int) or isinstance(answer, bool):
-            return None
-        text = str(answer).strip()
+        text = str(answer).strip().removesuffix(".0")  # pandas makes 2.0 of 2 in a column with a gap
         if self.first_index is not None and text.isdecimal():
-            place = int(text) - self.first_index
-            return self.letters[place] if 0 <= place < len(self.letters) else None
+            return dict(enumerate(self.letters, self.first_index)).get(int(text))
         found = re.fullmatch(rf"\(?([{self.letters}])(?:[.):](?:\s.*)?)?", text, re.IGNORECASE | re.DOTALL)
         return found[1].upper() if found else None
 
     def chosen(self, completion: str, prompt: Any = None, finished: bool = True) -> str | None:
-        """The letter in the last box, else after the last answer phrase, else alone on the last line, else first.
+        """The last letter in the weightiest place that has one, unless another is offered beside it.
 
-        A box that holds a value or a formula belongs to the working, and is passed over. A text that was cut off
-        has a choice only in the first two places.
+        A text that was cut off has a choice only in a box or after a marker, and only where that has ended.
         """
-        text = conclusion(completion, prompt)
-        if lettered := [box for box in boxes(text) if self._holds_letter(_bare(box.text[:MAX_ANSWER_LENGTH]))]:
-            alternative = re.match(r"[ ,(]*or .{1,12}", _bare(text[lettered[-1].end :][:50]))
-            return self._sole(_bare(f"{boxed_answer(text, lettered) or ''} {alternative[0] if alternative else ''}"))
-        bare = _bare(text)
-        if (rest := self._after_marker(bare)) is not None:
-            # A lone letter at the cut may be the start of a word, or the first of two.
-            has_ended = finished or re.match(r"\(?[A-Z](?:\)|[.:] )", rest) or self._after_marker(_bare(settled(text)))
-            return self._sole(rest) if has_ended else None
-        return self._unmarked(bare) if finished else None
-
-    def _after_marker(self, text: str) -> str | None:
-        for marker in (found for kind in _MARKERS for found in list(kind.finditer(text))[:-20:-1]):
-            if _REJECTED.search(text, max(marker.start() - 40, 0), marker.start()):
-                continue
-            if self._opening(rest := _with_capital_labels(text[marker.end() :].strip())):
-                return rest
+        for text in conclusions(completion, question_of(prompt)):
+            text = _bare(text if finished else max(settled(text), re.split(r"[^)}]*\Z", text[-99:])[0], key=len))
+            labels = re.findall(rf"(?m)^ *\(?([{self.letters}])(?:[.)]|$)", text)
+            lists_options = len(set(labels)) > 1 and labels[-1] not in labels[:-1]
+            for rank, place in enumerate(self.places[: 2 if not finished else 4 if lists_options else None]):
+                if found := [mention for mention in list(place.finditer(text))[-20:] if not _denied(text, mention)]:
+                    several = rank == 3 and len({mention["letter"] for mention in found}) > 1
+                    return None if several or self._has_rival(text, found[-1]) else found[-1]["letter"]
         return None
 
-    def _unmarked(self, text: str) -> str | None:
-        if len(set(self.option_line.findall(text))) > 1:  # it lists the options
-            return None
-        last = text.rpartition("\n")[2].strip()
-        return self._sole(last if _is_one_letter(last) else text)
-
-    def _holds_letter(self, box: str) -> bool:
-        return bool(self._opening(box)) and not _FORMULA.match(box)
-
-    def _opening(self, text: str) -> re.Match[str] | None:
-        """The choice that the text opens with."""
-        choice = self.letter.match(text.upper() if _is_one_letter(text) else text)
-        if not choice or (choice["close"] != "." and _DISCUSSED.match(text, choice.end())):
-            return None
-        return None if _DENIED.match(text, choice.end()) else choice
-
-    def _sole(self, text: str) -> str | None:
-        """The choice that the text opens with, unless another is offered beside it."""
-        text = text[:MAX_ANSWER_LENGTH]
-        if not (choice := self._opening(text)):
-            return None
-        others = [found for found in self.letter.finditer(text, choice.end()) if found["letter"] != choice["letter"]]
-        if any(_is_offered(text, choice, other) for other in others):
-            return None
+    def _has_rival(self, text: str, choice: re.Match[str]) -> bool:
+        near = self.letter.finditer(text, max(choice.start("open") - 100, 0), choice.end() + 500)
+        others = [other for other in near if other["letter"] != choice["letter"] and not _denied(text, other)]
+        before, after = (
+            [o for o in others if o.start() < choice.end()],
+            [o for o in others if o.start() >= choice.end()],
+        )
+        if (before and _are_offered(text, before[-1], choice)) or (after and _are_offered(text, choice, after[0])):
+            return True
         # The options written out: "A) 3 B) 5". A single full stop proves less, as in "B. Vitamin C. It heals".
-        labels = {other["letter"] for other in others if _is_next_option(text, choice, other)}
-        enough = 2 if choice["close"] == "." and choice["letter"] != self.letters[0] else 1
-        return choice["letter"] if len(labels) < enough else None
+        labels = {other["letter"] for other in after if _is_next_option(text, choice, other)}
+        return len(labels) >= (2 if choice["close"] == "." and choice["letter"] != self.letters[0] else 1)
 
 
 def _bare(text: str) -> str:
-    return _MARKUP.sub("", plain(text)).strip()
+    for box in reversed(boxes(text)):
+        held = _SMALL_LETTER.sub(lambda small: small[0].upper(), _MARKUP.sub("", plain(box.text)).strip())
+        text = f"{text[: box.start]} {_BOXED}{held} {text[box.end :]}"
+    return _SMALL_LETTER.sub(lambda small: small[0].upper(), _MARKUP.sub("", plain(text)).strip())
 
 
-def _with_capital_labels(text: str) -> str:
-    """Small letters in brackets are labels only where the answer opens with one, as "(i)" may be an option's text."""
-    return _SMALL_LABEL.sub(lambda label: label[0].upper(), text) if _SMALL_LABEL.match(text) else text
+def _denied(text: str, mention: re.Match[str]) -> bool:
+    before, after = text[: mention.start("open")][-50:].rstrip(_BOXED), text[mention.end("letter") :][:50]
+    return denied(before, after) or bool(_RULED_OUT.search(before)) or after.lstrip(") ").startswith("?")
 
 
-def _is_one_letter(text: str) -> bool:
-    return len(text.strip(" \n.()")) == 1
-
-
-def _is_offered(text: str, choice: re.Match[str], other: re.Match[str]) -> bool:
-    """Whether `other` is a second candidate: "B | C" and "B or C", but not "B. C is too large"."""
-    gap, after = text[choice.end() : other.start()], text[other.end() :].partition("\n")[0]
-    opens_sentence = re.fullmatch(r"[.\n]\s*", (choice["close"] or "").strip(" )]") + gap)
-    if opens_sentence and _DISCUSSED.match(_MORE_LETTERS.sub("", after, count=1)):  # "C. A, B and D are wrong"
+def _are_offered(text: str, left: re.Match[str], right: re.Match[str]) -> bool:
+    """Whether both are candidates: "B | C" and "B or C", but not "B. C is too large" or "C. A, B and D are wrong"."""
+    gap, after = text[left.end() : right.start("open")].rstrip(_BOXED), text[right.end() :][:99].partition("\n")[0]
+    new_sentence = left["close"] == "." or re.match(r"[.\n]", gap)
+    if re.match(r" \w+ (?:equally|just as|also) (?:be )?(?:likely|possible|plausible|correct|right)", after):
+        return True
+    if re.match(rf"{_OTHERS if new_sentence else ''}{_DISCUSSED}|.{{0,6}}\bI[IV]\b", after):
         return False
-    if _DISCUSSED.match(after) or _DENIED.match(after) or re.match(r",? (?:and |or )?I[IV]\b", after):
-        return False
-    if _HEDGED.fullmatch(gap):
-        return not _RULED_OUT.search(gap)
-    if not _JOINED.fullmatch(gap):
-        return False
-    if "\n" in gap:
-        return not re.search(r"\w", after)
+    if re.fullmatch(rf"(?i)(?:[^\n]{{0,80}}|\s*)\b(?:{HEDGE}|also),? +", gap):
+        return True
     # After a full stop, a letter that a word follows begins a sentence or a name: "B. E. coli".
-    return choice["close"] != "." or not re.match(r" (?!or\b|and\b)[a-z]", after)
+    goes_on = re.search(r"\w", after) if "\n" in gap else new_sentence and re.match(r" (?!or\b|and\b)[a-z]", after)
+    return bool(re.fullmatch(r"(?:[\W_]|\band\b)*", gap)) and not goes_on
 
 
 def _is_next_option(text: str, choice: re.Match[str], other: re.Match[str]) -> bool:
-    """Whether both are labels of one style, each before the text of its option."""
-    gap, after = text[choice.end() : other.start()], text[other.end() :].partition("\n")[0]
-    if not choice["close"] or (choice["open"], choice["close"]) != (other["open"], other["close"]) or "\n\n" in gap:
-        return False
-    judged = _DISCUSSED.match(after) or re.search(r"\b(?:wrong|incorrect|not)\b", after) or _CONTRASTED.search(gap)
-    return bool(re.search(r"\w", gap.partition("\n")[0]) and after.strip(" .") and not judged)
+    """Whether both are labels of one style, each before the text of its option, which is not judged."""
+    gap, after = text[choice.end() : other.start()], text[other.end() :][:200].partition("\n")[0]
+    alike = choice["close"] and choice.group("open", "close") == other.group("open", "close") and "\n\n" not in gap
+    judged = re.search(rf"^{_DISCUSSED}|\b(?:wrong|incorrect|not)\b", after) or re.search(r"\b(?:but|as|while) $", gap)
+    return bool(alike and re.search(r"\w", gap.partition("\n")[0]) and after.strip(" .") and not judged)

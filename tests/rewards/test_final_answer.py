@@ -57,9 +57,9 @@ def test_the_questions_own_text_is_never_paid(seed):
                 assert math_reward(str(gold), gold, question) == 1
 
 
-def test_a_decimal_gold_takes_a_formula_only_for_an_irrational_number():
+def test_a_decimal_gold_may_stand_for_an_irrational_number():
     assert math_reward(r"\boxed{\sqrt{3}}", "1.732051") == 1
-    assert math_reward(r"\boxed{1.5 \times 3}", "4.5") == math_reward(r"\boxed{\sqrt{2.25}}", "1.5") == 0
+    assert math_reward(r"\boxed{1.5 \times 3}", "4.5") == math_reward(r"\boxed{\sqrt{3}}", "1.7") == 0
 
 
 def test_a_copied_sentence_is_no_answer_though_it_ends_in_the_gold():
