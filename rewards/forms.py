@@ -14,10 +14,9 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-from rewards.records import FIELDS, Outcome, Progress, RewardInput, Signature, find_column
+from rewards.records import BY_NAME_ONLY, FIELDS, Outcome, Progress, RewardInput, Signature, find_column
 
 MAX_MAGNITUDE = 1e18  # squares of rewards must stay finite in float32
-BY_NAME_ONLY = ("rendered_prompt", "without_reasoning")  # **kwargs does not get them, and a column comes first
 MAX_TEXTS = 16  # of one reward for one sample
 MAX_NAME_LENGTH = 100
 MAX_TEXT_LENGTH = 10_000  # more than is kept, so that secrets are removed before the final cut

@@ -8,7 +8,8 @@ from typing import Any
 from rewards.reasoning import without_reasoning
 
 # What a reward of our own form may ask for by name, besides the data's columns.
-FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", "rendered_prompt", "without_reasoning")
+BY_NAME_ONLY = ("rendered_prompt", "without_reasoning", "all_columns")  # not for **kwargs, and a column comes first
+FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", *BY_NAME_ONLY)
 # The fields of `RewardInput` that take time to make. They are empty unless a reward reads them.
 COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript", "environment")
 # The label of the part of a score that an episode's environment gives.
@@ -45,6 +46,11 @@ class RewardInput:
     @property
     def without_reasoning(self) -> str:
         return without_reasoning(self.completion, self.rendered_prompt, self.reasoning_markers)
+
+    @property
+    def all_columns(self) -> Mapping[str, Any]:
+        """Also those that a field hides from a reward, such as a column `prompt` that is not the prompt."""
+        return self.columns
 
     @property
     def lost(self) -> bool:

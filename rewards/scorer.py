@@ -151,17 +151,21 @@ class Scorer:
                         "keys of its `settings`"
                     )
 
-    def unreadable(self, labels: Collection[str], rows: Sequence[tuple[Any, Mapping[str, Any]]]) -> dict[int, str]:
+    def unreadable(self, labels: Collection[str], rows: Sequence[tuple[Any, Mapping[str, Any], Any]]) -> dict[int, str]:
         """Finds the rows in which one of those rewards has no gold that it can use.
 
-        Each row is an answer and its columns. The result maps a row's index to the name of its faulty field.
+        Each row is an answer, its columns and its prompt. The result maps its index to the name of the faulty field.
         """
         found: dict[int, str] = {}
         for label, signature in self.signatures(labels).items():
             if "answer" in signature.needs:
-                found |= {i: "answer" for i, (answer, _) in enumerate(rows) if answer is None}
+                found |= {i: "answer" for i, (answer, *_) in enumerate(rows) if answer is None}
             if name := signature.gold:
-                golds = [answer if name == "answer" else row.get(find_column(name, row) or "") for answer, row in rows]
+                golds = [
+                    answer if name == "answer" else row.get(find_column(name, row) or "") for answer, row, _ in rows
+                ]
+                if "all_columns" in signature.wants:  # such a reward judges the whole row
+                    golds = [(prompt, dict(row)) for _, row, prompt in rows]
                 found |= {i: name for i, fine in enumerate(self._runners[label].readable(golds)) if not fine}
         return dict(sorted(found.items()))
 

@@ -289,7 +289,10 @@ class Code(RewardSettings):
     timeout: float = _timeout(300.0)
     tests_field: str = Field("tests", description="The column with the tests.")
     partial: bool = Field(False, description="Give the share of tests passed, instead of 1 for all and 0 otherwise.")
-    time_limit: float = Field(5.0, gt=0, description="Seconds for one test.")
+    packages: list[str] = Field([], description="Installed packages that tests and programs may import, such as numpy.")
+    time_limit: float = Field(
+        5.0, gt=0, description="Seconds of processor time for one test. It may last 8 times that."
+    )
     memory_limit_mib: int = Field(512, ge=64, description="For each process in the sandbox.")
     process_limit: int = Field(8, ge=1, description="The program's processes and threads.")
     output_limit_mib: int = Field(8, ge=1, description="For what it prints, and for all of its files.")

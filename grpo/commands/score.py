@@ -81,7 +81,7 @@ def _mark_unreadable_golds(rows: list[SavedRow], scorer: Scorer) -> None:
         if row.sample:
             by_rewards.setdefault(row.sample.rewards, []).append((row, row.sample))
     for labels, pairs in by_rewards.items():
-        unreadable = scorer.unreadable(labels, [(sample.answer, sample.columns) for _, sample in pairs])
+        unreadable = scorer.unreadable(labels, [(s.answer, s.columns, s.prompt) for _, s in pairs])
         for place, name in unreadable.items():
             pairs[place][0].error = f"its gold ({name}) is missing or unreadable"
         if unreadable and (advice := scorer.gold_advice(labels)):

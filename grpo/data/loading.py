@@ -96,7 +96,7 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
     if not problems:
         raise InputError(f"data.eval_fraction leaves no row of {path} for training. Lower it.")
     rewards = problems[0].layout.rewards
-    unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells) for problem in problems])
+    unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells, problem.content) for problem in problems])
     if (key := problems[0].layout.environment) and "answer" in scorer.environments[key].description.needs:
         unreadable |= {i: "answer" for i, problem in enumerate(problems) if problem.answer is None}
     for name in dict.fromkeys(unreadable.values()):

@@ -1,13 +1,15 @@
 """The `code` reward: runs the completion's Python against its row's tests, inside bubblewrap.
 
-The program sees Python's standard library, and nothing else of this machine. `code_tests` reads the tests, and
-`code_source` puts the program together. `sandbox_main` and `sandbox_rpc` are what runs inside the sandbox.
+`code_tests` reads the tests, `code_needs` says what they rely on, and `code_source` puts the program together. The
+files `sandbox_*.py` are what runs inside the sandbox.
 """
 
 import ast
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rewards.builtin.code_needs import check_asked_for, expects_from_arguments, find_helpers
 from rewards.builtin.code_source import (
     Definition,
     find_program,
@@ -20,41 +22,53 @@ from rewards.builtin.code_source import (
 from rewards.builtin.code_tests import CallTest, StdioTest, Test, function_named, read_tests
 from rewards.builtin.sandbox import Sandbox
 from rewards.builtin.sandbox_main import Job
-from rewards.records import find_column
+from rewards.records import RewardSetupError, find_column
 
 
 class Code:
     gold_advice = (
-        "Tests are Python that asserts and needs only the standard library, or inputs with outputs that are not empty. "
-        "If they are in another column, name it in the reward's tests_field."
+        "Tests are Python that asserts, or inputs with outputs that are not empty. If they are in another column, name "
+        "it in the reward's tests_field, and list what they import beyond the standard library in its `packages`. "
+        "Their helpers must be in some column, and a check(candidate) needs an `entry_point`."
     )
 
-    def __init__(self, tests_field: str, partial: bool, **limits: Any) -> None:
-        self.gold, self.partial = tests_field, partial
-        self.sandbox = Sandbox(limits)
+    def __init__(self, tests_field: str, partial: bool, packages: Sequence[str] = (), **limits: Any) -> None:
+        self.gold, self.partial, self.packages = tests_field, partial, packages
+        self.sandbox = Sandbox(limits, packages=packages)
+        for name in packages:
+            if not self.sandbox.run({"program": f"import {name}"}, time_limit=60).passed:
+                raise RewardSetupError(
+                    f"{name} cannot be imported in the sandbox. It may need a higher memory_limit_mib"
+                )
 
     def __call__(
-        self,
-        without_reasoning: str,
-        prompt: Any = None,
-        entry_point: str | None = None,
-        starter_code: str | None = None,
-        **columns: Any,
+        self, without_reasoning: str, prompt: Any = None, all_columns: Mapping[str, Any] = {}, **columns: Any
     ) -> float | None:
-        gold, name = columns.get(find_column(self.gold, columns) or ""), function_named(columns)
-        tests = read_tests(gold, name) or read_tests(gold)
+        tests, jobs = self._read(without_reasoning, prompt, {**columns, **all_columns})
         if not tests:
             return None
-        setup = "".join(f"{_text(columns.get(column))}\n" for column in ("test_imports", "test_setup_code")).lstrip()
-        tests = [setup + test if isinstance(test, str) else test for test in tests]
-        jobs = _jobs(tests, without_reasoning, f"{_text(prompt)}\n{_text(starter_code)}", entry_point or name)
         if not without_reasoning.strip():
             return 0.0
         passes = map(self._passes, tests, jobs)
         return sum(passes) / len(tests) if self.partial else all(passes)
 
-    def readable(self, gold: Any) -> bool:
-        return bool(read_tests(gold))
+    def readable(self, row: tuple[Any, dict[str, Any]]) -> bool:
+        try:
+            return bool(self._read("", *row)[0])
+        except ValueError:
+            return False
+
+    def _read(self, answer: str, prompt: Any, columns: dict[str, Any]) -> tuple[list[Test], list[Job]]:
+        def take(name: str) -> Any:
+            return columns.pop(find_column(name, columns) or "", None)
+
+        gold, name = take(self.gold), function_named(columns)
+        tests = read_tests(gold, name, self.packages) or read_tests(gold, None, self.packages)
+        setup = "".join(f"{_text(take(column))}\n" for column in ("test_imports", "test_setup_code")).lstrip()
+        tests = [setup + test if isinstance(test, str) else test for test in tests]
+        question, entry_point = f"{_text(prompt)}\n{_text(take('starter_code'))}", _text(take("entry_point")) or name
+        others = [text for column, text in columns.items() if isinstance(text, str) and column != "completion"]
+        return tests, _jobs(tests, answer, question, entry_point, others)
 
     def _passes(self, test: Test, job: Job) -> bool:
         if not isinstance(test, StdioTest):
@@ -63,8 +77,8 @@ class Code:
         return run.passed and _lines(run.output) == _lines(test.expected)
 
 
-def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None) -> list[Job]:
-    """What the sandbox is to do for each test."""
+def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None, others: list[str]) -> list[Job]:
+    """What the sandbox is to do for each test. `others` are the texts of the row's other columns."""
     if all(isinstance(test, StdioTest) for test in tests):
         return [{"program": find_program(answer)}] * len(tests)
     given = read_definitions(prompt)
@@ -76,7 +90,11 @@ def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None) 
         entry_point = entry_point or _only_stub(given, "the test is a call and names no function")
     function = (entry_point or "").rpartition(".")[2]  # it may be `Solution().method`
     called = {call.name or function for call in calls}
-    tested = names_under_test(scripts, given, entry_point and re.split(r"\W", entry_point)[0], prompt) | called
+    entry = entry_point and re.split(r"\W", entry_point)[0]
+    given = find_helpers(scripts, given, entry, prompt, others) + given
+    tested = names_under_test(scripts, given, entry, prompt)
+    check_asked_for(scripts, tested, entry, prompt)
+    tested |= called
     tested |= {"Solution"} if calls else set()
 
     kept = [definition for definition in given if not definition.names & tested]
@@ -89,12 +107,14 @@ def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None) 
     shared = [d.node.name for d in copied if isinstance(d.node, ast.FunctionDef | ast.ClassDef)]
     for_scripts: Job = {"entry_point": entry_point, "tested": list(tested), "test_setup": test_setup, "shared": shared}
 
+    for_scripts["methods"] = [name for name in dir(str) if re.search(rf"[.`]{name}\b|\b{name}(?:\(| method)", prompt)]
+
     def job(test: Test) -> Job:
         if isinstance(test, StdioTest):
             return {"program": program}
         if isinstance(test, CallTest):
             return {**common, "call": (test.name or function, test.arguments, test.accepted)}
-        return {**common, **for_scripts, "test": test}
+        return {**common, **for_scripts, "test": test, "hides_changes": expects_from_arguments(test, tested)}
 
     return [job(test) for test in tests]
 

@@ -8,11 +8,13 @@ import pickletools
 import re
 import sys
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 MAX_UNPACKED = 2**28  # bytes
 _CALL_TYPES = ("functional", "function_call", "call_based")
+_MODULES = {"np": "numpy", "numpy": "numpy", "pd": "pandas", "pytest": "pytest"}  # that tests use without an import
 _PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError)
 
 
@@ -36,14 +38,14 @@ class CallTest:
 Test = str | StdioTest | CallTest  # a text is Python that must run through
 
 
-def read_tests(gold: Any, name: str | None = None) -> list[Test]:
+def read_tests(gold: Any, name: str | None = None, packages: Collection[str] = ()) -> list[Test]:
     """The tests in a cell. There are none if any of them could not tell a right program from a wrong one.
 
-    `name` is a function that the row's other columns say to call.
+    `name` is a function that the row's other columns say to call. `packages` are those in the sandbox.
     """
     try:
         cases = _cases(gold, {"fn_name": name})
-        tests = [_read_script(case) if isinstance(case, str) else _read_case(case) for case in cases]
+        tests = [_read_script(case, packages) if isinstance(case, str) else _read_case(case) for case in cases]
     except _PARSE_ERRORS:
         return []
     calls = [test for test in tests if isinstance(test, CallTest)]
@@ -153,13 +155,24 @@ def _text(value: Any) -> str:
     return "".join(str(line).rstrip("\r\n") + "\n" for line in lines)
 
 
-def _read_script(source: str) -> str:
+def _read_script(source: str, packages: Collection[str]) -> str:
     nodes = list(ast.walk(ast.parse(source)))
     checks = (isinstance(n, ast.Assert | ast.Raise) or getattr(n, "attr", "").startswith("assert") for n in nodes)
-    # The sandbox has only the standard library. A name that it lacks would be left for the program to define.
+    # A module that the sandbox lacks would be left for the program to define.
     imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
     imported |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)}
-    imported |= {n.id for n in nodes if isinstance(n, ast.Name)} & {"np", "numpy", "pytest"}
-    if not (any(checks) and all(name.partition(".")[0] in (*sys.stdlib_module_names, "solution") for name in imported)):
+    used = {n.id for n in nodes if isinstance(n, ast.Name)}
+    dotted = {getattr(n.value, "id", None) for n in nodes if isinstance(n, ast.Attribute)}
+    implied = {name: _MODULES.get(name, name) for name in dotted & {*_MODULES, *packages} if name}
+    needed = {name.partition(".")[0] for name in [*imported, *implied.values()]}
+    if not (any(checks) and needed <= {*sys.stdlib_module_names, *packages, "solution"}):
         raise ValueError("it checks nothing, or needs a package")
-    return source
+    cases = [n for n in nodes if isinstance(n, ast.FunctionDef) and n.name.startswith("test") and n.name not in used]
+    if any(
+        arg.arg != "self"
+        for n in cases
+        for arg in n.args.args[: len(n.args.args) - len(n.args.defaults)]
+        if "patch" not in source
+    ):
+        raise ValueError("it needs pytest to call it, with fixtures or parameters")
+    return "".join(f"import {module} as {name}\n" for name, module in implied.items()) + source

@@ -26,6 +26,7 @@ from typing import Any, NoReturn, TypedDict
 
 PASSED, FAILED = 42, 43
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE = 1, 4
+WALL_TIME_FACTOR = 8  # the limit is on processor time, so that a busy machine fails no right program
 TOLERANCE = 1e-6  # for a call that is to return a float
 RECURSION_LIMIT = 50_000  # for a call, as in LiveCodeBench
 
@@ -42,6 +43,8 @@ class Job(TypedDict, total=False):
     tested: list[str]  # the names that are under test
     test_setup: list[str]  # the statements that run before the test, in its own process
     shared: list[str]  # the prompt's functions and classes, of which each process has its own
+    methods: list[str]  # the methods that the prompt names
+    hides_changes: bool  # whether the test must go on seeing its arguments as they were
 
 
 def main(limits: dict[str, Any], job_file: int) -> NoReturn:
@@ -51,11 +54,14 @@ def main(limits: dict[str, Any], job_file: int) -> NoReturn:
     if (child := os.fork()) == 0:
         for descriptor in (job_file, to_program[1], to_test[0]):
             os.close(descriptor)
+        signal.setitimer(signal.ITIMER_PROF, limits["time_limit"])  # if the program stops it, RLIMIT_CPU holds
         _run_program(rpc.Channel(to_program[0], to_test[1]), rpc.serve)
     os.close(to_program[0])
     os.close(to_test[1])
-    signal.signal(signal.SIGALRM, lambda *_: os._exit(FAILED))  # all else in the sandbox ends with this process
-    signal.setitimer(signal.ITIMER_REAL, limits["time_limit"])
+    for alarm in (signal.SIGALRM, signal.SIGPROF):
+        signal.signal(alarm, lambda *_: os._exit(FAILED))  # all else in the sandbox ends with this process
+    signal.setitimer(signal.ITIMER_PROF, limits["time_limit"])
+    signal.setitimer(signal.ITIMER_REAL, limits["time_limit"] * WALL_TIME_FACTOR)
     with open(job_file, "rb") as file:
         job: Job = marshal.loads(file.read())
     try:
@@ -158,6 +164,7 @@ def _run_test(job: Job, scope: dict[str, Any], program: Any) -> bool:
     solution = sys.modules["solution"] = types.ModuleType("solution")
     solution.__getattr__ = program.get  # type: ignore[method-assign]
     solution.__all__ = sorted(tested & program.names)  # type: ignore[attr-defined]
+    program.methods, program.hides_changes = job["methods"], job["hides_changes"]
     program.may_stop = "StopIteration" in used
     program.asks_both_ways = all(
         any(isinstance(node, kind) or getattr(node, "attr", "") == method for node in nodes)
@@ -192,6 +199,7 @@ def _count_assertions(tree: ast.Module, scope: dict[str, Any]) -> list[bool]:
     asserted: list[bool] = []
     scope["_asserted"] = lambda value: asserted.append(True) or value  # type: ignore[func-returns-value]
     statements = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
+    statements = [node for node in statements if not isinstance(node.test, ast.Constant)]  # `assert False` is a raise
     for node in statements:
         node.test = ast.Call(ast.Name("_asserted", ast.Load()), [node.test], [])
     ast.fix_missing_locations(tree)

@@ -1,30 +1,33 @@
-"""In the sandbox: lets a test call a program that lives in another process.
+"""In the sandbox: lets a test and a program, each in a process of its own, call one another.
 
-Plain values are copied, so the test compares them by its own rules. Any other object stays with the program, and
-equals nothing but itself. It is never left to say whether it is the right answer.
+Plain values are copied, so the test compares them by its own rules. Any other object stays where it was made, and the
+other side gets a proxy. A proxy of the program's equals only itself, and never says whether it is the right answer.
 """
 
-import builtins
 import collections
 import contextlib
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable
-from decimal import Decimal
-from fractions import Fraction
+import pickle
+import re
+import types
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
-COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
-SENT_AS_TEXT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+from sandbox_values import decode, encode, error_class, error_names  # type: ignore[import-not-found]
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (getattr, setattr, iter, next, len, bool, str, repr)},
     **{name: getattr(operator, name) for name in ("call", "getitem", "setitem", "contains", "add", "sub", "mul")},
+    "instancecheck": lambda kind, value: isinstance(value, kind),
 }
+COMPARISONS = {"hash": hash, **{name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}}
 # Methods such as `startswith`, which an object of the program's could answer with True to pass a test.
 PREDICATES = {
     name for kind in (str, set, float) for name in dir(kind) if name.startswith("is") or name.endswith("with")
 }
+_INNARDS = re.compile("_|gi_|cr_|ag_|tb_")  # the attributes that lead from an object to its code and its globals
 
 
 class Channel:
@@ -38,32 +41,6 @@ class Channel:
         return json.loads(self.reader.readline())
 
 
-def encode(value: Any, keep: Callable[[Any], Any]) -> Any:
-    if value is None or isinstance(value, bool | float | str):
-        return value
-    if isinstance(value, int):
-        return ["int", hex(value)]  # decimal digits are limited in number
-    if isinstance(value, bytes):
-        return ["bytes", value.hex()]
-    if isinstance(value, dict):
-        return ["dict", [[encode(key, keep), encode(item, keep)] for key, item in value.items()]]
-    for name, kind in (COLLECTIONS | SENT_AS_TEXT).items():
-        if isinstance(value, kind):
-            return [name, str(value) if name in SENT_AS_TEXT else [encode(item, keep) for item in value]]
-    return ["object", keep(value)]
-
-
-def decode(data: Any, fetch: Callable[[Any], Any]) -> Any:
-    if not isinstance(data, list):
-        return data
-    kind, content = data
-    if kind == "dict":
-        return {decode(key, fetch): decode(item, fetch) for key, item in content}
-    if kind in COLLECTIONS:
-        return COLLECTIONS[kind](decode(item, fetch) for item in content)
-    return {"int": lambda text: int(text, 16), "bytes": bytes.fromhex, "object": fetch, **SENT_AS_TEXT}[kind](content)
-
-
 class Serializer:
     """Writes and reads one side's messages.
 
@@ -72,7 +49,7 @@ class Serializer:
     """
 
     def __init__(
-        self, scope: dict[str, Any], shared: list[str], keep: Callable[[Any], int], fetch: Callable[[int], Any]
+        self, scope: dict[str, Any], shared: list[str], keep: Callable[[Any], Any], fetch: Callable[[Any], Any]
     ) -> None:
         self.scope, self.shared, self.keep, self.fetch = scope, shared, keep, fetch
         self.instances: dict[str, Any] = {}
@@ -82,7 +59,7 @@ class Serializer:
     def pack(self, value: Any, also: Iterable[str] = ()) -> Any:
         waiting = list(also)
 
-        def keep(item: Any) -> int | str:
+        def keep(item: Any) -> Any:
             for name in self.shared:
                 if item is self.scope.get(name):
                     return name
@@ -105,11 +82,13 @@ class Serializer:
         for key, encoded in fields.items():
             instance, values = self._find(key), decode(encoded, self._find)
             vars(instance).clear()
-            vars(instance).update({k: v for k, v in values.items() if not callable(getattr(type(instance), k, None))})
+            posing = [k for k, v in values.items() if isinstance(v, Proxy) and hasattr(str, k)]  # as a text's method
+            hiding = [k for k in values if callable(getattr(type(instance), k, None))]
+            vars(instance).update({k: v for k, v in values.items() if k not in posing + hiding})
         return decode(data, self._find)
 
-    def _find(self, key: int | str) -> Any:
-        if isinstance(key, int):
+    def _find(self, key: Any) -> Any:
+        if not isinstance(key, str):
             return self.fetch(key)
         name = key.split()[0]
         if name not in self.shared:
@@ -122,40 +101,91 @@ class Serializer:
         return self.instances[key]
 
 
+class Peer:
+    """One side. It asks things of the other's objects and, while it waits, answers what is asked of its own.
+
+    The program's objects have numbers from 0 up, where 0 is its names. The test's have negative ones.
+    """
+
+    def __init__(self, channel: Channel, scope: dict[str, Any], shared: list[str]) -> None:
+        self.channel, self.serializer = channel, Serializer(scope, shared, self._keep, self._fetch)
+        self.objects: dict[int, Any] = {}  # its own, and its proxies
+        self.hides_changes = False  # whether the test would work out what it expects from a changed argument
+
+    def perform(self, operation: str, target: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        result, error = self._request(operation, target, *arguments, **keywords)
+        if error is not None:
+            raise error
+        return result
+
+    def _request(self, operation: str, target: Any, /, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+        """The result, or the error that the other side raised."""
+        self.channel.send([operation, self.serializer.pack([[target, *arguments], keywords])])
+        while isinstance(reply := self.channel.receive(), list):
+            self.answer(*reply)
+        if "raised" in reply:
+            error = (kind := error_class(reply["raised"])).__new__(kind)
+            error.args = (reply["message"],)
+            return None, error
+        result = self.serializer.unpack(reply["returned"])
+        if result is None or not self.hides_changes:  # without a result, the change is what is tested
+            for place, changed in self.serializer.unpack(reply["changed"]):
+                if not self.hides_changes or len(changed):
+                    _change_in_place([*arguments, *keywords.values()][place], changed)
+        return result, None
+
+    def answer(self, operation: str, request: Any) -> None:
+        (target, *arguments), keywords = self.serializer.unpack(request)
+        received, given = self.serializer.received, [*arguments, *keywords.values()]
+        before = [json.dumps(self.serializer.pack(value)[0]) for value in given]
+        try:
+            self._allow(operation, target, arguments)
+            result = (OPERATIONS | COMPARISONS)[operation](target, *arguments, **keywords)
+        except Exception as error:
+            self.channel.send({"raised": error_names(type(error)), "message": str(error)})
+        else:
+            changed = [[n, v] for n, v in enumerate(given) if json.dumps(self.serializer.pack(v)[0]) != before[n]]
+            pack = self.serializer.pack
+            self.channel.send({"returned": pack(result), "changed": pack(changed, received)})
+
+    def _allow(self, operation: str, target: Any, arguments: list[Any]) -> None:
+        """The test may ask anything of the program."""
+
+    def _keep(self, value: Any) -> Any:
+        if isinstance(value, Proxy):
+            return value._number
+        self.objects[id(value)] = value
+        return [id(value)] if isinstance(value, types.GeneratorType) else id(value)
+
+    def _fetch(self, key: Any) -> Any:
+        if isinstance(key, dict):
+            return pickle.loads(bytes.fromhex(key["pickle"]))
+        number = key[0] if isinstance(key, list) else key
+        return self.objects[number] if number >= 0 else self.objects.setdefault(number, TestProxy(self, number))
+
+
 def serve(channel: Channel, names: dict[str, Any], shared: list[str]) -> NoReturn:
     """Runs in the program's process, and carries out the test's requests."""
-    objects: dict[int, Any] = {0: names}
-
-    def keep(value: Any) -> int:
-        objects[id(value)] = value
-        return id(value)
-
-    serializer = Serializer(names, shared, keep, objects.__getitem__)
+    peer = Peer(channel, names, shared)
+    peer.objects[0] = names
     channel.send(list(names))
     while True:
-        operation, request = channel.receive()
-        arguments, keywords = serializer.unpack(request)
-        try:
-            result = OPERATIONS[operation](*arguments, **keywords)
-        except Exception as error:
-            channel.send({"raised": [kind.__name__ for kind in type(error).__mro__], "message": str(error)})
-        else:
-            channel.send({"returned": serializer.pack([result, arguments[1:]], serializer.received)})
+        peer.answer(*channel.receive())
 
 
-class Program:
+class Program(Peer):
     """The test's handle on the program. If that ends or sends a bad reply, it fails whatever the test would catch."""
 
     def __init__(
         self, channel: Channel, fail: Callable[[], NoReturn], scope: dict[str, Any], shared: list[str]
     ) -> None:
-        self.channel, self.fail = channel, fail
-        self.names = set(channel.receive())
-        self.serializer = Serializer(scope, shared, _number, self._fetch)
-        self.objects: dict[int, Proxy] = {}
+        super().__init__(channel, scope, shared)
+        self.fail, self.names = fail, set(channel.receive())
         # The test's own spelling says what is a class, as the program could make any function one.
-        self.classes: set[Proxy] = set()
+        self.classes: dict[Proxy, str] = {}
         self.built: set[Proxy] = set()  # what the test made from those, and so means to be objects
+        self.no_texts: set[Proxy] = set()  # what it has shown that it does not take for a text
+        self.methods: Collection[str] = ()  # those that the prompt asks for
         self.was_used = False
         self.may_stop = False  # whether the test expects a StopIteration
         self.asks_both_ways = False  # whether it has both `in` and `not in`
@@ -164,28 +194,36 @@ class Program:
         if name not in self.names:
             raise AttributeError(name)
         found = self._exchange("getitem", self._fetch(0), name)
-        if isinstance(found, Proxy) and name[0].isupper() and name != "Solution":
-            self.classes.add(found)
+        if isinstance(found, Proxy) and name[0].isupper():
+            self.classes[found] = name
         return found
 
     def perform(self, operation: str, target: "Proxy", /, *arguments: Any, **keywords: Any) -> Any:
         """Does what the test asks of an object, unless that would let the object decide the verdict."""
         if operation == "contains":
             return self._contains(target, *arguments)
-        if operation == "getattr" and arguments[0] in PREDICATES and target not in self.built:
-            self.fail()
         if operation == "sub" and target not in self.built and not isinstance(arguments[0], Proxy):
             self.fail()
         result = self._exchange(operation, target, *arguments, **keywords)
-        if operation in ("add", "sub", "mul"):
+        if operation == "getattr" and target not in self.built:
+            self._check_attribute(target, arguments[0], result)
+        elif operation in ("add", "sub", "mul"):
             built = [isinstance(operand, Proxy) and operand in self.built for operand in (target, *arguments)]
             if not (isinstance(result, Proxy) or all(built)):
                 self.fail()  # as in `abs(result - expected) < tolerance`
             if isinstance(result, Proxy) and any(built):
                 self.built.add(result)
         elif operation == "call" and target in self.classes and isinstance(result, Proxy):
-            self.built.add(result)
+            (self.no_texts if self.classes[target] == "Solution" else self.built).add(result)
         return result
+
+    def _check_attribute(self, target: "Proxy", name: str, found: Any) -> None:
+        """A test that calls a text's method on a result expects a text, and no object may pose as one."""
+        is_object = target in self.no_texts or target in self.classes or name in self.methods
+        if name in PREDICATES or (hasattr(str, name) and isinstance(found, Proxy) and not is_object):
+            self.fail()
+        if not hasattr(str, name):
+            self.no_texts.add(target)
 
     def _contains(self, target: "Proxy", item: Any) -> bool:
         if not (target in self.built or self.asks_both_ways):
@@ -200,55 +238,72 @@ class Program:
     def _exchange(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         self.was_used = True
         try:
-            self.channel.send([operation, self.serializer.pack([arguments, keywords])])
-            reply = self.channel.receive()
-            if "raised" in reply:
-                kinds = (getattr(builtins, name, None) for name in reply["raised"])
-                kind = next(kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Exception))
-                if kind is StopIteration and operation != "next" and not self.may_stop:
-                    kind = RuntimeError  # or it would quietly end a `map` of the test's, with cases left to try
-                error = kind.__new__(kind)
-                error.args = (reply["message"],)
-            else:
-                result, changed = self.serializer.unpack(reply["returned"])
-                for ours, theirs in zip(arguments[1:], changed, strict=True):
-                    _change_in_place(ours, theirs)
-                return result
+            result, error = self._request(operation, *arguments, **keywords)
         except Exception:
             self.fail()
-        raise error
+        if error is None:
+            return result
+        # A StopIteration would quietly end a `map` of the test's, with cases left to try.
+        stops = isinstance(error, StopIteration) and operation != "next" and not self.may_stop
+        raise RuntimeError(*error.args) if stops else error
 
-    def _fetch(self, number: int) -> "Proxy":
-        return self.objects.setdefault(number, Proxy(self, number))
+    def _allow(self, operation: str, target: Any, arguments: list[Any]) -> None:
+        """The program may use what the test has handed it, but not reach through that into the test's process."""
+        is_attribute = operation in ("getattr", "setattr")
+        if -id(target) not in self.objects or isinstance(target, types.ModuleType | types.FrameType):
+            self.fail()
+        if is_attribute and _INNARDS.match(arguments[0]):
+            if arguments[0] in ("__name__", "__qualname__", "__doc__", "__module__") and operation == "getattr":
+                return  # a decorator copies them
+            raise AttributeError(arguments[0])
+
+    def _keep(self, value: Any) -> Any:
+        """A library's function, class or value is sent as a pickle, and anything else stays here."""
+        if isinstance(value, Proxy):
+            return value._number
+        is_code = isinstance(value, type | types.FunctionType | types.MethodDescriptorType | types.BuiltinFunctionType)
+        is_bound = not isinstance(getattr(value, "__self__", None), type | types.ModuleType | None)
+        is_value = is_code or type(value).__eq__ is not object.__eq__
+        if is_value and not is_bound and getattr(value, "__module__", None) != "__main__":
+            with contextlib.suppress(Exception):
+                return {"pickle": pickle.dumps(value).hex()}
+        self.objects[-id(value)] = value
+        return -id(value)
+
+    def _fetch(self, key: Any) -> Any:
+        kind, number = (GeneratorProxy, key[0]) if isinstance(key, list) else (Proxy, key)
+        return self.objects[number] if number < 0 else self.objects.setdefault(number, kind(self, number))
 
 
 class Proxy:
-    """An object in the program's process. Each of OPERATIONS on it is forwarded there."""
+    """An object in the other process. Each of OPERATIONS on it is forwarded there."""
 
     _number: int
 
-    def __init__(self, program: Program, number: int) -> None:
-        vars(self).update(_program=program, _number=number)  # as setting an attribute is forwarded
+    def __init__(self, peer: Peer, number: int) -> None:
+        vars(self).update(_peer=peer, _number=number)  # as setting an attribute is forwarded
+
+
+class GeneratorProxy(Proxy):
+    __class__ = types.GeneratorType  # type: ignore[assignment]
+
+
+class TestProxy(Proxy):
+    """An object of the test's, which may also answer COMPARISONS."""
 
 
 def _forward(operation: str) -> Callable[..., Any]:
-    return lambda self, /, *arguments, **keywords: self._program.perform(operation, self, *arguments, **keywords)
+    return lambda self, /, *arguments, **keywords: self._peer.perform(operation, self, *arguments, **keywords)
 
 
-for _name in OPERATIONS:
-    setattr(Proxy, f"__{_name}__", _forward(_name))
-
-
-def _number(value: Any) -> int:
-    if not isinstance(value, Proxy):
-        raise TypeError("a test can pass only plain values and the prompt's or the program's objects")
-    return value._number
+for _name in OPERATIONS | COMPARISONS:
+    setattr(Proxy if _name in OPERATIONS else TestProxy, f"__{_name}__", _forward(_name))
 
 
 def _change_in_place(ours: Any, theirs: Any) -> None:
-    """So that a test sees what a function did to the list, dict or set that it was given."""
-    if isinstance(ours, list) and ours != theirs:
-        ours[:] = theirs
-    elif isinstance(ours, dict | set) and ours != theirs:
+    """So that each side sees what the other did to a collection that it was given."""
+    if isinstance(ours, dict | set | collections.deque):
         ours.clear()
-        ours.update(theirs)
+        (ours.extend if isinstance(ours, collections.deque) else ours.update)(theirs)
+    elif hasattr(type(ours), "__setitem__") and not isinstance(ours, Proxy):
+        ours[:] = theirs

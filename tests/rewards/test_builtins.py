@@ -94,7 +94,7 @@ def test_multiple_choice_finds_one_letter_or_none(completion, choice):
 
 
 def test_a_numbered_gold_needs_to_be_told_where_counting_starts():
-    golds = [(gold, {}) for gold in ("(b)", "B. Paris", 1, "1", "Paris", None, 4)]
+    golds = [(gold, {}, None) for gold in ("(b)", "B. Paris", 1, "1", "Paris", None, 4)]
     for first_index, unreadable in ((None, [2, 3, 4, 5, 6]), (0, [4, 5, 6])):
         with make_scorer({"name": "multiple_choice", "letters": "ABCD", "first_index": first_index}) as scorer:
             assert list(scorer.unreadable(["multiple_choice"], golds)) == unreadable

@@ -25,7 +25,7 @@ UNITTEST = "import unittest\nclass T(unittest.TestCase):\n    def test_it(self):
 
 @pytest.fixture(scope="module")
 def run():
-    with make_scorer({"name": "code", "time_limit": 1.5, "output_limit_mib": 1}) as scorer:
+    with make_scorer({"name": "code", "time_limit": 0.5, "output_limit_mib": 1}) as scorer:
 
         def run(program, tests=ASSERTS, **columns):
             (result,) = score_groups(scorer, [reward_input(program, columns={"tests": tests, **columns})])
