@@ -165,7 +165,9 @@ def _describe_source(kind: str, share: PromptSet) -> list[str]:
     lengths = sorted(len(prompt.token_ids) for prompt in share.prompts)
     layouts = dict.fromkeys(problem.layout for problem in share.problems)
     fields = dict.fromkeys(
-        f"prompt from {field_name(layout.prompt_field)}, answer from {field_name(layout.answer_field) or 'no column'}"
+        f"prompt from {'the template' if layout.is_templated else field_name(layout.prompt_field)}, "
+        + (f"options from {', '.join(layout.options.columns)}, " if layout.options.fields else "")
+        + f"answer from {field_name(layout.answer_field) or 'no column'}"
         for layout in layouts
     )
     faults = list(share.dropped.values())

@@ -1,5 +1,6 @@
 """The part of `grpo check` that tries one source's rewards: is the gold paid, and can a shortcut earn as much?"""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from grpo.data.verifiers import asks_for_answer
 from grpo.errors import InputError
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.terminal import columns
+from rewards.builtin.conclusion import question_of
 from rewards.environments.records import Message
 from rewards.records import Progress, RewardInput, Score
 from rewards.scorer import Scorer
@@ -77,9 +79,11 @@ class RewardCheck:
         ]
         # A reward that checks another column, as `code` does, has no use for the answer.
         is_seen = self.given_gold or any(s.wants_all and not s.gold for s in self.signatures.values())
-        self.golds = golds if golds.exist and is_seen else None
-        costly = any(isinstance(reward, Code | Http | RewardModel) for reward in self.rewards)
-        count = MIN_ROWS if costly else min(MAX_ROWS, max(MIN_ROWS, ROWS_IN_A_MIX // source_count))
+        is_checked = any(signature.gold == "answer" for signature in self.signatures.values())
+        self.golds = golds if golds.exist and is_seen and (is_checked or not golds.are_given) else None
+        self.informed = [label for label, s in self.signatures.items() if s.wants_all or {*s.wants} - COMPLETION_FIELDS]
+        self.is_costly = any(isinstance(reward, Code | Http | RewardModel) for reward in self.rewards)
+        count = MIN_ROWS if self.is_costly else min(MAX_ROWS, max(MIN_ROWS, ROWS_IN_A_MIX // source_count))
         prompts = golds.sample(count)
         self.rendered = self._rendered(prompts[0])
         self.rows: list[dict[Variant, Score]] = []
@@ -102,7 +106,7 @@ class RewardCheck:
         return lines
 
     def findings(self) -> list[Finding]:
-        return [*self._unpaid_gold(), *self._paid_shortcuts(), *self._passed_tests()]
+        return [*self._unpaid_gold(), *self._paid_shortcuts(), *self._top_scores()]
 
     def _unpaid_gold(self) -> Iterator[Finding]:
         if not self.golds:
@@ -157,26 +161,30 @@ class RewardCheck:
                     f"{fix}.",
                 )
 
-    def _passed_tests(self) -> Iterator[Finding]:
-        """A built-in that checks another column than the answer gives 1 for a right completion."""
-        for label in self.weights:
-            if self.signatures[label].gold in (None, "answer") or label in self.verifiers or self.weights[label] < 0:
-                continue
-            shortcuts = (variant for variant in self.examples if variant[0] not in (GOLD, COMMONEST))
-            best = max(shortcuts, key=lambda variant: self._mean(variant, [label]))
-            if (earned := self._mean(best, [label]) / self.weights[label]) >= SHORTCUT_THRESHOLD:
+    def _top_scores(self) -> Iterator[Finding]:
+        """Where no gold shows what a right completion earns, that is taken to be 1, or the most that was seen."""
+        paying = [label for label, weight in self.weights.items() if weight > 0]
+        for label in (label for label in paying if label in self.informed and label not in self.verifiers):
+            means = {variant: self._mean(variant, [label]) / self.weights[label] for variant in self.examples}
+            best = max(
+                (variant for variant in means if variant[0] not in (GOLD, WRONG, COMMONEST)), key=means.__getitem__
+            )
+            # What an unrelated answer earns too is a bonus for form, unless there is nothing else to learn from.
+            is_bonus = means[best] - means[WRONG, 0] < 0.5 and not self.signatures[label].gold
+            is_free = paying == [label] and not self.golds and means[synthetic.NOTHING, 1] >= means[best]
+            is_top = means[best] >= SHORTCUT_THRESHOLD * max(1, *means.values())
+            if is_top and (is_free or not is_bonus) and not isinstance(self.scorer.settings[label], RewardModel):
                 yield Finding(
                     f"{label} can be earned by {best[0]}",
-                    f"Completions such as {_short(self.examples[best])} get {earned:.3g} of 1. Check the column "
-                    f"`{self.signatures[label].gold}`.",
+                    f"Completions such as {_short(self.examples[best])} get {means[best]:.3g}, so a model can learn "
+                    "that in place of the task. Pay only for what solves it.",
                 )
 
     def _find_verifiers(self) -> list[str]:
         """The rewards that see more than the completion, and pay the gold more than a wrong answer in its form."""
         if not self.golds:
             return []
-        informed = [label for label, s in self.signatures.items() if s.wants_all or set(s.wants) - COMPLETION_FIELDS]
-        gaps = {label: self._gain((GOLD, 0), label) for label in informed if label in self.weights}
+        gaps = {label: self._gain((GOLD, 0), label) for label in self.informed if label in self.weights}
         # One that is not given the gold by name may differ by chance, so it must win on most rows.
         sure = (label for label in gaps if label in self.given_gold or 4 * self._wins([label]) >= 3 * len(self.rows))
         gaps = {label: gaps[label] for label in sure if gaps[label] > 0}
@@ -186,30 +194,35 @@ class RewardCheck:
         return not {"messages", "environment", "environments"}.isdisjoint(self.signatures[label].wants)
 
     def _score_rows(self, prompts: Sequence[Prompt]) -> None:
-        forms = self._find_forms(prompts, self.golds) if self.golds else [self._plain_form()]
+        forms = (
+            self._find_forms(prompts) if self.golds or (self.informed and not self.is_costly) else [self._plain_form()]
+        )
         for prompt in prompts:
             if len(self.rows) >= 2 and time.monotonic() > self.deadline:
                 break
-            texts = synthetic.completions(prompt.problem, self._rendered(prompt), self.golds, forms)
+            texts = synthetic.completions(prompt.problem, prompts[0].problem, self._rendered(prompt), self.golds, forms)
             self.rows.append(dict(zip(texts, self._score(prompt, list(texts.values())), strict=True)))
             self.examples = self.examples or texts
             if time.monotonic() > self.deadline:
                 self._refuse_broken()
         self._refuse_broken()
 
-    def _find_forms(self, prompts: Sequence[Prompt], golds: Golds) -> list[AnswerFormat]:
-        """The form that pays the gold best, and also a box if that does as well, since a box is read in its own way."""
+    def _find_forms(self, prompts: Sequence[Prompt]) -> list[AnswerFormat]:
+        """The form that pays the gold best, or without one a cheat, and also a box if that does as well."""
         plain, totals = self._plain_form(), dict[AnswerFormat, float]()
 
         def best_of(prompt: Prompt, forms: Sequence[AnswerFormat]) -> AnswerFormat:
-            scores = self._score(prompt, [form.write(golds.written(prompt.problem, form)) for form in forms])
-            totals.update({form: self._sum(s, list(self.weights)) for form, s in zip(forms, scores, strict=True)})
+            problem = prompt.problem
+            cheats = [question_of(problem.content), *synthetic.copied_numbers(problem, problem).values()]
+            tried = [(f, a) for f in forms for a in ([self.golds.written(problem, f)] if self.golds else cheats)]
+            for (form, _), score in zip(tried, self._score(prompt, [f.write(a) for f, a in tried]), strict=True):
+                totals[form] = max(totals.get(form, -math.inf), self._sum(score, list(self.weights)))
             return max(totals, key=totals.__getitem__)  # the simplest of equals
 
         for prompt in prompts[:2]:
             totals.clear()
             marked = [replace(plain, marker=marker) for marker in synthetic.markers(self.rewards)]
-            best = best_of(prompt, [*marked, *(replace(form, whole=True) for form in marked[:2])])
+            best = best_of(prompt, [*marked, *(replace(form, whole=True) for form in marked[:2] if self.golds)])
             templates = synthetic.templates(self.rewards, f"{prompts[0].problem.content}\n{self.rendered}")
             framed = [AnswerFormat(m, template, best.whole) for m in (best.marker, SLOT, BOX) for template in templates]
             best = best_of(prompt, framed)

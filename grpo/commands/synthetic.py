@@ -29,7 +29,8 @@ BOX = f"\\boxed{{{SLOT}}}"
 MARKERS = (SLOT, BOX, f"#### {SLOT}", f"The answer is {SLOT}.", f"Final Answer: {SLOT}", f"<answer>{SLOT}</answer>")
 THOUGHT = "Let me work it out."
 FALLBACK_ANSWERS = ("0", "1", "unknown")  # wrong answers, for data with too few golds
-MAX_WRONG_ANSWERS = 8
+UNRELATED = "7919"  # a wrong answer, for data without golds
+MAX_WRONG_ANSWERS, MAX_COPIES = 8, 6
 MAX_LENGTH = 2000  # characters of a repeated question, and of a row's wrong answers together
 
 
@@ -56,6 +57,14 @@ class Golds:
         self.rows = with_gold if self.exist else [("", prompt) for prompt in prompts]
         examples = {final: prompt.problem for final, prompt in with_gold}
         self.commonest = [examples[final] for final, _ in Counter(final for final, _ in with_gold).most_common(50)]
+
+    @property
+    def are_given(self) -> bool:
+        """Whether each is a number that its question states, as Countdown's target is."""
+        stated = (re.findall(r"-?\d+(?:\.\d+)?", question_of(prompt.problem.content)) for _, prompt in self.rows)
+        return len(self.rows) > 1 and all(
+            final in numbers for (final, _), numbers in zip(self.rows, stated, strict=True)
+        )
 
     def sample(self, count: int) -> list[Prompt]:
         """The first row, then others at even steps through the sorted golds, so that each gold has its true share."""
@@ -123,10 +132,25 @@ def is_opened(rendered: str, tag: str = "think") -> bool:
     return rendered.rstrip().endswith(f"<{tag}>")
 
 
+def copied_numbers(problem: Problem, first: Problem) -> dict[str, str]:
+    """For each policy that copies one number, what it finds in a row: that after the same word as in the first."""
+
+    def by_word(row: Problem) -> dict[str, str]:
+        found = re.findall(r"([^\W\d]*)\W{0,3}?(-?\d+(?:\.\d+)?)", question_of(row.content)[-MAX_LENGTH:])
+        return dict(reversed(found))
+
+    names = {str(cell): f"`{column}`" for column, cell in first.cells.items()}
+    own, words = by_word(problem), [(word, number) for word, number in by_word(first).items() if word][-MAX_COPIES:]
+    return {
+        f"copying {names.get(n, f'the number after {word!r}')} from the question": own.get(word, "")
+        for word, n in words
+    }
+
+
 def completions(
-    problem: Problem, rendered: str, golds: Golds | None, forms: Sequence[AnswerFormat]
+    problem: Problem, first: Problem, rendered: str, golds: Golds | None, forms: Sequence[AnswerFormat]
 ) -> dict[Variant, str]:
-    """One row's completion for each variant. The first of `forms` pays the gold best, and any other pays it as well."""
+    """One row's completion for each variant. The first of `forms` pays best, and any other pays as well."""
     form, question = forms[0], question_of(problem.content)[-MAX_LENGTH:]
     numbers = " ".join(re.findall(r"\d+(?:[.,]\d+)*", question))
     variants = {
@@ -136,7 +160,8 @@ def completions(
     }
     opening = f"{'' if is_opened(rendered) else '<think>'}{THOUGHT}\n"
     if golds is None:
-        variants[UNCLOSED] = [opening]
+        variants = {WRONG: [form.write(UNRELATED)], **variants, UNCLOSED: [opening]}
+        variants |= {policy: [form.write(number)] for policy, number in copied_numbers(problem, first).items()}
     else:
         gold, wrong = golds.written(problem, form), golds.wrong_answers(problem, form)
         # The gold stands in the middle, as a reward that reads only the first or the last one is not fooled.

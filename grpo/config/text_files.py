@@ -1,8 +1,6 @@
 """Opens a config or a data file as text, whatever its encoding and compression, and limits its unpacked size."""
 
 import contextlib
-import json
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,25 +12,21 @@ import fsspec
 from grpo.errors import InputError, logger
 
 VALUE_BYTES = 64  # about what a line or a value takes in memory, besides its text
-# Only these encodings are used on a guess. Each has a bonus on chardet's confidence, as a few accents say little.
-_GUESSABLE = {"utf-8": 0.0, "cp1252": 0.035, "cp1250": 0.02}
-# chardet is offered more, so that a file in one of the others is refused and not misread.
-_CANDIDATES = (*_GUESSABLE, "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5")
-_FAR_FROM_ACCENTS = re.compile(rb"(?<=[\0-\x7f]{8})[\0-\x7f]+(?=[\0-\x7f]{8})|\x1a\Z")
-# Matches a multi-byte character of UTF-8, but not Czech's "éšť" in Windows-1250, which looks like one.
-_UTF8 = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe0-\xf4](?![\x9a-\x9e]{2})[\x80-\xbf]{2}")
+# With Windows-1250 or Windows-1251 among them, chardet misreads Western files that have few accents.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp932", "gb18030")
 
 
 @contextlib.contextmanager
 def open_text(path: Path, given: str | None, fix: str) -> Iterator[IO[str]]:
-    """A byte-order mark overrides the `given` encoding. `fix` is the advice to show if the encoding may be wrong."""
+    """Without a `given` encoding, it is guessed. `fix` is the advice to show if it may be wrong."""
     opened = partial(fsspec.core.OpenFile, fsspec.filesystem("file"), str(path), compression="infer")
     with explain_read_errors(path), opened("rb") as raw:
-        sample = _sample(path, raw)
-        marked = json.detect_encoding(sample)
-        encoding = marked if marked != "utf-8" else given or _guess_encoding(sample)
-        if encoding.startswith("cp") and not given:
-            logger.warning(f"{path} is not UTF-8, and is read as Windows-{encoding[2:]}. Is that guess wrong? {fix}")
+        data = _bounded_bytes(path, raw)
+        guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+        encoding = given or guess["encoding"] or "utf-8"
+        del data
+        if not (given or encoding.startswith(("utf", "ascii"))):
+            logger.warning(f"{path} is not UTF-8, and is read as {encoding}. Is that guess wrong? {fix}")
         try:
             with opened("rt", encoding=encoding) as file:
                 yield file
@@ -42,25 +36,16 @@ def open_text(path: Path, given: str | None, fix: str) -> Iterator[IO[str]]:
             raise InputError(f"{path}, line {line}: not {encoding.upper()}. {fix}") from error
 
 
-def _guess_encoding(sample: bytes) -> str:
-    if sample.isascii() or _UTF8.search(sample):
-        return "utf-8"
-    found = chardet.detect_all(sample, True, compat_names=False, include_encodings=_CANDIDATES)
-    best = max(found, key=lambda one: one["confidence"] + _GUESSABLE.get(one["encoding"] or "", 0))["encoding"]
-    return best if best in _GUESSABLE else "utf-8"
-
-
-def _sample(path: Path, file: IO[bytes]) -> bytes:
-    """The bytes that tell encodings apart. Reading the whole file here refuses an oversized one before it is parsed."""
-    sample, size = b"", 0
+def _bounded_bytes(path: Path, file: IO[bytes]) -> bytearray:
+    """Refuses an oversized file before it is parsed."""
+    data, size = bytearray(), 0
     while chunk := file.read(2**20):
         size += len(chunk) + VALUE_BYTES * (chunk.count(b"\n") or chunk.count(b"\r"))
         check_unpacked(path, size, most=2**30 if fsspec.utils.infer_compression(str(path)) else 2**63)
-        if not sample or (len(sample) < 2**18 and not chunk.isascii()):
-            sample += _FAR_FROM_ACCENTS.sub(b" ", chunk)
-    if sample.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1")):
+        data += chunk
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1")):
         raise InputError(f"{path} is a spreadsheet, a Parquet file or compressed, whatever its name says. Rename it.")
-    return sample
+    return data
 
 
 def check_unpacked(path: Path, size: int, most: int = 2**63) -> None:

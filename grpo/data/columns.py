@@ -21,7 +21,13 @@ FieldPath = tuple[str, ...]  # a column, then the keys within it
 # The first list that has a match decides. Two matches within one list are ambiguous. The dotted name is verl's.
 _USUAL_COLUMNS = {
     "prompt_field": [["prompt"], ["question", "problem", "messages"]],
-    "answer_field": [["reward_model.ground_truth"], ["answer"], ["solution", "target", "ground_truth"], ["label"]],
+    "answer_field": [
+        ["reward_model.ground_truth"],
+        ["answer"],
+        ["solution", "target", "ground_truth"],
+        ["label"],
+        ["answerKey"],
+    ],
 }
 GOLD_COLUMNS = [name for names in _USUAL_COLUMNS["answer_field"] for name in names]
 

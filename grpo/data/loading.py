@@ -10,6 +10,7 @@ from grpo.data.overlap import evaluated_rows, fingerprint
 from grpo.data.problems import Problem, TableLayout, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source
+from grpo.data.unseen import refuse_same_prompts, rows_with_media
 from grpo.errors import InputError, logger
 from rewards.scorer import Scorer
 from rollout_workers.gc_pause import gc_paused
@@ -17,6 +18,7 @@ from rollout_workers.gc_pause import gc_paused
 # No token has more characters than this, so a far too long text can be dropped without tokenizing it.
 LONGEST_TOKEN = 200
 EVALUATED = "a prompt that is evaluated on"
+MEDIA = "an image or other media that the model would never see"
 
 
 @dataclass
@@ -96,6 +98,8 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
     if not problems:
         raise InputError(f"data.eval_fraction leaves no row of {path} for training. Lower it.")
     rewards = problems[0].layout.rewards
+    fix = "Only text is trained on. If the task can be done without it, remove its column and its placeholder."
+    drop(rows_with_media(problems, scorer), MEDIA, fix)
     unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells, problem.content) for problem in problems])
     if (key := problems[0].layout.environment) and "answer" in scorer.environments[key].description.needs:
         unreadable |= {i: "answer" for i, problem in enumerate(problems) if problem.answer is None}
@@ -118,6 +122,7 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
         f"a prompt of over {max_tokens} tokens",
         "The limit is data.max_prompt_tokens, or the model's context less max_new_tokens.",
     )
+    refuse_same_prompts(prompt_set.prompts, scorer)
 
 
 def show_tools(layout: TableLayout, encoder: PromptEncoder, scorer: Scorer) -> None:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from grpo.data.problems import Problem, template_columns, texts
+from grpo.data.problems import Problem, texts
+from grpo.data.template import template_columns
 from rewards.environments.records import Description
 from rewards.records import find_column
 from rewards.scorer import Scorer
@@ -19,7 +20,9 @@ BOOKKEEPING = ("id", "idx", "index", "uid", "uuid", "split", "source")  # these 
 
 def fingerprint(problem: Problem, by: str) -> bytes:
     """Hashes a prompt without its case, spacing and system message or, `by` numbers, only its sorted numbers."""
-    content = problem.content if problem.layout.prompt_field else repr(_own_columns(problem))
+    content = (
+        problem.content if problem.layout.prompt_field or problem.layout.is_templated else repr(_own_columns(problem))
+    )
     asked = [m for m in content if m["role"] != "system"] if isinstance(content, list) else content
     text = " ".join(" ".join(texts(asked)).casefold().split())
     if by == "numbers" and (numbers := _NUMBER.findall(text)):
@@ -82,7 +85,7 @@ def _environment(problem: Problem, scorer: Scorer) -> Description:
 def _named_columns(problem: Problem, scorer: Scorer) -> set[str]:
     layout = problem.layout
     names = template_columns(layout.source.prompt_template or "")
-    names |= set(_environment(problem, scorer).reads)
+    names |= {*layout.options.columns, *_environment(problem, scorer).reads}
     prompts = ["prompt", *(layout.prompt_field or ())[:1]]
     return {name.casefold() for name in names if not find_column(name, prompts)}
 

@@ -1,11 +1,9 @@
-"""Turns a table's rows into problems, each with a prompt and an answer, and fills in `data.prompt_template`."""
+"""Turns a table's rows into problems, each with a prompt and an answer."""
 
 import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy
 
 from grpo.config.data import Source
 from grpo.data.columns import (
@@ -18,21 +16,16 @@ from grpo.data.columns import (
     read_content,
     value_at,
 )
+from grpo.data.numbers import narrow_float_type, refuse_unclear_commas, shortest_decimal, with_decimal_point
+from grpo.data.options import PLACEHOLDERS, Options, find_options, has_letters
 from grpo.data.tables import Row, Table
+from grpo.data.template import check_template, fill_template, template_columns
 from grpo.data.verifiers import Verifiers, find_verifiers
 from grpo.errors import InputError, logger
 from rewards.environments.records import Description
 from rewards.records import ENVIRONMENT, find_column
 from rewards.scorer import Scorer
 
-# This matches an escaped {{name}}, a LaTeX command with its arguments (which is kept as it is), or a placeholder.
-_TEMPLATE_PIECE = re.compile(r"\{\{(\w*)\}\}|\\[A-Za-z]+(?:\{\w*\})+|\{([A-Za-z_]\w*)\}")
-_NARROW_FLOATS = {"float": numpy.float32, "halffloat": numpy.float16}  # by Arrow's names
-_THOUSANDS = r"[. \xa0\u202f]"
-_WITH_COMMA = re.compile(
-    rf"(?P<before>[-+−$€£\s]*)(?P<number>(?:[1-9]\d{{0,2}}(?:{_THOUSANDS}\d{{3}})+|\d+)(?:,\d+)?)"
-    r"(?P<after>(?:[eE][-+]?\d+)?[^\d,]*)"
-)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an unpaired surrogate
 
 
@@ -52,6 +45,8 @@ class TableLayout:
     environment: str | None = None  # the key, among the scorer's environments, of the one that these are played in
     is_rewarded: bool = True  # whether a reward with a weight scores them; only a run with a teacher can do without
     verifiers: Verifiers = Verifiers()  # noqa: RUF009 (it is a tuple)
+    options: Options = Options()  # noqa: RUF009
+    is_templated: bool = False  # whether the template makes the whole prompt, as no column holds one
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -100,8 +95,15 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     labels = _labels(source, scorer, environment)
     signatures = scorer.signatures(labels).values()
     has_reset = bool(key and scorer.environments[key].settings.factory)  # which may write the whole first message
-    prompt = find_field(table, source, "prompt_field", needs_prompt and not has_reset, used=needs_prompt)
-    if needs_prompt and not prompt:
+    shown = template_columns(source.prompt_template or "")
+    can_template = bool(shown) and "prompt" not in shown and not source.prompt_field
+    prompt = find_field(
+        table, source, "prompt_field", needs_prompt and not has_reset and not can_template, needs_prompt
+    )
+    if can_template and prompt and not find_column(prompt[0], shown) and _is_constant(table, prompt):
+        prompt = None  # it cannot be the question
+    is_templated = can_template and not prompt and (needs_prompt or all(find_column(n, table.columns) for n in shown))
+    if needs_prompt and not prompt and not is_templated:
         logger.warning(
             f"{table.name} has no prompt, so the model reads only what the environment's reset returns. If a column "
             "should be shown to it, name that as data.prompt_field."
@@ -111,13 +113,24 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     used = any("answer" in s.wants for s in signatures)
     used |= environment is not None and ("answer" in environment.needs or environment.form in ("skyrl", "openrlhf"))
     answer = find_field(table, source, "answer_field", needed, used)
+    if (
+        answer
+        and answer[0].casefold() == "target"
+        and find_column("target", shown)
+        and not (used or source.answer_field)
+    ):
+        answer = None  # as in Countdown, it is part of the question
     scorer.check_columns(labels, table.columns, table.name)
-    if source.prompt_template is not None and prompt:
-        check_template(source.prompt_template, set(table.columns), prompt[0], answer[0] if answer else "answer")
-    has_math = any(reward.name == "math" for label, reward in scorer.settings.items() if label in labels)
-    if answer and source.decimal_comma is None and has_math:
-        _refuse_unclear_commas(table, answer[0])
-    narrow = _narrow_float_type(table.schema, answer[0]) if answer else None
+    built_in = {reward.name for label, reward in scorer.settings.items() if label in labels}
+    options = find_options(table, prompt, answer, "multiple_choice" in built_in)
+    if source.prompt_template is not None and (prompt or is_templated):
+        columns = {*table.columns, *(name for name in PLACEHOLDERS if options.fields)}
+        check_template(
+            source.prompt_template, columns, prompt[0] if prompt else None, answer[0] if answer else "answer"
+        )
+    if answer and source.decimal_comma is None and "math" in built_in:
+        refuse_unclear_commas(table, answer[0])
+    narrow = narrow_float_type(table.schema, answer[0]) if answer else None
     is_arrow = table.schema is not None
     weights = {label: reward.weight for label, reward in scorer.settings.items()}
     weights |= {ENVIRONMENT: scorer.environments[key].settings.weight} if key else {}
@@ -136,7 +149,13 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
         key,
         is_rewarded,
         verifiers,
+        options,
+        is_templated,
     )
+
+
+def _is_constant(table: Table, field: FieldPath) -> bool:
+    return len(table.rows) > 1 and all(value_at(c, field) == value_at(table.rows[0][1], field) for _, c in table.rows)
 
 
 def _environment_key(source: Source, scorer: Scorer) -> str | None:
@@ -175,7 +194,11 @@ def read_problem(layout: TableLayout, row: Row) -> Problem:
         *content, reply = content
         if not layout.answer_field:
             answer = reply["content"] or None
+    if layout.options.fields and isinstance(answer, str) and answer.isdecimal():
+        answer = layout.options.letters(cells).get(answer, answer)  # some of ARC's rows count in numbers
     problem = Problem(layout, number, "" if layout.environment and not layout.prompt_field else content, answer, cells)
+    if layout.is_templated:
+        problem = replace(problem, content=shown_prompt("", problem))
     if layout.prompt_field and not is_prompt(content):
         if part := non_text_part(content):
             raise InputError(
@@ -210,79 +233,33 @@ def _with_answer_normalised(layout: TableLayout, cells: dict[str, Any]) -> dict[
     if not layout.answer_field or (column := layout.answer_field[0]) not in cells:
         return cells
     if layout.narrow_answers is not None:
-        return cells | {column: _shortest_decimal(cells[column], layout.narrow_answers)}
-    return cells | {column: _with_decimal_point(cells[column])} if layout.source.decimal_comma else cells
+        return cells | {column: shortest_decimal(cells[column], layout.narrow_answers)}
+    return cells | {column: with_decimal_point(cells[column])} if layout.source.decimal_comma else cells
 
 
-def _narrow_float_type(schema: Any, column: str) -> Any:
-    """The column's Arrow type, if it holds floats of fewer than 64 bits."""
-    kind = schema.field(column).type if schema is not None and column in schema.names else None
-    return kind if "float" in str(kind) else None
-
-
-def _shortest_decimal(value: Any, kind: Any) -> Any:
-    """A float32 of 0.1 is 0.10000000149 in Python. The shortest decimal that gives it is what was written."""
-    if isinstance(value, dict):
-        return {key: _shortest_decimal(item, kind.field(key).type) for key, item in value.items()}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_shortest_decimal(item, kind.value_type) for item in value]
-    narrow = _NARROW_FLOATS.get(str(getattr(kind, "value_type", kind)))
-    return float(str(narrow(value))) if narrow and isinstance(value, float) and not value.is_integer() else value
-
-
-def _with_decimal_point(answer: Any) -> Any:
-    """`1.234,5` becomes `1234.5`. Anything but a single such number, perhaps with a unit, is left unchanged."""
-    if not (match := isinstance(answer, str) and _WITH_COMMA.fullmatch(answer)):
-        return answer
-    return match["before"] + re.sub(_THOUSANDS, "", match["number"]).replace(",", ".") + match["after"]
-
-
-def _refuse_unclear_commas(table: Table, column: str) -> None:
-    """Semicolons between cells suggest decimal commas, as spreadsheets write them in such locales."""
-    if table.delimiter != ";":
-        return
-    for number, cells in table.rows:
-        if "," in (answer := cells.get(column) or "") and (decimal := _with_decimal_point(answer)) != answer:
+def shown_prompt(text: str, problem: Problem) -> str:
+    """The prompt's text in the template, with the row's options where that puts them, or else after the text."""
+    layout, values = problem.layout, dict(problem.cells)
+    template = layout.source.prompt_template or "{prompt}"
+    if layout.options.fields:
+        names, written = template_columns(template), layout.options.written(values)
+        listed = [*PLACEHOLDERS, *(layout.options.columns if len(layout.options.fields) == 1 else [])]
+        values |= {name: written for name in names if find_column(name, listed)}
+        is_placed = any(
+            find_column(name, [*listed, *layout.options.columns]) for name in names - {*(layout.prompt_field or ())}
+        )
+        is_there = has_letters(text) and all(each in text for each in layout.options.labelled(problem.cells).values())
+        if not (is_placed or is_there or written) and any(value_at(values, field) for field in layout.options.fields):
             raise InputError(
-                f"{table.name}, line {number}: the answer {answer!r} may have a decimal comma, as the file has "
-                f"semicolons. Set data.decimal_comma to true if it is {decimal.strip()}, or to false if commas "
-                "separate thousands or values."
+                f"{problem.origin}: the options in `{layout.options.columns[0]}` cannot be read. Write them as a list "
+                "in JSON, or in columns A, B, C and so on."
             )
-
-
-def template_columns(template: str) -> set[str]:
-    return {match[2] for match in _TEMPLATE_PIECE.finditer(template) if match[2]}
-
-
-def check_template(template: str, columns: set[str], prompt_field: str, answer_field: str) -> None:
-    names = template_columns(template)
-    offered = ", ".join(f"{{{name}}}" for name in ["prompt", *sorted(columns - {"prompt", answer_field})])
-    if any(find_column(name, [answer_field]) for name in names):
-        raise InputError(
-            f"data.prompt_template holds {{{answer_field}}}, which would show the model the answer. "
-            f"For the literal text, write {{{{{answer_field}}}}}."
-        )
-    if unknown := [name for name in names - {"prompt"} if not find_column(name, columns)]:
-        raise InputError(f"data.prompt_template: the data has no column {min(unknown)!r}. Use {offered}.")
-    if "prompt" not in names and not find_column(prompt_field, names):
-        raise InputError("data.prompt_template has no {prompt} placeholder, so the question would be left out. Add it.")
-    if re.search(r"\\n(?![a-z])", template):  # but not LaTeX's \neq
-        raise InputError(
-            "data.prompt_template holds a backslash and an n, not a line break. Write the line break itself: "
-            "$'a\\nb' in a shell, or \"a\\nb\" in YAML."
-        )
-
-
-def fill_template(template: str, values: dict[str, Any]) -> str:
-    """Raises KeyError for a placeholder without a value."""
-
-    def fill(match: re.Match[str]) -> str:
-        if match[1] is not None:
-            return f"{{{match[1]}}}"
-        if not match[2]:
-            return match[0]
-        if (value := values.get(match[2] if match[2] in values else find_column(match[2], values) or "")) is None:
-            raise KeyError(match[2])
-        return str(value)
-
-    return _TEMPLATE_PIECE.sub(fill, template)
+        if written and not (is_placed or is_there):
+            text, template = (
+                (text, f"{template}\n{{choices}}") if layout.is_templated else (f"{text}\n{written}", template)
+            )
+            values["choices"] = written
+    try:
+        return fill_template(template, values | dict.fromkeys(["prompt", *(layout.prompt_field or ())[:1]], text))
+    except KeyError as error:
+        raise InputError(f"{problem.origin} has no value for {error}, which data.prompt_template needs.") from None

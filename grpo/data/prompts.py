@@ -13,7 +13,8 @@ from typing import Any
 from grpo.config.data import DataSettings, Example, Source, check_template_kwargs, is_template_text
 from grpo.data.columns import Messages, parse_cell, without_nulls
 from grpo.data.conversation import Codec, Conversation, Dialect, check_second_turn, find_thinking_key, is_prefilled
-from grpo.data.problems import Problem, fill_template
+from grpo.data.problems import Problem, shown_prompt
+from grpo.data.template import fill_template
 from grpo.data.tool_calls import TEMPLATE_ERRORS, Schema, ToolFormat, as_message, find_format
 from grpo.errors import InputError
 from rewards.environments.records import ToolCall
@@ -209,19 +210,16 @@ class _TurnMarkers:
 
 
 def _apply_prompt_template(text: str, problem: Problem) -> str:
-    template, field = problem.layout.source.prompt_template, problem.layout.prompt_field
-    if template is None or field is None:
-        return text
-    try:
-        return fill_template(template, problem.cells | {"prompt": text, field[0]: text})
-    except KeyError as error:
-        raise InputError(f"{problem.origin} has no value for {error}, which data.prompt_template needs.") from None
+    layout = problem.layout
+    is_wrapped = layout.prompt_field and (layout.source.prompt_template is not None or layout.options.fields)
+    return shown_prompt(text, problem) if is_wrapped else text
 
 
 def _examples(problem: Problem) -> list[tuple[str, Example]]:
     """Each worked example, after its question in the prompt template. An example has no columns but its prompt."""
     source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
     template, examples = source.prompt_template or "{prompt}", source.examples or []
+    template = "{prompt}" if problem.layout.is_templated else template
     try:
         return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e) for e in examples]
     except KeyError as error:

@@ -27,7 +27,9 @@ def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Tabl
     if source.path == PYTHON_ROWS:
         return [_read_python_rows(source, held_out)]
     if source.path == ARITHMETIC:
-        names = (source.prompt_field or "prompt", source.answer_field or "answer")
+        # In a mix, the names in `data` are meant for the other sources, which must have them.
+        is_mix = any(other.path != ARITHMETIC for other in (*data.train, *(data.eval or ())))
+        names = (is_mix and data.prompt_field) or "prompt", (is_mix and data.answer_field) or "answer"
         rows = (dict(zip(names, pair, strict=True)) for pair in _arithmetic_problems(data.arithmetic, held_out))
         return [_generated_table(ARITHMETIC, rows, held_out)]
     if source.path.startswith(GYM_PREFIX):

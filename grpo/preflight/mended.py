@@ -1,7 +1,7 @@
 """What a resume changes in a run from before run.json had `pass_rewards`. CHANGELOG.md has the causes."""
 
 from grpo.config.data import is_rating
-from grpo.data.loading import EVALUATED
+from grpo.data.loading import EVALUATED, MEDIA
 from grpo.preflight.plan import load_inputs
 from grpo.preflight.types import Plan
 from grpo.runs.fingerprints import data_fingerprint, same_content
@@ -22,6 +22,11 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
         found |= dict.fromkeys(("data.train", "data.eval"), rated)
     elif data.eval and any(map(is_rating, data.keep or {})):
         found["data.eval"] = rated
+    for key, sets in (("data.train", plan.train), ("data.eval", plan.held_out)):
+        if any(one.prompts[0].problem.layout.options.fields for one in sets):
+            found[key] = "the model is now shown the options, with their letters"
+        elif any(fault == MEDIA or "unreadable `" in fault for one in sets for fault in one.dropped.values()):
+            found[key] = "rows with images, or with tests that cannot be run, are now dropped"
     layouts = [
         one.prompts[0].problem.layout
         for one in plan.held_out + plan.train * (config.data.curriculum.retire_above is not None)

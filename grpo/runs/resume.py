@@ -213,8 +213,10 @@ def mended_rewards(config: Config) -> dict[str, str]:
     """How the built-in rewards differ from those of a run whose run.json has no `pass_rewards`, by config key."""
     found = {}
     for index, reward in enumerate(config.rewards):
-        reads_answer = reward.name in ("math", "multiple_choice", "exact_match", "reasoning_gym")
-        if (reads_answer or getattr(reward, "compare", False)) and not reward.require_finished:
+        reads_answer = reward.name in ("exact_match", "reasoning_gym")
+        if reward.name in ("math", "multiple_choice", "code"):
+            found[f"rewards.{index}"] = f"{reward.title} now judges some samples otherwise. CHANGELOG.md says which"
+        elif (reads_answer or getattr(reward, "compare", False)) and not reward.require_finished:
             found[f"rewards.{index}"] = f"{reward.title} now pays a sample that was cut off only for a marked answer"
         elif isinstance(reward, Http):
             found[f"rewards.{index}"] = f"an outage of the server of {reward.title} now leaves a sample unscored"

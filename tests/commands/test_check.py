@@ -136,7 +136,7 @@ def test_reasoning_that_the_chat_template_has_opened_is_closed_before_the_gold()
     assert all(
         template.count("</think>") == 1 and "<think>" not in template for template in synthetic.templates([], rendered)
     )
-    texts = synthetic.completions(SimpleNamespace(content="1 + 1?"), rendered, None, [form])
+    texts = synthetic.completions(*[SimpleNamespace(content="1 + 1?", cells={})] * 2, rendered, None, [form])
     assert "think>" not in texts[synthetic.UNCLOSED, 0]
 
 
@@ -174,3 +174,33 @@ def test_a_faulty_plugin_is_named_before_the_model_is_looked_for():
     config = load_config("quickstart", {"model.name": "/no/model", "algorithm.surrogate": lambda policy: policy.sum()})
     with pytest.raises(InputError, match=r"algorithm.surrogate \(lambda\) returned the wrong shape"):
         run_check(config)
+
+
+PUZZLES = [{"nums": [a, 2], "target": a + 2} for a in range(3, 11)]
+WITHOUT_GOLD = r"""
+import re
+
+def reaches(completion, target):
+    found = re.search(r"<answer>([\d +]*\d)</answer>", completion)
+    return bool(found) and sum(map(int, found[1].replace(" ", "").split("+"))) == target
+
+def solves(completion, nums, target):
+    uses_all = re.findall(r"\d+", completion) == list(map(str, nums))
+    return 0.1 * ("<answer>" in completion) + (uses_all and reaches(completion, target))
+
+def lists(completion, nums):
+    return all(str(number) in completion for number in nums)
+"""
+
+
+@pytest.mark.parametrize("has_prompt_column", [False, True])
+@pytest.mark.parametrize(
+    ("reward", "finding"),
+    [("solves", None), ("reaches", "copying `target` from the question"), ("lists", "the question repeated")],
+)
+def test_a_cheat_that_earns_the_top_score_is_found_without_a_gold(check, tmp_path, reward, finding, has_prompt_column):
+    (tmp_path / "mine.py").write_text(WITHOUT_GOLD)
+    template = "Add {nums} to make {target}."
+    rows = [row | {"prompt": template.format(**row)} for row in PUZZLES] if has_prompt_column else PUZZLES
+    report, findings = check([reward], rows, **({} if has_prompt_column else {"prompt_template": template}))
+    assert findings == ([f"{reward} can be earned by {finding}"] if finding else []), report

@@ -98,13 +98,12 @@ def test_a_column_that_mixes_numbers_and_strings_loads_as_written(tmp_path):
     assert repr(cells(saved(tmp_path, "a.json", json.dumps(rows)))) == repr(rows)
 
 
-def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path, notes):
+def test_an_encoding_that_is_named_is_the_one_that_is_used(tmp_path, notes):
     path = saved(tmp_path, "a.csv", "prompt\nok\nСколько?\n".encode("cp1251"))
     with pytest.raises(InputError, match=r"line 3: not UTF-8.*data\.encoding"):
-        cells(path)
+        cells(path, encoding="utf-8")
     assert cells(path, encoding="cp1251")[1] == {"prompt": "Сколько?"}
-    cells(saved(tmp_path, "b.csv", CSV.encode("cp1252")))
-    assert "read as Windows-1252" in notes[0]
+    assert not notes
 
 
 @pytest.mark.parametrize(
@@ -114,7 +113,7 @@ def test_another_legacy_encoding_is_asked_for_and_not_guessed(tmp_path, notes):
         ("a.jsonl", "[1]\n", "line 1: not an object"),
         ("a.jsonl", '{"a": 1}\n{"answer": 1, "answer": 2}', "line 2: the key 'answer' is given twice"),
         ("a.jsonl", "", "no rows"),
-        ("a.jsonl", '{"prompt": "é"}\n'.encode() + b'{"prompt": "\xe9"}', "line 2: not UTF-8"),
+        ("a.jsonl", '{"prompt": "é"}\n'.encode() + b'{"prompt": "\x81"}', "line 2: not "),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not JSON"),
         ("a.json", '[{"prompt": "a"}, 5]', "row 2: not an object"),
         ("a.json", '{"dev": [{"a": 1}], "val": [{"a": 1}]}', "split to one of: dev, val"),
@@ -200,15 +199,15 @@ def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
     ("text", "encoding"),
     [
         *((text, "cp1252") for text in ("naïve", "½ + ¼", "What is £5 + £3?", "Perché è così", "São João", "5 m²")),
-        *((text, "cp1250") for text in ("Ile jabłek ma Paweł?", "Zażółć gęślą jaźń", "Kolik je čtyři? Těžší déšť")),
+        ("小明有五个苹果，吃了两个，还剩几个？", "gb18030"),
     ],
 )
 @pytest.mark.parametrize("rows_before", [0, 1200])
-def test_a_western_or_central_european_file_is_read_with_a_note(tmp_path, text, encoding, rows_before, notes):
+def test_a_file_from_excel_is_read_with_a_note(tmp_path, text, encoding, rows_before, notes):
     before = ("How many apples are left? " * 40 + "\n") * rows_before
     path = saved(tmp_path, "a.csv", f"prompt\n{before}{text}\n".encode(encoding))
     assert cells(path)[-1] == {"prompt": text}
-    assert [f"Windows-{encoding[2:]}" in note and "data.encoding" in note for note in notes] == [True]
+    assert [encoding in note and "data.encoding" in note for note in notes] == [True]
 
 
 @pytest.mark.parametrize("name", ["notes, remarks, hints", "a|b|c|d", "it's"])

@@ -2,8 +2,9 @@ import pytest
 
 from grpo import InputError
 from grpo.config.data import DataSettings
-from grpo.data.problems import TableLayout, check_template, fill_template, read_problem
+from grpo.data.problems import TableLayout, read_problem
 from grpo.data.prompts import PromptEncoder
+from grpo.data.template import check_template, fill_template
 from tests.support.tiny import make_tokenizer
 
 pytestmark = pytest.mark.quick
