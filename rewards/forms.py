@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -148,7 +148,8 @@ class TrlForm(SampleForm):
     @staticmethod
     def completion(sample: RewardInput) -> str | list[dict[str, Any]]:
         if sample.messages is not None:
-            return sample.messages[sample.opening_length :]
+            turns = sample.messages[sample.opening_length :]
+            return [_with_returned_list(turn) for turn in turns]
         text = sample.plain_completion
         return [{"role": "assistant", "content": text}] if isinstance(sample.prompt, list) else text
 
@@ -185,12 +186,11 @@ class VerlForm(SampleForm):
     def arguments(self, sample: RewardInput) -> tuple[dict[str, Any], dict[str, Any]]:
         """The columns that the function cannot do without, and verl's own four."""
         source, extra = (sample.columns.get(name) for name in ("data_source", "extra_info"))
-        own = (
-            "default" if source is None else source,
-            sample.plain_completion,
-            sample.answer,
-            dict(sample.columns) if extra is None else extra,
-        )
+        extra = sample.columns if extra is None else extra
+        if isinstance(extra, Mapping):  # verl counts the prompt, the model's turns, and the rounds of replies
+            roles = [message["role"] == "assistant" for message in (sample.messages or [])[sample.opening_length :]]
+            extra = {**extra, "num_turns": 1 + max(len(list(groupby(roles))), 1)}
+        own = ("default" if source is None else source, sample.plain_completion, sample.answer, extra)
         # verl passes no columns, so one that is called `score` or `method` must not replace a default.
         required = (find_column(p.name, sample.columns) for p in self.named if p.default is p.empty)
         return {name: sample.columns[name] for name in required if name}, dict(zip(self.made_from, own, strict=True))
@@ -257,6 +257,12 @@ def form_of(function: Callable[..., Any], form: str) -> SampleForm:
         fallback = "trl" if {"prompts", "completion_ids"} <= names.keys() else "sample"
         form = recognised[0] if recognised else fallback
     return FORMS[form](function)
+
+
+def _with_returned_list(message: dict[str, Any]) -> dict[str, Any]:
+    """In TRL, a list that a tool returns is its message's content."""
+    others = {key: value for key, value in message.items() if key != "returned"}
+    return others | {"content": message["returned"]} if "returned" in message else message
 
 
 def _single_turn(sample: RewardInput) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ _TAG = re.compile(
     r"(?P<name>think|thought|reasoning|scratch|working|analysis|reflection)(?:ing|s|_?pad|_out|_process)?"
     r"(?:_(?:start|begin|(?P<ends>end)))?)(?:\|?[>▷]|\])"
 )
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
+FINAL_CHANNEL = "<|channel|>final<|message|>"
 
 
 Markers = tuple[str, str]  # the patterns that open and close a model's own reasoning
@@ -47,10 +47,8 @@ def described_markers(response_template: Any) -> Markers | None:
 
 def find_thoughts(text: str, before: str = "", markers: Markers | None = None) -> list[Thought]:
     """The pieces of reasoning, in order. `before` is what the model read, whose end may have opened the first."""
-    tail = before[-100:]
-    begun = [name for found, name, closes in _marks(tail, markers) if not closes and not tail[found.end() :].strip()]
     thoughts: list[Thought] = []
-    opened, start, inside = next(iter(begun), None), 0, 0
+    opened, start, inside = next((name for _, name, _ in _marks(opening_of(before, markers), markers)), None), 0, 0
     for found, name, closes in _marks(text, markers):
         if thoughts and found.start() < thoughts[-1].end:  # one marker, which two patterns match
             continue
@@ -64,13 +62,20 @@ def find_thoughts(text: str, before: str = "", markers: Markers | None = None) -
     return thoughts + [Thought(start, inside, len(text), len(text), closed=False)] * (opened is not None)
 
 
+def opening_of(prompt: str, markers: Markers | None = None) -> str:
+    """The end of a prompt, from the marker on with which the chat template has opened the reasoning."""
+    tail = prompt[-100:]
+    marks = (found for found, _, closes in _marks(tail, markers) if not closes and not tail[found.end() :].strip())
+    return next((tail[found.start() :] for found in marks), "")
+
+
 def without_reasoning(text: str, before: str = "", markers: Markers | None = None) -> str:
     """What follows the reasoning or, if nothing does, what precedes it. It is empty if the reasoning never ends."""
     if thoughts := find_thoughts(text, before, markers):
         after = text[thoughts[-1].end :]
         text = after if after.strip() or not thoughts[-1].closed else text[: thoughts[0].start]
-    if _FINAL_CHANNEL in text:
-        text = re.sub(r"<\|(?:return|end)\|>\s*\Z", "", text.rpartition(_FINAL_CHANNEL)[2])
+    if FINAL_CHANNEL in text:
+        text = re.sub(r"<\|(?:return|end)\|>\s*\Z", "", text.rpartition(FINAL_CHANNEL)[2])
     return text
 
 

@@ -1,5 +1,6 @@
 """The records and errors that the driver and the reward processes share. It imports nothing heavy."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ class RewardInput:
     prompt: str | list[dict[str, Any]] | None  # as in the data, before any template
     answer: Any
     columns: Mapping[str, Any]
-    plain_completion: str  # without any special token, as TRL and verl decode it
+    plain_completion: str  # without any special token, as TRL and verl decode it. Of an episode, all of it
     rendered_prompt: str  # what the model read
     transcript: str  # the rendered prompt and the completion with its stop token, as OpenRLHF decodes them
     origin: str  # the file and row, for messages
@@ -120,6 +121,15 @@ class OutageError(Exception):
 
 class RewardError(RuntimeError):
     """A reward has failed too often for the run to go on."""
+
+
+def written_out(messages: Iterable[Mapping[str, Any]]) -> str:
+    """An episode's turns, calls and replies as one text, for where its tokens are not at hand."""
+    lines: list[str] = []
+    for message in messages:
+        calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or [])
+        lines += [*filter(None, [message.get("content")]), *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return "\n".join(lines)
 
 
 def as_list(ids: Any) -> list[int]:

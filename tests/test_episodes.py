@@ -249,3 +249,46 @@ def test_odd_environments_lose_their_episodes_and_sound_ones_draw_their_own_numb
 
     assert len(numbers(groups[3], 0)) == 3  # a group has one problem
     assert len(numbers(groups[3] + groups[4], 0) | numbers(groups[3], 2)) == 2 * 3 + 4 * 3
+
+
+THEIRS = '''
+def rows() -> list:
+    """Gives two rows."""
+    return [("zebra", 1), ("yak", 2)]
+
+def as_in_verl(solution_str, extra_info, **kwargs):
+    return {"score": solution_str.count("yak"), "turns": extra_info["num_turns"]}
+
+def as_in_trl(completions, **kwargs):
+    return [sum(message["content"] == rows() for message in turns) for turns in completions]
+'''
+# As Mistral's and gpt-oss's, it takes a result only after a call that it has written.
+OWN_CALLS = (
+    "{% if tools %}{{ tools[0].function.name }}{% endif %}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% if m.role == 'tool' and not (loop.previtem.tool_calls or loop.previtem.role == 'tool') %}"
+    "{{ fail() }}{% endif %}{% for c in m.tool_calls %}CALL{{ c.function.arguments | tojson }}{% endfor %}<end>"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    "opening", ["[TOOL_CALLS]{}[ARGS]", pytest.param(" to=functions.{}<|message|>", marks=pytest.mark.slow)]
+)
+def test_calls_without_tags_train_and_other_trainers_rewards_see_the_whole_episode(tiny, tmp_path, opening):
+    config = game_config(player(tiny, tmp_path, opening.format("rows") + "{}"), tmp_path)
+    (tmp_path / "theirs.py").write_text(THEIRS)
+    config["data"]["chat_template"] = OWN_CALLS.replace("CALL", opening.format("{{ c.function.name }}"))
+    config["environment"] = {"tools": [f"{tmp_path}/theirs.py:rows"], "max_turns": 3}
+    config["rewards"] = [f"{tmp_path}/theirs.py:as_in_{name}" for name in ("verl", "trl")]
+    result = grpo.train(config, ["train.steps=1", "rollout.group_size=8", "data.eval=null"])
+    for row in (rows := samples_of(result)):
+        results = [message for message in row["messages"] if message["role"] == "tool" and "yak" in message["content"]]
+        assert row["rewards"]["as_in_trl"] == len(results)
+        if row["finish_reason"] != "max_turns":  # whose last results the model never read
+            assert (row["rewards"]["as_in_verl"], row["rewards"]["as_in_verl/turns"]) == (
+                len(results),
+                2 * row["turns"],
+            )
+    assert max(row["turns"] for row in rows) == 3
+    assert result.metrics[0]["grad_norm"] > 0
+    assert result.metrics[0]["sync/logprob_gap"] < 1e-4

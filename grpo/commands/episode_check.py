@@ -1,27 +1,26 @@
 """The part of `grpo check` that plays a made-up episode in one source's environment, without an engine."""
 
 import contextlib
-import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from grpo.commands import synthetic
 from grpo.commands.reward_check import Finding, Played
+from grpo.data.call_style import as_message
 from grpo.data.conversation import Conversation
 from grpo.data.loading import PromptSet
 from grpo.data.prompts import PromptEncoder
-from grpo.data.tool_calls import as_message
 from grpo.errors import InputError, logger
 from grpo.rollout.player import no_room_for_a_turn
 from rewards.environments.pool import EpisodeProcess
-from rewards.environments.records import TAKEN_FOR_TRL, EpisodeLostError, Message, Start, ToolCall
+from rewards.environments.records import TAKEN_FOR_TRL, EpisodeLostError, Start, ToolCall
+from rewards.reasoning import FINAL_CHANNEL
 from rewards.scorer import Scorer
 
 TRAINED = "⟦{}⟧"
 ACTION = "Let me try 5."
 ARGUMENTS: dict[str, Any] = {"string": "1 + 1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
-_WORD = "31415926"  # a turn that is easy to find again in a template's output
 
 
 class EpisodeCheck:
@@ -81,10 +80,10 @@ class EpisodeCheck:
                 f"The environment on {self.problem.origin}: {no_room_for_a_turn(len(conversation.context))}"
             )
         call = self._made_up_call()
-        written, stop = self._as_written(call)
-        turns = [written, self._final_answer()][: self.settings.max_turns]
-        for number, text in enumerate(turns, start=1):
-            action = conversation.add_turn(self._take_turn(conversation, text, stop), finished=True)
+        final, final_end = self._as_written(None)
+        turns = [self._as_written(call), (final.replace(ACTION, self._final_answer()), final_end)]
+        for number, (text, end) in enumerate(turns[: self.settings.max_turns], start=1):
+            action = conversation.add_turn(self._take_turn(conversation, text, self._stop(end)), finished=True)
             if call and number == 1 and [each.name for each in action.calls if not each.error] != [call.name]:
                 fix = "Check environment.tool_format. `plain` works with any chat template."
                 self.findings.append(Finding("a made-up tool call was not understood", f"It was {text!r}. {fix}"))
@@ -119,23 +118,15 @@ class EpisodeCheck:
         function = _function(self.description.tools[0])
         return ToolCall(function["name"], dict(_made_up_arguments(function.get("parameters") or {})))
 
-    def _as_written(self, call: ToolCall | None) -> tuple[str, list[int]]:
-        """The first turn and its stop token, as the chat template writes them."""
+    def _as_written(self, call: ToolCall | None) -> tuple[str, str]:
+        """A turn of that call or else of text, as the chat template writes it, and what follows the turn."""
+        dialect = self.encoder.dialect(self.problem)
+        assert dialect
+        text, end = dialect.write_call(as_message("", [call]) if call else as_message(ACTION, []))
+        return text if call or text.startswith(FINAL_CHANNEL) else ACTION, end
 
-        def render(*turns: Message) -> str:
-            chat = [{"role": "user", "content": "Hello"}, *turns]
-            return self._decode(self.encoder.conversation(self.problem, chat, self.stops).context.tolist())
-
-        reply = {"role": "tool", "name": call.name, "content": "1"} if call else {"role": "user", "content": "1"}
-        before, _, after = render(as_message(_WORD, []), reply).partition(_WORD)
-        stops = [token for token in self.stops if after.lstrip().startswith(self._decode([token]))] or list(self.stops)
-        if call is None:
-            return ACTION, stops[:1]
-        header = os.path.commonprefix([before, render()])  # noqa: RUF071 (not paths)
-        turn = render(as_message("", [call]), reply).removeprefix(header).rpartition("</think>")[2]
-        # A template may write a call's id into the reply, so the turn is cut at its stop token where it has one.
-        end = self._decode(stops[:1])
-        return (turn.partition(end)[0] if end and end in turn else turn.removesuffix(after)).strip(), stops[:1]
+    def _stop(self, end: str) -> list[int]:
+        return ([token for token in self.stops if end.startswith(self._decode([token]))] or list(self.stops))[:1]
 
     def _final_answer(self) -> str:
         gold = synthetic.Golds(self.share.prompts[:1], []).final(self.problem.answer)

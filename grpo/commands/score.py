@@ -23,7 +23,7 @@ from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.secrets import Secrets, find_secrets, start_scorer
 from grpo.runs.terminal import say
 from rewards.reasoning import Markers, described_markers
-from rewards.records import FIELDS, Progress, RewardInput, Score, find_column
+from rewards.records import FIELDS, Progress, RewardInput, Score, find_column, written_out
 from rewards.scorer import Scorer
 
 ProblemReader = Callable[[Row], Problem]  # gives the prompt and the answer of a row, or raises InputError
@@ -133,7 +133,7 @@ def _conversation(cells: dict[str, Any]) -> dict[str, Any]:
         return {}
     if not (isinstance(messages, list) and is_prompt(messages) and type(opening) is int):
         raise InputError("an episode needs `messages`, as a list, and `opening_messages`, as a whole number")
-    return {"messages": messages, "opening_length": opening}
+    return {"messages": messages, "opening_length": opening, "plain_completion": written_out(messages[opening:])}
 
 
 def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:

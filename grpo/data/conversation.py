@@ -5,16 +5,19 @@ text between the placeholders is encoded, and the sampled ids are put in their p
 """
 
 import bisect
+import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy
 
-from grpo.data.tool_calls import PLAIN_FIX, QUESTION, TEMPLATE_ERRORS, ToolFormat, as_message
+from grpo.data.call_style import QUESTION, TEMPLATE_ERRORS, WORD, as_message
+from grpo.data.tool_calls import PLAIN_FIX, ToolFormat
 from grpo.errors import InputError
-from rewards.environments.records import Action, Message
+from rewards.environments.records import Action, Message, ToolCall
+from rewards.reasoning import FINAL_CHANNEL, Markers, find_thoughts, opening_of
 
 Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
 CUT_MARK = " [cut]"
@@ -23,7 +26,7 @@ _LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than 
 _BREAK, _THINKING, _ANSWER = "\ufdd0", "\ufdd1", "\ufdd2"
 _NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{_ANSWER}\ud800-\udfff]")
 _PLACEHOLDER = re.compile(rf"(?P<thinking>{_THINKING}[^{_ANSWER}]*)?{_ANSWER}(?P<turn>\d+){_ANSWER}")
-_THOUGHT = re.compile(r"(?P<open>\s*+(?:<think>\s*+)?+)(?P<thinking>.*)(?P<close></think>)\s*", re.DOTALL)
+_AFTER_THOUGHT = re.compile(rf"(?:(?:<\|start\|>assistant)?{re.escape(FINAL_CHANNEL)})?\s*")
 
 
 class Codec:
@@ -65,12 +68,21 @@ class Codec:
         return self.encode(text[offset:]) + ids[index + 1 :] if text[start:offset].strip() else ids[index:]
 
 
+class _Thinking(NamedTuple):
+    """The start of a turn up to its answer, in pieces. There is no `open` if the template has written that."""
+
+    open: str
+    thinking: str
+    close: str
+    space: str
+
+
 @dataclass(frozen=True)
 class _Turn:
     ids: list[int]
     stop: int | None  # the stop token that ended it, if one did
     before: str  # the template's text between the previous turn and this one, when this one was sampled
-    thought: re.Match[str] | None
+    thought: _Thinking | None
 
 
 @dataclass(frozen=True)
@@ -79,7 +91,11 @@ class Dialect:
 
     codec: Codec
     tool_format: ToolFormat
+    template: str
+    markers: Markers | None  # of reasoning, if the tokenizer describes them
     thinking_key: str | None  # where the template takes a message's thinking, if not in its content
+    write_call: Callable[[Message], tuple[str, str]]  # see `written_call`
+    needs_calls: bool = False  # whether the template takes a result only after a call that it has written itself
 
 
 class Conversation:
@@ -90,10 +106,11 @@ class Conversation:
     ) -> None:
         """`row` is the opening as the data has it. What the environment has added to that stays plain text."""
         self._render, self._stops = render, stops
-        self._codec, self._format, self._thinking_key = dialect.codec, dialect.tool_format, dialect.thinking_key
+        self._dialect, self._codec, self._format = dialect, dialect.codec, dialect.tool_format
         self.messages = list(opening)
         self._outline = [message if message in row else self._escaped(message, row) for message in opening]
         self._turns: list[_Turn] = []
+        self._calls: dict[str, str] = {}  # the placeholder of each turn that the template writes as calls
         self._encoded: dict[tuple[str, int | None], list[int]] = {}
         self._remainders: dict[tuple[int, int], list[int]] = {}
         self._build_context()
@@ -103,23 +120,19 @@ class Conversation:
         ids = numpy.asarray(token_ids).tolist()
         stopped = finished and bool(ids) and ids[-1] in self._stops
         text = self._codec.decode(ids[:-1] if stopped else ids)
-        thought = _THOUGHT.match(text) if "</think>" in text else None
 
         # The turn may have been begun for the model: by the prompt's last message, or by the template with <think>.
-        prefilled = is_prefilled(self._outline)
+        prefilled, markers = is_prefilled(self._outline), self._dialect.markers
         prefill = self.messages.pop()["content"] if prefilled else ""
-        begun = self._outline.pop()["content"] if prefilled else "".join(re.findall(r"<think>\s*\Z", self._last_text))
-
-        start = thought.end() if thought else 0
-        if not thought and "<think>" in begun.rpartition("</think>")[2]:
-            start = len(text)
-        answer, *unfinished_thinking = text[start:].partition("<think>")
-        content, calls = self._format.read(answer)
+        begun = self._outline.pop()["content"] if prefilled else opening_of(self._last_text, markers)
+        thought, end = _split_thinking(begun, text, markers)
+        start = sum(map(len, thought or ()))
+        content, calls = self._format.read(text[start:end])
         well_formed = [call for call in calls if call.error is None]
         # A malformed call stays in the text, as it would otherwise be missing from the logs.
         shown = text
         if calls and well_formed == calls:
-            shown = (text[:start] + content + "".join(unfinished_thinking)).strip()
+            shown = (text[:start] + content + text[end:]).strip()
         self.messages.append(as_message(prefill + shown, well_formed))
 
         self._outline.append(self._placeholder(thought, begun if thought or prefilled else "", prefilled))
@@ -129,11 +142,20 @@ class Conversation:
     def add_replies(self, messages: list[Message], max_tokens: int) -> int:
         """Adds the answers to the last turn, and builds the next context. Returns how many of them were cut."""
         contents = [self._codec.cut(message["content"], max_tokens) for message in messages]
+        if self._dialect.needs_calls and (results := [message for message in messages if message["role"] == "tool"]):
+            self._outline_calls(results)
         for message, content in zip(messages, contents, strict=True):
             self.messages.append(message | {"content": _NOT_TEXT.sub("\ufffd", content)})
             self._outline.append(self._escaped(self.messages[-1], []))
         self._build_context()
         return sum(content != message["content"] for message, content in zip(messages, contents, strict=True))
+
+    def outline(self) -> str:
+        """What the template writes, with a placeholder for each turn."""
+        rendered = self._render(self._outline)
+        for written, placeholder in self._calls.items():
+            rendered = rendered.replace(written, placeholder)
+        return rendered
 
     def _escaped(self, message: Message, row: list[Message]) -> Message:
         """The message as plain text, except for a start that is one of the row's own messages."""
@@ -145,19 +167,28 @@ class Conversation:
         name = {"name": self._codec.escape(message["name"])} if message.get("name") else {}
         return message | name | {"content": own + self._codec.escape(content[len(own) :])}
 
-    def _placeholder(self, thought: re.Match[str] | None, begun: str, prefilled: bool) -> Message:
+    def _placeholder(self, thought: _Thinking | None, begun: str, prefilled: bool) -> Message:
         """The turn for the outline. Its thinking has a mark of its own, to show whether the template keeps it."""
         answer = f"{_ANSWER}{len(self._turns)}{_ANSWER}"
         if not thought:
             return as_message(begun + answer, [])
-        thinking = _THINKING if thought["thinking"] else ""
-        if self._thinking_key and not prefilled:
-            return as_message(answer, []) | {self._thinking_key: thinking}
-        closing = thought.string[thought.start("close") : thought.end()]
-        return as_message(begun + thought["open"] + thinking + closing + answer, [])
+        thinking, key = _THINKING if thought.thinking else "", self._dialect.thinking_key
+        if key and not prefilled and thought.close.strip() in self._dialect.template:  # and not tags of the prompt's
+            return as_message(answer, []) | {key: thinking}
+        return as_message(begun + thought.open + thinking + thought.close + thought.space + answer, [])
+
+    def _outline_calls(self, results: list[Message]) -> None:
+        """Gives the template a call for each result. What it writes of them is then replaced by the whole turn."""
+        number, names = len(self._turns) - 1, [self._codec.escape(result.get("name") or "tool") for result in results]
+        answer = f"{_ANSWER}{number}{_ANSWER}"
+        message = self._outline[-1] = as_message("", [ToolCall(name, {"turn": answer}) for name in names])
+        for place, call in enumerate(message["tool_calls"]):
+            call["id"] = f"t{number:04}c{place:03}"
+        self._calls[self._dialect.write_call(message)[0]] = answer
+        self._turns[-1] = replace(self._turns[-1], thought=None)
 
     def _build_context(self) -> None:
-        rendered, ids, position, stop = self._render(self._outline), [], 0, None
+        rendered, ids, position, stop = self.outline(), [], 0, None
         for place in _PLACEHOLDER.finditer(rendered):
             number = int(place["turn"])
             before, sampled = self._as_kept(number, rendered[position : place.start()], bool(place["thinking"]))
@@ -172,15 +203,14 @@ class Conversation:
         thought, sampled_after = turn.thought, turn.before.rstrip()
         if before.startswith(sampled_after):
             # Whatever else the template writes here, such as <think>, the model has written in its own way.
-            keeps_empty_thinking = thought and not thought["thinking"] and "</think>" in before[len(sampled_after) :]
+            keeps_empty_thinking = thought and not thought.thinking and thought.close in before[len(sampled_after) :]
             if not thought or has_thinking or keeps_empty_thinking:
                 return turn.before, turn.ids
         if not thought:
             return before, turn.ids
-        offset = thought.start("thinking") if has_thinking else thought.end()
-        space = thought.string[thought.end("close") : thought.end()]
-        if not has_thinking and before.endswith(space):  # The template has left it in, so its ids can stay.
-            before, offset = before.removesuffix(space), offset - len(space)
+        offset = len(thought.open) if has_thinking else sum(map(len, thought))
+        if not has_thinking and before.endswith(thought.space):  # The template has left it in, so its ids can stay.
+            before, offset = before.removesuffix(thought.space), offset - len(thought.space)
         if (number, offset) not in self._remainders:
             self._remainders[number, offset] = self._codec.ids_from(turn.ids, offset)
         return before, self._remainders[number, offset]
@@ -195,6 +225,18 @@ class Conversation:
         return self._encoded[text, stop]
 
 
+def _split_thinking(begun: str, text: str, markers: Markers | None) -> tuple[_Thinking | None, int]:
+    """The thinking that the text closes, and where any that it leaves open begins."""
+    thoughts, shift = find_thoughts(begun + text, "", markers), len(begun)
+    end = max(thoughts[-1].start - shift, 0) if thoughts and not thoughts[-1].closed else len(text)
+    if not (closed := [thought for thought in thoughts if thought.closed and thought.close >= shift]):
+        return None, end
+    first, close, after = closed[0], closed[-1].close - shift, closed[-1].end - shift
+    inside = max(first.inside - shift, 0) if not text[: max(first.start - shift, 0)].strip() else 0
+    thinking, space = text[inside:close].lstrip(), _AFTER_THOUGHT.findall(text[after : after + 200])[0]
+    return _Thinking(text[: close - len(thinking)], thinking, text[close:after], space), end
+
+
 def is_prefilled(messages: list[Message]) -> bool:
     """Whether the model is to continue the last message. A turn that it has sampled is over."""
     return messages[-1]["role"] == "assistant" and not str(messages[-1].get("content")).endswith(_ANSWER)
@@ -204,20 +246,33 @@ def find_thinking_key(tokenizer: Any, variables: dict[str, Any]) -> str | None:
     """The key of a message from which the chat template reads the model's thinking."""
     for key in ("reasoning_content", "reasoning", "thinking"):
         chat = [QUESTION, as_message("Hello again", []) | {key: _THINKING}]
-        if _THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):
-            return key
+        with contextlib.suppress(*TEMPLATE_ERRORS):  # check_second_turn reports it
+            if _THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):
+                return key
     return None
 
 
-def check_second_turn(render: Render, tool_format: ToolFormat) -> None:
-    """Refuses a template that does not show a turn, given as text, and then the reply to it."""
-    turn, result = f"{_ANSWER}0{_ANSWER}", "31415926"
-    name = next(iter(tool_format.functions), None)
-    reply = {"role": "tool", "name": name, "content": result} if name else {"role": "user", "content": result}
-    fix = PLAIN_FIX if name and tool_format.name != "plain" else "Give another template as data.chat_template."
+def check_second_turn(render: Render, dialect: Dialect) -> Dialect:
+    """Refuses a template that does not show a turn and then the reply to it. It may need to be given the calls."""
+    name = next(iter(dialect.tool_format.functions), None)
+    reply = {"role": "tool", "name": name, "content": WORD} if name else {"role": "user", "content": WORD}
+    has_own_calls = bool(name) and dialect.tool_format.name != "plain"
+
+    def shows(dialect: Dialect, rounds: int) -> bool:
+        conversation = Conversation([QUESTION], [QUESTION], render, dialect, ())
+        for _ in range(rounds):
+            conversation.add_turn([], True)
+            conversation.add_replies([reply], 100)
+        return bool(re.fullmatch(rf"(?s)(?:.*?{_ANSWER}\d{_ANSWER}.*?{WORD}){{{rounds}}}.*", conversation.outline()))
+
+    for candidate in [dialect, replace(dialect, needs_calls=True)] if has_own_calls else []:
+        with contextlib.suppress(*TEMPLATE_ERRORS):
+            if shows(candidate, 2):
+                return candidate
+    fix = PLAIN_FIX if has_own_calls else "Give another template as data.chat_template."
     try:
-        rendered = render([QUESTION, as_message(turn, []), reply])
+        if shows(dialect, 1):
+            return dialect
     except TEMPLATE_ERRORS as error:
         raise InputError(f"The chat template fails on an episode's second turn: {error}. {fix}") from error
-    if result not in rendered.partition(turn)[2]:
-        raise InputError(f"The chat template leaves out an episode's first turn, or the reply to it. {fix}")
+    raise InputError(f"The chat template leaves out an episode's first turn, or the reply to it. {fix}")

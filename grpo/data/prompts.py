@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.data import DataSettings, Example, Source, check_template_kwargs, is_template_text
+from grpo.data.call_style import TEMPLATE_ERRORS, CallStyle, as_message, find_style, written_call
 from grpo.data.columns import Messages, parse_cell, without_nulls
 from grpo.data.conversation import Codec, Conversation, Dialect, check_second_turn, find_thinking_key, is_prefilled
 from grpo.data.problems import Problem, shown_prompt
 from grpo.data.template import fill_template
-from grpo.data.tool_calls import TEMPLATE_ERRORS, Schema, ToolFormat, as_message, find_format
+from grpo.data.tool_calls import Schema, ToolFormat, find_format
 from grpo.errors import InputError
 from rewards.environments.records import ToolCall
+from rewards.reasoning import described_markers
 from rewards.records import find_column
 
 _VARIABLES_COLUMN = "chat_template_kwargs"
@@ -36,6 +38,7 @@ class PromptEncoder:
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
         _use_own_template(settings, tokenizer)
         self.tokenizer = tokenizer
+        self._variables = settings.chat_template_kwargs
         self._noted: set[str] = set()
         self._dialects: list[tuple[Source, Dialect]] = []  # for the sources that have an environment
         self.chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
@@ -103,8 +106,11 @@ class PromptEncoder:
                 "Correct the name, or give that source its own examples."
             )
         render = functools.partial(self._apply_template, variables=variables, tool_format=found)
-        check_second_turn(render, found)
-        self._dialects.append((source, Dialect(self._codec, found, find_thinking_key(self.tokenizer, variables))))
+        write = functools.partial(written_call, lambda *chat, prompt=False: render(list(chat), goes_on=prompt))
+        markers = described_markers(getattr(self.tokenizer, "response_template", None))
+        thinking_key = find_thinking_key(self.tokenizer, variables)
+        dialect = Dialect(self._codec, found, str(self.tokenizer.chat_template), markers, thinking_key, write)
+        self._dialects.append((source, check_second_turn(render, dialect)))
 
     def messages(self, problem: Problem) -> Messages:
         """The row's chat, with the system prompt, the worked examples and the prompt template."""
@@ -130,7 +136,7 @@ class PromptEncoder:
 
     def conversation(self, problem: Problem, opening: Messages, stop_token_ids: Collection[int]) -> Conversation:
         """Starts an episode. `opening` is the row's `messages`, as the environment's reset has left them."""
-        dialect = self._dialect(problem)
+        dialect = self.dialect(problem)
         assert dialect, "use_tools must be called for the source first"
         render = functools.partial(self._render_chat, problem, _row_tools(problem))
         return Conversation(opening, self.messages(problem), render, dialect, stop_token_ids)
@@ -139,13 +145,17 @@ class PromptEncoder:
     def _codec(self) -> Codec:
         return Codec(self.tokenizer)
 
-    def _dialect(self, problem: Problem) -> Dialect | None:
+    @functools.cached_property
+    def _call_style(self) -> CallStyle:
+        return find_style(self.tokenizer, self._variables)
+
+    def dialect(self, problem: Problem) -> Dialect | None:
         own = problem.layout.source
         return next((dialect for source, dialect in self._dialects if source is own or source == own), None)
 
     def _tool_format(self, problem: Problem) -> ToolFormat | None:
         """It is None unless the row's environment has tools."""
-        dialect = self._dialect(problem)
+        dialect = self.dialect(problem)
         return dialect.tool_format if dialect and dialect.tool_format.schemas else None
 
     def _render(self, problem: Problem) -> str:
@@ -167,12 +177,20 @@ class PromptEncoder:
         except TEMPLATE_ERRORS as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
 
-    def _apply_template(self, messages: Messages, variables: dict[str, Any], tool_format: ToolFormat | None) -> str:
+    def _apply_template(
+        self, messages: Messages, variables: dict[str, Any], tool_format: ToolFormat | None, goes_on: bool = True
+    ) -> str:
         tools = variables.get("tools") or None
         if tool_format:
             messages, tools = tool_format.for_template(messages)
-        prefilled = is_prefilled(messages)
-        options = {"tools": tools, "add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+            messages = self._call_style.apply(messages)
+        prefilled = goes_on and is_prefilled(messages)
+        options = {
+            "tools": tools,
+            "add_generation_prompt": goes_on and not prefilled,
+            "continue_final_message": prefilled,
+        }
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | options)
 
 

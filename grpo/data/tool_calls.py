@@ -4,27 +4,27 @@ import ast
 import itertools
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jinja2 import TemplateError
-
+from grpo.data.call_style import (
+    QUESTION,
+    SAMPLE_CALL,
+    SAMPLE_TOOL,
+    TEMPLATE_ERRORS,
+    WORD,
+    as_message,
+    find_style,
+    written_call,
+)
 from grpo.errors import InputError
 from rewards.environments.records import Message, ToolCall
 
 Schema = dict[str, Any]
-TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
 MAX_DEPTH = 64  # of a call's arguments. Pickle, JSON and templates all give up at some hundreds.
 PLAIN_FIX = "Set environment.tool_format to plain, or give another template as data.chat_template."
-
-
-def as_message(text: str, calls: list[ToolCall]) -> Message:
-    """An assistant's turn, as chat templates take it."""
-    written = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
-    return {"role": "assistant", "content": text} | ({"tool_calls": written} if calls else {})
 
 
 class ToolFormat:
@@ -108,6 +108,25 @@ class _TransformersFormat(ToolFormat):
         return message.get("content") or "", [_checked(call) for call in calls]
 
 
+# In these formats no tag closes a call. JSON follows this opening: the arguments or, without a name, a list of calls.
+MARKED_CALLS = {
+    "mistral_json": r"\[TOOL_CALLS\]\s*(?:(?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\])?",
+    "harmony": r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\."
+    r"(?P<name>[\w.-]*)[^{]{0,80}?<\|message\|>",
+}
+
+
+class _MarkedFormat(ToolFormat):
+    def parse(self, text: str) -> tuple[str, list[ToolCall]]:
+        content, calls = "", list[Any]()
+        while opening := re.search(MARKED_CALLS[self.name], text):
+            content, text = content + text[: opening.start()], text[opening.end() :].lstrip()
+            value, end = json.JSONDecoder().raw_decode(text)
+            calls += [{"name": opening["name"], "arguments": value}] if opening["name"] is not None else value
+            text = text[end:].removeprefix("<|call|>")
+        return content + text, list(map(_checked, calls))
+
+
 @contextmanager
 def _no_logging() -> Iterator[None]:
     """vLLM's parsers log a traceback for each malformed call, and a policy in training writes many."""
@@ -128,7 +147,7 @@ class _VllmFormat(ToolFormat):
         except ImportError as error:
             raise InputError(f"environment.tool_format: {name} needs vLLM's parsers: {error}. {PLAIN_FIX}") from error
         if name not in (known := ToolParserManager.list_registered()):
-            names = ", ".join(sorted({"auto", "plain", *RESPONSE_TEMPLATES, *known}))
+            names = ", ".join(sorted({"auto", "plain", *RESPONSE_TEMPLATES, *MARKED_CALLS, *known}))
             raise InputError(f"environment.tool_format: there is no format {name!r}. Choose one of {names}.")
         tools = [{"type": "function", "function": function} for function in self.functions.values()]
         self._request = ChatCompletionRequest(messages=[], tools=tools)
@@ -249,48 +268,32 @@ def _literal_arguments(written: str, names: list[str]) -> dict[str, Any] | None:
         return None
 
 
-_WORD = "31415926"  # a text that is easy to find again in a template's output
-QUESTION = {"role": "user", "content": "Hello"}
-_SAMPLE_CALL = ToolCall("look_up", {"words": "a b"})
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "look_up",
-        "description": "Looks words up.",
-        "parameters": {
-            "type": "object",
-            "properties": {"words": {"type": "string", "description": "The words."}},
-            "required": ["words"],
-        },
-    },
-}
-
-
 def find_format(name: str, schemas: list[Schema], tokenizer: Any, variables: dict[str, Any]) -> ToolFormat:
     """The format that `environment.tool_format` asks for. A parser must read back a call that the template wrote."""
 
     def render(*messages: Message, tools: bool = True, prompt: bool = False) -> str:
-        given = variables | {"tools": [_SAMPLE_TOOL] if tools else None, "add_generation_prompt": prompt}
-        return tokenizer.apply_chat_template(list(messages), tokenize=False, **given)
+        given = variables | {"tools": [SAMPLE_TOOL] if tools else None, "add_generation_prompt": prompt}
+        return tokenizer.apply_chat_template(style.apply(list(messages)), tokenize=False, **given)
 
     def build(name: str, schemas: list[Schema]) -> ToolFormat:
         if name in RESPONSE_TEMPLATES or name == "response_template":
             return _TransformersFormat(name, schemas, tokenizer)
-        return _VllmFormat(name, schemas, tokenizer, sample)
+        return _MarkedFormat(name, schemas) if name in MARKED_CALLS else _VllmFormat(name, schemas, tokenizer, sample)
 
     if not schemas:
         return ToolFormat("none", [])
+    style = find_style(tokenizer, variables)
     try:
-        if name == "plain" or (name == "auto" and _SAMPLE_CALL.name not in render(QUESTION)):
+        if name == "plain" or (name == "auto" and SAMPLE_CALL.name not in render(QUESTION)):
             return PlainFormat(schemas, _has_system_role(render))
-        sample = _sample_call(render)
+        sample, _ = written_call(render, as_message("", [SAMPLE_CALL]))
     except TEMPLATE_ERRORS as error:
         raise InputError(f"The chat template fails on a tool call: {error}. {PLAIN_FIX}") from error
     own = ["response_template"] if getattr(tokenizer, "response_template", None) else []
     if name == "response_template" and not own:
         raise InputError("environment.tool_format: this tokenizer has no response_template. Set the format to auto.")
-    for candidate in [*own, *RESPONSE_TEMPLATES] if name == "auto" else [name]:
-        if build(candidate, [_SAMPLE_TOOL]).read(sample)[1] == [_SAMPLE_CALL]:
+    for candidate in [*own, *RESPONSE_TEMPLATES, *MARKED_CALLS] if name == "auto" else [name]:
+        if build(candidate, [SAMPLE_TOOL]).read(sample)[1] == [SAMPLE_CALL]:
             return build(candidate, schemas)
     cause = "none of the usual formats reads that" if name == "auto" else f"the format {name} does not read that"
     raise InputError(
@@ -301,14 +304,6 @@ def find_format(name: str, schemas: list[Schema], tokenizer: Any, variables: dic
 
 def _has_system_role(render: Callable[..., str]) -> bool:
     try:
-        return _WORD in render({"role": "system", "content": _WORD}, QUESTION, tools=False)
+        return WORD in render({"role": "system", "content": WORD}, QUESTION, tools=False)
     except TEMPLATE_ERRORS:
         return False
-
-
-def _sample_call(render: Callable[..., str]) -> str:
-    """What the model would write for a made-up call, without its thinking and its stop token."""
-    before, _, after = render(QUESTION, as_message(_WORD, [])).partition(_WORD)
-    header = os.path.commonprefix([before, render(QUESTION, prompt=True)])  # noqa: RUF071 (they are no paths)
-    turn = render(QUESTION, as_message("", [_SAMPLE_CALL])).removeprefix(header).removesuffix(after)
-    return turn.rpartition("</think>")[2].strip()

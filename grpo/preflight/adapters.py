@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
@@ -90,12 +91,23 @@ def _check_trainable(model: Any, saved: dict[str, Any], folder: Path) -> None:
             )
 
 
+def _embedding_rows(model: Any, files: ModelFiles) -> int | None:
+    """How many the adapter's own embeddings have, as tokens may have been added for it."""
+    assert files.adapter
+    own = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    with safe_open(files.adapter / ADAPTER_WEIGHTS, "pt") as saved:
+        whole = (name for name in saved.keys() if f"{own}." in name and name.endswith(".weight"))  # noqa: SIM118
+        return next((saved.get_slice(name).get_shape()[0] for name in whole), None)
+
+
 def merge_adapter(files: ModelFiles, target: Path, dtype: str) -> None:
     """Saves the model with its adapter as one. The sum is made in float32, and then rounded without bias."""
     from peft import PeftModel
 
     options = {"dtype": torch.float32, "trust_remote_code": files.trusted}
     model = auto_class(files.whole_config).from_pretrained(files.folder, **options)
+    if rows := _embedding_rows(model, files):
+        model.resize_token_embeddings(rows, mean_resizing=False)
     # A tied head is set apart meanwhile, or what is added to it would be added to the embeddings too.
     head = model.get_output_embeddings()
     is_tied = head.weight is model.get_input_embeddings().weight

@@ -1,10 +1,17 @@
 """What a resume changes in a run from before run.json had `pass_rewards`. CHANGELOG.md has the causes."""
 
+from typing import Any
+
 from grpo.config.data import is_rating
 from grpo.data.loading import EVALUATED, MEDIA
 from grpo.preflight.plan import load_inputs
 from grpo.preflight.types import Plan
 from grpo.runs.fingerprints import data_fingerprint, same_content
+
+
+def _has_json_arguments(content: Any) -> bool:
+    calls = (call for m in content for call in m.get("tool_calls") or []) if isinstance(content, list) else ()
+    return any(isinstance(call.get("function", call).get("arguments"), str) for call in calls)
 
 
 def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
@@ -25,6 +32,8 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
     for key, sets in (("data.train", plan.train), ("data.eval", plan.held_out)):
         if any(one.prompts[0].problem.layout.options.fields for one in sets):
             found[key] = "the model is now shown the options, with their letters"
+        elif any(_has_json_arguments(prompt.problem.content) for one in sets for prompt in one.prompts):
+            found[key] = "an earlier call's arguments are now given to the chat template as it takes them"
         elif any(fault == MEDIA or "unreadable `" in fault for one in sets for fault in one.dropped.values()):
             found[key] = "rows with images, or with tests that cannot be run, are now dropped"
     layouts = [
@@ -35,6 +44,8 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
         config.eval.pass_reward not in each.rewards and each.verifiers.labels != each.rewards[:1] for each in layouts
     ):
         found["eval.pass_reward"] = "the first reward no longer decides whether a sample passes"
+    if config.environments and any(s.form.startswith("verl") for s in plan.scorer.signatures().values()):
+        found["rewards"] = "in verl's form, solution_str is now all of an episode, and not its last turn"
     if plan.sampling.stop_token_ids != plan.model.stop_token_ids(config.rollout.stop_tokens):
         found["rollout.stop_tokens"] = "those of the teacher and of the reference now end a sample too"
     return found

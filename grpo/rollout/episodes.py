@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import fmean
 from typing import Any, Literal
 
@@ -11,8 +12,8 @@ import numpy as np
 from grpo.data.prompts import Prompt
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Trajectory, Turn
-from rewards.environments.records import EpisodeLostError, Message
-from rewards.records import Outcome, RewardInput
+from rewards.environments.records import EpisodeLostError, Message, plain_copy
+from rewards.records import Outcome, RewardInput, written_out
 from rollout_workers.types import Sample
 
 FinishReason = Literal["stop", "length", "max_turns", "max_context", "failed"]
@@ -62,6 +63,7 @@ class Episode:
             completion_ids=whole.token_ids,
             finished=whole.finished,
             transcript=transcript,
+            plain_completion=self._after_prompt(tokenizer),
             messages=self.messages,
             opening_length=self.opening_length,
             environment=self.snapshot,
@@ -69,13 +71,22 @@ class Episode:
             episode=self.outcome,
         )
 
+    def _after_prompt(self, tokenizer: Any) -> str:
+        """All turns and replies as the model read them, unless the chat template has rewritten some."""
+        if not (self.turns and all(later.extends(turn) for turn, later in pairwise(self.turns))):
+            return written_out(self.messages[self.opening_length :])
+        ids = [
+            *self.turns[-1].context[len(self.turns[0].context) :].tolist(),
+            *self.turns[-1].sample.token_ids.tolist(),
+        ]
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
     def for_logs(self, secrets: Secrets) -> dict[str, Any]:
         """An observation may quote a secret, as in the message of a tool's exception."""
         return {
             "messages": [
-                message | {"content": secrets.scrub(message["content"])}
-                if isinstance(message.get("content"), str)
-                else message
+                message
+                | {key: plain_copy(message[key], secrets.scrub) for key in message.keys() & {"content", "returned"}}
                 for message in self.messages
             ],
             "opening_messages": self.opening_length,

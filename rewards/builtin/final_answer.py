@@ -114,9 +114,8 @@ def _after_marker(rest: str, numeric: bool) -> str | None:
     sentence = _SENTENCE_END.split(rest, maxsplit=1)[0].strip()
     if not sentence or _STEP.match(rest) or rest.startswith("?", len(sentence)):
         return None
-    if rest.isdecimal():
-        return rest
-    if not numeric and not sentence.startswith(("$$", "\\[")) and (sentence.isalpha() or not _WORD.search(sentence)):
+    is_formula = not sentence.startswith(("$$", "\\[")) and (sentence.isalpha() or not _WORD.search(sentence))
+    if rest.isdecimal() or (is_formula and not numeric):
         return undelimited(sentence) or None
     found = expressions(rest := _LABEL.sub("", rest))
     if not found or not _OPENING.fullmatch(rest, 0, found[0].start):

@@ -80,10 +80,8 @@ def read_gold(answer: Any) -> str | None:
     gold = (text.rpartition("####")[2] if "####" in text else boxed_answer(text) or text).strip()
     if item := re.fullmatch(r"\[(['\"])([^'\"]+)\1\]", gold):  # such a list in a CSV file
         gold = item[2].replace("\\\\", "\\")
-    if not gold or len(gold) > MAX_ANSWER_LENGTH:
-        return None
-    if _gold_number(gold) is not None:
-        return gold
+    if len(gold) > MAX_ANSWER_LENGTH or _gold_number(gold):
+        return gold if len(gold) <= MAX_ANSWER_LENGTH else None
     prose = re.search(r"[A-Za-z]{2,} [A-Za-z]{2,} ", _TEXT.sub("", gold))
     placeholder = gold.upper() in ("N/A", "NAN", "NULL") or not re.search(r"\w", gold)
     decimal_comma = re.fullmatch(r"-?0,\d{3}", gold)  # math-verify would read 0,125 as 125

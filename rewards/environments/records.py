@@ -1,6 +1,6 @@
 """What passes between the driver and an episode's process. It imports nothing heavy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +69,17 @@ class Reply:
 class Ending:
     reward: float | None = None  # what the environment gives at the end, besides its replies' rewards
     snapshot: bytes | None = None  # the pickled environment, if a reward asks for it
+
+
+def plain_copy(value: Any, text: Callable[[str], str] = str, depth: int = 20) -> Any:
+    """The value in the types of JSON, and tuples. Anything else, and each text, is put through `text`."""
+    if isinstance(value, dict) and depth:
+        return {text(str(key)): plain_copy(item, text, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth:
+        return (list if isinstance(value, list) else tuple)(plain_copy(item, text, depth - 1) for item in value)
+    return (
+        value if type(value) in (type(None), bool, int, float) else text(str(value).encode(errors="replace").decode())
+    )
 
 
 class EpisodeLostError(Exception):

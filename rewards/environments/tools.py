@@ -16,6 +16,8 @@ from rewards.importing import find_function, put_on_path
 from rewards.records import RewardSetupError
 from rewards.worker import as_failure, event_loop
 
+MAX_LIST_TEXT = 2**20  # characters, up to which a list that a tool returns is kept for rewards beside its text
+
 
 def awaited(result: Any) -> Any:
     """The result of a plain or an async call."""
@@ -52,9 +54,9 @@ class Tool:
                 "function a docstring with a line for each parameter under `Args:`"
             ) from error
 
-    def run(self, arguments: dict[str, Any], session: SimpleNamespace) -> tuple[str, Any]:
+    def run(self, arguments: dict[str, Any], session: SimpleNamespace) -> tuple[Any, Any]:
         """The observation, and the reward or None."""
-        return as_text(awaited(self.function(**arguments))), None
+        return awaited(self.function(**arguments)), None
 
 
 class VerlFunction(Tool):
@@ -166,17 +168,19 @@ class Toolbox:
 
     def answer(self, call: ToolCall) -> Reply:
         """Whatever the model may have caused goes back to it as an observation."""
-        reward, errors = None, 0
+        result, reward, errors = None, None, 0
         try:
             if call.error is not None:
                 raise ToolError(f"Error: {call.error}")
             if call.name not in self.tools:
                 raise ToolError(f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self.tools)}.")
-            text, reward = self.tools[call.name].run(call.arguments, self.session)
+            result, reward = self.tools[call.name].run(call.arguments, self.session)
+            text = as_text(result)
         except ToolError as error:
             text, errors = str(error), 1
         except Exception as error:
             if isinstance(error, SandboxError) or as_failure(error).failure == "memory":
                 raise
             text, errors = f"Error: {type(error).__name__}: {error}", 1
-        return Reply([{"role": "tool", "name": call.name, "content": text}], reward, tool_errors=errors)
+        returned = {"returned": result} if isinstance(result, list) and len(text) <= MAX_LIST_TEXT else {}
+        return Reply([{"role": "tool", "name": call.name, "content": text} | returned], reward, tool_errors=errors)

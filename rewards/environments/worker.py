@@ -32,6 +32,7 @@ from rewards.environments.records import (
     Reply,
     Start,
     ToolCall,
+    plain_copy,
 )
 from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_of
 from rewards.forms import as_number
@@ -198,6 +199,7 @@ class Episode:
             names = {key: str(message[key]) for key in ("role", "name") if key in message}
             # A lone surrogate would raise in the driver's tokenizer.
             messages.append(names | {"content": text[:left].encode(errors="replace").decode()})
+            messages[-1] |= {"returned": plain_copy(message["returned"])} if "returned" in message else {}
             cut, left = int(len(text) > left), left - len(text) - 1
         return vars(replace(answer, messages=messages, reward=_reward(answer.reward), cut_observations=cut))
 

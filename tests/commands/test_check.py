@@ -202,5 +202,5 @@ def test_a_cheat_that_earns_the_top_score_is_found_without_a_gold(check, tmp_pat
     (tmp_path / "mine.py").write_text(WITHOUT_GOLD)
     template = "Add {nums} to make {target}."
     rows = [row | {"prompt": template.format(**row)} for row in PUZZLES] if has_prompt_column else PUZZLES
-    report, findings = check([reward], rows, **({} if has_prompt_column else {"prompt_template": template}))
+    report, findings = check([mine(reward)], rows, **({} if has_prompt_column else {"prompt_template": template}))
     assert findings == ([f"{reward} can be earned by {finding}"] if finding else []), report

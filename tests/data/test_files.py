@@ -199,7 +199,7 @@ def test_a_data_set_repository_with_subsets_and_splits(tmp_path):
     ("text", "encoding"),
     [
         *((text, "cp1252") for text in ("naïve", "½ + ¼", "What is £5 + £3?", "Perché è così", "São João", "5 m²")),
-        ("小明有五个苹果，吃了两个，还剩几个？", "gb18030"),
+        ("Zoë’s", "cp1252"),
     ],
 )
 @pytest.mark.parametrize("rows_before", [0, 1200])

@@ -140,3 +140,15 @@ def test_an_adapter_of_another_model_and_a_folder_without_one_are_refused(tiny, 
         ModelFiles(ModelSettings(name=other, adapter=other))
     with pytest.raises(grpo.InputError, match=r"lora\.modules_to_save: .*'head'. Choose among: .*lm_head"):
         measure_shape(ModelFiles(ModelSettings(name=other)), LoraSettings(rank=2, modules_to_save=["head"]))
+
+
+@pytest.mark.parametrize("whole", [None, ["embed_tokens", "lm_head"]])
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_with_resized_embeddings_is_merged(tiny, tmp_path, tied, whole):
+    model = AutoModelForCausalLM.from_pretrained(tiny("llama", tie_word_embeddings=tied))
+    model.resize_token_embeddings(size := model.config.vocab_size + 3, mean_resizing=False)
+    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=whole, init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    merged, tokens = load(grpo.export(tmp_path / "adapter", tmp_path / "merged")), torch.tensor([[1, size - 1, 8]])
+    assert merged.config.vocab_size == size
+    torch.testing.assert_close(merged(tokens).logits, model.eval()(tokens).logits, atol=1e-4, rtol=0)

@@ -35,7 +35,7 @@ def test_verls_batch_form_gets_a_list_for_each_field(own):
     source = """
 def f(data_sources, solution_strs, ground_truths, extra_infos, bonus, level=None, **kwargs):
     assert (data_sources, solution_strs, ground_truths) == (["gsm8k", "default"], ["a", "b"], [42, 7])
-    assert (extra_infos, level, kwargs) == ([{"index": 1}, {"level": 3}], None, {})
+    assert (extra_infos, level, kwargs) == ([{"index": 1, "num_turns": 2}, {"level": 3, "num_turns": 2}], None, {})
     return [{"score": bonus, "acc": True, "pred": "a"}, 0.5]
 """
     first = reward_input("a<s>", plain_completion="a", columns={"data_source": "gsm8k", "extra_info": {"index": 1}})
