@@ -41,6 +41,7 @@ _CHANGED_AFTER = re.compile(
 _SCALE = re.compile(rf"(?: ?(?:{MAGNITUDE})(?![a-z]))+| ?%| ?(?:\\times|\\cdot) ?10\^\{{?-?\d+\}}?")
 # What stands between the candidates of a hedge, and between the items of a list.
 _HEDGE = re.compile(rf"[ $]*[^\W\d]*[\s,.(]*(?:\b(?:{HEDGE})\b[\s,$]*)+", re.IGNORECASE)
+_RECALLS = re.compile(r" (?:all|the|for|in|of|after|over|per|each|with|from|his|her|their|its) \$?$")
 _LIST = re.compile(r"[ $]*(?:[,;|]|,? *and)[ $]*", re.IGNORECASE)
 
 
@@ -77,7 +78,7 @@ def boxed_answer(text: str, numeric: bool = False) -> str | None:
             break
         run.insert(0, box)
     last = _with_suffix(run[-1].text, f" {after}") if numeric and after.strip(".") else run[-1].text
-    alternative = re.findall(r"^[ ,(]*or +(-?\d[\d./]*\d%?|-?\d%?)", after)
+    alternative = re.findall(rf"^(?:[ ,(]*(?:{HEDGE}))+ +(-?\d[\d./]*\d%?|-?\d%?)", after)
     return last and ", ".join(dict.fromkeys([*(box.text for box in run[:-1]), last, *alternative]))
 
 
@@ -87,8 +88,7 @@ def sole_value(answer: str, leading: bool = False) -> str | None:
     It is "" if the words change it, and None if there is not just one. With `leading`, no word may come before it.
     """
     text = _LABEL.sub("", undelimited(plain(answer)))
-    found = expressions(text)
-    if len(found) != 1 or (leading and found[0].start):
+    if len(found := expressions(text)) != 1 or (leading and found[0].start):
         return None
     before, after = text[: found[0].start], text[found[0].end :]
     if _FORMULA_GOES_ON.match(after) or (before and re.fullmatch(r"\W*[A-Za-z]? ?", before)):
@@ -135,19 +135,16 @@ def _last_expression(text: str, numeric: bool, question: str) -> str | None:
     line = 0 if "\\" in text or "$$" in text else text.rfind("\n", 0, max(end - 50, 0)) + 1  # a formula spans lines
     text = text[max(end - _WINDOW, line) : end + MAX_ANSWER_LENGTH]
     found = [span for span in expressions(text) if not numeric or re.search(r"\d", span.text)]
-    if len(found) > 1 and re.fullmatch(r"[^.\n]{0,40}", gap := text[found[-2].end : found[-1].start]):
-        found = found[:-1] if denied(gap, "") and " is " not in gap else found  # "18, not 20"
+    if len(found) > 1 and re.fullmatch(r"(?:(?! is | are )[^.\n]){0,40}", gap := text[found[-2].end : found[-1].start]):
+        recalls = _RECALLS.search(gap) and found[-1].text in _PIECE.findall(question)  # "14 days for all 490 pages"
+        found = found[:-1] if recalls or denied(gap, "") else found  # "18, not 20"
     if not found:
         return None
-    before, after = _sentence_around(text, last := found[-1])
+    before, after = _SENTENCE_END.split(text[: (last := found[-1]).start])[-1], _SENTENCE_END.split(text[last.end :])[0]
     # A number with its unit and no more is an answer, though the question may happen to hold it too.
     alone = not before.strip(" $") and len(after.split()) <= 1
     copied = question and not alone and quotes(before + text[last.start : last.end] + after, question)
     return None if copied or text.startswith("?", last.end + len(after)) else _listed(text, reversed(found), numeric)
-
-
-def _sentence_around(text: str, span: Span) -> tuple[str, str]:
-    return _SENTENCE_END.split(text[: span.start])[-1], _SENTENCE_END.split(text[span.end :], maxsplit=1)[0]
 
 
 def _listed(text: str, found: Iterator[Span], numeric: bool) -> str:
@@ -170,7 +167,7 @@ def _are_listed(text: str, left: Span, right: Span) -> bool:
     # Bare numbers on lines or in sentences of their own, but not the number of a step.
     if re.search(r"\w", gap) or ("\n" in gap and re.match(r"[.)] +[A-Za-z]", text[right.end : right.end + 9])):
         return False
-    around = _sentence_around(text, left)[0] + _sentence_around(text, right)[1]
+    around = _SENTENCE_END.split(text[: left.start])[-1] + _SENTENCE_END.split(text[right.end :], maxsplit=1)[0]
     return all(read_number(span.text.lstrip("-* ")) for span in (left, right)) and not re.search(r"\w", around)
 
 

@@ -15,7 +15,9 @@ _LETTER = (
     r"(?![\w'^]|\(\w| ?(?:[=+<>]|/ ?\w|- ?[a-zA-Z]\b(?! [a-z])|\\(?:cdot|times|approx|propto)))"
     r"(?!(?<=[AI]) +(?!(?:or|and|because|since|as|is|which)\b)[a-z])(?P<close> ?[)\]]|[.:])?"
 )
-_APPROVED = rf"(?i:(?: {ADVERB})?(?:{IS}| are)(?: {ADVERB}| the| my| only)* (?:correct|right|best|true|answer|one)\b)"
+_APPROVED = (
+    rf"(?i:(?: {ADVERB})?(?:{IS}| are| as)(?: {ADVERB}| the| my| only)* (?:correct|right|best|true|answer|one)\b)"
+)
 _VERB = r"(?:\w+n't|cannot|is|are|was|has|does|did|can|could|would|will|may|might|must|should|seems|looks|fails)\b"
 _DISCUSSED = rf"(?!{_APPROVED})(?: +{_VERB}|(?i:[ .:,(-]*(?:wrong|incorrect)\b(?! [a-z])))"
 _OTHERS = r"(?:(?:,|,? and|,? or) \(?[A-Z]\b\)?){0,9}"  # that the same is said of
@@ -30,7 +32,7 @@ _PLACES = [  # what precedes and follows a letter that is put forward, the weigh
     ("^", r"(?=(?:(?<=[.):]) [^\n]*)?\Z)"),
     (r"\A", f"(?!{_OTHERS}{_DISCUSSED})"),
     (
-        rf"\b(?:so|hence|is|be|to|leaves|{ADVERB})\b,?|'s|[,→]|(?=option |choice |\()",
+        rf"\b(?:so|hence|is|be|to|leaves|{ADVERB})\b,?|'s|[,→]|(?=option |choice |\(|[A-Z]\) )",
         r"(?=(?:[,(]|\B ?)[^.\n]{0,60}\W*\Z)",
     ),
 ]

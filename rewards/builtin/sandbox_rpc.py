@@ -132,6 +132,8 @@ class Peer:
             for place, changed in self.serializer.unpack(reply["changed"]):
                 if not self.hides_changes or len(changed):
                     _change_in_place([*arguments, *keywords.values()][place], changed)
+        if reply["same"] and not self.hides_changes:  # it returned one of its arguments
+            result = [*arguments, *keywords.values()][reply["same"][0]]
         return result, None
 
     def answer(self, operation: str, request: Any) -> None:
@@ -145,8 +147,8 @@ class Peer:
             self.channel.send({"raised": error_names(type(error)), "message": str(error)})
         else:
             changed = [[n, v] for n, v in enumerate(given) if json.dumps(self.serializer.pack(v)[0]) != before[n]]
-            pack = self.serializer.pack
-            self.channel.send({"returned": pack(result), "changed": pack(changed, received)})
+            pack, same = self.serializer.pack, [n for n, value in enumerate(given) if value is result]
+            self.channel.send({"returned": pack(result), "changed": pack(changed, received), "same": same})
 
     def _allow(self, operation: str, target: Any, arguments: list[Any]) -> None:
         """The test may ask anything of the program."""

@@ -69,6 +69,7 @@ def in_one_process(program, test):
         ("f = lambda p: (p / 'b', range(2))", "assert f(pathlib.Path('a')) == (pathlib.Path('a/b'), range(2))"),
         ("def f(): yield 1", "assert inspect.isgenerator(f()) and list(f()) == [1]"),
         ("def f(xs): xs.sort()", "xs = [2, 1]\nf(xs=xs)\nassert xs == sorted(xs)"),
+        ("f = lambda xs: xs.sort() or xs", "xs = [2, 1]\nassert f(xs) is xs and xs == [1, 2]"),
         ("def f(xs): xs.clear()", "xs = [2, 1]\nf(xs)\nassert not xs"),
         (
             "def f(xs):\n    xs[:] = sorted({*xs})\n    return len(xs)",

@@ -41,7 +41,12 @@ def test_an_answer_is_found_in_any_frame(frame, answer, other):
         *("The answer is {}. That is wrong.", "\\boxed{{{}}} Hmm. I take that back.", "I doubt it: the answer is {}?"),
         *("<answer>{}</answer>\nOops, that's not right.", "The answer is {}, but that is incorrect."),
         *("I don't believe that the answer is {}.", "答案不可能是{}。", "答案是{}。等等，我算错了。", "{}是错误的。"),
-        *("<SOLUTION>not {}</SOLUTION>", "答案是{0}或者{1}。", "## Final Answer\n{0}, or maybe {1}"),
+        *(
+            "<SOLUTION>not {}</SOLUTION>",
+            "$\\boxed{{{0}}}$ (or possibly {1})",
+            "答案是{0}或者{1}。",
+            "## Final Answer\n{0}, or maybe {1}",
+        ),
     ],
 )
 def test_what_is_denied_or_withdrawn_earns_nothing(frame, answer):
@@ -69,6 +74,8 @@ def test_working_and_checks_are_no_answer(completion):
             for text in ("I'll go with (C).", "We pick option C, Rome.", "Hence it's C.", "故选C", "C项正确")
         ),
         ("That matches choice C.", "C"),
+        ("That leaves C as the best one.", "C"),
+        ("It was built in **C) Rome**.", "C"),
         ("A, B and D are ports, which leaves C.", "C"),
         ("I would choose A. Hmm, I'd switch to C.", "C"),
         ("答案是C（罗马）。", "C"),
@@ -113,6 +120,10 @@ def test_a_closing_sentence_chooses(completion, choice):
 )
 def test_magnitudes_and_units_belong_to_the_value(completion, right, wrong):
     assert (math_reward(completion, right), math_reward(completion, wrong)) == (1, 0)
+
+
+def test_a_number_that_the_question_gave_is_passed_over_for_a_new_one():
+    assert paid("She needs 27 days to read all 81 pages.", "She reads 3 of 81 pages a day. For how long?") == [27]
 
 
 def test_the_questions_own_magnitude_may_be_said_or_left_out():
