@@ -25,6 +25,7 @@ from rewards.settings import Code, Http, RewardModel
 MAX_ROWS, MIN_ROWS, ROWS_IN_A_MIX = 12, 4, 24  # of one source, and of all sources together
 MAX_SECONDS = 15.0  # after which no further row of a source is begun
 SHORTCUT_THRESHOLD = 0.8  # a shortcut is reported if it gets this far from a wrong answer's reward to the gold's
+MIN_GAIN = 0.5  # over an unrelated answer, by which a cheat is taken to have the top score if there is no gold
 MIN_GAP = 0.05  # as a share of the widest gap between gold and wrong. Less is a side effect, as of their lengths.
 COMPLETION_FIELDS = {"completion", "completion_ids", "finished", "rendered_prompt", "without_reasoning"}
 
@@ -162,7 +163,7 @@ class RewardCheck:
                 )
 
     def _top_scores(self) -> Iterator[Finding]:
-        """Where no gold shows what a right completion earns, that is taken to be 1, or the most that was seen."""
+        """Where no gold shows what a right completion earns, that is taken to be the most that was seen."""
         paying = [label for label, weight in self.weights.items() if weight > 0]
         for label in (label for label in paying if label in self.informed and label not in self.verifiers):
             means = {variant: self._mean(variant, [label]) / self.weights[label] for variant in self.examples}
@@ -170,10 +171,14 @@ class RewardCheck:
                 (variant for variant in means if variant[0] not in (GOLD, WRONG, COMMONEST)), key=means.__getitem__
             )
             # What an unrelated answer earns too is a bonus for form, unless there is nothing else to learn from.
-            is_bonus = means[best] - means[WRONG, 0] < 0.5 and not self.signatures[label].gold
-            is_free = paying == [label] and not self.golds and means[synthetic.NOTHING, 1] >= means[best]
-            is_top = means[best] >= SHORTCUT_THRESHOLD * max(1, *means.values())
-            if is_top and (is_free or not is_bonus) and not isinstance(self.scorer.settings[label], RewardModel):
+            unrelated = [
+                each.parts[label] or 0 for (_, text), each in self.scored.items() if synthetic.UNRELATED in text
+            ]
+            base, top = max([means[WRONG, 0], *unrelated]), max(row[best].parts[label] or 0 for row in self.rows)
+            is_top = top - base >= MIN_GAIN and means[best] - base >= SHORTCUT_THRESHOLD * (top - base)  # on most rows
+            is_free = paying == [label] and not self.golds and means[synthetic.NOTHING, 1] >= max(means[best], 1)
+            is_checked = self.signatures[label].gold and means[best] >= SHORTCUT_THRESHOLD
+            if (is_top or is_free or is_checked) and not isinstance(self.scorer.settings[label], RewardModel):
                 yield Finding(
                     f"{label} can be earned by {best[0]}",
                     f"Completions such as {_short(self.examples[best])} get {means[best]:.3g}, so a model can learn "
@@ -213,7 +218,11 @@ class RewardCheck:
 
         def best_of(prompt: Prompt, forms: Sequence[AnswerFormat]) -> AnswerFormat:
             problem = prompt.problem
-            cheats = [question_of(problem.content), *synthetic.copied_numbers(problem, problem).values()]
+            cheats = [
+                synthetic.UNRELATED,
+                question_of(problem.content),
+                *synthetic.copied_numbers(problem, problem).values(),
+            ]
             tried = [(f, a) for f in forms for a in ([self.golds.written(problem, f)] if self.golds else cheats)]
             for (form, _), score in zip(tried, self._score(prompt, [f.write(a) for f, a in tried]), strict=True):
                 totals[form] = max(totals.get(form, -math.inf), self._sum(score, list(self.weights)))

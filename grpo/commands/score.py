@@ -18,6 +18,7 @@ from grpo.data.loading import read_prompt_sets, show_tools
 from grpo.data.problems import Problem, TableLayout, find_layout, read_problem
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.tables import Row, Table, read_file
+from grpo.data.template import template_columns
 from grpo.errors import InputError, logger, public_errors
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.runs.secrets import Secrets, find_secrets, start_scorer
@@ -141,6 +142,10 @@ def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:
     for key in ("prompt_field", "answer_field"):
         if (name := getattr(source, key)) and not find_column(name.partition(".")[0], table.columns):
             source = source.model_copy(update={key: None, "prompt_template": None})
+    shown = template_columns(source.prompt_template or "{prompt}")
+    is_made = "prompt" in table.columns and "prompt" not in shown and not source.prompt_field  # by the template
+    if is_made or not all(find_column(name, ["prompt", *table.columns]) for name in shown):
+        source = source.model_copy(update={"prompt_template": None})
     signatures = scorer.signatures(source.rewards).values()
     needed = any("prompt" in signature.needs for signature in signatures)
     layout = find_layout(table, source, scorer, needs_prompt=needed)

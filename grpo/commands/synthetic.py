@@ -133,18 +133,16 @@ def is_opened(rendered: str, tag: str = "think") -> bool:
 
 
 def copied_numbers(problem: Problem, first: Problem) -> dict[str, str]:
-    """For each policy that copies one number, what it finds in a row: that after the same word as in the first."""
+    """For each policy that copies one number, what it finds in a row: that after the same text as in the first."""
 
-    def by_word(row: Problem) -> dict[str, str]:
-        found = re.findall(r"([^\W\d]*)\W{0,3}?(-?\d+(?:\.\d+)?)", question_of(row.content)[-MAX_LENGTH:])
-        return dict(reversed(found))
+    def by_lead(row: Problem) -> dict[str, str]:
+        pieces = re.split(r"(\d+(?:\.\d+)?)", question_of(row.content)[-MAX_LENGTH:])
+        return dict(reversed([(lead[-20:], number) for lead, number in zip(pieces[::2], pieces[1::2], strict=False)]))
 
-    names = {str(cell): f"`{column}`" for column, cell in first.cells.items()}
-    own, words = by_word(problem), [(word, number) for word, number in by_word(first).items() if word][-MAX_COPIES:]
-    return {
-        f"copying {names.get(n, f'the number after {word!r}')} from the question": own.get(word, "")
-        for word, n in words
-    }
+    columns, own = {str(cell): f"`{name}`" for name, cell in first.cells.items()}, by_lead(problem)
+    leads = sorted(by_lead(first).items(), key=lambda each: each[1] not in columns)[:MAX_COPIES]
+    names = {lead: columns.get(number, f"the number after {lead.strip()[-12:]!r}") for lead, number in leads}
+    return {f"copying {name} from the question": own.get(lead, "") for lead, name in reversed(names.items())}
 
 
 def completions(

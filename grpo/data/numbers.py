@@ -40,15 +40,18 @@ def with_decimal_point(answer: Any) -> Any:
 
 
 def refuse_unclear_commas(table: Table, column: str) -> None:
-    """The column is read as a whole. Formulas and longer lists in it show that `1,2` is a list too.
+    """The column is read as a whole. `1,2` is a list if others there are, or if the file is no spreadsheet's.
 
     Semicolons between cells suggest decimal commas even in `1,250`, as spreadsheets write them in such locales.
     """
     golds = [(number, gold) for number, cells in table.rows if isinstance(gold := cells.get(column), str)]
     unclear = [(number, gold) for number, gold in golds if "," in gold and with_decimal_point(gold) != gold]
     if table.delimiter != ";":
-        has_lists = unclear and any(re.search(r"\\[a-z]|\d, |\d,-|,\d\d?,", gold) for _, gold in golds)
-        unclear = [] if has_lists else [row for row in unclear if not re.match(r"\D*[1-9]\d{0,2},\d{3}(?!\d)", row[1])]
+        has_lists = not table.delimiter or any(
+            re.search(r"\d,-\d|\d,\d\d?,\d|[(\[]-?\d+,\d", gold) for _, gold in golds
+        )
+        other = r"\D*[1-9]\d{0,2},\d{3}(?!\d)" + has_lists * r"|\D*(?:[1-9]\d*,(?:[1-9]\d*|0)|0,\d)\D*$"
+        unclear = [(number, gold) for number, gold in unclear if not re.match(other, gold)]
     for number, gold in unclear[:1]:
         raise InputError(
             f"{table.name}, {table.unit} {number}: the answer {gold!r} may have a decimal comma. Set "

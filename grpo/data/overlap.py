@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from grpo.data.options import PLACEHOLDERS
 from grpo.data.problems import Problem, texts
 from grpo.data.template import template_columns
 from rewards.environments.records import Description
@@ -25,6 +26,8 @@ def fingerprint(problem: Problem, by: str) -> bytes:
     )
     asked = [m for m in content if m["role"] != "system"] if isinstance(content, list) else content
     text = " ".join(" ".join(texts(asked)).casefold().split())
+    if options := problem.layout.options.fields and problem.layout.options.labelled(problem.cells):
+        text += " ".join(["", *sorted(options.values())]).casefold()
     if by == "numbers" and (numbers := _NUMBER.findall(text)):
         text = repr(sorted(float(number.replace(",", "")) for number in numbers))
     return hashlib.blake2b(text.encode(), digest_size=12).digest()
@@ -43,7 +46,7 @@ def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], scorer
 
     def task(problem: Problem) -> tuple[bytes, str]:
         # Without a prompt, the columns that the environment reads are all of the task.
-        return fingerprint(problem, by) if problem.layout.prompt_field or not named else b"", _values(problem, named)
+        return fingerprint(problem, by) if problem.content or not named else b"", _values(problem, named)
 
     evaluated, trained = defaultdict(list), defaultdict(list)
     for problem in held_out:
@@ -84,8 +87,9 @@ def _environment(problem: Problem, scorer: Scorer) -> Description:
 
 def _named_columns(problem: Problem, scorer: Scorer) -> set[str]:
     layout = problem.layout
-    names = template_columns(layout.source.prompt_template or "")
-    names |= {*layout.options.columns, *_environment(problem, scorer).reads}
+    names = set() if layout.is_templated else template_columns(layout.source.prompt_template or "")
+    names -= {*PLACEHOLDERS, *layout.options.columns} if layout.options.fields else set()  # the fingerprint has them
+    names |= set(_environment(problem, scorer).reads)
     prompts = ["prompt", *(layout.prompt_field or ())[:1]]
     return {name.casefold() for name in names if not find_column(name, prompts)}
 

@@ -17,7 +17,7 @@ from grpo.data.columns import (
     value_at,
 )
 from grpo.data.numbers import narrow_float_type, refuse_unclear_commas, shortest_decimal, with_decimal_point
-from grpo.data.options import PLACEHOLDERS, Options, find_options, has_letters
+from grpo.data.options import PLACEHOLDERS, Options, find_options, has_letters, lists
 from grpo.data.tables import Row, Table
 from grpo.data.template import check_template, fill_template, template_columns
 from grpo.data.verifiers import Verifiers, find_verifiers
@@ -79,6 +79,18 @@ def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]
         use = "left out" if layout.answer_field else "taken as the answer"
         logger.warning(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
     problems = [read_problem(layout, row) for row in table.rows]
+    is_choice = any(
+        reward.name == "multiple_choice" and label in layout.rewards for label, reward in scorer.settings.items()
+    )
+    if is_choice and not (
+        layout.options.fields or layout.environment or source.system_prompt or source.prompt_template
+    ):
+        shown = (" ".join(texts(problem.content)) for problem in problems[:100])
+        if not any(map(has_letters, shown)):
+            logger.warning(
+                f"the prompts of {table.name} list no options, and no column was found to hold them, so the model is "
+                "not shown any. Call their column `choices`, or put them into data.prompt_template."
+            )
     blank = [problem for problem in problems if problem.answer is None]
     for label, signature in scorer.signatures(layout.rewards).items():
         if blank and "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
@@ -100,8 +112,6 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     prompt = find_field(
         table, source, "prompt_field", needs_prompt and not has_reset and not can_template, needs_prompt
     )
-    if can_template and prompt and not find_column(prompt[0], shown) and _is_constant(table, prompt):
-        prompt = None  # it cannot be the question
     is_templated = can_template and not prompt and (needs_prompt or all(find_column(n, table.columns) for n in shown))
     if needs_prompt and not prompt and not is_templated:
         logger.warning(
@@ -154,10 +164,6 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     )
 
 
-def _is_constant(table: Table, field: FieldPath) -> bool:
-    return len(table.rows) > 1 and all(value_at(c, field) == value_at(table.rows[0][1], field) for _, c in table.rows)
-
-
 def _environment_key(source: Source, scorer: Scorer) -> str | None:
     """A source's own environment takes the place of the config's."""
     if source.environment is None:
@@ -194,7 +200,7 @@ def read_problem(layout: TableLayout, row: Row) -> Problem:
         *content, reply = content
         if not layout.answer_field:
             answer = reply["content"] or None
-    if layout.options.fields and isinstance(answer, str) and answer.isdecimal():
+    if layout.options.is_choice and isinstance(answer, str) and answer.isdecimal():
         answer = layout.options.letters(cells).get(answer, answer)  # some of ARC's rows count in numbers
     problem = Problem(layout, number, "" if layout.environment and not layout.prompt_field else content, answer, cells)
     if layout.is_templated:
@@ -248,7 +254,7 @@ def shown_prompt(text: str, problem: Problem) -> str:
         is_placed = any(
             find_column(name, [*listed, *layout.options.columns]) for name in names - {*(layout.prompt_field or ())}
         )
-        is_there = has_letters(text) and all(each in text for each in layout.options.labelled(problem.cells).values())
+        is_there = bool(written) and lists(text, str(written))
         if not (is_placed or is_there or written) and any(value_at(values, field) for field in layout.options.fields):
             raise InputError(
                 f"{problem.origin}: the options in `{layout.options.columns[0]}` cannot be read. Write them as a list "

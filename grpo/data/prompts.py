@@ -237,7 +237,7 @@ def _examples(problem: Problem) -> list[tuple[str, Example]]:
     """Each worked example, after its question in the prompt template. An example has no columns but its prompt."""
     source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
     template, examples = source.prompt_template or "{prompt}", source.examples or []
-    template = "{prompt}" if problem.layout.is_templated else template
+    template = "{prompt}" if problem.layout.is_templated else re.sub(r"\n?\{(?:choices|options)\}", "", template)
     try:
         return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e) for e in examples]
     except KeyError as error:

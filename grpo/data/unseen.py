@@ -15,13 +15,10 @@ from rewards.builtin.final_answer import boxed_answer
 from rewards.records import find_column
 from rewards.scorer import Scorer
 
-_MEDIA_COLUMN = re.compile(
-    r"(?<![a-z])(?:image|img|picture|photo|figure|diagram|screenshot|video|audio)s?(?![a-z])", re.I
-)
-_PLACEHOLDER = re.compile(
-    r"<image[ _]?\d>|<\|image(?:_pad|_\d)?\|>|^<(?:image|video)>|<(?:image|video)>$", re.MULTILINE
-)
-FEW_PROMPTS = 20  # rows for each prompt, from which on a prompt is taken for an instruction
+_MEDIA_COLUMN = re.compile(r"(?i)image|img|picture|photo|figure|diagram|screenshot|video|audio|^file_name$")
+_PLACEHOLDER = re.compile(r"(?m)<image[ _]?\d>|<\|image(?:_pad|_\d)?\|>|^<image>|<image>$|!\[[^\]\n]*\]\(https?://")
+_REPLY_COLUMN = re.compile(r"(?i)response|completion|output|generat|chosen|rejected|reply")
+MANY = 10  # rows with one prompt, from which on that is taken for an instruction
 
 
 def rows_with_media(problems: Sequence[Problem], scorer: Scorer) -> list[Problem]:
@@ -30,14 +27,14 @@ def rows_with_media(problems: Sequence[Problem], scorer: Scorer) -> list[Problem
     taken = [*template_columns(layout.source.prompt_template or ""), *(layout.answer_field or ())[:1]]
     taken += [name for signature in scorer.signatures(layout.rewards).values() for name in signature.wants]
     taken += scorer.environments[layout.environment].description.reads if layout.environment else []
-    first = problems[0].cells
-    columns = [name for name in layout.columns if _MEDIA_COLUMN.search(name) or _is_media(first.get(name), named=False)]
+    first = {
+        name: next((p.cells[name] for p in problems if p.cells.get(name) is not None), None) for name in layout.columns
+    }
+    columns = [name for name in layout.columns if _MEDIA_COLUMN.search(name) or _is_media(first[name], named=False)]
     columns = [name for name in columns if not find_column(name, taken)]
 
     def has_media(problem: Problem) -> bool:
-        marked = any(
-            "<" in text and _PLACEHOLDER.search(text) and "</image>" not in text for text in texts(problem.content)
-        )
+        marked = any(_has_placeholder(text) for text in texts(problem.content) if "<" in text or "![" in text)
         return marked or any(_is_media(problem.cells.get(name), named=True) for name in columns)
 
     return list(filter(has_media, problems))
@@ -57,39 +54,47 @@ def _is_media(cell: Any, named: bool) -> bool:
     return is_file or (named and bool(re.match(r"https?://|[A-Za-z0-9+/]{80}|.*\.webp\W*$", cell)))
 
 
+def _has_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.search(text)) and "</image>" not in text and "```" not in text  # or it is about markup
+
+
 def refuse_same_prompts(prompts: Sequence[Prompt], scorer: Scorer) -> None:
-    """Refuses a source in which most rows share what the model reads with a row that is another task."""
+    """Refuses a source if most of its rows, or many with one prompt, read the same as a row that is another task."""
     layout = prompts[0].problem.layout
     played = scorer.environments.get(layout.environment or "")
     if played and (played.settings.factory or played.description.reads or played.description.reads_row):
         return
-    if 4 * len({hash(bytes(prompt.token_ids)) for prompt in prompts}) > 3 * len(prompts):
-        return
+    counts = Counter(hash(bytes(prompt.token_ids)) for prompt in prompts)
     groups: dict[tuple[bytes, str], list[Problem]] = defaultdict(list)
-    for prompt in prompts:
+    for prompt in (prompt for prompt in prompts if counts[hash(bytes(prompt.token_ids))] > 1):
         groups[bytes(prompt.token_ids), str(prompt.problem.content)].append(prompt.problem)
-    signatures = scorer.signatures(layout.rewards).values()
-    names = [name for signature in signatures for name in (*signature.wants, *signature.needs)]
-    golds = {find_column(name, layout.columns) for name in names if name not in ("prompt", "completion")} - {None}
-    answer = {*(layout.answer_field or ())[:1]}  # if it alone differs, the prompt has several right answers
+    names = {name for signature in scorer.signatures(layout.rewards).values() for name in signature.wants}
+    answer = {*(layout.answer_field or ())[:1]}
+    golds = {find_column(name, layout.columns) or "" for name in names - {"prompt", "completion"}} - {""}
     golds |= answer if "answer" in names else set()
-    is_instruction = len(groups) == 1 or len(prompts) >= FEW_PROMPTS * len(groups)
-    differing, rows = Counter[str](), 0
+    differing, sizes = set[str](), [0]
     for group in groups.values():
-        found = {name for name in layout.columns if len({_final(p.cells.get(name)) for p in group}) > 1}
-        found = {name for name in found if name.casefold() not in (*BOOKKEEPING, *RESULT_COLUMNS)}
-        worded = {name for name in found - golds if any(" " in str(p.cells.get(name)) for p in group)}
-        # Several replies to one prompt are one task, unless a reward's verdict shows that they are not.
-        is_judged = found & golds and (is_instruction or (found - golds and any(s.gold for s in signatures)))
-        if (is_judged and found != answer) or (worded and is_instruction and not golds):
-            differing.update(worded or found)
-            rows += len(group)
-    if 2 * rows > len(prompts):
+        if found := _unseen_difference(group, golds, answer, is_all=len(group) == len(prompts)):
+            differing, sizes = differing | found, [*sizes, len(group)]
+    if 2 * sum(sizes) > len(prompts) or max(sizes) >= max(MANY, len(prompts) / MANY):
         raise InputError(
-            f"{rows:,} rows of {layout.source.path} are different tasks with identical prompts. They differ in "
+            f"{sum(sizes):,} rows of {layout.source.path} are different tasks with identical prompts. They differ in "
             f"{', '.join(f'`{name}`' for name in sorted(differing))}, which the model is not shown. Name the column "
             "with the question as data.prompt_field, or show it in data.prompt_template."
         )
+
+
+def _unseen_difference(group: list[Problem], golds: set[str], answer: set[str], is_all: bool) -> set[str]:
+    """The columns that make other tasks of rows with one prompt. A few right answers, or many replies, do not."""
+    values = {name: {_final(problem.cells.get(name)) for problem in group} for name in group[0].layout.columns}
+    found = {name for name in values if len(values[name]) > 1 and name not in RESULT_COLUMNS}
+    worded = {name for name in found - golds if any(" " in text or not text.isascii() for text in values[name])}
+    worded -= {name for name in worded if _REPLY_COLUMN.search(name)}
+    found -= {name for name in found - worded if name.casefold() in BOOKKEEPING}
+    if not golds:
+        return worded if is_all or len(group) >= MANY else set()
+    is_varied = any(len(values[name]) >= MANY for name in found & golds)
+    return worded or found if found & golds and (worded or (is_all and (found != answer or is_varied))) else set()
 
 
 def _final(cell: Any) -> str:

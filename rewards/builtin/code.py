@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewards.builtin.code_needs import check_asked_for, expects_from_arguments, find_helpers
+from rewards.builtin.code_needs import check_asked_for, find_helpers, hidden_changes
 from rewards.builtin.code_source import (
     Definition,
     find_program,
@@ -114,7 +114,7 @@ def _jobs(tests: list[Test], answer: str, prompt: str, entry_point: str | None, 
             return {"program": program}
         if isinstance(test, CallTest):
             return {**common, "call": (test.name or function, test.arguments, test.accepted)}
-        return {**common, **for_scripts, "test": test, "hides_changes": expects_from_arguments(test, tested)}
+        return {**common, **for_scripts, "test": test, "hidden_changes": hidden_changes(test, tested)}
 
     return [job(test) for test in tests]
 

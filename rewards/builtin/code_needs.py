@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from rewards.builtin.code_source import Definition, read_definitions
+from rewards.builtin.sandbox_main import HiddenChanges
 
 
 def find_helpers(
@@ -31,10 +32,11 @@ def check_asked_for(scripts: list[str], tested: Collection[str], entry: str | No
         raise ValueError(f"the tests need {min(unasked)}, which the prompt does not ask for and no column defines")
 
 
-def expects_from_arguments(script: str, tested: Collection[str]) -> bool:
-    """Whether a test goes on to use an argument only to judge the result, as in `order(xs) == sorted(xs)`.
+def hidden_changes(script: str, tested: Collection[str]) -> HiddenChanges:
+    """A test sees no change to an argument that it uses only to judge the result, as in `order(xs) == sorted(xs)`.
 
-    It does not if it also checks the argument by itself, as in `xs[:count] == [1, 2]`.
+    It sees all if it checks the argument by itself, as in `xs[:count] == [1, 2]`. If it judges the argument only by
+    itself, as in `xs == sorted(xs)`, it sees all but an emptying.
     """
     nodes = list(ast.walk(ast.parse(script)))
     checkers = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "check")
@@ -51,13 +53,12 @@ def expects_from_arguments(script: str, tested: Collection[str]) -> bool:
     for sides in _checks(nodes):
         uses = [id(node) in later for side in sides for node in ast.walk(side)]
         if any(uses) and not any(_names(side) & program for side in sides):
-            return _is_about_itself(sides, passed)
-    return bool(later)
-
-
-def _is_about_itself(sides: list[ast.expr], passed: set[str]) -> bool:
-    """Such a check as `xs == sorted(xs)` holds of an emptied argument too."""
-    return len(sides) > 1 and bool(set.intersection(passed, *map(_names, sides)))
+            return "emptying" if len(sides) > 1 and set.intersection(passed, *map(_names, sides)) else "none"
+    asks_identity = (
+        isinstance(n, ast.Compare) and isinstance(n.ops[0], ast.Is | ast.IsNot) and id(n.comparators[0]) in later
+        for n in nodes
+    )
+    return "all" if later and not any(asks_identity) else "none"
 
 
 def _checks(nodes: list[ast.AST]) -> Iterator[list[ast.expr]]:
@@ -67,7 +68,9 @@ def _checks(nodes: list[ast.AST]) -> Iterator[list[ast.expr]]:
             yield node.args
         elif isinstance(node, ast.Assert | ast.If):
             for part in node.test.values if isinstance(node.test, ast.BoolOp) else [node.test]:
-                yield [part.left, *part.comparators] if isinstance(part, ast.Compare) else [part]
+                sides = [part.left, *part.comparators] if isinstance(part, ast.Compare) else [part]
+                items = [side.elts if isinstance(side, ast.Tuple) else [] for side in sides]
+                yield from map(list, zip(*items, strict=False)) if all(items) else [sides]
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -87,7 +90,7 @@ def _undefined(scripts: list[str]) -> set[str]:
         if not isinstance(node, ast.keyword)
         for key in ("name", "asname", "arg")
     }
-    return read - {name.partition(".")[0] for name in bound} - set(dir(builtins))
+    return read - {name.partition(".")[0] for name in bound} - {*dir(builtins), "__file__"}
 
 
 def _mentions(text: str, name: str) -> bool:

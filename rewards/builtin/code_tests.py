@@ -55,7 +55,15 @@ def read_tests(gold: Any, name: str | None = None, packages: Collection[str] = (
     ):
         for call in calls:
             call.accepted.append(call.accepted[0][0])
-    return [] if calls == tests and all(None in call.accepted for call in calls) else tests
+    return [] if all(map(_expects_nothing, tests)) else tests
+
+
+def _expects_nothing(test: Test) -> bool:
+    """Whether it only asks for None, which a function without a body returns."""
+    if not isinstance(test, str):
+        return isinstance(test, CallTest) and None in test.accepted
+    checks = re.findall(r"(?m)^.*\b(?:assert|raise).*$", test)
+    return all(re.fullmatch(r"\s*assert [\w.]+\(.*\) (?:==|is) None\s*", check) for check in checks)
 
 
 def function_named(fields: dict[str, Any]) -> str | None:
@@ -167,7 +175,8 @@ def _read_script(source: str, packages: Collection[str]) -> str:
     needed = {name.partition(".")[0] for name in [*imported, *implied.values()]}
     if not (any(checks) and needed <= {*sys.stdlib_module_names, *packages, "solution"}):
         raise ValueError("it checks nothing, or needs a package")
-    cases = [n for n in nodes if isinstance(n, ast.FunctionDef) and n.name.startswith("test") and n.name not in used]
+    outer = [n for holder in nodes if isinstance(holder, ast.Module | ast.ClassDef) for n in holder.body]
+    cases = [n for n in outer if isinstance(n, ast.FunctionDef) and n.name.startswith("test") and n.name not in used]
     if any(
         arg.arg != "self"
         for n in cases

@@ -22,13 +22,14 @@ import signal
 import site
 import sys
 import types
-from typing import Any, NoReturn, TypedDict
+from typing import Any, Literal, NoReturn, TypedDict
 
 PASSED, FAILED = 42, 43
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE = 1, 4
 WALL_TIME_FACTOR = 8  # the limit is on processor time, so that a busy machine fails no right program
 TOLERANCE = 1e-6  # for a call that is to return a float
 RECURSION_LIMIT = 50_000  # for a call, as in LiveCodeBench
+HiddenChanges = Literal["none", "emptying", "all"]
 
 
 class Job(TypedDict, total=False):
@@ -44,7 +45,7 @@ class Job(TypedDict, total=False):
     test_setup: list[str]  # the statements that run before the test, in its own process
     shared: list[str]  # the prompt's functions and classes, of which each process has its own
     methods: list[str]  # the methods that the prompt names
-    hides_changes: bool  # whether the test must go on seeing its arguments as they were
+    hidden_changes: HiddenChanges  # those to its arguments that the test does not see
 
 
 def main(limits: dict[str, Any], job_file: int) -> NoReturn:
@@ -164,7 +165,7 @@ def _run_test(job: Job, scope: dict[str, Any], program: Any) -> bool:
     solution = sys.modules["solution"] = types.ModuleType("solution")
     solution.__getattr__ = program.get  # type: ignore[method-assign]
     solution.__all__ = sorted(tested & program.names)  # type: ignore[attr-defined]
-    program.methods, program.hides_changes = job["methods"], job["hides_changes"]
+    program.methods, program.hidden_changes = job["methods"], job["hidden_changes"]
     program.may_stop = "StopIteration" in used
     program.asks_both_ways = all(
         any(isinstance(node, kind) or getattr(node, "attr", "") == method for node in nodes)

@@ -110,7 +110,7 @@ class Peer:
     def __init__(self, channel: Channel, scope: dict[str, Any], shared: list[str]) -> None:
         self.channel, self.serializer = channel, Serializer(scope, shared, self._keep, self._fetch)
         self.objects: dict[int, Any] = {}  # its own, and its proxies
-        self.hides_changes = False  # whether the test would work out what it expects from a changed argument
+        self.hidden_changes = "none"  # to the arguments, lest the test work out what it expects from those
 
     def perform(self, operation: str, target: Any, /, *arguments: Any, **keywords: Any) -> Any:
         result, error = self._request(operation, target, *arguments, **keywords)
@@ -128,11 +128,11 @@ class Peer:
             error.args = (reply["message"],)
             return None, error
         result = self.serializer.unpack(reply["returned"])
-        if result is None or not self.hides_changes:  # without a result, the change is what is tested
+        if result is None or self.hidden_changes != "all":  # without a result, the change is what is tested
             for place, changed in self.serializer.unpack(reply["changed"]):
-                if not self.hides_changes or len(changed):
+                if self.hidden_changes == "none" or len(changed):
                     _change_in_place([*arguments, *keywords.values()][place], changed)
-        if reply["same"] and not self.hides_changes:  # it returned one of its arguments
+        if reply["same"] and self.hidden_changes == "none":  # it returned one of its arguments
             result = [*arguments, *keywords.values()][reply["same"][0]]
         return result, None
 
@@ -187,6 +187,7 @@ class Program(Peer):
         self.classes: dict[Proxy, str] = {}
         self.built: set[Proxy] = set()  # what the test made from those, and so means to be objects
         self.no_texts: set[Proxy] = set()  # what it has shown that it does not take for a text
+        self.text_methods: dict[Proxy, str] = {}  # the methods of other objects that a text has too
         self.methods: Collection[str] = ()  # those that the prompt asks for
         self.was_used = False
         self.may_stop = False  # whether the test expects a StopIteration
@@ -206,6 +207,8 @@ class Program(Peer):
             return self._contains(target, *arguments)
         if operation == "sub" and target not in self.built and not isinstance(arguments[0], Proxy):
             self.fail()
+        if operation == "call" and target in self.text_methods and _fits_a_text(self.text_methods[target], arguments):
+            self.fail()
         result = self._exchange(operation, target, *arguments, **keywords)
         if operation == "getattr" and target not in self.built:
             self._check_attribute(target, arguments[0], result)
@@ -222,8 +225,10 @@ class Program(Peer):
     def _check_attribute(self, target: "Proxy", name: str, found: Any) -> None:
         """A test that calls a text's method on a result expects a text, and no object may pose as one."""
         is_object = target in self.no_texts or target in self.classes or name in self.methods
-        if name in PREDICATES or (hasattr(str, name) and isinstance(found, Proxy) and not is_object):
+        if name in PREDICATES:
             self.fail()
+        if hasattr(str, name) and isinstance(found, Proxy) and not is_object:
+            self.text_methods[found] = name
         if not hasattr(str, name):
             self.no_texts.add(target)
 
@@ -292,6 +297,14 @@ class GeneratorProxy(Proxy):
 
 class TestProxy(Proxy):
     """An object of the test's, which may also answer COMPARISONS."""
+
+
+def _fits_a_text(method: str, arguments: tuple[Any, ...]) -> bool:
+    try:
+        getattr("", method)(*arguments)
+    except Exception as error:
+        return not isinstance(error, TypeError)
+    return True
 
 
 def _forward(operation: str) -> Callable[..., Any]:

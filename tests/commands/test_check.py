@@ -200,7 +200,7 @@ def lists(completion, nums):
 )
 def test_a_cheat_that_earns_the_top_score_is_found_without_a_gold(check, tmp_path, reward, finding, has_prompt_column):
     (tmp_path / "mine.py").write_text(WITHOUT_GOLD)
-    template = "Add {nums} to make {target}."
+    template = "Use each of 2 numbers {nums} for a total of **{target}**."
     rows = [row | {"prompt": template.format(**row)} for row in PUZZLES] if has_prompt_column else PUZZLES
     report, findings = check([mine(reward)], rows, **({} if has_prompt_column else {"prompt_template": template}))
     assert findings == ([f"{reward} can be earned by {finding}"] if finding else []), report

@@ -51,6 +51,8 @@ def load(scorer, tmp_path):
         {"choices": {"text": TREES, "label": ["A", "B", "C"]}},
         {"choices": [{"label": letter, "text": tree} for letter, tree in zip("ABC", TREES, strict=True)]},
         {"choices": str(TREES)},
+        {"extra_info": {"options": [{"key": key, "value": tree} for key, tree in zip("ABC", TREES, strict=True)]}},
+        {"question": LETTERED, "choices": ["(A) oak", "(B) ash", "(C) elm"]},
         dict(zip("abc", TREES, strict=True)),
         {f"option_{n}": tree for n, tree in enumerate(TREES, start=1)},
         {"question": LETTERED, "choices": TREES},
@@ -77,11 +79,19 @@ def test_other_columns_are_no_options_and_unreadable_ones_are_refused(load):
         load([{"prompt": "Which?", "choices": "['oak' 'ash']", "answer": "A"}], "multiple_choice")
 
 
+def test_a_questions_own_labels_do_not_stand_for_its_options(load, notes):
+    row = {"question": "(A) red or (B) blue?", "choices": ["blue", "red"], "answer": "A"}
+    assert load([row], "multiple_choice") == [("(A) red or (B) blue?\nA. blue\nB. red", "A")]
+    load([{"question": "Which?", "picks": TREES, "answer": "A"}], "multiple_choice")
+    assert "the model is not shown any" in notes[0]
+
+
 def test_a_template_makes_the_prompt_from_any_columns(load):
     rows, template = [{"nums": [n, 2], "target": n + 2} for n in (3, 4)], "Make {target} of {nums}."
     wanted = [("Make 5 of [3, 2].", None), ("Make 6 of [4, 2].", None)]
     assert load(rows, "near", prompt_template=template) == wanted
-    assert load([row | {"prompt": "Hi"} for row in rows], "near", prompt_template=template) == wanted
+    with pytest.raises(InputError, match="the question would be left out"):
+        load([row | {"prompt": "Hi"} for row in rows], "near", prompt_template=template)
     with pytest.raises(InputError, match="would show the model the answer"):
         load(rows, prompt_template=template)
 
@@ -91,6 +101,15 @@ def test_different_tasks_with_one_prompt_are_refused(load):
     with pytest.raises(InputError, match=r"identical prompts. They differ in `query`, .*data\.prompt_field"):
         load(rows)
     assert len(load(rows, prompt_template="{prompt} {query}")) == len(load(rows, prompt_field="query")) == 4
+
+
+@pytest.mark.parametrize("column", ["input", "source"])
+def test_so_are_a_few_instructions_or_a_large_minority(load, column):
+    rows = [{"prompt": f"Do {n % 3}.", column: f"第{n}题", "answer": n} for n in range(9)]
+    others = [{"prompt": f"Q{n}", "answer": n} for n in range(30)]
+    for source in (rows, [*others, *({"prompt": "Do.", column: f"no. {n}", "answer": n} for n in range(12))]):
+        with pytest.raises(InputError, match=f"They differ in `{column}`"):
+            load(source)
 
 
 def test_copies_of_a_task_and_a_few_clashes_are_not(load):
@@ -107,6 +126,8 @@ def test_copies_of_a_task_and_a_few_clashes_are_not(load):
         {"image": "cats.JPG"},
         {"images": [{"bytes": None, "path": "0001"}]},
         {"image_url": "https://example.org/1"},
+        {"imageUrl": "https://example.org/1"},
+        {"prompt": "How many? ![](https://example.org/1.png)"},
         {"scan": "data:image/png;base64,AAAA"},
         {"prompt": "<image>How many?"},
         {"prompt": "How many are in <image 1>?"},
@@ -125,6 +146,8 @@ def test_decimal_commas_are_judged_by_the_whole_column(load):
     assert [gold for _, gold in load(rows.format("12,5"), decimal_comma=True)] == ["1.250", "12.5"]
     assert [gold for _, gold in load(rows.format("12,500"))] == ["1,250", "12,500"]
     assert len(load(rows.format("2,5") + '\nc,"1,2,3"')) == 3
+    with pytest.raises(InputError, match="may have a decimal comma"):
+        load(rows.format("0,75") + '\nc,"1,2,3"')
 
 
 @pytest.mark.parametrize("key", ["prompt_field", "answer_field"])

@@ -70,6 +70,10 @@ def in_one_process(program, test):
         ("def f(): yield 1", "assert inspect.isgenerator(f()) and list(f()) == [1]"),
         ("def f(xs): xs.sort()", "xs = [2, 1]\nf(xs=xs)\nassert xs == sorted(xs)"),
         ("f = lambda xs: xs.sort() or xs", "xs = [2, 1]\nassert f(xs) is xs and xs == [1, 2]"),
+        ("f = lambda xs: xs.sort() or 2", "xs = [3, 1]\nk = f(xs)\nassert (k, xs) == (2, [1, 3])"),
+        ("f = lambda xs: xs.sort() or xs", "xs = [2, 1]\nf(xs)\nassert xs == sorted(xs)"),
+        ("f = lambda xs: xs", "xs = [2, 1]\nassert f(xs) is xs"),
+        ("class C:\n    count = lambda s: 1\nf = C", "assert f().count() == 1"),
         ("def f(xs): xs.clear()", "xs = [2, 1]\nf(xs)\nassert not xs"),
         (
             "def f(xs):\n    xs[:] = sorted({*xs})\n    return len(xs)",
@@ -147,7 +151,12 @@ def test_helpers_are_found_in_any_column_but_the_solution_is_not(entry):
 
 
 @pytest.mark.parametrize(
-    "test", ["def check(candidate):\n    assert candidate(1)", "def test_it(tmp_path):\n    assert f(tmp_path)"]
+    "test",
+    [
+        "def check(candidate):\n    assert candidate(1)",
+        "def test_it(tmp_path):\n    assert f(tmp_path)",
+        "assert f([2, 1]) == None",
+    ],
 )
 def test_a_test_that_cannot_be_called_is_unreadable(code, test):
     assert not code.readable(("Write it.", {"tests": test}))
