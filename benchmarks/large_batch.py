@@ -13,10 +13,10 @@ import string
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -32,7 +32,8 @@ from grpo.config.rollout import RecoverySettings
 from grpo.config.training import LearnerSettings, TrainSettings
 from grpo.data.order import PromptOrder
 from grpo.data.problems import Problem, TableLayout
-from grpo.data.prompts import Prompt
+from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.episodes.player import Player
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
@@ -40,14 +41,15 @@ from grpo.learner.packing import Pack
 from grpo.learner.policy import Policy
 from grpo.objective.loss import PolicyOutputs
 from grpo.rollout.batches import BatchSource, compute_advantages
-from grpo.rollout.groups import GroupScorer
-from grpo.rollout.pool import PoolCache, PoolSpec, WorkerPool
+from grpo.rollout.groups import GroupScorer, Sampler
+from grpo.rollout.scheduler import Scheduler
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import Secrets
+from grpo.sync.pool import PoolCache, PoolSpec, WorkerPool
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward
 from rollout_workers.engine import ENGINES
-from rollout_workers.types import EngineSpec, Request, Sample, Sampling
+from rollout_workers.types import Advanced, EngineSpec, Request, Sampling
 from rollout_workers.vllm_sampling import read_group
 
 VOCABULARY = 150_000
@@ -65,8 +67,10 @@ class MadeUpEngine:
         self.ids = rng.choices(range(VOCABULARY), k=2 * spec.max_length)
         self.logprobs = [-rng.random() for _ in self.ids]
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        return [read_group(self._result(request, sampling), sampling, 0) for request in requests]
+    def advance(self, requests: Mapping[int, tuple[Request, Sampling]], seconds: None, is_first: bool) -> Advanced:
+        return Advanced(
+            {n: read_group(self._result(request, how), how, 0) for n, (request, how) in requests.items()}, 0
+        )
 
     def _result(self, request: Request, sampling: Sampling) -> Any:
         length, outputs = sampling.max_new_tokens, []
@@ -149,15 +153,16 @@ class Steps:
         data = [Prompt(problem, rng.choices(range(VOCABULARY), k=PROMPT_TOKENS)) for problem in problems]
         order, train = PromptOrder([data], [1.0], 0, False), TrainSettings(prompts_per_step=prompts)
         sampling = Sampling(GROUP_SIZE, length, 1.0)
-        source = BatchSource(order, self.pool, sampling, self.scorer, self.settings, train, None, 0, False, self.timed)
+        scheduler = Scheduler(self.pool, self.pool.replace_all_lost, in_rounds=True, most_episodes=1)
+        sampler = Sampler(scheduler, Player({}, cast(PromptEncoder, None), 0, self.scorer.scorer.costly_fields))
+        source = BatchSource(order, sampler, sampling, self.scorer, self.settings, train, None, 0, False, self.timed)
         self.seconds.clear()
         self.tokenizer.seconds, self.tokenizer.tokens = 0.0, 0
         with self.timed("all"):
-            batch = source.score(1, source.sample(1))
+            batch = source.next(1)
             with self.timed("learn"):
                 advantages = compute_advantages(self.settings, batch.for_learner)
-                groups, outputs = batch.addresses()
-                result = self.learner.run(Learner.step, groups, advantages, 1, *outputs)
+                result = self.learner.run(Learner.step, self.learner.share(batch.for_learner), advantages, 1)
             with self.timed("log"):
                 self.logs.add_step(1, source.metrics(batch), batch.sample_rows(self.logs.secrets, None))
         assert result.metrics["tokens/unpacked"] == prompts * GROUP_SIZE * (PROMPT_TOKENS + length - 1)

@@ -16,7 +16,7 @@ from statistics import median
 import grpo
 from grpo.commands.random_model import TINY, write_task
 from grpo.preflight import plan
-from grpo.rollout.sync_check import SyncCheck
+from grpo.sync.check import SyncCheck
 from rollout_workers.buckets import Bucket
 from rollout_workers.engine import ENGINES
 from rollout_workers.types import Advanced, EngineSpec, Request, Sample, Sampling

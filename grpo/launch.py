@@ -16,6 +16,7 @@ from grpo.config.algorithm import AlgorithmSettings, KLSettings
 from grpo.config.schema import Config
 from grpo.config.training import LoraSettings
 from grpo.data.order import PromptOrder
+from grpo.episodes.player import Player
 from grpo.errors import logger, public_errors
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
@@ -30,12 +31,9 @@ from grpo.preflight.types import Plan
 from grpo.rollout.batches import BatchSource
 from grpo.rollout.curriculum import Curriculum
 from grpo.rollout.evaluation import Evaluator, check_out, write_pass_rates
-from grpo.rollout.groups import GroupScorer
+from grpo.rollout.groups import GroupScorer, Sampler
 from grpo.rollout.in_flight import InFlightBatches
-from grpo.rollout.player import EpisodePlayer
-from grpo.rollout.pool import PoolCache, WorkerPool
-from grpo.rollout.sync import WeightSync
-from grpo.rollout.sync_check import SyncCheck
+from grpo.rollout.scheduler import Scheduler
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
@@ -44,6 +42,9 @@ from grpo.runs.saver import Saver
 from grpo.runs.secrets import find_secrets
 from grpo.runs.terminal import say
 from grpo.runs.trackers import Trackers
+from grpo.sync.check import SyncCheck
+from grpo.sync.pool import PoolCache, WorkerPool
+from grpo.sync.weights import WeightSync
 from grpo.trainer import PhaseTimer, Trainer
 from grpo.types import Callback, Metrics
 from rewards.controls import of_unknown_form
@@ -97,8 +98,9 @@ def launch(
             folder.recording_timeline(config.profile),
             public_errors(started=True),
             _training_processes(plan, plan.learner_spec, folder.path / "logs", pools or PoolCache()) as sync,
+            _sampling(plan, sync.pool, sync) as evaluator,
         ):
-            trainer = _make_trainer(plan, sync, folder, display, interrupts, stop_at)
+            trainer = _make_trainer(plan, sync, evaluator, folder, display, interrupts, stop_at)
             for notice in dict.fromkeys(chain(*sync.learner.wait(sync.learner.start(Learner.notices)))):
                 logger.warning(notice)
             with trainer.timer.phase("testing the weight sync", announce=True):
@@ -137,12 +139,11 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
             plan = replace(plan, engine_spec=replace(plan.engine_spec, model=merged))
         display.phase("starting Ray and loading the model", announce=True)
         logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # it is kept after a failure, whose message names it
-        with _evaluation_processes(plan, logs) as (pool, learner):
+        with _evaluation_processes(plan, logs) as (pool, sync), _sampling(plan, pool, sync) as evaluator:
             display.phase("evaluating", announce=True)
             display.unfinished = pool.unfinished
             settings = config.eval.model_copy(update={"drift": False})  # a model has no drift from itself
-            evaluator = replace(_make_evaluator(plan, pool), settings=settings)
-            metrics, groups = evaluator.run(steps_done=0, learner=learner)
+            metrics, groups = replace(evaluator, settings=settings).run(0, sync)
         shutil.rmtree(logs)
     if out:
         write_pass_rates(out, groups, config.eval, find_secrets(config))
@@ -212,17 +213,16 @@ def _training_processes(plan: Plan, spec: LearnerSpec, logs: Path, pools: PoolCa
             learner.wait(importing)
         learner.build(spec)
         pool.wait_until_started()
-        sync.attach()
         yield sync
 
 
 @contextlib.contextmanager
-def _evaluation_processes(plan: Plan, logs: Path) -> Iterator[tuple[WorkerPool, LearnerActors | None]]:
+def _evaluation_processes(plan: Plan, logs: Path) -> Iterator[tuple[WorkerPool, WeightSync | None]]:
     if plan.teacher:  # the learner needs no reference, and any adapter is already merged into the model
         without_reference = AlgorithmSettings(kl=KLSettings(term="none"))
         spec = replace(plan.learner_spec, algorithm=without_reference, lora=LoraSettings(), adapter=None)
         with _training_processes(plan, spec, logs, PoolCache()) as sync:
-            yield sync.pool, sync.learner
+            yield sync.pool, sync
         return
     with (
         running_ray(plan.config.cluster, samples_room(samples_bytes(plan))),
@@ -232,26 +232,31 @@ def _evaluation_processes(plan: Plan, logs: Path) -> Iterator[tuple[WorkerPool, 
         yield pool, None
 
 
-def _make_evaluator(plan: Plan, pool: WorkerPool) -> Evaluator:
-    config, stops = plan.config, plan.sampling.stop_token_ids
-    scorer = GroupScorer(plan.scorer, config.rewards, plan.model.tokenizer, stops, config.train.steps)
-    player = EpisodePlayer(pool, plan.scorer, plan.encoder)
-    return Evaluator(
-        config.eval,
-        plan.held_out,
-        pool,
-        plan.eval_sampling,
-        scorer,
-        config.train.seed,
-        player,
-        has_teacher=bool(plan.teacher),
-    )
+@contextlib.contextmanager
+def _sampling(plan: Plan, pool: WorkerPool, sync: WeightSync | None) -> Iterator[Evaluator]:
+    """Yields the evaluator, whose sampler and scorer serve the training batches too."""
+    config, stops, environments = plan.config, plan.sampling.stop_token_ids, plan.scorer.environments
+    settings = [environment.settings for environment in environments.values()]
+    in_rounds = not plan.engine_spec.in_flight and (not settings or any(each.reproducible for each in settings))
+    most_episodes = min((each.max_concurrent for each in settings), default=1)
+    prepare = sync.prepare_to_sample if sync else pool.replace_all_lost
+    with contextlib.closing(Scheduler(pool, prepare, in_rounds, most_episodes)) as scheduler:
+        player = Player(environments, plan.encoder, plan.engine_spec.max_length, plan.scorer.costly_fields)
+        scorer = GroupScorer(plan.scorer, config.rewards, plan.model.tokenizer, stops, config.train.steps)
+        sampler, has_teacher = Sampler(scheduler, player), bool(plan.teacher)
+        yield Evaluator(config.eval, plan.held_out, sampler, plan.eval_sampling, scorer, config.train.seed, has_teacher)
 
 
 def _make_trainer(
-    plan: Plan, sync: WeightSync, folder: RunFolder, display: Display, interrupts: Interrupts, stop_at: int | None
+    plan: Plan,
+    sync: WeightSync,
+    evaluator: Evaluator,
+    folder: RunFolder,
+    display: Display,
+    interrupts: Interrupts,
+    stop_at: int | None,
 ) -> Trainer:
-    config, timer, evaluator = plan.config, PhaseTimer(display), _make_evaluator(plan, sync.pool)
+    config, timer = plan.config, PhaseTimer(display)
     display.unfinished = sync.pool.unfinished
     weights = [prompt_set.source.weight for prompt_set in plan.train]
     order = PromptOrder([each.prompts for each in plan.train], weights, config.train.seed, config.data.shuffle)
@@ -262,7 +267,7 @@ def _make_trainer(
     vocabulary = min(len(plan.model.tokenizer), plan.model.config.vocab_size)
 
     def write_checkpoint(path: Path) -> None:
-        sync.learner.run(Learner.save, path)
+        sync.on_learner(Learner.save, path)
         plan.model.save_beside_weights(path / "model", plan.sampling.stop_token_ids)
 
     return Trainer(
@@ -271,7 +276,7 @@ def _make_trainer(
         logging=config.logging,
         batches=(InFlightBatches if config.rollout.in_flight else BatchSource)(
             prompts=order,
-            pool=sync.pool,
+            sampler=evaluator.sampler,
             sampling=plan.sampling,
             scorer=evaluator.scorer,
             algorithm=config.algorithm,
@@ -280,12 +285,11 @@ def _make_trainer(
             max_staleness=config.max_staleness,
             has_several_sources=len(plan.train) > 1,
             timed=timer.timed,
-            player=evaluator.player,
             curriculum=curriculum,
         ),
         learner=sync.learner,
         sync=sync,
-        sync_check=SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary),
+        sync_check=SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary, config.max_staleness > 0),
         evaluator=evaluator,
         saver=Saver(config.checkpoint, folder, write_checkpoint),
         folder=folder,

@@ -1,7 +1,6 @@
 """The training loop. Start reading at `Trainer.step`."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,15 +20,15 @@ from grpo.learner.learner import Learner
 from grpo.rollout.batches import BatchSource, RolloutBatch, compute_advantages
 from grpo.rollout.evaluation import Evaluator
 from grpo.rollout.groups import sample_rows, thinned
-from grpo.rollout.sync import WeightSync
-from grpo.rollout.sync_check import SyncCheck
 from grpo.runs.checkpoints import Checkpoint, RunState
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display, Health
 from grpo.runs.saver import Saver
 from grpo.runs.terminal import say
-from grpo.types import StepResult
+from grpo.sync.check import SyncCheck
+from grpo.sync.weights import WeightSync
+from grpo.types import Metrics, StepResult
 
 
 class PhaseTimer:
@@ -96,39 +95,27 @@ class Trainer:
 
     def step(self, step: int) -> None:
         self.timer.start_step()
-        batch = self.batches.buffer.pop(step, None)  # with `max_staleness`, it was made during an earlier step
-        if batch is None:
-            samples = self.batches.sample(step)
-            batch = self.batches.score(step, samples)
+        batch = self.batches.next(step)
         advantages = compute_advantages(self.algorithm, batch.for_learner)
         with self.interrupts.deferred():  # an update cannot be taken back, so Ctrl-C waits for the end of the step
             result = self.update(step, batch, advantages)
+            gaps = self.sync_check.check_batch(result, batch.lag, step)
             try:
-                self.sync_weights(step, result)
+                gaps |= self.sync_weights(step, result)
             finally:  # the update counts, and can be saved, even if the sync fails
-                self.record(step, batch, result)
+                self.record(step, batch, result, gaps)
         self.check_health()
 
     def update(self, step: int, batch: RolloutBatch, advantages: Tensor) -> StepResult:
         self.sync.make_room_for_learner()
         self.update_unrecorded = True
-        groups, outputs = batch.addresses()
-        calls = self.learner.start(Learner.step, self.learner.share(groups), advantages, step, *outputs)
-        if self.batches.max_staleness:
-            self.sample_ahead(step, calls)
+        calls = self.learner.start(Learner.step, self.learner.share(batch.for_learner), advantages, step)
+        self.sample_ahead(step, calls)
         with self.timer.phase("learn"):
-            result = self.learner.wait(calls)[0]
-        # A stale batch came from older weights, so it has a gap. A step that was skipped may have a gap of NaN.
-        if not batch.lag and not (result.skipped and math.isnan(result.logprob_gap)):
-            self.sync_check.check_gap(result.logprob_gap, step)
-        result.metrics["time/learn"] = result.seconds
-        if self.batches.max_staleness:
-            result.metrics["staleness/lag"] = batch.lag
-            result.metrics["staleness/logprob_gap"] = result.metrics.pop("sync/logprob_gap")
-        return result
+            return self.learner.wait(calls)[0]
 
     def sample_ahead(self, step: int, learning: list[Call[StepResult]]) -> None:
-        """An error or a first Ctrl-C is kept for later, so that the update in progress can be finished and saved."""
+        """If the policy allows any. An error or a first Ctrl-C waits, so that the update can be finished and saved."""
         self.display.phase("learn")
         try:
             with self.interrupts.allowed(), self.sync.paused():
@@ -138,20 +125,18 @@ class Trainer:
                 raise
             self.deferred_error = error
 
-    def sync_weights(self, step: int, result: StepResult) -> None:
+    def sync_weights(self, step: int, result: StepResult) -> Metrics:
         if self.deferred_error:
             raise self.deferred_error
         with self.timer.timed("sync"):
             if result.needs_sync:
                 self.sync.push(version=step)
-            if self.batches.max_staleness:  # stale batches cannot show a failed sync, so a probe does
-                result.metrics["sync/logprob_gap"] = gap = self.sync_check.probe_gap()
-                self.sync_check.check_gap(gap, step)
+            return self.sync_check.check_sync(step)
 
-    def record(self, step: int, batch: RolloutBatch, result: StepResult) -> None:
-        times = self.timer.metrics()
+    def record(self, step: int, batch: RolloutBatch, result: StepResult, gaps: Metrics) -> None:
+        times = {"time/learn": result.seconds} | self.timer.metrics()
         rows = batch.sample_rows(self.logs.secrets, self.logging.samples_prompts)
-        metrics = self.batches.metrics(batch) | result.metrics | times
+        metrics = self.batches.metrics(batch) | result.metrics | gaps | times
         self.logs.add_step(step, metrics, rows if self.logging.saves_samples(step) else [])
         version = step if result.needs_sync else self.state.weights_version
         self.state, self.update_unrecorded = RunState(step, batch.data_positions, version, batch.curriculum), False
@@ -176,7 +161,7 @@ class Trainer:
     def resume(self, checkpoint: Checkpoint) -> None:
         self.display.phase("loading the checkpoint", announce=True)
         self.state = checkpoint.state
-        self.learner.run(Learner.load, checkpoint.path, self.state.step)
+        self.sync.on_learner(Learner.load, checkpoint.path, self.state.step)
         self.sync_check.push_and_probe(self.state.weights_version, "The sync of the checkpoint's weights failed.")
         self.batches.resume(self.state)
         self.skipped_in_a_row = len(list(takewhile(lambda row: row["skipped"], reversed(self.logs.metrics))))
@@ -197,7 +182,7 @@ class Trainer:
         if self.evaluator.is_due(step, is_last) and not is_logged:
             start = time.perf_counter()
             with self.timer.phase("evaluating", announce=True):
-                metrics, groups = self.evaluator.run(step, self.learner)
+                metrics, groups = self.evaluator.run(step, self.sync)
             with self.interrupts.deferred():
                 rows = sample_rows(thinned(groups, self.logging.samples_prompts), self.logs.secrets)
                 self.logs.add_evaluation(step, metrics, rows)

@@ -18,7 +18,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    """One call of the engine in an episode: the ids that it was given, and what it sampled."""
+    """One call of the engine in a rollout: the ids that it was given, and what it sampled."""
 
     context: Ints
     sample: Sample
@@ -94,6 +94,8 @@ class Trajectory(Branch):
         turns = [turn for turn in turns if len(turn.sample.token_ids)]
         if not turns:
             return cls((), (), (), turns=0)
+        if len(turns) == 1:  # which needs no copy
+            return cls.from_sample(turns[0].context, turns[0].sample)
         starts = [0, *(number for number in range(1, len(turns)) if not turns[number].extends(turns[number - 1]))]
         first, *forks = (_merged(turns[start:stop]) for start, stop in pairwise([*starts, len(turns)]))
         logprobs, sets = np.concatenate([turn.sample.logprobs for turn in turns]), [turn.sample.kept for turn in turns]
@@ -139,22 +141,6 @@ class TrainingGroup:
     # For `separate_rewards`: each reward's weight and values, by its label. Only the driver reads them.
     parts: Mapping[str, tuple[float, tuple[float | None, ...]]] = field(default_factory=dict)
     is_rewarded: bool = True  # if not, its rewards of 0 only keep the samples in the loss, for a teacher
-
-
-@dataclass(frozen=True)
-class GroupAddress:
-    """A `TrainingGroup` without its samples, which are group `place` of the engines' output number `output`."""
-
-    output: int
-    place: int
-    prompt_ids: Ints
-    rewards: tuple[float | None, ...]
-    greedy_reward: float | None = None
-
-    def read(self, outputs: Sequence[list[list[Sample]]]) -> TrainingGroup:
-        samples = outputs[self.output][self.place]
-        trajectories = tuple(Trajectory.from_sample(self.prompt_ids, each) for each in samples)
-        return TrainingGroup(trajectories, self.rewards, self.greedy_reward)
 
 
 @dataclass(frozen=True)

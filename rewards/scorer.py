@@ -93,7 +93,7 @@ class Scorer:
         sent = {label: [[s for s in group if self._is_sent(label, s)] for group in groups] for label in self.settings}
         # Every reward is started before any is waited for.
         pending = {label: runner.score(sent[label], progress) for label, runner in self._runners.items()}
-        episodes = {key: iter(self._episode_outcomes(key, groups)) for key in self.environments}
+        episodes = {key: iter(self._episode_outcomes(key, groups, share)) for key in self.environments}
         batches = {label: collect(self._monitors[label], sent[label], pending[label], share) for label in self.settings}
         peers = {label: self._monitors[label].peers(share) for label in self.settings}
         scored = {label: with_fallbacks(self.settings[label], batch, peers[label]) for label, batch in batches.items()}
@@ -183,12 +183,12 @@ class Scorer:
         is_complete = sample.finished or not self.settings[label].require_finished
         return label in sample.rewards and is_complete and not sample.lost
 
-    def _episode_outcomes(self, key: str, groups: Groups) -> list[Outcome]:
+    def _episode_outcomes(self, key: str, groups: Groups, share: Fraction) -> list[Outcome]:
         """What one environment gave its episodes, with `on_failure` applied to those that were lost."""
         played = [[s for s in group if s.episode and s.environment_key == key] for group in groups]
         outcomes = (sample.episode for group in played for sample in group if sample.episode)
         monitor = self._environment_monitors[key]
-        return with_fallbacks(monitor.settings, collect(monitor, played, outcomes))
+        return with_fallbacks(monitor.settings, collect(monitor, played, outcomes, share), monitor.peers(share))
 
 
 class RewardRunner:

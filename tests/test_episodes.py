@@ -10,7 +10,8 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
-from grpo.rollout.episodes import Episode
+from grpo.rollout.groups import Group
+from grpo.types import Trajectory
 from tests.support import naive
 from tests.support.episodes import FORGETFUL_TEMPLATE, STOP_TOKENS, game_config, player
 from tests.support.processes import left_alive
@@ -72,15 +73,15 @@ def samples_of(result, step=1):
     ],
 )
 def test_the_learner_scores_each_turn_as_it_was_sampled(tiny, tmp_path, monkeypatch, forgets, overrides):
-    model, played, trajectory = player(tiny, tmp_path, "</think>"), [], Episode.trajectory
-    monkeypatch.setattr(Episode, "trajectory", lambda episode: played.append(episode) or trajectory(episode))
+    model, played, trajectory = player(tiny, tmp_path, "</think>"), [], Group.trajectories
+    monkeypatch.setattr(Group, "trajectories", lambda group: played.extend(group.rollouts) or trajectory(group))
     config = game_config(model, tmp_path)
     config["data"] |= {"chat_template": FORGETFUL_TEMPLATE} if forgets else {}
     result = grpo.train(config, overrides)
     assert max(row["sync/logprob_gap"] for row in result.metrics) < 1e-4
     assert all(row["turns/mean"] == 3 and row["grad_norm"] > 0 for row in result.metrics)
     assert unexplained(result.metrics[0] | result.evaluations[0]) == []
-    assert any(trajectory(episode).forks for episode in played) == forgets
+    assert any(Trajectory.from_turns(episode.turns).forks for episode in played) == forgets
 
     first = [episode for episode in played if episode.weights_version == 0][-12:]
     tokenizer, rows = AutoTokenizer.from_pretrained(model), samples_of(result)

@@ -23,6 +23,8 @@ LAYERS = [
     ["grpo.trainer"],
     ["grpo.preflight"],
     ["grpo.rollout"],
+    ["grpo.episodes"],
+    ["grpo.sync"],
     ["grpo.learner"],
     ["grpo.runs"],
     ["grpo.cluster"],
@@ -95,7 +97,14 @@ def test_no_remote_call_is_a_name_in_a_string():
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
         if module not in ("grpo.cluster.actors", "grpo.cluster.placement"):
             assert not [call for call in calls if call.func.attr == "remote"], module
-        if part_of(module) in ("grpo.launch", "grpo.trainer", "grpo.rollout", "grpo.learner", "rollout_workers"):
+        if part_of(module) in (
+            "grpo.launch",
+            "grpo.trainer",
+            "grpo.rollout",
+            "grpo.sync",
+            "grpo.learner",
+            "rollout_workers",
+        ):
             firsts = [call.args[0] for call in calls if call.func.attr in {*methods, "collective_rpc"} and call.args]
             assert not [first for first in firsts if isinstance(first, ast.Constant | ast.JoinedStr)], module
 

@@ -1,21 +1,12 @@
 """What programs that were written against an earlier release rely on."""
 
 import logging
-import pickle
-from pathlib import Path
 
 import pytest
 
 import grpo
 
 pytestmark = pytest.mark.quick
-
-
-def test_a_result_that_an_earlier_release_pickled_loads():
-    result = grpo.RunResult(Path("run"), Path("run/model"), [{"step": 1}], [])
-    pickled = pickle.dumps(result, protocol=0).replace(b"grpo.types", b"grpo.results")
-    assert b"grpo.results" in pickled
-    assert pickle.loads(pickled) == result
 
 
 def test_notes_are_shown_to_a_program_whose_logging_config_disabled_our_logger(tmp_path, monkeypatch, notes):

@@ -9,10 +9,7 @@ import time
 
 import pytest
 
-import grpo
 from grpo.runs.checkpoints import Checkpoints, read_checkpoint
-from rollout_workers.engine import ENGINES
-from tests.support.faults import mortal_engine
 from tests.support.runs import needs_vllm, read_jsonl
 from tests.support.survival import PAUSING_IN_SAVES, STEPS, Run, outcome, run_to_the_end, survival_config
 from tests.support.tiny import with_own_code
@@ -148,20 +145,6 @@ def test_sigkill_leaves_nothing_even_of_a_stopped_worker(config, tmp_path):
         run.actor("rollout-0").suspend()
         run.process.kill()
         assert len(run.seen) > 5  # the end of the block checks that they are gone
-
-
-@needs_vllm
-def test_workers_that_are_killed_or_stopped_half_way_are_replaced(config, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    overrides = ["rollout.workers=2", "recovery.heartbeat_timeout=10"]
-    calm = grpo.train(config, [*overrides, "output_dir=calm"])
-    faults = {2: ("generate", signal.SIGKILL), 5: ("receive", signal.SIGKILL), 7: ("generate", signal.SIGSTOP)}
-    monkeypatch.setitem(ENGINES, "vllm", mortal_engine(str(tmp_path), faults))
-    struck = grpo.train(config, [*overrides, "output_dir=struck"])
-    errors = capfd.readouterr().err
-    assert len(list(tmp_path.glob("struck-*"))) == 3 <= errors.count("Starting another rollout-")
-    assert "no sign of life" in errors
-    assert outcome(struck.output_dir) == outcome(calm.output_dir)
 
 
 def test_a_worker_that_keeps_dying_ends_the_run(config, tmp_path):

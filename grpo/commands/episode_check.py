@@ -11,8 +11,8 @@ from grpo.data.call_style import as_message
 from grpo.data.conversation import Conversation
 from grpo.data.loading import PromptSet
 from grpo.data.prompts import PromptEncoder
+from grpo.episodes.player import no_room_for_a_turn
 from grpo.errors import InputError, logger
-from grpo.rollout.player import no_room_for_a_turn
 from rewards.environments.pool import EpisodeProcess
 from rewards.environments.records import TAKEN_FOR_TRL, EpisodeLostError, Start, ToolCall
 from rewards.reasoning import FINAL_CHANNEL

@@ -331,11 +331,6 @@ class Config(Section):
                 "rollout.in_flight lets a sample go on across updates, and max_staleness=0 allows none. Set "
                 "max_staleness to the most steps that a token may be behind, such as 4"
             )
-        if self.environments:
-            raise ValueError(
-                f"rollout.in_flight cannot carry an episode across an update, and {next(iter(self.environments))} is "
-                "set. Remove rollout.in_flight: max_staleness alone still overlaps episodes with learning"
-            )
 
     def _check_keep_best(self) -> None:
         if self.checkpoint.keep_best and not (self.data.eval or self.data.eval_fraction):

@@ -19,7 +19,7 @@ class LearnerActors:
             Actor[Learner]("learner" if alone else f"learner-{rank}", options, strategy)
             for rank, strategy in enumerate(scheduling_strategies)
         ]
-        self.before_run: Callable[[], None] = lambda: None  # on a shared GPU, the weight sync frees memory here
+        self.buckets = 0  # in which it sends its weights, once it is built
         self._failure: BaseException | None = None
 
     def start_imports(self) -> list[Call[int]]:
@@ -30,10 +30,11 @@ class LearnerActors:
         first, size = self.actors[0], len(self.actors)
         if size == 1:
             self.wait([first.build(Learner, spec)])
-            return
-        rendezvous, timeout = first.run(init_method).result(), first.options.recovery.call_timeout
-        ranks = [RankSpec(rank, size, rendezvous, timeout) for rank in range(size)]
-        self.wait([actor.build(Learner, spec, rank) for actor, rank in zip(self.actors, ranks, strict=True)])
+        else:
+            rendezvous, timeout = first.run(init_method).result(), first.options.recovery.call_timeout
+            ranks = [RankSpec(rank, size, rendezvous, timeout) for rank in range(size)]
+            self.wait([actor.build(Learner, spec, rank) for actor, rank in zip(self.actors, ranks, strict=True)])
+        self.buckets = self.run(Learner.count_buckets)
 
     def share(self, value: T) -> T:
         """Puts the value into Ray's object store, and returns a reference that is good only as an argument of a call.
@@ -47,7 +48,6 @@ class LearnerActors:
 
     def run(self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls the method on every rank and waits. All ranks return the same, so the first one's result is used."""
-        self.before_run()
         return self.wait(self.start(method, *args, **kwargs))[0]
 
     def start(self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs) -> list[Call[R]]:

@@ -28,9 +28,9 @@ from grpo.learner.teacher import Teacher
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
 from grpo.objective.kl import next_beta
 from grpo.objective.loss import PolicyOutputs, policy_loss
-from grpo.types import GroupAddress, StepResult, TrainingGroup, Trajectory
+from grpo.types import StepResult, TrainingGroup, Trajectory
 from rollout_workers.buckets import Bucket
-from rollout_workers.types import Phase, Sample
+from rollout_workers.types import Phase
 
 
 class Learner:
@@ -51,20 +51,10 @@ class Learner:
         self.weights, self.sender = Weights(self.model), SENDERS[spec.transport]()
         self.buckets = in_buckets(self.weights.units(), spec.bucket_bytes / self.policy.dtype.itemsize)
 
-    def step(
-        self,
-        groups: Sequence[TrainingGroup | GroupAddress],
-        advantages: Tensor,
-        step: int,
-        *outputs: list[list[Sample]],
-    ) -> StepResult:
-        """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group].
-
-        A run gives addresses in the engines' `outputs`, so that the driver need not copy the samples.
-        """
+    def step(self, groups: Sequence[TrainingGroup], advantages: Tensor, step: int) -> StepResult:
+        """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group]."""
         start = time.perf_counter()
-        found = [group.read(outputs) if isinstance(group, GroupAddress) else group for group in groups]
-        batch = Batch(self.algorithm, found, advantages, self.ranks.device, (self.train.seed, step))
+        batch = Batch(self.algorithm, groups, advantages, self.ranks.device, (self.train.seed, step))
         count = self.train.minibatches
         minibatches = [self._plan_minibatch(batch, batch.groups[first::count]) for first in range(count)]
         batch.allocate(chain(*minibatches))
@@ -93,7 +83,7 @@ class Learner:
             blend(self.reference.model, self.model, self.algorithm.reference.mix)
             self.reference_has_moved = True
         applied, skipped = sum(u.applied for u in updates), not all(u.finite for u in updates)
-        return StepResult(applied, skipped, metrics["sync/logprob_gap"], time.perf_counter() - start, metrics)
+        return StepResult(applied, skipped, metrics.pop("logprob_gap"), time.perf_counter() - start, metrics)
 
     def _plan_minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
         """Groups without a gradient get no backward pass. At least one gets it, so gradients are zero and not None."""

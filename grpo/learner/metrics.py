@@ -79,7 +79,7 @@ class OldPolicyMetrics:
     def add(self, old: PolicyOutputs, sampler: Tensor, reference: Tensor, forward_kl: Tensor, sampled: Tensor) -> None:
         """Each tensor is [S, T]. An idle rank calls it too, with nothing sampled, so that all have the same names."""
         settings = self.settings
-        self._add({"entropy": old.entropy, "sync/logprob_gap": (sampler - old.logprobs).abs()}, sampled)
+        self._add({"entropy": old.entropy, "logprob_gap": (sampler - old.logprobs).abs()}, sampled)
         if settings.mismatch.correction != "none":
             weights, outside = mismatch_weights(settings.mismatch, old.logprobs, sampler, sampled)
             self._add({"mismatch/weight": weights, "mismatch/bounded_fraction": outside}, sampled)

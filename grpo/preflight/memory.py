@@ -90,7 +90,7 @@ def samples_bytes(plan: Plan) -> int:
     """What samples of full length take in Ray's object store. An evaluation's are copied once, for its drift."""
     config, retries = plan.config, plan.config.algorithm.dynamic_sampling
     batches = (1 + config.max_staleness) * (1 + retries.enabled * retries.max_retries)
-    batches += config.rollout.in_flight  # the driver then puts a batch together, and the learner gets a copy
+    batches += 1  # the driver puts a batch together, and the learner gets a copy
     training = batches * config.train.prompts_per_step * plan.sampling.bytes_per_group
     evaluation = 2 * count_prompts(plan.held_out) * plan.eval_sampling.bytes_per_group
     if not plan.scorer.environments:

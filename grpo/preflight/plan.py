@@ -18,7 +18,7 @@ from grpo.preflight.placement import placements, with_transports
 from grpo.preflight.shape import check_adapter, check_tensor_parallel, check_vllm_runs
 from grpo.preflight.types import Plan, count_prompts
 from grpo.rollout.passing import pass_labels
-from grpo.rollout.sync_check import PROBE_LENGTH
+from grpo.sync.check import PROBE_LENGTH
 from rewards.scorer import Scorer
 from rollout_workers.models import needs_long_rope
 from rollout_workers.types import EngineSpec, Sampling

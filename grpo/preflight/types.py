@@ -11,7 +11,7 @@ from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement
 from grpo.preflight.shape import Shape, measure_shape
 from grpo.rollout.passing import pass_labels
-from grpo.rollout.pool import PoolSpec
+from grpo.sync.pool import PoolSpec
 from rewards.scorer import Scorer
 from rollout_workers.types import EngineSpec, Phase, Sampling
 

@@ -1,1 +1,1 @@
-"""Drawing and scoring groups of samples, and keeping the rollout workers supplied with the learner's weights."""
+"""The scheduler, groups and batches, scoring, and evaluation."""

@@ -13,25 +13,22 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import TrainSettings
 from grpo.data.order import PromptOrder
 from grpo.data.prompts import Prompt
+from grpo.episodes.rollout import Rollout
 from grpo.objective.advantages import advantages, overlong_penalty
 from grpo.rollout.curriculum import Curriculum
 from grpo.rollout.groups import (
     Group,
     GroupScorer,
-    Rollout,
-    UnscoredGroups,
+    Sampler,
     group_metrics,
     metrics_by_source,
-    sample_groups,
     sample_rows,
     thinned,
 )
-from grpo.rollout.player import EpisodePlayer
-from grpo.rollout.pool import WorkerPool
-from grpo.rollout.sync import WorkerOutdatedError
 from grpo.runs.checkpoints import CurriculumState, RunState
 from grpo.runs.secrets import Secrets
-from grpo.types import GroupAddress, Metrics, StepResult, TrainingGroup
+from grpo.sync.weights import WorkerOutdatedError
+from grpo.types import Metrics, StepResult, TrainingGroup
 from rewards.controls import Control
 from rollout_workers.types import Sampling
 
@@ -46,19 +43,6 @@ class RolloutBatch:
     curriculum: CurriculumState | None  # after this batch too, though later ones may have been made since
     curriculum_metrics: Metrics
 
-    def addresses(self) -> tuple[list[GroupAddress | TrainingGroup], list[Any]]:
-        """`for_learner` as references to the engines' outputs, which Ray resolves if each is an argument of a call.
-
-        Episodes are put together in the driver, so they go as they are.
-        """
-        groups, outputs = list[GroupAddress | TrainingGroup](self.for_learner), dict[Any, int]()
-        for number, (group, given) in enumerate(zip(self.groups, self.for_learner, strict=True)):
-            if group.stored is not None:
-                output = outputs.setdefault(group.stored.ref, len(outputs))
-                place, prompt_ids = group.stored.place, given.trajectories[0].prefix
-                groups[number] = GroupAddress(output, place, prompt_ids, given.rewards, given.greedy_reward)
-        return groups, list(outputs)
-
     def sample_rows(self, secrets: Secrets, most_prompts: int | None) -> Iterator[dict[str, Any]]:
         flagged = [(group, False) for group in self.groups] + [(group, True) for group in self.replaced]
         for group, is_replaced in thinned(flagged, most_prompts):
@@ -67,8 +51,10 @@ class RolloutBatch:
 
 @dataclass
 class BatchSource:
+    """The scheduler's policy of whole batches: in lockstep, or with `max_staleness` ahead of the learner."""
+
     prompts: PromptOrder[Prompt]
-    pool: WorkerPool
+    sampler: Sampler
     sampling: Sampling
     scorer: GroupScorer
     algorithm: AlgorithmSettings
@@ -77,7 +63,6 @@ class BatchSource:
     max_staleness: int
     has_several_sources: bool
     timed: Callable[[str], AbstractContextManager[None]]
-    player: EpisodePlayer | None = None
     curriculum: Curriculum | None = None
     buffer: dict[int, RolloutBatch] = field(default_factory=dict)  # the batches that were made ahead, by their step
 
@@ -95,20 +80,8 @@ class BatchSource:
         if self.curriculum and state.curriculum:
             self.curriculum.restore(state.curriculum)
 
-    def sample(self, step: int) -> UnscoredGroups:
-        return self._sample(self.train.prompts_per_step, (self.train.seed, "train", step))
-
-    def score(self, step: int, samples: UnscoredGroups, lag: int = 0) -> RolloutBatch:
-        def resample(count: int, retry: int) -> list[Group]:
-            return self._score(step, self._sample(count, (self.train.seed, "retry", step, retry)))
-
-        groups, replaced = replace_equal_groups(self.algorithm, self._score(step, samples), resample)
-        scored = [for_learner(self.algorithm, group, self.sampling.max_new_tokens) for group in groups]
-        state, counts = None, {}
-        if self.curriculum:  # only now, so that dynamic sampling cannot run out of prompts within a step
-            self.curriculum.update(groups + replaced)
-            state, counts = self.curriculum.state(), self.curriculum.metrics()
-        return RolloutBatch(groups, replaced, scored, lag, list(self.prompts.positions), state, counts)
+    def next(self, step: int) -> RolloutBatch:
+        return self.buffer.pop(step, None) or self._make(step)
 
     def sample_ahead(self, step: int, learning: Sequence[Call[StepResult]] = ()) -> None:
         """Makes the batches of the next `max_staleness` steps, while the calls of `learning` are busy with `step`."""
@@ -116,7 +89,7 @@ class BatchSource:
             positions, skipped = list(self.prompts.positions), list(self.prompts.skipped)
             try:
                 if later not in self.buffer and not self.is_exhausted:
-                    self.buffer[later] = self.score(later, self.sample(later), lag=later - step)
+                    self.buffer[later] = self._make(later, lag=later - step)
             except WorkerOutdatedError:  # a replaced worker must wait for the update, so its prompts are put back
                 self.prompts.positions, self.prompts.skipped = positions, skipped
                 return
@@ -124,28 +97,41 @@ class BatchSource:
     def stop(self) -> None:
         """Gives up what was drawn for steps that will not come."""
         self.buffer.clear()
+        self.sampler.scheduler.clear()
 
     def metrics(self, batch: RolloutBatch) -> Metrics:
         sampled = batch.groups + batch.replaced
         metrics = group_metrics(sampled) | batch.curriculum_metrics
-        if episodes := [rollout.episode for group in sampled for rollout in group.rollouts if rollout.episode]:
-            metrics["time/environment"] = fmean(episode.waited for episode in episodes)
+        if waits := [rollout.waited for group in sampled for rollout in group.rollouts if rollout.messages]:
+            metrics["time/environment"] = fmean(waits)
         if self.has_several_sources:
             metrics |= metrics_by_source(sampled, group_metrics)
+        metrics |= {"staleness/lag": batch.lag} if self.max_staleness else {}
         return metrics | shaping_metrics(self.algorithm, batch.groups, batch.replaced, self.sampling.max_new_tokens)
 
-    def _sample(self, count: int, seed_key: tuple[object, ...]) -> UnscoredGroups:
-        with self.timed("sample"):
-            samples = sample_groups(self.pool, self.prompts.take(count), self.sampling, seed_key, self.player)
-            if not self.algorithm.needs_greedy_sample:
-                return samples
-            # With the same seeds, an environment sets the greedy episode the same task as the group's.
-            greedy = sample_groups(self.pool, samples.prompts, self.greedily, seed_key, self.player)
-            return replace(samples, greedy=greedy)
+    def _make(self, step: int, lag: int = 0) -> RolloutBatch:
+        def resample(count: int, retry: int) -> list[Group]:
+            return self._scored_groups(step, count, (self.train.seed, "retry", step, retry))
 
-    def _score(self, step: int, samples: UnscoredGroups) -> list[Group]:
+        drawn = self._scored_groups(step, self.train.prompts_per_step, (self.train.seed, "train", step))
+        groups, replaced = replace_equal_groups(self.algorithm, drawn, resample)
+        scored = [for_learner(self.algorithm, group, self.sampling.max_new_tokens) for group in groups]
+        state, counts = None, {}
+        if self.curriculum:  # only now, so that dynamic sampling cannot run out of prompts within a step
+            self.curriculum.update(groups + replaced)
+            state, counts = self.curriculum.state(), self.curriculum.metrics()
+        return RolloutBatch(groups, replaced, scored, lag, list(self.prompts.positions), state, counts)
+
+    def _scored_groups(self, step: int, count: int, seed_key: tuple[object, ...]) -> list[Group]:
+        with self.timed("sample"):
+            groups = self.sampler.draw(prompts := self.prompts.take(count), self.sampling, seed_key)
+            # With the same seeds, an environment sets the greedy episode the same task as the group's.
+            greedy = self.sampler.draw(prompts, self.greedily, seed_key) if self.algorithm.needs_greedy_sample else []
+            for group, own in zip(groups, greedy, strict=False):
+                (group.greedy,) = own.rollouts
         with self.timed("reward"):
-            return self.scorer.score(samples, step - 1, self.control)
+            self.scorer.score(groups, step - 1, self.control)
+        return groups
 
 
 def compute_advantages(settings: AlgorithmSettings, groups: Sequence[TrainingGroup]) -> torch.Tensor:
@@ -178,7 +164,7 @@ def for_learner(settings: AlgorithmSettings, group: Group, max_new_tokens: int) 
     """Keeps only what the learner needs, and subtracts the penalty for overlong samples from the rewards."""
 
     def penalty(rollout: Rollout) -> float:
-        return overlong_penalty(settings.overlong, rollout.longest_turn, max_new_tokens)
+        return overlong_penalty(settings.overlong, max(rollout.lengths, default=0), max_new_tokens)
 
     def shaped(rollout: Rollout | None) -> float | None:
         return None if not rollout or (reward := _reward(settings, rollout)) is None else reward - penalty(rollout)
@@ -225,7 +211,7 @@ def shaping_metrics(
     if settings.dynamic_sampling.enabled:
         metrics["groups/replaced"] = len(replaced)
     if settings.overlong.penalty:
-        lengths = [rollout.longest_turn for group in groups for rollout in group.rollouts]
+        lengths = [max(rollout.lengths, default=0) for group in groups for rollout in group.rollouts]
         metrics["overlong/penalty"] = fmean(overlong_penalty(settings.overlong, n, max_new_tokens) for n in lengths)
     return metrics
 
@@ -240,7 +226,7 @@ def _failed_last(group: Group, values: tuple[float | None, ...], weight: float =
 def _reward(settings: AlgorithmSettings, rollout: Rollout) -> float | None:
     """An episode that was lost before its first turn says nothing about the policy, so it is in no baseline."""
     is_masked = settings.overlong.mask_truncated and rollout.finish_reason in ("length", "max_context")
-    return None if is_masked or not rollout.longest_turn else rollout.score.total
+    return None if is_masked or not rollout.turns else rollout.score.total
 
 
 def _has_no_advantage(settings: AlgorithmSettings, group: Group) -> bool:

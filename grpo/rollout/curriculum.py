@@ -7,8 +7,9 @@ from grpo.config.data import CurriculumSettings
 from grpo.config.schema import EvalSettings
 from grpo.data.order import PromptOrder
 from grpo.data.prompts import Prompt
+from grpo.episodes.rollout import Rollout
 from grpo.errors import logger
-from grpo.rollout.groups import Group, Rollout
+from grpo.rollout.groups import Group
 from grpo.rollout.passing import count_passes, pass_labels
 from grpo.runs.checkpoints import CurriculumState
 from grpo.types import Metrics

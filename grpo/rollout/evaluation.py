@@ -18,14 +18,12 @@ from grpo.config.data import DataSettings
 from grpo.config.schema import EvalSettings
 from grpo.data.loading import PromptSet
 from grpo.errors import InputError
-from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
-from grpo.rollout.groups import Group, GroupScorer, group_metrics, metrics_by_source, sample_groups
+from grpo.rollout.groups import Group, GroupScorer, Sampler, group_metrics, metrics_by_source
 from grpo.rollout.passing import count_passes, pass_metrics
-from grpo.rollout.player import EpisodePlayer
-from grpo.rollout.pool import WorkerPool
 from grpo.runs.files import write_text
 from grpo.runs.secrets import Secrets
+from grpo.sync.weights import WeightSync
 from grpo.types import Metrics
 from rollout_workers.types import Ints, Sampling
 
@@ -36,30 +34,29 @@ Drift = dict[str, float]  # what the learner measures: the entropy, and the KL t
 class Evaluator:
     settings: EvalSettings
     held_out: list[PromptSet]
-    pool: WorkerPool
+    sampler: Sampler
     sampling: Sampling
     scorer: GroupScorer
     seed: int
-    player: EpisodePlayer | None = None
     has_teacher: bool = False
 
     def is_due(self, step: int, is_last: bool) -> bool:
         every = self.settings.every
         return bool(self.held_out) and (step == 0 or is_last or (every > 0 and step % every == 0))
 
-    def run(self, steps_done: int, learner: LearnerActors | None = None) -> tuple[Metrics, list[Group]]:
+    def run(self, steps_done: int, sync: WeightSync | None = None) -> tuple[Metrics, list[Group]]:
         prompts = [prompt for prompt_set in self.held_out for prompt in prompt_set.prompts]
         # Every evaluation of a run has the same seeds, so a change in the result is a change in the policy.
-        samples = sample_groups(self.pool, prompts, self.sampling, (self.seed, "eval"), self.player)
-        groups = self.scorer.score(samples, steps_done)
+        groups = self.sampler.draw(prompts, self.sampling, (self.seed, "eval"))
+        self.scorer.score(groups, steps_done)
         drifts: dict[str, Drift] = {}
         measures = [Learner.drift] * self.settings.drift + [Learner.teacher_kl] * self.has_teacher
-        if learner and measures:
+        if sync and measures:
             temperature = self.sampling.temperature or 1.0
             for source in (prompt_set.source.title for prompt_set in self.held_out):
                 trajectories = [each for group in groups if group.source == source for each in group.trajectories()]
-                shared = learner.share(trajectories)
-                found = (learner.run(method, shared, self.settings.samples, temperature) for method in measures)
+                shared = sync.learner.share(trajectories)
+                found = (sync.on_learner(method, shared, self.settings.samples, temperature) for method in measures)
                 drifts[source] = {key: value for each in found for key, value in each.items()}
         measure = partial(_measure, self.settings, drifts)
         return measure(groups) | (metrics_by_source(groups, measure) if len(self.held_out) > 1 else {}), groups
@@ -68,10 +65,10 @@ class Evaluator:
 def _measure(settings: EvalSettings, drifts: Mapping[str, Drift], groups: Sequence[Group]) -> Metrics:
     metrics = pass_metrics(settings, groups)
     if settings.samples > 1:
-        drawn = ([r.sample.token_ids for r in group.rollouts if r.longest_turn] for group in groups)
+        drawn = ([r.token_ids for r in group.rollouts if r.turns] for group in groups)
         found = [diversity(samples) for samples in drawn if len(samples) > 1]  # a lost episode may have no tokens
         metrics["diversity"] = fmean(found) if found else None
-    tokens = [sum(len(rollout.sample.token_ids) for rollout in group.rollouts) for group in groups]
+    tokens = [sum(sum(rollout.lengths) for rollout in group.rollouts) for group in groups]
     for key in next(iter(drifts.values()), {}):  # a source is weighted by its samples, or by their tokens
         weights = [1] * len(groups) if key.endswith("per_sequence") else tokens
         metrics[key] = fmean([drifts[group.source][key] for group in groups], weights) if any(weights) else None
@@ -130,7 +127,7 @@ def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings
                     "rewards": rollout.score.parts | rollout.score.extras,
                     **secrets.reward_texts(rollout.score),
                     "finish_reason": rollout.finish_reason,
-                    **(rollout.episode.for_logs(secrets) if rollout.episode else {}),
+                    **rollout.for_logs(secrets),
                 }
                 for rollout in group.rollouts
             ],

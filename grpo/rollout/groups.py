@@ -8,63 +8,34 @@ from functools import cached_property
 from statistics import fmean, pstdev
 from typing import Any, TypeVar
 
-import numpy as np
-
 from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt
-from grpo.rollout.episodes import Episode, episode_metrics
-from grpo.rollout.player import EpisodePlayer
-from grpo.rollout.pool import StoredGroup, WorkerPool
+from grpo.episodes.player import Player
+from grpo.episodes.rollout import Rollout, episode_metrics
 from grpo.rollout.reward_inputs import reward_inputs, special_token_ids
+from grpo.rollout.scheduler import Job, Scheduler
 from grpo.runs.logs import key_in
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Trajectory
 from rewards.controls import LABEL, Control, under_control
 from rewards.failures import WHOLE_BATCH
-from rewards.records import ENVIRONMENT, Progress, RewardInput, Score
+from rewards.records import ENVIRONMENT, Progress, RewardInput
 from rewards.scorer import Scorer
 from rewards.settings import RewardSettings
-from rollout_workers.types import Request, Sample, Sampling
+from rollout_workers.types import Sampling
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class UnscoredGroups:
-    """A group of samples for each prompt, before they are scored."""
-
-    prompts: Sequence[Prompt]
-    seeds: list[int]
-    groups: Sequence[Sequence[Sample | Episode]]
-    greedy: "UnscoredGroups | None" = None  # one further sample for each prompt, for the `greedy` baseline
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """A sample with its score."""
-
-    sample: Sample  # for an episode, the tokens of all its turns
-    text: str  # for rewards and logs only; it is never encoded again. For an episode, its last turn.
-    score: Score
-    episode: Episode | None = None
-
-    @property
-    def finish_reason(self) -> str:
-        return (self.episode or self.sample).finish_reason
-
-    @property
-    def longest_turn(self) -> int:
-        samples = [turn.sample for turn in self.episode.turns] if self.episode else [self.sample]
-        return max((len(sample.token_ids) for sample in samples), default=0)
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Group:
+    """One prompt's rollouts. Their drivers fill in the turns, and then `GroupScorer` the scores."""
+
     prompt: Prompt
     rollouts: list[Rollout]
-    stored: StoredGroup | None = None  # if the samples came from a rollout worker
+    seed: int = 0
     weights: Mapping[str, float] = field(default_factory=dict)  # of the parts that make up the scores, by their label
-    greedy: Rollout | None = None
+    greedy: Rollout | None = None  # one further rollout, for the `greedy` baseline
 
     @property
     def source(self) -> str:
@@ -76,26 +47,28 @@ class Group:
         return self.prompt.problem.layout.is_rewarded
 
     def trajectories(self) -> tuple[Trajectory, ...]:
-        prompt_ids = np.array(self.prompt.token_ids, np.int32)
-        return tuple(
-            rollout.episode.trajectory() if rollout.episode else Trajectory.from_sample(prompt_ids, rollout.sample)
-            for rollout in self.rollouts
-        )
+        return tuple(Trajectory.from_turns(rollout.turns) for rollout in self.rollouts)
 
 
-def sample_groups(
-    pool: WorkerPool,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
-    seed_key: tuple[object, ...],
-    player: EpisodePlayer | None = None,
-) -> UnscoredGroups:
-    """A prompt's seed comes from `seed_key` and its index in the list, and never from the worker that samples it."""
-    seeds = [derive_seed(*seed_key, index) for index in range(len(prompts))]
-    episodes = player.play(prompts, seeds, sampling) if player else {}
-    plain = [index for index in range(len(prompts)) if index not in episodes]
-    samples = iter(pool.generate([Request(tuple(prompts[i].token_ids), seeds[i]) for i in plain], sampling))
-    return UnscoredGroups(prompts, seeds, [episodes.get(index) or next(samples) for index in range(len(prompts))])
+@dataclass(frozen=True)
+class Sampler:
+    """Has the scheduler draw groups. A group's seed decides its samples, whichever worker draws them."""
+
+    scheduler: Scheduler
+    player: Player
+
+    def begin(
+        self, prompt: Prompt, seed: int, sampling: Sampling, place: int = 0, urgent: bool = False
+    ) -> tuple[Group, Job]:
+        rollouts = [Rollout(weights_version=self.scheduler.pool.version) for _ in range(sampling.samples)]
+        drivers, blocks = self.player.drivers(prompt, seed, sampling, rollouts), bool(prompt.problem.layout.environment)
+        return Group(prompt, rollouts, seed), self.scheduler.submit(drivers, place, blocks, urgent)
+
+    def draw(self, prompts: Sequence[Prompt], sampling: Sampling, seed_key: tuple[object, ...]) -> list[Group]:
+        """A group for each prompt, before anything that is being drawn for later steps."""
+        begun = [self.begin(each, derive_seed(*seed_key, n), sampling, n, True) for n, each in enumerate(prompts)]
+        self.scheduler.finish([job for _, job in begun])
+        return [group for group, _ in begun]
 
 
 @dataclass(frozen=True)
@@ -113,28 +86,23 @@ class GroupScorer:
         return special_token_ids(self.tokenizer)
 
     def score(
-        self, samples: UnscoredGroups, steps_done: int, control: Control | None = None, share: Fraction = WHOLE_BATCH
-    ) -> list[Group]:
-        inputs = [self._inputs(*each) for each in zip(samples.prompts, samples.seeds, samples.groups, strict=True)]
+        self, groups: Sequence[Group], steps_done: int, control: Control | None = None, share: Fraction = WHOLE_BATCH
+    ) -> None:
+        inputs, by_label = list(map(self._inputs, groups)), {reward.title: reward for reward in self.rewards}
         scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps), share)
-        by_label, groups = {reward.title: reward for reward in self.rewards}, []
-        for prompt, *members in zip(samples.prompts, samples.groups, inputs, scores, strict=True):
-            rollouts, is_rewarded = [], prompt.problem.layout.is_rewarded
-            for drawn, seen, score in zip(*members, strict=True):
-                if not is_rewarded:
+        for group, shown, found in zip(groups, inputs, scores, strict=True):
+            group.weights = {LABEL: 1.0} if control else self._weights(group.prompt)
+            for rollout, seen, score in zip(group.rollouts, shown, found, strict=True):
+                if not group.is_rewarded:
                     score = replace(score, total=0.0)  # and not unscored
                 elif control:
                     score = under_control(control, by_label, seen, score)
-                sample, episode = (drawn.as_sample(), drawn) if isinstance(drawn, Episode) else (drawn, None)
-                rollouts.append(Rollout(sample, seen.completion, score, episode))
-            stored = members[0] if isinstance(members[0], StoredGroup) else None
-            groups.append(Group(prompt, rollouts, stored, {LABEL: 1.0} if control else self._weights(prompt)))
-        if samples.greedy:
-            # Its rewards get the seed after the group's last. With the first sample's, a random reward would cancel.
-            seeds = [seed + len(group) for seed, group in zip(samples.seeds, samples.groups, strict=True)]
-            greedy = self.score(replace(samples.greedy, seeds=seeds), steps_done, control, share)
-            groups = [replace(group, greedy=own.rollouts[0]) for group, own in zip(groups, greedy, strict=True)]
-        return groups
+                rollout.text, rollout.score = seen.completion, score
+        # A greedy rollout gets the seed after its group's last. With the first one's, a random reward would cancel.
+        if greedy := [
+            Group(each.prompt, [each.greedy], each.seed + len(each.rollouts)) for each in groups if each.greedy
+        ]:
+            self.score(greedy, steps_done, control, share)
 
     def _weights(self, prompt: Prompt) -> dict[str, float]:
         layout = prompt.problem.layout
@@ -143,15 +111,12 @@ class GroupScorer:
             weights[ENVIRONMENT] = self.scorer.environments[layout.environment].settings.weight
         return weights
 
-    def _inputs(self, prompt: Prompt, seed: int, group: Sequence[Sample | Episode]) -> list[RewardInput]:
-        wanted, stops = self.scorer.costly_fields(prompt.problem.layout.rewards), self.stop_token_ids
-        last = [each.last_sample() if isinstance(each, Episode) else each for each in group]
-        completions = [(sample.token_ids, sample.finished) for sample in last]
-        inputs = reward_inputs(prompt, completions, self.tokenizer, stops, seed, wanted, self.special_ids)
-        return [
-            each.reward_input(seen, self.tokenizer) if isinstance(each, Episode) else seen
-            for each, seen in zip(group, inputs, strict=True)
-        ]
+    def _inputs(self, group: Group) -> list[RewardInput]:
+        layout, last = group.prompt.problem.layout, [rollout.last_turn for rollout in group.rollouts]
+        wanted, stops = self.scorer.costly_fields(layout.rewards), self.stop_token_ids
+        inputs = reward_inputs(group.prompt, last, self.tokenizer, stops, group.seed, wanted, self.special_ids)
+        pairs = zip(group.rollouts, inputs, strict=True)
+        return [rollout.reward_input(seen, self.tokenizer, layout.environment) for rollout, seen in pairs]
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:
@@ -171,10 +136,10 @@ def group_metrics(groups: Sequence[Group]) -> Metrics:
         **{name: _mean(found) for name, found in values.items()},
         **({"greedy/reward": _mean(greedy)} if greedy else {}),
         **({"unscored/fraction": 1 - len(totals) / len(rewarded)} if rewarded else {}),
-        "length/mean": fmean(len(rollout.sample.token_ids) for rollout in rollouts),
-        "length/max": max(len(rollout.sample.token_ids) for rollout in rollouts),
-        "truncated/fraction": fmean(not rollout.sample.finished for rollout in rollouts),
-        **episode_metrics([rollout.episode for rollout in rollouts if rollout.episode]),
+        "length/mean": fmean(sum(rollout.lengths) for rollout in rollouts),
+        "length/max": max(sum(rollout.lengths) for rollout in rollouts),
+        "truncated/fraction": fmean(rollout.finish_reason != "stop" for rollout in rollouts),
+        **episode_metrics(rollouts),
     }
 
 
@@ -207,13 +172,13 @@ def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Itera
             "rewards": rollout.score.parts | rollout.score.extras,
             "failures": {label: secrets.scrub(text) for label, text in rollout.score.failures.items()},
             **secrets.reward_texts(rollout.score),
-            "length": len(rollout.sample.token_ids),
+            "length": sum(rollout.lengths),
             "finish_reason": rollout.finish_reason,
-            "weights_version": rollout.sample.weights_version,
-            **({"version_spans": rollout.sample.version_spans} if rollout.sample.version_spans else {}),
-            **(rollout.episode.for_logs(secrets) if rollout.episode else {}),
+            "weights_version": rollout.weights_version,
+            **({"version_spans": rollout.version_spans} if rollout.version_spans else {}),
+            **rollout.for_logs(secrets),
             **more,
-            "completion_ids": rollout.sample.token_ids.tolist(),
+            "completion_ids": rollout.token_ids.tolist(),
         }
         for group in groups
         for rollout in group.rollouts

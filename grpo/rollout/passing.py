@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from grpo.config.schema import EvalSettings
 from grpo.data.problems import TableLayout
-from grpo.rollout.groups import Group, Rollout
+from grpo.episodes.rollout import Rollout
+from grpo.rollout.groups import Group
 from grpo.types import UNSCORED, Metrics
 
 

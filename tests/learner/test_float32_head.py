@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from grpo.learner.packing import build_pack
-from grpo.rollout.pool import PoolCache, PoolSpec
+from grpo.sync.pool import PoolCache, PoolSpec
 from rollout_workers.types import EngineSpec, Request, Sampling
 from tests.support.learning import (
     MAX_NEW_TOKENS,
@@ -18,6 +18,7 @@ from tests.support.learning import (
     record_gradients,
 )
 from tests.support.processes import actor_options
+from tests.support.rollouts import generate
 from tests.support.runs import needs_vllm
 
 
@@ -48,7 +49,7 @@ def test_an_engines_logits_are_bfloat16_numbers_only_without_it(warm_processes, 
     options = actor_options(tmp_path)
     with PoolCache().open(PoolSpec(engine, spec, 1, options.resources), options) as pool:
         pool.wait_until_started()
-        (group,) = pool.generate([Request((1, 5, 6), 0)], Sampling(64, 1, 1.0, top_k=8))
+        (group,) = generate(pool, [Request((1, 5, 6), 0)], Sampling(64, 1, 1.0, top_k=8))
     logprobs = torch.tensor([float(sample.logprobs[0]) for sample in group], dtype=torch.float64).unique()
     steps = (logprobs - logprobs[0]) * 2**12
     assert len(steps) > 3

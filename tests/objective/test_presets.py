@@ -15,11 +15,12 @@ from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.errors import InputError, PluginError
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups
-from grpo.rollout.groups import Group, Rollout
+from grpo.rollout.groups import Group
 from grpo.types import TrainingGroup
 from rewards.records import Score
 from rollout_workers.types import Sample
 from tests.support import naive
+from tests.support.rollouts import rollout_of
 
 pytestmark = pytest.mark.quick
 
@@ -38,8 +39,8 @@ def scored(weights, *rows, greedy=None, lengths=None):
 
     def rollout(row, length=1):
         total = sum(weight * value for weight, value in zip(weights.values(), row, strict=True) if value is not None)
-        return Rollout(
-            Sample([5] * length, [0] * length, "stop", 0), "", Score(total, dict(zip(weights, row, strict=True)))
+        return rollout_of(
+            Sample([5] * length, [0] * length, "stop", 0), Score(total, dict(zip(weights, row, strict=True)))
         )
 
     rollouts = list(map(rollout, rows, lengths or itertools.repeat(1)))

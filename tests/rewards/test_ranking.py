@@ -13,8 +13,9 @@ from grpo.config.data import Source
 from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import compute_advantages, for_learner
-from grpo.rollout.groups import Group, Rollout
+from grpo.rollout.groups import Group
 from rollout_workers.types import Sample
+from tests.support.rollouts import rollout_of
 from tests.support.scoring import make_scorer, reward_input, score_groups, scores
 
 pytestmark = pytest.mark.quick
@@ -49,7 +50,7 @@ def test_a_failed_sample_never_has_a_higher_advantage_than_a_scored_one(own, alg
             rows[0][draw.randrange(3)] = "x"
             found = score_groups(scorer, [reward_input(" ".join(row)) for row in rows])
             samples = [Sample((5,) * n, (0.0,) * n, "stop", 0) for n in range(1, 6)]
-            rollouts = [Rollout(sample, "", score) for sample, score in zip(samples, found, strict=True)]
+            rollouts = [rollout_of(sample, score) for sample, score in zip(samples, found, strict=True)]
             group = Group(prompt, rollouts, weights={f"r{n}": weight for n, weight in enumerate(weights)})
             (advantages,) = compute_advantages(settings, [for_learner(settings, group, 5)])
             assert advantages[0] <= advantages[1:].min() + 1e-12

@@ -11,13 +11,14 @@ from grpo.config.data import Source
 from grpo.data.problems import Problem, TableLayout
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups, shaping_metrics
-from grpo.rollout.groups import Group, GroupScorer, Rollout, UnscoredGroups
+from grpo.rollout.groups import Group, GroupScorer
 from grpo.rollout.passing import pass_at_k
 from grpo.types import TrainingGroup
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward
 from rollout_workers.types import Sample
 from tests.support.learning import learn, make_learner, record_gradients
+from tests.support.rollouts import rollout_of
 from tests.support.tiny import END, EOS, make_tokenizer
 
 AB = 4
@@ -28,10 +29,10 @@ def scored(*completions, reward=None, tokenizer=None, control=None):
     reward = parse_reward(reward or {"name": "exact_match"})
     layout = TableLayout("file", "row", (), Source(path="file"), (reward.title,), None, None)
     with Scorer([reward]) as scorer:
-        prompts = [Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))]
-        return GroupScorer(scorer, [], tokenizer or make_tokenizer(), (EOS, END), 1).score(
-            UnscoredGroups(prompts, [0], [samples]), 0, control
-        )[0]
+        prompt = Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))
+        group = Group(prompt, [rollout_of(sample, context=(1, 20)) for sample in samples])
+        GroupScorer(scorer, [], tokenizer or make_tokenizer(), (EOS, END), 1).score([group], 0, control)
+    return group
 
 
 def test_the_sampled_ids_reach_the_learner_and_the_reward_sees_their_text():
@@ -69,7 +70,8 @@ def test_a_sample_is_decoded_again_only_for_a_reward_that_reads_another_text(tmp
 def test_a_group_travels_as_arrays_that_are_not_copied_with_its_prompt_once():
     ids = np.arange(10_000)
     samples = [Sample(ids, -ids, "length", 0, [(token, 7) for token in range(10_000)]) for _ in range(4)]
-    sent = Group(Prompt(None, range(5_000)), [Rollout(sample, "", None) for sample in samples]).trajectories()
+    prompt = np.arange(5_000, dtype=np.int32)
+    sent = Group(None, [rollout_of(sample, context=prompt) for sample in samples]).trajectories()
     buffers = []
     pickled = pickle.dumps(sent, protocol=5, buffer_callback=buffers.append)  # as Ray does
     assert len(pickled) < 2_000
@@ -131,13 +133,17 @@ def test_dynamic_sampling_and_the_share_of_idle_groups_look_at_the_advantages():
 def test_each_group_gets_its_own_greedy_sample_whose_random_reward_is_independent():
     reward = parse_reward({"name": "exact_match"})
     layout = TableLayout("file", "row", (), Source(path="file"), (reward.title,), None, None)
-    prompts, seeds = [Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))] * 100, list(range(0, 1000, 10))
-    right, wrong = ([Sample((token, EOS), (0.0, 0.0), "stop", 0)] for token in (AB, 9))
-    samples = UnscoredGroups(prompts, seeds, [right] * 100, UnscoredGroups(prompts, seeds, [wrong, right] * 50))
+    prompt = Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))
+    right, wrong = (Sample((token, EOS), (0.0, 0.0), "stop", 0) for token in (AB, 9))
+    real, random = (
+        [Group(prompt, [rollout_of(right)], 10 * n, greedy=rollout_of((wrong, right)[n % 2])) for n in range(100)]
+        for _ in range(2)
+    )
     remax = AlgorithmSettings(name="remax")
     with Scorer([reward]) as scorer:
         score = GroupScorer(scorer, [], make_tokenizer(), (EOS,), 1).score
-        real, random = score(samples, 0), score(samples, 0, "random")
+        score(real, 0)
+        score(random, 0, "random")
     assert compute_advantages(remax, [for_learner(remax, group, 2) for group in real]).tolist() == [[1], [0]] * 50
     assert shaping_metrics(remax, real, [], 2) == {"groups/zero_advantage_fraction": 0.5}  # one sample equals none
     assert shaping_metrics(remax, random, [], 2)["groups/zero_advantage_fraction"] == pytest.approx(0.5, abs=0.15)

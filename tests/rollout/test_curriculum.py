@@ -16,11 +16,12 @@ from grpo.data.prompts import Prompt
 from grpo.data.verifiers import Verifiers
 from grpo.rollout.batches import BatchSource
 from grpo.rollout.curriculum import Curriculum
-from grpo.rollout.groups import Group, Rollout
-from grpo.rollout.sync import WorkerOutdatedError
+from grpo.rollout.groups import Group
 from grpo.runs.checkpoints import Checkpoints, RunState
+from grpo.sync.weights import WorkerOutdatedError
 from rewards.records import Score
 from rollout_workers.types import Sample, Sampling
+from tests.support.rollouts import rollout_of
 from tests.support.runs import read_jsonl, unexplained, write_jsonl
 from tests.support.survival import Run, outcome, survival_config
 
@@ -36,7 +37,7 @@ def prompts(name, count):
 
 def group(prompt, *scores):
     scores = [s if isinstance(s, Score) else Score(s, {"right": s, "tidy": 1.0}) for s in scores]
-    return Group(prompt, [Rollout(SAMPLE, "", score) for score in scores])
+    return Group(prompt, [rollout_of(SAMPLE, score) for score in scores])
 
 
 def curriculum_of(sources, weights=(None,), per_step=2, passing=None, data="data", **settings):
@@ -47,13 +48,16 @@ def curriculum_of(sources, weights=(None,), per_step=2, passing=None, data="data
 def batch_source(curriculum, rewards, **algorithm):
     """The real batches, from an engine that draws nothing. `rewards` gives a group's from its prompt and its seed."""
 
-    def score(samples, *_):
-        drawn = zip(samples.prompts, samples.seeds, strict=True)
-        return [group(prompt, *rewards(prompt.problem, seed)) for prompt, seed in drawn]
+    def draw(prompts, _, seed_key):
+        return [Group(prompt, [], derive_seed(*seed_key, n)) for n, prompt in enumerate(prompts)]
+
+    def score(groups, *_):
+        for each in groups:
+            each.rollouts = group(each.prompt, *rewards(each.prompt.problem, each.seed)).rollouts
 
     return BatchSource(
         prompts=curriculum.order,
-        pool=SimpleNamespace(generate=lambda requests, _: [[SAMPLE] * 4 for _ in requests]),
+        sampler=SimpleNamespace(draw=draw),
         sampling=Sampling(samples=4, max_new_tokens=1, temperature=1.0, stop_token_ids=()),
         scorer=SimpleNamespace(score=score),
         algorithm=AlgorithmSettings(**algorithm),
@@ -135,7 +139,7 @@ def test_a_resume_from_any_step_draws_the_same_prompts_until_too_few_are_left(tm
 
     def finish(source, step):
         while not source.is_exhausted:
-            yield source.score(step := step + 1, source.sample(step))
+            yield source.next(step := step + 1)
 
     steady = list(finish(start(), 0))
     solved = set()
@@ -159,18 +163,18 @@ def test_a_resume_from_any_step_draws_the_same_prompts_until_too_few_are_left(tm
 @pytest.mark.quick
 def test_sampling_ahead_draws_the_same_prompts_even_if_a_worker_is_lost():
     steady, ahead = (batch_source(curriculum_of([prompts("a", 7)]), by_chance) for _ in range(2))
-    generate, step = ahead.pool.generate, 0
+    generate, step = ahead.sampler.draw, 0
 
     def lost(*_):
         raise WorkerOutdatedError
 
     while not steady.is_exhausted:
         step += 1
-        ahead.pool.generate = generate
-        batch = ahead.buffer.pop(step, None) or ahead.score(step, ahead.sample(step))
-        ahead.pool.generate = generate if step % 3 else lost
+        ahead.sampler.draw = generate
+        batch = ahead.next(step)
+        ahead.sampler.draw = generate if step % 3 else lost
         ahead.sample_ahead(step)
-        expected = steady.score(step, steady.sample(step))
+        expected = steady.next(step)
         assert (drawn(batch), batch.curriculum) == (drawn(expected), expected.curriculum)
     assert step > 6
     assert (ahead.is_exhausted, ahead.buffer) == (True, {})

@@ -4,11 +4,12 @@ import time
 
 import pytest
 
-from grpo.rollout.pool import PoolCache, PoolSpec
+from grpo.sync.pool import PoolCache, PoolSpec
 from rollout_workers.engine import ENGINES
 from rollout_workers.types import EngineSpec, Request, Sampling
 from tests.support.faults import SlowEngine
 from tests.support.processes import actor_options
+from tests.support.rollouts import generate
 from tests.support.runs import needs_vllm
 
 pytestmark = [needs_vllm, pytest.mark.usefixtures("shared_ray")]
@@ -19,7 +20,7 @@ def test_a_slow_engine_outlives_the_deadline_and_a_stuck_one_is_replaced(tiny, t
     spec, options = EngineSpec(str(tiny()), "float32", "cpu", max_length=64, concurrency=2), actor_options(tmp_path)
 
     def tokens():
-        (group,) = pool.generate([Request((1, 5, 6), 0)], Sampling(2, 20, 1.0))  # none ends before the last step
+        (group,) = generate(pool, [Request((1, 5, 6), 0)], Sampling(2, 20, 1.0))  # none ends before the last step
         return [list(sample.token_ids) for sample in group]
 
     with PoolCache().open(PoolSpec("vllm", spec, 1, options.resources), options) as pool:
@@ -35,4 +36,4 @@ def test_a_slow_engine_outlives_the_deadline_and_a_stuck_one_is_replaced(tiny, t
         first.call(SlowEngine.slow_down, 0.01, stuck_after=3).result()
         assert tokens() == expected
         assert pool.workers != [first]
-        assert "has made no progress in `generate` for 2 s (recovery.call_timeout)" in notes[0]
+        assert "has made no progress in `advance` for 2 s (recovery.call_timeout)" in notes[0]

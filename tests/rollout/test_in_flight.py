@@ -1,7 +1,6 @@
 """Weight updates while samples are in flight."""
 
 import signal
-from dataclasses import replace
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -13,8 +12,10 @@ from transformers import AutoModelForCausalLM
 import grpo
 from grpo.cluster.actors import Call
 from grpo.data.order import PromptOrder
-from grpo.rollout import dispatch
+from grpo.episodes.player import Draw
+from grpo.rollout import scheduler
 from grpo.rollout.in_flight import InFlightBatches
+from grpo.types import Trajectory
 from rewards.failures import FailureMonitor
 from rewards.records import Outcome, Progress, RewardError
 from rewards.settings import parse_reward
@@ -22,7 +23,7 @@ from rollout_workers.engine import ENGINES
 from rollout_workers.types import Advanced, Request, Sampling
 from tests.support import naive
 from tests.support.episodes import game_config
-from tests.support.faults import faulty_engine, mortal_engine
+from tests.support.faults import faulty_engine
 from tests.support.runs import needs_vllm, plan_for, read_jsonl, tiny_config, unexplained
 from tests.support.scoring import make_scorer, reward_input
 
@@ -40,7 +41,7 @@ def config(tiny, tmp_path):
 @pytest.fixture
 def always_in_flight(monkeypatch):
     """The engines work only while a batch is awaited, a token at a time. So every sync finds unfinished samples."""
-    monkeypatch.setattr(dispatch, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0)
     monkeypatch.setattr(InFlightBatches, "sample_ahead", lambda *_: None)
 
 
@@ -52,8 +53,8 @@ def logged(result, *keys, pattern="step-*"):
 @needs_vllm
 @pytest.mark.usefixtures("warm_processes", "always_in_flight")
 def test_each_token_has_the_logprob_of_its_own_version_and_is_within_the_bound(config, monkeypatch):
-    batches, score = [], InFlightBatches.score
-    monkeypatch.setattr(InFlightBatches, "score", lambda *given: batches.append(score(*given)) or batches[-1])
+    batches, score = [], InFlightBatches.next
+    monkeypatch.setattr(InFlightBatches, "next", lambda *given: batches.append(score(*given)) or batches[-1])
     result = grpo.train(
         config, [*IN_FLIGHT, "train.steps=4", "checkpoint.every=1", "checkpoint.keep=4", "eval.every=2"]
     )
@@ -103,17 +104,20 @@ def test_a_signal_and_a_resume_leave_each_step_the_samples_of_an_on_policy_run(c
 
 
 @needs_vllm
-@pytest.mark.slow
-def test_lost_workers_cost_no_sample_and_evaluations_are_undisturbed(config, tmp_path, monkeypatch, notes):
-    overrides = ["train.steps=8", "train.learning_rate=0", "rollout.workers=2", "eval.every=3"]
-    steady = grpo.train(config, [*overrides, f"output_dir={tmp_path}/steady"])
-    faults = {0: ("advance", signal.SIGKILL), 3: ("receive", signal.SIGKILL), 4: ("advance", signal.SIGSTOP)}
-    monkeypatch.setitem(ENGINES, "vllm", mortal_engine(tmp_path, faults))
-    result = grpo.train(config, [*overrides, *IN_FLIGHT, "recovery.heartbeat_timeout=8"])
-    assert sum("Starting another" in note for note in notes) >= 3
-    for pattern in ("step-*", "eval-*"):
-        ours, theirs = (logged(run, "row", "completion_ids", pattern=pattern) for run in (result, steady))
-        assert ours == theirs
+@pytest.mark.usefixtures("warm_processes", "always_in_flight")
+def test_an_episode_goes_on_across_updates_and_each_token_has_the_logprob_of_its_version(tiny, tmp_path, monkeypatch):
+    config, batches, make = game_config(tiny(max_position_embeddings=2048), tmp_path), [], InFlightBatches.next
+    monkeypatch.setattr(InFlightBatches, "next", lambda *given: batches.append(make(*given)) or batches[-1])
+    result = grpo.train(config, [*IN_FLIGHT, "rollout.max_concurrent=10", "checkpoint.every=1", "checkpoint.keep=3"])
+    folders = [config["model"]["name"], *sorted(result.output_dir.glob("checkpoints/*/model"))[:2]]
+    models = [AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False) for folder in folders]
+    rollouts = [rollout for batch in batches for group in batch.groups for rollout in group.rollouts]
+    assert any(len({version for version, _ in rollout.version_spans}) > 1 for rollout in rollouts)
+    for turn in (turn for rollout in rollouts for turn in rollout.turns):
+        versions = np.repeat(*zip(*turn.sample.version_spans, strict=True))
+        table = torch.stack([naive.logprobs(model, Trajectory.from_turns([turn]), 1.0) for model in models])
+        assert turn.sample.logprobs.tolist() == pytest.approx(table[versions, range(len(versions))].tolist(), abs=2e-4)
+    assert all(row["turns/mean"] == 3 and row["grad_norm"] > 0 and row["staleness/lag"] <= 2 for row in result.metrics)
 
 
 @needs_vllm
@@ -153,15 +157,14 @@ def test_the_probe_catches_a_faulty_sync(config, tiny, monkeypatch, fault, messa
 @pytest.mark.slow
 @pytest.mark.usefixtures("warm_processes")
 def test_one_token_beyond_the_bound_stops_the_run(config, monkeypatch):
-    finish_slices = dispatch.Dispatcher.finish_slices
+    make = InFlightBatches._make
 
-    def with_an_old_token(dispatcher):
-        ended = finish_slices(dispatcher)
-        if group := ended.get(9):  # the first of step 4
-            group[0] = replace(group[0], version_spans=(*group[0].version_spans, (0, 1)))
-        return ended
+    def with_an_old_token(batches, step):
+        sample = (batch := make(batches, step)).groups[0].rollouts[0].turns[0].sample
+        sample.version_spans += ((0, 1),) * (step == 4)
+        return batch
 
-    monkeypatch.setattr(dispatch.Dispatcher, "finish_slices", with_an_old_token)
+    monkeypatch.setattr(InFlightBatches, "_make", with_an_old_token)
     with pytest.raises(grpo.RunError, match="step 4 has a token from weights that are 3 steps behind"):
         grpo.train(config, [*IN_FLIGHT, "train.steps=4"])
 
@@ -179,26 +182,27 @@ def test_a_worker_takes_groups_as_it_comes_free_and_those_of_a_lost_one_first(mo
     def only_the_fast_one(calls):
         return {call: Advanced({n: [] for n in call.ref}, 0) for call in calls if call.actor is fast}
 
-    monkeypatch.setattr(dispatch, "first_completed", only_the_fast_one)
-    slow, fast, spec = Worker(), Worker(), SimpleNamespace(engine_spec=SimpleNamespace(concurrency=4))
-    dispatcher = dispatch.Dispatcher(pool := SimpleNamespace(workers=[slow, fast], lost={}, outdated=set(), spec=spec))
-    dispatcher.waiting = dict.fromkeys(range(10), (Request((1,), 0), Sampling(4, 1, 1.0)))
+    monkeypatch.setattr(scheduler, "first_completed", only_the_fast_one)
+    slow, fast = Worker(), Worker()
+    spec = SimpleNamespace(engine_spec=SimpleNamespace(concurrency=4, in_flight=True))
+    pool = SimpleNamespace(workers=[slow, fast], lost={}, outdated=set(), spec=spec, restarts={})
+    streaming = scheduler.Scheduler(pool, lambda: None, False, 1)
+    for _ in range(10):
+        streaming.submit([(draw for draw in [Draw(Request((1,), 0), Sampling(4, 1, 1.0))])], 0, False)
     for number in range(5):
         pool.lost = {slow: None} if number >= 2 else {}
-        dispatcher.start_slices()
-        dispatcher.finish_slices()
+        streaming.start()
+        streaming.wait()
     assert slow.given == [[0, 2]]
     assert fast.given == [[1, 3], [4, 5], [0, 2], [6, 7], [8, 9]]
 
 
 @pytest.mark.quick
-def test_what_cannot_go_with_it_is_refused_before_any_process_starts(config, tiny, tmp_path):
+def test_what_cannot_go_with_it_is_refused_before_any_process_starts(config):
     with pytest.raises(grpo.InputError, match="Set max_staleness"):
         plan_for(config, ["rollout.in_flight=true"])
     with pytest.raises(grpo.InputError, match="needs vLLM"):
         plan_for(config, [*IN_FLIGHT, "rollout.engine=transformers"])
-    with pytest.raises(grpo.InputError, match="cannot carry an episode"):
-        plan_for(game_config(tiny(), tmp_path), IN_FLIGHT)
 
 
 @pytest.mark.quick

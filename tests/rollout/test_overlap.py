@@ -53,7 +53,7 @@ def test_each_batch_is_as_stale_as_allowed_and_is_weighted_against_its_sampler(t
 
     events = json.loads((result.output_dir / "timeline.json").read_bytes())["traceEvents"]
     assert {e["args"]["name"] for e in events if e["ph"] == "M"} == {"driver", "learner", "rollout-0"}
-    learning, drawing = ([e for e in events if e["name"] == name] for name in ("step", "generate"))
+    learning, drawing = ([e for e in events if e["name"] == name] for name in ("step", "advance"))
     at_once = [any(a["ts"] < b["ts"] + b["dur"] and b["ts"] < a["ts"] + a["dur"] for b in drawing) for a in learning]
     assert sum(at_once[:4]) >= 2  # a tiny model's step can be over before the worker is called
     assert not any(at_once[4:])  # nothing is drawn for steps that will not come
@@ -62,21 +62,22 @@ def test_each_batch_is_as_stale_as_allowed_and_is_weighted_against_its_sampler(t
 def test_a_failure_a_signal_a_lost_worker_and_a_resume_skip_no_prompt(tiny, tmp_path, monkeypatch):
     config = tiny_config(tiny(), tmp_path) | {"max_staleness": 1}
     steady = grpo.train(config, ["train.steps=7", "max_staleness=0", f"output_dir={tmp_path}/steady"])
-    sample, struck = BatchSource.sample, set()
+    sample, struck = BatchSource._make, set()
 
-    def with_faults(batches, step):
+    def with_faults(batches, step, **more):
         if step not in struck:
             struck.add(step)
             if step == 3:
-                batches.pool.lost[batches.pool.workers[0]] = ActorLostError("it is gone")
+                pool = batches.sampler.scheduler.pool
+                pool.lost[pool.workers[0]] = ActorLostError("it is gone")
             if step == 7:
                 signal.raise_signal(signal.SIGINT)
                 pytest.fail("the signal waited for samples that nobody will use")
             if step == 5:
                 raise grpo.RunError("the reward broke")
-        return sample(batches, step)
+        return sample(batches, step, **more)
 
-    monkeypatch.setattr(BatchSource, "sample", with_faults)
+    monkeypatch.setattr(BatchSource, "_make", with_faults)
     with pytest.raises(grpo.RunError, match="the reward broke"):
         grpo.train(config, ["train.steps=7"])
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000004"]

@@ -5,10 +5,11 @@ import pytest
 from grpo.commands.check import run_check
 from grpo.config.loading import load_config
 from grpo.rollout.evaluation import _measure, write_pass_rates
-from grpo.rollout.groups import Group, Rollout
+from grpo.rollout.groups import Group
 from grpo.runs.secrets import Secrets
 from rewards.records import Score
 from rollout_workers.types import Sample
+from tests.support.rollouts import rollout_of
 from tests.support.runs import plan_for, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.quick
@@ -35,7 +36,7 @@ def config(tiny, tmp_path, monkeypatch):
 def groups_of(plan, *scores):
     sample = Sample((5,), (0.0,), "stop", 0)
     prompts = zip(plan.held_out[0].prompts, scores, strict=False)
-    return [Group(prompt, [Rollout(sample, "", score) for score in group]) for prompt, group in prompts]
+    return [Group(prompt, [rollout_of(sample, score) for score in group]) for prompt, group in prompts]
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ from grpo.config.loading import load_config
 from grpo.data.verifiers import Verifiers
 from grpo.experiments.report.study import read_run
 from grpo.rollout.evaluation import write_pass_rates
-from grpo.rollout.groups import Rollout, sample_rows
+from grpo.rollout.groups import sample_rows
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
 from grpo.runs.secrets import find_secrets, start_scorer
 from rewards.records import Progress, RewardError, RewardSetupError, Score
 from rollout_workers.types import Sample
+from tests.support.rollouts import rollout_of
 from tests.support.runs import read_jsonl
 from tests.support.scoring import reward_input
 
@@ -180,7 +181,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     sample = Sample([1], [0.0], "stop", 0)
     layout = SimpleNamespace(rewards=("f",), verifiers=Verifiers(("f",)), environment=None)
     problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
-    rollouts = [Rollout(sample, "a", score) for score in scores]
+    rollouts = [rollout_of(sample, score, "a") for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
     folder = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)
     folder.logs.add_step(3, {}, sample_rows(groups, folder.secrets))

@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import time
-from dataclasses import replace
 
 import ray.cloudpickle
 
@@ -97,11 +96,11 @@ class SlowEngine(VllmEngine):
 class NanEngine(VllmEngine):
     """From the first update on, it reports NaN for every log-prob."""
 
-    def generate(self, requests, sampling):
-        def spoiled(sample):
-            return replace(sample, logprobs=(math.nan,) * len(sample.logprobs)) if self.version > 0 else sample
-
-        return [list(map(spoiled, group)) for group in super().generate(requests, sampling)]
+    def advance(self, *arguments):
+        result = super().advance(*arguments)
+        for sample in (sample for group in result.ended.values() for sample in group if self.version > 0):
+            sample.logprobs = sample.logprobs * math.nan
+        return result
 
 
 def mortal_engine(folder, faults):
@@ -113,15 +112,11 @@ def mortal_engine(folder, faults):
             os.kill(os.getpid(), faults[version][1])
 
     class Mortal(VllmEngine):
-        def __init__(self, spec):
-            super().__init__(spec)
-            step = self.llm.llm_engine.step
-            self.llm.llm_engine.step = lambda: (step(), strike("generate", self.version))[0]
-
-        def advance(self, *arguments):
-            result = super().advance(*arguments)
-            strike("advance", self.version)
-            return result
+        def _step(self):
+            results = super()._step()
+            if self.advancing:  # so it is drawing for the scheduler, and not the probe
+                strike("draw", self.version)
+            return results
 
         def receive_weights(self, bucket):
             super().receive_weights(bucket)

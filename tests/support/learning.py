@@ -83,7 +83,8 @@ def learner_spec(
 
 def learn(learner, groups, step):
     """Makes one learning step, and returns its metrics."""
-    return learner.step(groups, compute_advantages(learner.algorithm, groups), step).metrics
+    result = learner.step(groups, compute_advantages(learner.algorithm, groups), step)
+    return result.metrics | {"sync/logprob_gap": result.logprob_gap}
 
 
 def trajectory(prompt, completion):

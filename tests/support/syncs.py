@@ -5,7 +5,7 @@ import pytest
 import grpo
 from grpo.errors import RunError
 from grpo.learner.learner import Learner
-from grpo.rollout.sync_check import SyncCheck
+from grpo.sync.check import SyncCheck
 from rollout_workers.engine import ENGINES
 from tests.support.faults import OmittingEngine, ScoringEngine
 
@@ -48,7 +48,7 @@ def fail_without_each_tensor(config, overrides, monkeypatch, tied=False):
                 self_test()
             failures[name] = str(failure.value)
             worker.call(OmittingEngine.omit, ()).result()
-            check.learner.run(Learner.restore)
+            check.sync.on_learner(Learner.restore)
             check.sync.push(0)
         self_test()  # so each failure was that tensor's doing
 

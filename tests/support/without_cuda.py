@@ -126,7 +126,7 @@ def recording(journal):
             updates = ("start_weight_update", "update_weights", "finish_weight_update")
             for name in ("sleep", "release_kv_cache_memory", "wake_up", *updates):
                 setattr(self.llm, name, noted(name, getattr(self.llm, name)))
-            self.generate = noted("generate", self.generate)
+            self.generate, self.advance = noted("generate", self.generate), noted("generate", self.advance)
 
     class Recorded(Learner):
         def __init__(self, *args):

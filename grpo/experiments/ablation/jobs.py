@@ -19,11 +19,11 @@ from grpo.preflight.memory import estimate, object_store_bytes, samples_bytes
 from grpo.preflight.mended import mended_faults
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
-from grpo.rollout.pool import PoolSpec
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
 from grpo.runs.secrets import start_scorer
 from grpo.runs.terminal import say
+from grpo.sync.pool import PoolSpec
 
 
 @dataclass(frozen=True)

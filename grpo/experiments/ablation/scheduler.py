@@ -16,7 +16,6 @@ from grpo.experiments.ablation.runs import AblationFolder, PlannedRun
 from grpo.experiments.ablation.start import StartEvaluations
 from grpo.launch import launch
 from grpo.preflight.memory import samples_room
-from grpo.rollout.pool import PoolCache
 from grpo.runs.files import nearest_existing
 from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts, ThreadInterrupts
@@ -24,6 +23,7 @@ from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
 from grpo.runs.secrets import start_scorer
 from grpo.runs.terminal import line_prefix, say
+from grpo.sync.pool import PoolCache
 
 
 def count_parallel_runs(needs: Sequence[Requirements], wanted: int | None) -> int:

@@ -54,7 +54,7 @@ def _name(trainer: Trainer) -> str:
     by_key = [*flatten(folder.settings), *folder.facts["fingerprints"].items()]
     settings = [(key, value) for key, value in by_key if not key.startswith(ONLY_FOR_TRAINING)]
     # The size of a training batch sets that of the engines' batches, and a reward may ask for the run's length.
-    deciding: list[object] = [settings, evaluator.sampling, evaluator.pool.spec, evaluator.scorer.total_steps]
+    deciding: list[object] = [settings, evaluator.sampling, trainer.sync.pool.spec, evaluator.scorer.total_steps]
     deciding += map(folder.facts.get, FACTS)
     if folder.secrets.written:  # their values must leave no trace, so they cannot be compared
         deciding.append(folder.path)

@@ -1,14 +1,14 @@
 """Sends the learner's weights to the rollout workers, in buckets of a few layers that never pass through the driver."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Concatenate, cast
 
-from grpo.cluster.actors import Actor, Call, gather
+from grpo.cluster.actors import Actor, Call, P, R, gather
 from grpo.cluster.host import free_address
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
-from grpo.rollout.pool import Worker, WorkerPool
+from grpo.sync.pool import Worker, WorkerPool
 from rollout_workers.engine import Engine
 from rollout_workers.types import Phase
 from rollout_workers.vllm_engine import VllmEngine
@@ -24,16 +24,25 @@ class WeightSync:
     def __init__(self, pool: WorkerPool, learner: LearnerActors) -> None:
         self.pool, self.learner = pool, learner
         self.transport, self.turns = pool.spec.engine_spec.transport, pool.spec.engine_spec.turns
-        self._buckets: int | None = None  # unknown until the learner has loaded its model
         self._learner_phase = Phase.LEARN
         self._is_paused = False
         self._nccl_group: list[Worker] = []
 
-    def attach(self) -> None:
-        """Called once the learner is built. From now on each side is made ready before it is given work."""
-        self._buckets = self.learner.wait(self.learner.start(Learner.count_buckets))[0]
-        self.pool.before_sampling = lambda: self._prepare(Phase.SAMPLE)
-        self.learner.before_run = self.make_room_for_learner
+    def prepare_to_sample(self) -> None:
+        self._prepare(Phase.SAMPLE)
+
+    def on_all_workers(self, call: Callable[[Worker], Call[R]]) -> dict[Worker, R]:
+        """Repeats the call until all have answered it, as one that is lost is replaced."""
+        self.pool.restarts.clear()
+        while True:
+            self.prepare_to_sample()
+            answers = self.pool.on_each(call)
+            if not self.pool.lost:
+                return {worker: answers[worker] for worker in self.pool.workers}
+
+    def on_learner(self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        self.make_room_for_learner()
+        return self.learner.run(method, *args, **kwargs)
 
     def push(self, version: int) -> None:
         """Gives every worker the learner's weights. A worker that is replaced later gets them too."""
@@ -61,11 +70,11 @@ class WeightSync:
             if self.pool.lost:
                 self._set_learner_phase(Phase.SAMPLE)  # a new engine starts with all of its GPU memory
                 self.pool.replace_lost()
-            elif outdated and self._buckets and phase != Phase.LEARN:
+            elif outdated and self.learner.buckets and phase != Phase.LEARN:
                 if self._is_paused:
                     raise WorkerOutdatedError(outdated[0].name)
                 if self._set_phase(Phase.SYNC):
-                    self._send(outdated, self._buckets)
+                    self._send(outdated, self.learner.buckets)
             elif self._set_phase(phase):
                 return
 
@@ -82,7 +91,7 @@ class WeightSync:
         return True
 
     def _set_learner_phase(self, phase: Phase) -> None:
-        if self.turns and self._buckets and phase != self._learner_phase:
+        if self.turns and self.learner.buckets and phase != self._learner_phase:
             # Even a rank that keeps all its tensors must free what torch has cached.
             calls = self.learner.start(Learner.set_phase, max(phase, self.turns.learner))
             self._learner_phase = phase  # before the wait, which a signal may cut short while the calls go on

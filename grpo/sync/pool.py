@@ -1,17 +1,16 @@
-"""The rollout workers, used as one. A worker that is lost is replaced, and its work is done again."""
+"""The rollout workers, with the version of the weights that they hold. One that is lost is replaced."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from grpo.cluster.actors import Actor, ActorOptions, Call, R, as_completed
 from grpo.cluster.placement import PlacementGroup, Resources
 from grpo.errors import ActorError, ActorLostError, StaleSampleError, logger
 from rollout_workers.engine import ENGINES, Engine
 from rollout_workers.fingerprints import Changes
-from rollout_workers.types import EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.types import EngineSpec, Phase, Sample
 
 Worker = Actor[Engine]
 
@@ -26,14 +25,6 @@ class PoolSpec:
     resources: Resources
 
 
-class StoredGroup(list[Sample]):
-    """A request's samples, which Ray's object store holds as group `place` of the result behind `ref`."""
-
-    def __init__(self, samples: Iterable[Sample], ref: Any, place: int) -> None:
-        super().__init__(samples)
-        self.ref, self.place = ref, place
-
-
 class WorkerPool:
     def __init__(self, spec: PoolSpec, options: ActorOptions) -> None:
         self.spec, self.options = spec, options
@@ -41,11 +32,10 @@ class WorkerPool:
         self.workers: list[Worker] = []
         self.lost: dict[Worker, ActorLostError] = {}
         self.restarts = Counter[str]()  # counted anew for each batch and each sync
-        # The weight sync keeps these up to date. It also puts a function of its own into `before_sampling`.
+        # The weight sync keeps these up to date.
         self.version = 0  # of the weights that the workers must have
         self.outdated: set[Worker] = set()  # the workers that do not have them yet
         self.phase: Phase | None = Phase.SAMPLE  # the engines' phase on a shared GPU; None if it is unknown
-        self.before_sampling: Callable[[], None] = self._replace_until_none_lost
         try:
             for name, placement in self.placements.items():
                 placement.wait(name, options.recovery.placement_timeout)
@@ -56,31 +46,7 @@ class WorkerPool:
 
     def wait_until_started(self) -> None:
         self.on_each(lambda worker: worker.started)
-        self._replace_until_none_lost()
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        """Returns a group of samples for each request.
-
-        With n workers, shard i is `requests[i::n]`. So timing never decides which requests are
-        batched together, and a run can be repeated to the bit.
-        """
-        count = len(self.workers)
-        shards: dict[int, list[list[Sample]]] = {}
-        self.restarts.clear()
-        while missing := [shard for shard in range(min(count, len(requests))) if shard not in shards]:
-            self.before_sampling()
-            assigned = dict(zip(self.workers, missing, strict=False))
-            results = self._generate({worker: requests[shard::count] for worker, shard in assigned.items()}, sampling)
-            shards |= {assigned[worker]: groups for worker, groups in results.items()}
-        return [shards[i % count][i // count] for i in range(len(requests))]
-
-    def generate_on_each(self, request: Request, sampling: Sampling) -> list[list[Sample]]:
-        """Returns one group from each worker, all for the same request."""
-        results = self._until_all_answer(lambda: self._generate({each: [request] for each in self.workers}, sampling))
-        return [results[worker][0] for worker in self.workers]
-
-    def take_fingerprints(self) -> list[Worker]:
-        return list(self._until_all_answer(lambda: self.on_each(lambda worker: worker.call(Engine.take_fingerprints))))
+        self.replace_all_lost()
 
     def changes(self, among: Sequence[Worker]) -> dict[Worker, Changes]:
         """A worker that has replaced one of those has no fingerprints, and is left out."""
@@ -133,7 +99,7 @@ class WorkerPool:
 
     def reuse(self, options: ActorOptions) -> None:
         """Hands the workers to another run, which must send its weights before it samples."""
-        self.options, self.before_sampling = options, self._replace_until_none_lost
+        self.options = options
         self.on_each(lambda worker: worker.reuse(options))
 
     def kill_workers(self) -> None:
@@ -147,23 +113,7 @@ class WorkerPool:
         for placement in self.placements.values():
             placement.release()
 
-    def _generate(self, work: dict[Worker, Sequence[Request]], sampling: Sampling) -> dict[Worker, list[list[Sample]]]:
-        calls = {worker: worker.call(Engine.generate, requests, sampling) for worker, requests in work.items()}
-        results = self.on_each(calls.__getitem__, work)
-        for worker, groups in results.items():
-            groups[:] = [StoredGroup(group, calls[worker].ref, place) for place, group in enumerate(groups)]
-            self.check_versions(worker, (sample for group in groups for sample in group))
-        return results
-
-    def _until_all_answer(self, ask: Callable[[], R]) -> R:
-        self.restarts.clear()
-        while True:
-            self.before_sampling()
-            answers = ask()
-            if not self.lost:
-                return answers
-
-    def _replace_until_none_lost(self) -> None:
+    def replace_all_lost(self) -> None:
         while self.lost:
             self.replace_lost()
 

@@ -13,9 +13,10 @@ from statistics import fmean
 from grpo.config.schema import SyncSettings
 from grpo.errors import RunError
 from grpo.learner.learner import Learner
-from grpo.rollout.pool import Worker
-from grpo.rollout.sync import WeightSync
-from grpo.types import Trajectory
+from grpo.sync.pool import Worker
+from grpo.sync.weights import WeightSync
+from grpo.types import Metrics, StepResult, Trajectory
+from rollout_workers.engine import Engine
 from rollout_workers.types import Request, Sampling
 
 GAP_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}
@@ -33,8 +34,11 @@ FAILED = "The weight sync's self-test failed"
 
 
 class SyncCheck:
-    def __init__(self, sync: WeightSync, settings: SyncSettings, temperature: float, vocabulary: int) -> None:
-        self.sync, self.pool, self.learner, self.unchecked = sync, sync.pool, sync.learner, settings.unchecked_tensors
+    def __init__(
+        self, sync: WeightSync, settings: SyncSettings, temperature: float, vocabulary: int, stale: bool
+    ) -> None:
+        """`stale` says that batches may come from older weights. They cannot show a failed sync, so a probe does."""
+        self.sync, self.pool, self.stale, self.unchecked = sync, sync.pool, stale, settings.unchecked_tensors
         self.dtype = self.pool.spec.engine_spec.dtype
         self.limit = settings.max_logprob_gap or GAP_LIMITS[self.dtype]
         self.sampling = Sampling(PROBE_SAMPLES, PROBE_TOKENS, temperature)
@@ -42,6 +46,18 @@ class SyncCheck:
         self.cached_prompt, self.new_prompt = (
             Request(tuple(random.Random(seed).choices(range(vocabulary), k=length)), seed) for seed in (0, 1)
         )
+
+    def check_batch(self, result: StepResult, lag: int, step: int) -> Metrics:
+        """A stale batch has a gap, and a step that was skipped may have one of NaN."""
+        if not lag and not (result.skipped and math.isnan(result.logprob_gap)):
+            self.check_gap(result.logprob_gap, step)
+        return {"staleness/logprob_gap" if self.stale else "sync/logprob_gap": result.logprob_gap}
+
+    def check_sync(self, step: int) -> Metrics:
+        if not self.stale:
+            return {}
+        self.check_gap(gap := self.probe_gap(), step)
+        return {"sync/logprob_gap": gap}
 
     def check_gap(self, gap: float, step: int) -> None:
         if not gap <= self.limit:
@@ -77,7 +93,7 @@ class SyncCheck:
                 f"Before any weight sync, the sampler's log-probs {self._describe(gap)}. {self.pool.spec.engine} and "
                 "the learner compute this model differently. Try model.dtype=float32 or rollout.engine=transformers."
             )
-        hashed = self.pool.take_fingerprints()
+        hashed = list(self.sync.on_all_workers(lambda worker: worker.call(Engine.take_fingerprints)))
         moved = self._perturb(probes[0])
         self.sync.push(PERTURBED_VERSION)
         for worker, changes in self.pool.changes(hashed).items():
@@ -86,7 +102,7 @@ class SyncCheck:
             self._refuse(worker, changes.stale, "kept old values")
         gap, limit = self.probe_gap(), min(self.limit, moved / MARGIN)
         diagnosis = None if gap <= limit else self._diagnose(limit)  # it waits, as the next check may name a tensor
-        self.learner.run(Learner.restore)
+        self.sync.on_learner(Learner.restore)
         self.sync.push(0)
         for worker, changes in self.pool.changes(hashed).items():
             self._refuse(worker, changes.changed, "did not return to their first values")
@@ -112,7 +128,7 @@ class SyncCheck:
     def _perturb(self, probe: list[Trajectory]) -> float:
         """Adds noise until the old weights would be far over the limit, and returns the gap that they would give."""
         for size in NOISE_SIZES:
-            self.learner.run(Learner.perturb, size)
+            self.sync.on_learner(Learner.perturb, size)
             if (moved := self._worst_gap([probe])) > min(MARGIN * self.limit, ENOUGH_MOVEMENT):
                 break
         return moved
@@ -126,13 +142,15 @@ class SyncCheck:
         )
 
     def _sample(self, request: Request) -> list[list[Trajectory]]:
-        groups = self.pool.generate_on_each(request, self.sampling)
-        return [[Trajectory.from_sample(request.prompt_ids, sample) for sample in group] for group in groups]
+        drawn = self.sync.on_all_workers(lambda worker: worker.call(Engine.generate, [request], self.sampling))
+        for worker, (group,) in drawn.items():
+            self.pool.check_versions(worker, group)
+        return [[Trajectory.from_sample(request.prompt_ids, sample) for sample in group] for (group,) in drawn.values()]
 
     def _worst_gap(self, groups: list[list[Trajectory]]) -> float:
         """The learner scores all groups in one call, and each distinct sample once. Sound workers draw the same."""
         distinct = {t.token_ids.tobytes(): t for group in groups for t in group}
-        own = dict(zip(distinct, self.learner.run(Learner.logprobs, list(distinct.values())), strict=True))
+        own = dict(zip(distinct, self.sync.on_learner(Learner.logprobs, list(distinct.values())), strict=True))
         gaps = (
             fmean(
                 abs(a - b) for t in group for a, b in zip(t.sampler_logprobs, own[t.token_ids.tobytes()], strict=True)

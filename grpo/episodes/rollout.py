@@ -1,4 +1,4 @@
-"""The record of an episode, and what rewards, the learner and the logs are given of it."""
+"""The record of a rollout, and what rewards, the learner and the logs are given of it."""
 
 import math
 from collections.abc import Sequence
@@ -9,27 +9,27 @@ from typing import Any, Literal
 
 import numpy as np
 
-from grpo.data.prompts import Prompt
 from grpo.runs.secrets import Secrets
-from grpo.types import Metrics, Trajectory, Turn
+from grpo.types import Metrics, Turn
 from rewards.environments.records import EpisodeLostError, Message, plain_copy
-from rewards.records import Outcome, RewardInput, written_out
-from rollout_workers.types import Sample
+from rewards.records import Outcome, RewardInput, Score, written_out
+from rollout_workers.types import Ints
 
 FinishReason = Literal["stop", "length", "max_turns", "max_context", "failed"]
 
 
-@dataclass
-class Episode:
-    prompt: Prompt
-    group: int
-    group_seed: int
-    seed: int
-    weights_version: int
+@dataclass(eq=False)
+class Rollout:
+    """A list of turns, with its score. A plain sample has one turn, and an episode any number."""
+
     turns: list[Turn] = field(default_factory=list)
+    finish_reason: FinishReason = "max_turns"
+    weights_version: int = 0  # of its first token
+    text: str = ""  # of its last turn, for rewards and logs only. It is never encoded again.
+    score: Score = field(default_factory=lambda: Score(None, {}))
+    # The rest is what an environment has added.
     messages: list[Message] = field(default_factory=list)
     opening_length: int = 0  # the messages before the first turn
-    finish_reason: FinishReason = "max_turns"
     rewards: list[float] = field(default_factory=list)
     lost: EpisodeLostError | None = None
     snapshot: bytes | None = None
@@ -39,36 +39,47 @@ class Episode:
     waited: float = 0.0  # seconds, for the environment
 
     @property
-    def outcome(self) -> Outcome:
-        if self.lost:
-            return Outcome(failure=self.lost.failure, detail=self.lost.detail, excused=not self.turns)
-        return Outcome(math.fsum(self.rewards) if self.rewards else None)
-
-    def as_sample(self) -> Sample:
+    def token_ids(self) -> Ints:
         """All that the policy sampled, turn after turn."""
-        ids = np.concatenate([np.empty(0, np.int32), *(turn.sample.token_ids for turn in self.turns)])
-        return Sample(ids, (), "stop" if self.finish_reason == "stop" else "length", self.weights_version)
+        parts = [turn.sample.token_ids for turn in self.turns]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int32), *parts])
 
-    def last_sample(self) -> Sample:
-        return self.turns[-1].sample if self.turns else self.as_sample()
+    @property
+    def lengths(self) -> list[int]:
+        return [len(turn.sample.token_ids) for turn in self.turns]
 
-    def reward_input(self, last_turn: RewardInput, tokenizer: Any) -> RewardInput:
-        """Rewards get the last turn as the completion, and may ask for more."""
-        whole, transcript = self.as_sample(), last_turn.transcript
-        if transcript and self.turns:
+    @property
+    def version_spans(self) -> list[tuple[int, int]]:
+        return [span for turn in self.turns for span in turn.sample.version_spans]
+
+    @property
+    def last_turn(self) -> tuple[Ints, bool]:
+        """Its ids, and whether it ended before the limit."""
+        return (
+            (self.turns[-1].sample.token_ids, self.turns[-1].sample.finished) if self.turns else (self.token_ids, False)
+        )
+
+    def reward_input(self, last_turn: RewardInput, tokenizer: Any, environment: str | None) -> RewardInput:
+        """Rewards get the last turn as the completion. If it was played in an environment, they may ask for more."""
+        if environment is None:
+            return last_turn
+        if (transcript := last_turn.transcript) and self.turns:
             ids = [*self.turns[-1].context.tolist(), *self.turns[-1].sample.token_ids.tolist()]
             transcript = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        outcome = Outcome(math.fsum(self.rewards) if self.rewards else None)
+        if self.lost:
+            outcome = Outcome(failure=self.lost.failure, detail=self.lost.detail, excused=not self.turns)
         return replace(
             last_turn,
-            completion_ids=whole.token_ids,
-            finished=whole.finished,
+            completion_ids=self.token_ids,
+            finished=self.finish_reason == "stop",
             transcript=transcript,
             plain_completion=self._after_prompt(tokenizer),
             messages=self.messages,
             opening_length=self.opening_length,
             environment=self.snapshot,
-            environment_key=self.prompt.problem.layout.environment,
-            episode=self.outcome,
+            environment_key=environment,
+            episode=outcome,
         )
 
     def _after_prompt(self, tokenizer: Any) -> str:
@@ -82,7 +93,9 @@ class Episode:
         return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def for_logs(self, secrets: Secrets) -> dict[str, Any]:
-        """An observation may quote a secret, as in the message of a tool's exception."""
+        """Its conversation, if it had one. An observation may quote a secret, as a tool's exception can."""
+        if not self.messages:
+            return {}
         return {
             "messages": [
                 message
@@ -95,20 +108,18 @@ class Episode:
             "tool_errors": self.tool_errors,
         }
 
-    def trajectory(self) -> Trajectory:
-        return Trajectory.from_turns(self.turns)
-
     def add_turn(self, turn: Turn) -> None:
         """Where the new context extends the earlier ones, they become views of it, so each token is held once."""
         self.turns.append(turn)
+        self.weights_version = self.turns[0].sample.weights_version
         for number in reversed(range(len(self.turns) - 1)):
             if not turn.extends(earlier := self.turns[number]):
                 break
             self.turns[number] = Turn(turn.context[: len(earlier.context)], earlier.sample)
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
-    if not episodes:
+def episode_metrics(rollouts: Sequence[Rollout]) -> Metrics:
+    if not (episodes := [rollout for rollout in rollouts if rollout.messages]):
         return {}
     return {
         "turns/mean": fmean(len(episode.turns) for episode in episodes),

@@ -1,0 +1,1 @@
+"""What a rollout is, and what asks for its turns."""
