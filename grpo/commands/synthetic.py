@@ -60,11 +60,9 @@ class Golds:
 
     @property
     def are_given(self) -> bool:
-        """Whether each is a number that its question states, as Countdown's target is."""
-        stated = (re.findall(r"-?\d+(?:\.\d+)?", question_of(prompt.problem.content)) for _, prompt in self.rows)
-        return len(self.rows) > 1 and all(
-            final in numbers for (final, _), numbers in zip(self.rows, stated, strict=True)
-        )
+        """Whether every question states its gold in the same place, as Countdown's do their target."""
+        rows = [(final, copied_numbers(prompt.problem, self.rows[0][1].problem)) for final, prompt in self.rows[:100]]
+        return len(rows) > 1 and any(all(copies[policy] == final for final, copies in rows) for policy in rows[0][1])
 
     def sample(self, count: int) -> list[Prompt]:
         """The first row, then others at even steps through the sorted golds, so that each gold has its true share."""
