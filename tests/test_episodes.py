@@ -69,7 +69,7 @@ def samples_of(result, step=1):
     [
         (False, ["rollout.top_k=20", "eval.drift=true", "algorithm.kl.term=k1-in-reward"]),
         (True, ["environment.reproducible=false", "environment.max_concurrent=5"]),
-        (True, ["rollout.engine=transformers", "learner.prefix_tree=false"]),
+        pytest.param(True, ["rollout.engine=transformers", "learner.prefix_tree=false"], marks=pytest.mark.slow),
     ],
 )
 def test_the_learner_scores_each_turn_as_it_was_sampled(tiny, tmp_path, monkeypatch, forgets, overrides):
@@ -103,9 +103,9 @@ def test_the_learner_scores_each_turn_as_it_was_sampled(tiny, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("form", "calls"),
     [
-        ("tools", ["calculator(37 * 48)", "digit_sum(12)", "nothing()"]),
+        pytest.param("tools", ["calculator(37 * 48)", "digit_sum(12)", "nothing()"], marks=pytest.mark.slow),
         ("trl", ["dial(1)", "dial(2)", "dial(3)"]),
-        ("verl", ["multiply(37, 48)", "check(1776, 37, 48)"]),
+        pytest.param("verl", ["multiply(37, 48)", "check(1776, 37, 48)"], marks=pytest.mark.slow),
         ("openrlhf", ["f()"]),
         pytest.param("skyrl", ["f()"], marks=pytest.mark.skipif(not find_spec("skyrl_gym"), reason="no skyrl-gym")),
     ],

@@ -103,6 +103,7 @@ def test_its_adapter_is_evaluated_into_a_file_that_can_be_trained_on(config, end
             grpo.evaluate(config, **arguments(out=path))
 
 
+@pytest.mark.slow
 def test_its_adapter_is_trained_further(config, ended, tmp_path):
     overrides = {"model.adapter": ended.model_dir, "lora.rank": None, "train.steps": 2, "output_dir": tmp_path}
     further = grpo.train(config, overrides, **arguments())
@@ -112,6 +113,7 @@ def test_its_adapter_is_trained_further(config, ended, tmp_path):
     assert json.loads((further.model_dir / "adapter_config.json").read_text())["r"] == 4
 
 
+@pytest.mark.slow
 def test_a_resume_notices_changed_rows_and_otherwise_finishes_the_passes(config, ended):
     with pytest.raises(grpo.InputError, match=r"data\.train: its content has changed"):
         grpo.train(config, **arguments(data=[ROWS[0] | {"tag": 99}, *ROWS[1:10]], resume=True))

@@ -21,6 +21,7 @@ def weights(folder):
     return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
+@pytest.mark.slow
 def test_a_run_that_changes_its_ranks_at_each_resume_equals_one_that_never_did(tiny, tmp_path):
     config = tiny_config(tiny(tie_word_embeddings=True), tmp_path)
     config["train"] |= {"learning_rate": 1e-3, "adam_epsilon": 1e-4}

@@ -114,8 +114,11 @@ class WorkerPool:
             placement.release()
 
     def replace_all_lost(self) -> None:
+        """For when there is no learner yet, or at all. A new worker has the starting weights, which are version 0."""
         while self.lost:
             self.replace_lost()
+        if not self.version:
+            self.outdated.clear()
 
     def _start_worker(self, name: str) -> Worker:
         worker = Worker(name, self.options, self.placements[name].scheduling_strategy())

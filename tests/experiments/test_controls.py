@@ -60,6 +60,7 @@ def test_the_format_reward_keeps_the_rewards_that_never_see_the_answer():
 
 
 @needs_vllm
+@pytest.mark.slow
 def test_an_ablation_with_controls(tiny, tmp_path, warm_processes):
     base = tiny_config(tiny(), tmp_path) | {"output_dir": None}
     spec = {"base": base, "overrides": {"train.passes": 0.6}, "controls": ["random", "format"], "seeds": [0]}
