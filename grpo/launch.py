@@ -143,7 +143,7 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
             display.phase("evaluating", announce=True)
             display.unfinished = pool.unfinished
             settings = config.eval.model_copy(update={"drift": False})  # a model has no drift from itself
-            metrics, groups = replace(evaluator, settings=settings).run(0, sync)
+            metrics, groups = replace(evaluator, settings=settings).run(steps_done=0, sync=sync)
         shutil.rmtree(logs)
     if out:
         write_pass_rates(out, groups, config.eval, find_secrets(config))
