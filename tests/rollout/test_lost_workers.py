@@ -34,8 +34,8 @@ def drawn(result):
 def test_its_turns_are_drawn_again(tiny, tmp_path, monkeypatch, notes, make, policy):
     config = make(tiny(max_position_embeddings=2048), tmp_path)
     overrides = ["rollout.workers=2", "train.steps=6", "eval.every=3", *POLICIES[policy]]
-    lockstep = ["max_staleness=0", "rollout.in_flight=false", f"output_dir={tmp_path}/steady"]
-    steady = grpo.train(config, [*overrides, *lockstep])
+    in_lockstep = [each for each in overrides if not each.startswith(("max_staleness", "rollout.in_flight"))]
+    steady = grpo.train(config, [*in_lockstep, f"output_dir={tmp_path}/steady"])
     faults = {0: ("draw", signal.SIGKILL), 2: ("receive", signal.SIGKILL)}
     faults |= {3: ("draw", signal.SIGSTOP)} if make is tiny_config else {1: ("draw", signal.SIGKILL)}
     monkeypatch.setitem(ENGINES, "vllm", mortal_engine(tmp_path, faults))
