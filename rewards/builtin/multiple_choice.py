@@ -74,7 +74,7 @@ class MultipleChoice:
         A text that was cut off has a choice only in a box or after a marker, and only where that has ended.
         """
         for text in conclusions(completion, question_of(prompt)):
-            text = _bare(text if finished else max(settled(text), re.split(r"[^)}]*\Z", text[-99:])[0], key=len))
+            text = _bare(text if finished else text[: max(len(settled(text)), *(text.rfind(end) + 1 for end in ")}"))])
             labels = re.findall(rf"(?m)^ *\(?([{self.letters}])(?:[.)]|$)", text)
             lists_options = len(set(labels)) > 1 and labels[-1] not in labels[:-1]
             for rank, place in enumerate(self.places[: 2 if not finished else 4 if lists_options else None]):

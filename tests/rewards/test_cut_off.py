@@ -63,3 +63,10 @@ def test_no_cut_of_a_wrong_answer_is_paid():
     ]
     cuts = [reward_input(text[:end], answer=35, finished=False) for text in wrong for end in range(len(text))]
     assert not any(totals("math", cuts))
+
+
+@pytest.mark.parametrize(("reward", "gold", "cases"), [("math", 35, NUMBERS), ("multiple_choice", "C", LETTERS)])
+def test_the_length_of_the_working_makes_no_difference(reward, gold, cases):
+    working = "Let me think about this with care.\n" * 20
+    cut = [reward_input(working + text, answer=gold, finished=False) for text in cases]
+    assert dict(zip(cases, totals(reward, cut), strict=True)) == cases
