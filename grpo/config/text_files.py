@@ -22,8 +22,7 @@ def open_text(path: Path, given: str | None, fix: str) -> Iterator[IO[str]]:
     opened = partial(fsspec.core.OpenFile, fsspec.filesystem("file"), str(path), compression="infer")
     with explain_read_errors(path), opened("rb") as raw:
         data = _bounded_bytes(path, raw)
-        guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
-        encoding = given or guess["encoding"] or "utf-8"
+        encoding = given or _guess_encoding(data)
         del data
         if not (given or encoding.startswith(("utf", "ascii"))):
             logger.warning(f"{path} is not UTF-8, and is read as {encoding}. Is that guess wrong? {fix}")
@@ -34,6 +33,11 @@ def open_text(path: Path, given: str | None, fix: str) -> Iterator[IO[str]]:
             with opened("rt", encoding=encoding, errors="replace") as file:
                 line = next((number for number, text in enumerate(file, start=1) if "\ufffd" in text), 1)
             raise InputError(f"{path}, line {line}: not {encoding.upper()}. {fix}") from error
+
+
+def _guess_encoding(data: bytearray) -> str:
+    guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return guess["encoding"] or "utf-8"
 
 
 def _bounded_bytes(path: Path, file: IO[bytes]) -> bytearray:

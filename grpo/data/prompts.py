@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.data import DataSettings, Example, Source, check_template_kwargs, is_template_text
-from grpo.data.call_style import TEMPLATE_ERRORS, CallStyle, as_message, find_style, written_call
+from grpo.data.call_style import TEMPLATE_ERRORS, WORD, CallStyle, as_message, find_style, written_call
 from grpo.data.columns import Messages, parse_cell, without_nulls
 from grpo.data.conversation import Codec, Conversation, Dialect, check_second_turn, find_thinking_key, is_prefilled
 from grpo.data.problems import Problem, shown_prompt
@@ -23,7 +23,6 @@ from rewards.reasoning import described_markers
 from rewards.records import find_column
 
 _VARIABLES_COLUMN = "chat_template_kwargs"
-_PROBE = "31415926"  # a message that is easy to find again in a template's output
 _BATCH = 512  # problems that are tokenized at once
 _MARKER = re.compile(r"<(?!/?think>)[^<>\s]+>|\[/?[A-Z_]+\]")
 
@@ -202,7 +201,7 @@ def _use_own_template(settings: DataSettings, tokenizer: Any) -> None:
         tokenizer.chat_template = template if is_template_text(template) else Path(template).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"data.chat_template: {error}. Give a UTF-8 file, or the Jinja template itself.") from error
-    question = [{"role": "user", "content": _PROBE}]
+    question = [{"role": "user", "content": WORD}]
     try:
         rendered = tokenizer.apply_chat_template(question, tokenize=False, **settings.chat_template_kwargs)
     except TEMPLATE_ERRORS as error:
@@ -215,10 +214,10 @@ class _TurnMarkers:
     """Tells a text that has been through the tokenizer's chat template from one that only mentions a marker."""
 
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
-        chat, rendered = [{"role": "user", "content": _PROBE}], ""
+        chat, rendered = [{"role": "user", "content": WORD}], ""
         with contextlib.suppress(*TEMPLATE_ERRORS):  # rendering a row reports the error
             rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
-        self.closing = rendered.partition(_PROBE)[2].strip()
+        self.closing = rendered.partition(WORD)[2].strip()
         self.end_of_turn = next(iter(_MARKER.findall(self.closing)), None)
 
     def are_in(self, text: str) -> bool:

@@ -161,8 +161,10 @@ class Scheduler:
             self._loads[worker] = idle[worker]
 
     def _choose_worker(self, job: Job, usable: list[Worker], idle: dict[Worker, int]) -> Any:
-        if job.worker in usable or self.in_rounds:
-            return job.worker if job.worker in usable else usable[job.place % len(usable)]
+        if job.worker in usable:
+            return job.worker
+        if self.in_rounds:
+            return usable[job.place % len(usable)]
         worker = min(idle, key=idle.__getitem__)
         return worker if idle[worker] < BACKLOG * self.pool.spec.engine_spec.concurrency else None
 
