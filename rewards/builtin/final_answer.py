@@ -21,7 +21,7 @@ _FORMULA_GOES_ON = re.compile(r"!|-$| [b-zA-Z]\b(?<![mgshlLNJWVKCFA])(?!\.)")
 _COUNTS = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif)ty"
 _ORDINALS = r"four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+(?:teen|tie|illion)|hundred|thousand"
 _PARTS = rf"half|halves|(?:third|(?:{_ORDINALS})th)s?(?![ -]grade)"
-COUNTED_IN = re.compile(rf"(?:many |in |\d ?|多少|几)(dozen|{MAGNITUDE}|(?:{_PARTS})(?<=s))")  # the question's own unit
+COUNTED_IN = re.compile(rf"(?:many |\bin |多少|几)(dozen|{MAGNITUDE}|(?:{_PARTS})(?<=s))")  # the question's own unit
 # Words that make another value of the one beside them. Any other word is a unit or prose.
 _CHANGED_BEFORE = re.compile(
     r"(?:\b(?:(?:more|less|fewer|greater|larger|smaller|other) than|anything (?:but|except)|twice|minus|plus"

@@ -65,6 +65,16 @@ def test_a_multiple_is_a_unit_where_the_question_counts_in_it() -> None:
     assert math_reward("27 million", "27 million", "What is it, in millions?") == 1
 
 
+def test_a_multiple_that_the_question_only_mentions_is_no_unit() -> None:
+    for question, word, gold in [
+        ("She has 3 dozen eggs. How many eggs is that?", "dozen", 36),
+        ("2 million dollars go to 4000 people. How much does each get?", "million", 500),
+        ("The jars contain hundreds of beads. How many are red?", "hundred", 27),
+    ]:
+        assert math_reward(f"The answer is {gold} {word}.", gold, question) == 0
+        assert math_reward(f"The answer is {gold}.", gold, question) == 1
+
+
 @pytest.mark.parametrize("frame", ["It cannot be {}.", "It is NOT ${}$.", r"\({}\) is wrong.", "It is not equal to {}"])
 def test_a_denied_box_is_no_answer(frame: str) -> None:
     assert math_reward(frame.format(r"\boxed{27}"), 27) == 0
