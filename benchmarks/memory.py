@@ -24,7 +24,7 @@ def estimated(source: str, overrides: list[str]) -> dict[str, float]:
 def main() -> None:
     source, *overrides = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
-        run = train(sys.argv[1:], Path(folder, "run"))
+        run = train(sys.argv[1:], Path(folder, "run")).run()
         found = {"learner": run.peak_of("learner"), "rollout": run.peak_of("rollout"), "all": run.peak}
         for line in path.read_text().splitlines() if (path := run.folder / "eval.jsonl").exists() else []:
             print("step {step}: pass@1 {pass@1:.3f}".format_map(json.loads(line)))

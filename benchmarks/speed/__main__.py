@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
+from benchmarks.speed.turns import in_turns, ratio, serving
 from benchmarks.speed.watch import Goal, Run, gpu_readings, later_mean, rows_of
 from grpo.cluster.actors import MALLOC_TUNABLES
 from grpo.preflight.toolchain import has_visible_gpu
@@ -21,14 +22,14 @@ from grpo.preflight.toolchain import has_visible_gpu
 app = typer.Typer(help="Speed and memory beside TRL, on the CPU except for `gpu`. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")
 PHASES = ("step", "sample", "reward", "learn", "sync")
-# A phase, and what is switched off in it. Each phase's first row has everything on.
+# A phase, and what is switched off in it.
 SWITCHES = {
     "learn k3-as-loss": [
-        *("nothing", "prefix tree", "long passes", "the faster library", "tiled head"),
+        *("prefix tree", "shared prefix", "long passes", "the faster library", "tiled head"),
         *("fused layers", "sparse attention", "allocator"),
     ],
-    "learn none": ["nothing", "skipping equal groups"],
-    "sample": ["nothing", "small cache blocks", "distinct prefixes", "fused norms"],
+    "learn none": ["skipping equal groups"],
+    "sample": ["small cache blocks", "distinct prefixes", "fused norms", "skipping ranks", "allocator"],
 }
 
 
@@ -48,68 +49,85 @@ def prepared(*work: str) -> Iterator[Job]:
         yield Job(work, Path(folder, "job"))
 
 
-def later_spans(runs: list[Run], name: str) -> float:
-    """The mean seconds of that span after each run's first step."""
-    seconds = []
-    for run in runs:
-        events = json.loads((run.folder / "timeline.json").read_bytes())["traceEvents"]
-        second = next(event["ts"] for event in events if event["name"] == "step 2")
-        # The learner's span is "step", and the driver's are "step 1", "step 2" and so on.
-        named = [e for e in events if (e["name"] == name if name == "step" else e["name"].startswith(name))]
-        seconds += [e["dur"] / 1e6 for e in named if e.get("ts", 0) >= second]
-    return sum(seconds) / sum(len(run.steps) - 1 for run in runs)
+def later_spans(run: Run, name: str) -> float:
+    """The mean seconds of that span after the first step."""
+    events = json.loads((run.folder / "timeline.json").read_bytes())["traceEvents"]
+    second = next(event["ts"] for event in events if event["name"] == "step 2")
+    # The learner's span is "step", and the driver's are "step 1", "step 2" and so on.
+    named = [e for e in events if (e["name"] == name if name == "step" else e["name"].startswith(name))]
+    return sum(e["dur"] / 1e6 for e in named if e.get("ts", 0) >= second) / (len(run.steps) - 1)
 
 
-def compare(title: str, work: tuple[str, ...], steps: int, rounds: int) -> None:
-    with prepared(*work, f"train.steps={steps}") as job:
-        runs, limits = {trainer: list[Run]() for trainer in TRAINERS}, []
-        for trainer in (name for number in range(rounds) for name in TRAINERS[:: (-1) ** number]):
-            runs[trainer].append(job.run(trainer))
-            if trainer == "grpo":
-                limits.append(ask("limit", job.path, runs[trainer][-1].folder))
-        names = ("step ", "generate", "step", "reference", "forward", "backward", "optimiser")
-        spans = {name: later_spans(runs["grpo"], name) for name in names}
-        samples = json.loads(job.path.read_bytes())["samples"]
+def compare(title: str, work: tuple[str, ...], other: str, steps: int, rounds: int) -> None:
+    header(title, "grpo", other, f"{other} over grpo, with a 95% interval")
+    with prepared(*work, f"train.steps={max(steps + 1, 2)}") as job:
+        if rounds:  # Each trainer runs alone, as they would share the pages of their libraries.
+            runs = in_turns(lambda: job.start("grpo", steps=2).run(), lambda: job.start(other, steps=2).run(), rounds)
+            compared("start-up, s", *([run.start_up for run in side] for side in runs))
+            compared("peak memory, GiB", *([run.peak for run in side] for side in runs))
+        if steps:
+            compare_steps(job, other, steps)
+
+
+def compared(title: str, ours: list[float], theirs: list[float]) -> None:
+    row(title, fmean(ours), fmean(theirs), ratio(theirs, ours) if all(ours + theirs) else "")
+
+
+def compare_steps(job: Job, other: str, steps: int) -> None:
+    """Both trainers stay loaded, and take steps in turn. The machine's rates are measured after each of ours."""
+    with contextlib.ExitStack() as stack:
+        trainers, sides = [], list[Run]()
+        for name in ("grpo", other):
+            trainers.append(job.start(name, takes_turns=True))
+            stack.callback(lambda trainer: sides.insert(0, trainer.end()), trainers[-1])
+            trainers[-1].take_turn()
+        measure = stack.enter_context(serving("limit", job.path, trainers[0].folder))
+        limit: dict[str, float] = {}
+
+        def our_turn() -> None:
+            trainers[0].take_turn()
+            limit.update(measure())
+
+        in_turns(our_turn, trainers[1].take_turn, steps)
+    names = ("step ", "advance", "step", "reference", "forward", "backward", "optimiser")
+    spans = {name: later_spans(sides[0], name) for name in names}
     if spans["reference"] < spans["forward"] / 2:
         raise SystemExit("The weights did not move, so the reference made no pass. A real run's step takes longer.")
-    sides = list(runs.values())
-    seconds = [spans["step "], later_mean(runs["TRL"], "time/step")]  # ours with its logging
-    header(title, *TRAINERS)
-    row("step, s", *seconds)
-    row("each step, s", *(" ".join(f"{s['time/step']:.1f}" for run in side for s in run.steps[1:]) for side in sides))
-    for phase in PHASES[1:]:
-        row(f"{phase}, s", *(later_mean(side, f"time/{phase}") for side in sides))
-    tokens = [samples * later_mean(side, "length/mean") for side in sides]
-    row("completion tokens a second", *(count / taken for count, taken in zip(tokens, seconds, strict=True)))
-    row("peak memory, GiB", *(max(run.peak for run in side) for side in sides))
-    row("start-up, s", *(fmean(run.start_up for run in side) for side in sides))
-    machine = [max(limit[name] for limit in limits) / 1e9 for name in ("flops", "bandwidth")]
+    for phase in PHASES:
+        compared(f"{phase}, s", *([step.get(f"time/{phase}", 0.0) for step in run.steps[1:]] for run in sides))
+    rates = ([job.facts["samples"] * s["length/mean"] / s["time/step"] for s in run.steps[1:]] for run in sides)
+    compared("completion tokens a second", *rates)
     for phase in ("sample", "learn"):
-        least = min(limit[phase] for limit in limits)
-        shares = (f"{least / later_mean(side, f'time/{phase}'):.0%}" for side in sides)
-        row(f"{phase}: share of its roofline of {least:.3g} s", *shares)
-    print("\nThe machine multiplies at {:.0f} GFLOP/s, and reads {:.1f} GB/s.".format(*machine))
-    outside = 1 - (spans["generate"] + spans["step"]) / spans["step "]
+        shares = (f"{limit[phase] / later_mean([run], f'time/{phase}'):.0%}" for run in sides)
+        row(f"{phase}: share of its roofline of {limit[phase]:.3g} s", *shares, "")
     print(
-        f"A step is {seconds[1] / seconds[0]:.2f} times as fast. {outside:.1%} is outside the engine and the learner."
+        f"\nAt best the machine has {limit['flops'] / 1e9:.0f} GFLOP/s, and reads {limit['bandwidth'] / 1e9:.1f} GB/s."
+    )
+    outside = 1 - (spans["advance"] + spans["step"]) / spans["step "]
+    print(
+        f"With its logging our step takes {spans['step ']:.3g} s. {outside:.1%} is outside the engine and the learner."
     )
     print("The learner's seconds:", ", ".join(f"{name} {spans[name]:.2f}" for name in names[3:]))
 
 
 @app.command()
 def steps(
+    overrides: Annotated[list[str] | None, typer.Argument(help="For the work, as in model.dtype=bfloat16.")] = None,
     work: Annotated[str, typer.Option(help="short, long or both.")] = "both",
     gsm8k: Annotated[str, typer.Option(help="GSM8K for the long work: a hub id or a file.")] = "openai/gsm8k",
-    steps: Annotated[int, typer.Option(min=2, help="In each run. The first is left out.")] = 4,
-    rounds: Annotated[int, typer.Option(min=1, help="Runs of each trainer, in alternating order.")] = 2,
+    steps: Annotated[int, typer.Option(min=0, help="Pairs of steps, after a first that is left out.")] = 6,
+    rounds: Annotated[int, typer.Option(min=0, help="Pairs of runs of two steps, for start-up and memory.")] = 2,
     dtype: Annotated[str, typer.Option(help="Of both trainers' products: float32 or bfloat16.")] = "float32",
+    against: Annotated[str, typer.Option(help="TRL, or the folder of another checkout of this project.")] = "TRL",
 ) -> None:
     """A step of each trainer, on the same work."""
     works = {"short": SHORT, "long": long_work(gsm8k)}
     if work not in (*works, "both"):
         raise typer.BadParameter("Choose short, long or both.", param_hint="--work")
+    if against != "TRL" and not Path(against, "grpo", "trainer.py").is_file():
+        raise typer.BadParameter(f"{against} is neither TRL nor a checkout of this project.", param_hint="--against")
     for title in works if work == "both" else [work]:
-        compare(title, (*works[title], f"model.dtype={dtype}"), steps, rounds)
+        compare(title, (*works[title], f"model.dtype={dtype}", *(overrides or [])), against, steps, rounds)
 
 
 @app.command()
@@ -146,7 +164,7 @@ def gpu(
 def whole_steps(job: Job, trainer: str, title: str) -> float:
     """Prints a run's row, and returns a step's seconds. The peak is the GPU's, if there is one."""
     with gpu_readings() as readings:
-        run = job.run(trainer)
+        run = job.start(trainer).run()
     seconds = [later_mean([run], f"time/{phase}") for phase in PHASES]
     row(title, *seconds, round(later_mean([run], "length/mean")), max(readings, default=run.peak), round(run.start_up))
     return seconds[0]
@@ -159,7 +177,7 @@ def learning(seeds: Annotated[int, typer.Option(min=1)] = 2) -> None:
     for seed in range(seeds):
         with prepared(*LEARNING, f"train.seed={seed}") as job:
             for trainer in TRAINERS[:: (-1) ** seed]:
-                run = job.run(trainer)
+                run = job.start(trainer).run()
                 rewards = [step["reward/mean"] for step in run.steps]
                 row(trainer, seed, round(run.seconds), run.peak, fmean(rewards), fmean(rewards[-5:]))
 
@@ -178,7 +196,7 @@ def result(
         with prepared("word-problems", f"data.train={mawps}", f"eval.every={every}", f"train.seed={seed}") as job:
             goal = Goal(accuracy)
             for trainer in TRAINERS:
-                run = job.run(trainer, goal=goal)
+                run = job.start(trainer).run(goal)
                 curve = ", ".join(
                     f"{each['step']}: {each['pass@1']:.1%}" for each in rows_of(run.folder / "eval.jsonl")
                 )
@@ -187,17 +205,27 @@ def result(
 
 
 @app.command()
-def switches() -> None:
-    """What each optimisation gives on the short work, by switching it off. The best of three passes over a batch."""
-    with prepared(*SHORT, "train.steps=1") as job:
-        run = job.run("grpo").folder
-        header("phase", "without", "seconds", "times as long")
-        for phase, names in SWITCHES.items():
-            seconds = []
-            for name in names:
-                environment = {"GLIBC_TUNABLES": "" if name == "allocator" else MALLOC_TUNABLES}
-                seconds.append(ask("without", phase, name, job.path, run, environment=environment))
-                row(phase, name, seconds[-1], seconds[-1] / seconds[0])
+def switches(
+    work: Annotated[list[str] | None, typer.Argument(help="A config and overrides. By default the short work.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="One to switch off, or several joined by +.")] = None,
+    pairs: Annotated[int, typer.Option(min=2, help="Of passes over a batch, with it and without it.")] = 6,
+) -> None:
+    """What each optimisation gives, against its absence."""
+    with prepared(*(work or SHORT), "train.steps=1") as job:
+        run = job.start("grpo").run().folder
+        header("phase", "without", "seconds with it", "without", "times as long", "peak GiB with it", "without")
+        for phase, known in SWITCHES.items():
+            if not (chosen := [each for each in only or known if set(each.split("+")) <= set(known)]):
+                continue
+            with serving("without", phase, job.path, run, environment={"GLIBC_TUNABLES": MALLOC_TUNABLES}) as whole:
+                whole()
+                for names in (each.split("+") for each in chosen):
+                    environment = {"GLIBC_TUNABLES": "" if "allocator" in names else MALLOC_TUNABLES}
+                    with serving("without", phase, job.path, run, *names, environment=environment) as without:
+                        without()
+                        sides = in_turns(whole, without, pairs)
+                    on, off = ([each["seconds"] for each in side] for side in sides)
+                    row(phase, "+".join(names), fmean(on), fmean(off), ratio(off, on), *(s[-1]["peak"] for s in sides))
 
 
 @app.command()
@@ -206,7 +234,7 @@ def growth() -> None:
     header("prompts", "step, s", "the learner's peak, GiB")
     with prepared(*SHORT) as job:
         for prompts, count in ((8, 4), (80, 2)):
-            run = job.run("grpo", f"train.prompts_per_step={prompts}", f"train.steps={count}")
+            run = job.start("grpo", f"train.prompts_per_step={prompts}", steps=count).run()
             row(prompts, later_mean([run], "time/step"), run.peak_of("learner"))
     header("completion length", "MiB that a step adds")
     for length in (100, 1000):  # without glibc's own store of freed memory

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.speed.watch import NO_GOAL, Goal, Run, train, watch
+from benchmarks.speed.watch import Watched, train
 from grpo.cluster.actors import MALLOC_TUNABLES
 
 LEARNING = ("quickstart", "data.eval=null")
@@ -58,7 +58,8 @@ def ask(module: str, *arguments: object, environment: Mapping[str, str] | None =
 class Job:
     def __init__(self, work: Sequence[str], folder: Path) -> None:
         folder.mkdir()
-        self.work, self.folder, self.path, self.count = work, folder, folder / "job.json", 0
+        self.work = [each for each in work if not each.startswith("train.steps=")]  # `start` gives that
+        self.folder, self.path, self.count = folder, folder / "job.json", 0
         self.facts = ask("peer", *work)
         self.facts["settings"] |= TRL_SETTINGS
         self.set_micro_batch(TRL_MICRO_BATCH)
@@ -69,12 +70,15 @@ class Job:
         self.facts["settings"] |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
         self.path.write_text(json.dumps(self.facts))
 
-    def run(self, trainer: str, *overrides: str, goal: Goal = NO_GOAL) -> Run:
+    def start(self, trainer: str, *overrides: str, steps: int | None = None, takes_turns: bool = False) -> Watched:
+        """`trainer` is grpo, TRL, or the folder of another checkout of this project."""
+        steps = steps or self.facts["settings"]["max_steps"]
         on_cpu = self.facts["settings"]["use_cpu"]  # On a GPU, a profile waits for the kernels.
         self.count += 1
         print(f"Running {trainer}: {' '.join([*self.work, *overrides])}", file=sys.stderr)
         folder = self.folder / f"run-{self.count}"
-        if trainer == "grpo":
-            return train([*self.work, *["profile=true"] * on_cpu, *overrides], folder, goal)
-        command = [sys.executable, "-P", "-m", "benchmarks.speed.trl_run", str(self.path), str(folder)]
-        return watch(command, folder, TRL_ENVIRONMENT | (TRL_ON_A_CPU if on_cpu else {}), goal)
+        if trainer != "TRL":
+            arguments = [*self.work, *["profile=true"] * on_cpu, f"train.steps={steps}", *overrides]
+            return train(arguments, folder, takes_turns, None if trainer == "grpo" else Path(trainer))
+        command = [sys.executable, "-P", "-m", "benchmarks.speed.trl_run", str(self.path), str(folder), str(steps)]
+        return Watched(command + ["turns"] * takes_turns, folder, TRL_ENVIRONMENT | (TRL_ON_A_CPU if on_cpu else {}))

@@ -1,5 +1,6 @@
-"""Prints each phase's roofline on this machine: `python -m benchmarks.speed.limit JOB RUN`.
+"""Measures the machine and each phase's roofline on it: `python -m benchmarks.speed.limit JOB RUN`.
 
+It answers each line of its input, by the best rates that it has seen so far, as a slow minute says nothing of a limit.
 A pass takes at least as long as its products at the best rate, and as reading its weights and its cache once.
 """
 
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig
 
+from benchmarks.speed.turns import serve
 from grpo.learner.compat import onednn_linear
 from grpo.learner.cpu_kernels import has_onednn
 from grpo.learner.loading import find_blocks, meta_model
@@ -89,7 +91,7 @@ def measure_machine(dtype: torch.dtype) -> Machine:
     """The best of several tries, and of several libraries."""
 
     def seconds(work: Callable[[], object]) -> float:
-        return min(timeit.repeat(work, number=1, repeat=10))
+        return min(timeit.repeat(work, number=1, repeat=5))
 
     square, buffer = torch.randn(SIDE, SIDE, dtype=dtype), torch.rand(BUFFER_ELEMENTS // SIDE, SIDE)
     libraries: list[Any] = [torch.mm, *[onednn_linear] * (has_onednn() and dtype == torch.float32)]
@@ -101,9 +103,15 @@ def measure_machine(dtype: torch.dtype) -> Machine:
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_bytes())
     model = meta_model(AutoConfig.from_pretrained(job["model"]))
-    machine = measure_machine(dtype := getattr(torch, job["dtype"]))
-    found = [rooflines(groups, model, dtype.itemsize, machine) for groups in batches(job, Path(sys.argv[2]))[1:]]
-    print(json.dumps(machine._asdict() | {phase: fmean(each[phase] for each in found) for phase in found[0]}))
+    dtype, seen = getattr(torch, job["dtype"]), []
+
+    def measure() -> dict[str, float]:
+        seen.append(measure_machine(dtype))
+        best, drawn = Machine(*map(max, zip(*seen, strict=True))), batches(job, Path(sys.argv[2]))
+        found = [rooflines(groups, model, dtype.itemsize, best) for groups in drawn[1:] or drawn]
+        return best._asdict() | {phase: fmean(each[phase] for each in found) for phase in found[0]}
+
+    serve(measure)
 
 
 if __name__ == "__main__":

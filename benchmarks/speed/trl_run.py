@@ -1,7 +1,8 @@
-"""One run of TRL's GRPO trainer, logged as ours is: `python -m benchmarks.speed.trl_run JOB FOLDER`."""
+"""One run of TRL's GRPO trainer, logged as ours is: `python -m benchmarks.speed.trl_run JOB FOLDER STEPS [turns]`."""
 
 import json
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -80,6 +81,13 @@ class Evaluation(TrainerCallback):
             print(json.dumps({"step": step, "pass@1": fmean(passed)}), file=file)
 
 
+class Turns(TrainerCallback):
+    """Stops the process after each step, to take turns with another trainer."""
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        signal.raise_signal(signal.SIGSTOP)
+
+
 def mend_sync(trainer: Any) -> None:
     """TRL's own fails on a CPU, where vLLM repacks the weights."""
     llm = trainer.vllm_generation.llm
@@ -94,6 +102,7 @@ def mend_sync(trainer: Any) -> None:
 def main() -> None:
     job, folder = json.loads(Path(sys.argv[1]).read_bytes()), Path(sys.argv[2])
     folder.mkdir()
+    job["settings"]["max_steps"] = int(sys.argv[3])
     recorder = Recorder(folder / "metrics.jsonl", job["stops"], job["pattern"])
     config, rows = GRPOConfig(output_dir=str(folder), **job["settings"]), Dataset.from_list(job["rows"])
     if config.use_vllm:  # TRL has no setting for it, and vLLM would sample in the checkpoint's dtype
@@ -105,6 +114,8 @@ def main() -> None:
         mend_sync(trainer)
     if job["held_out"]:
         trainer.add_callback(Evaluation(trainer, job, recorder))
+    if "turns" in sys.argv[4:]:
+        trainer.add_callback(Turns())
     trainer.train()
     trainer.save_model(str(folder / "model"))
 

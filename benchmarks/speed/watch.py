@@ -105,29 +105,57 @@ def rows_of(path: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
-def watch(command: Sequence[str], folder: Path, environment: Mapping[str, str], goal: Goal = NO_GOAL) -> Run:
-    """The command must write `folder`/metrics.jsonl."""
-    metrics, log = folder / "metrics.jsonl", folder.with_suffix(".log")
-    start, first_logged, is_over = time.perf_counter(), None, False
-    with log.open("w") as output:
-        driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env={**os.environ, **environment})
-    memory = Memory(driver)
-    while driver.poll() is None and not is_over:
-        time.sleep(POLL_SECONDS)
-        memory.read()
-        if first_logged is None and metrics.exists():
-            first_logged = time.perf_counter() - start
-        is_over = goal.is_reached(folder) or time.perf_counter() - start > goal.seconds
-    seconds, steps = time.perf_counter() - start, rows_of(metrics)
-    if is_over:
+class Watched:
+    """A trainer's command, which must write `folder`/metrics.jsonl."""
+
+    def __init__(self, command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> None:
+        self.command, self.folder, self.log = command, folder, folder.with_suffix(".log")
+        self.start, self.first_logged, self.stopped = time.perf_counter(), 0.0, list[psutil.Process]()
+        with self.log.open("w") as output:
+            self.driver = psutil.Popen(command, stdout=output, stderr=output, env={**os.environ, **environment})
+        self.memory = Memory(self.driver)
+
+    def take_turn(self) -> None:
+        """Lets it go on until it stops itself. Then all its processes are stopped, or idle ones would slow others."""
+        for process in self.stopped:
+            process.resume()
+        while self.driver.status() != psutil.STATUS_STOPPED:
+            time.sleep(POLL_SECONDS)
+            if self.driver.poll() is not None:
+                self._fail()
+        self.stopped = [*self.driver.children(recursive=True), self.driver]
+        for process in self.stopped:
+            process.suspend()
+
+    def run(self, goal: Goal = NO_GOAL) -> Run:
+        """Until its end or its goal, with readings of its memory."""
+        metrics, is_over = self.folder / "metrics.jsonl", False
+        while self.driver.poll() is None and not is_over:
+            time.sleep(POLL_SECONDS)
+            self.memory.read()
+            if not self.first_logged and metrics.exists():
+                self.first_logged = time.perf_counter() - self.start
+            is_over = goal.is_reached(self.folder) or time.perf_counter() - self.start > goal.seconds
+        if self.driver.returncode and not is_over:
+            self._fail()
+        return self.end()
+
+    def end(self) -> Run:
+        seconds, steps = time.perf_counter() - self.start, rows_of(self.folder / "metrics.jsonl")
         with contextlib.suppress(psutil.NoSuchProcess):
-            driver.terminate()
-        driver.wait()
-    elif driver.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-4000:]}")
-    start_up = first_logged - steps[0]["time/step"] if first_logged else seconds
-    return Run(folder, steps, start_up, seconds, memory.peak / GIB, {p: size / GIB for p, size in memory.peaks.items()})
+            self.driver.terminate()
+            for process in self.stopped:
+                process.resume()
+        self.driver.wait()
+        start_up = self.first_logged - steps[0]["time/step"] if self.first_logged else seconds
+        peaks = {pid: size / GIB for pid, size in self.memory.peaks.items()}
+        return Run(self.folder, steps, start_up, seconds, self.memory.peak / GIB, peaks)
+
+    def _fail(self) -> None:
+        sys.exit(f"{' '.join(self.command)} failed:\n{self.log.read_text()[-4000:]}")
 
 
-def train(arguments: Sequence[str], folder: Path, goal: Goal = NO_GOAL) -> Run:
-    return watch([sys.executable, "-P", "-m", "grpo", "train", *arguments, f"output_dir={folder}"], folder, {}, goal)
+def train(arguments: Sequence[str], folder: Path, takes_turns: bool = False, checkout: Path | None = None) -> Watched:
+    program = [str(Path(__file__).with_name("our_run.py"))] if takes_turns else ["-m", "grpo", "train"]
+    command = [sys.executable, "-P", *program, *arguments, f"output_dir={folder}"]
+    return Watched(command, folder, {"PYTHONPATH": str(checkout.resolve())} if checkout else {})

@@ -1,6 +1,7 @@
-"""Prints a phase's seconds with one optimisation off: `python -m benchmarks.speed.without PHASE NAME JOB RUN`."""
+"""Times a phase without some optimisations, when asked: `python -m benchmarks.speed.without PHASE JOB RUN NAME…`."""
 
 import json
+import resource
 import sys
 import timeit
 from functools import partial
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.limit import batches
+from benchmarks.speed.turns import serve
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, TrainSettings
-from grpo.learner import cpu_kernels, models
+from grpo.learner import cpu_kernels, learner, models
 from grpo.learner.batch import Batch
 from grpo.learner.learner import Learner
 from grpo.learner.models import LearnerSpec
@@ -20,7 +22,7 @@ from grpo.types import TrainingGroup
 from rollout_workers import compat, vllm_engine
 from rollout_workers.types import EngineSpec, Request, Sampling
 
-SETTINGS = {
+SETTINGS: dict[str, dict[str, Any]] = {
     "prefix tree": {"prefix_tree": False},
     "sparse attention": {"sparse_attention": False},
     "long passes": {"micro_batch_tokens": 512},
@@ -30,20 +32,22 @@ PATCHES = {
     "the faster library": (cpu_kernels, "prefers_onednn", lambda: OTHER_IS_ONEDNN),
     "tiled head": (Policy, "_reads_in_tiles", lambda _: False),
     "fused layers": (models, "fuse_layers", lambda _: None),
+    "shared prefix": (learner, "MIN_SHARED_PREFIX", {"cpu": sys.maxsize}),
     "skipping equal groups": (Batch, "has_gradient", lambda *_: True),
     "small cache blocks": (vllm_engine, "BLOCK_SIZE", 128),
     "distinct prefixes": (vllm_engine, "share_prefixes", lambda _: None),
     "fused norms": (compat, "fuse_norms", lambda _: None),
+    "skipping ranks": (compat, "skip_ranks", lambda _: None),
 }
 
 
-def learning(job: dict[str, Any], groups: list[TrainingGroup], name: str, term: str) -> Any:
+def learning(job: dict[str, Any], groups: list[TrainingGroup], names: list[str], term: str) -> Any:
     algorithm, train = AlgorithmSettings.model_validate({"kl": {"term": term}}), TrainSettings(learning_rate=1e-12)
     lengths = job["settings"]["max_completion_length"], longest(job)
-    settings = LearnerSettings.model_validate(SETTINGS.get(name, {}))
-    learner = Learner(LearnerSpec(job["model"], "cpu", "float32", 1.0, *lengths, algorithm, train, settings))
-    learner.models.equals_policy = lambda _: False  # type: ignore[method-assign, assignment]  # as after a real update
-    return partial(learner.step, groups, compute_advantages(algorithm, groups), 1)
+    settings = LearnerSettings.model_validate(dict(item for name in names for item in SETTINGS.get(name, {}).items()))
+    rank = Learner(LearnerSpec(job["model"], "cpu", "float32", 1.0, *lengths, algorithm, train, settings))
+    rank.models.equals_policy = lambda _: False  # type: ignore[method-assign, assignment]  # as after a real update
+    return partial(rank.step, groups, compute_advantages(algorithm, groups), 1)
 
 
 def sampling(job: dict[str, Any], groups: list[TrainingGroup]) -> Any:
@@ -58,15 +62,15 @@ def longest(job: dict[str, Any]) -> int:
 
 
 def main() -> None:
-    phase, name, path, run = sys.argv[1:]
+    phase, path, run, *names = sys.argv[1:]
     job = json.loads(Path(path).read_bytes())
     groups = batches(job, Path(run))[0]
-    if name in PATCHES:
+    for name in PATCHES.keys() & names:
         owner, attribute, value = PATCHES[name]
         assert hasattr(owner, attribute)
         setattr(owner, attribute, value)
-    work = sampling(job, groups) if phase == "sample" else learning(job, groups, name, phase.partition(" ")[2])
-    print(min(timeit.repeat(work, number=1, repeat=3)))
+    work = sampling(job, groups) if phase == "sample" else learning(job, groups, names, phase.partition(" ")[2])
+    serve(lambda: {"seconds": timeit.timeit(work, number=1), "peak": resource.getrusage(0).ru_maxrss / 2**20})
 
 
 if __name__ == "__main__":
