@@ -1,4 +1,4 @@
-"""Random kills, and a long run. With -s, each prints the figures that docs/resume.md quotes."""
+"""Random kills, and a long run. With -s, each prints its figures."""
 
 import contextlib
 import random

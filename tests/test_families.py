@@ -1,4 +1,4 @@
-"""Trains a tiny model of each family in real vLLM, and writes what happened into the table of docs/models.md."""
+"""Trains a tiny model of each family in real vLLM, and writes what happened into the table of docs/scaling.md."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from tests.support.tiny import MULTIMODAL
 
 pytestmark = [pytest.mark.slow, needs_vllm, pytest.mark.usefixtures("warm_processes")]
 
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "scaling.md"
 FAMILIES = {
     "llama": "Llama",
     "qwen2": "Qwen2",
@@ -88,4 +88,4 @@ def test_a_family_trains_or_is_refused_as_the_table_says(tiny, tmp_path, monkeyp
     row, page = f"| {FAMILIES[family]} | `{family}` | {' | '.join(cells)} |", PAGE.read_text()
     if row not in page:
         PAGE.write_text(re.sub(rf"^.*\| `{family}` \|.*$", row, page, flags=re.MULTILINE))
-        pytest.fail(f"docs/models.md did not have this row, and has been rewritten: {row}")
+        pytest.fail(f"docs/scaling.md did not have this row, and has been rewritten: {row}")

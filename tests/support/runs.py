@@ -58,7 +58,7 @@ def _general(key):
 
 
 def unexplained(metrics):
-    text = (ROOT / "docs" / "metrics.md").read_text()
+    text = (ROOT / "docs" / "runs.md").read_text().partition("\n## Metrics\n")[2].partition("\n## ")[0]
     names = {_general(key) for key in metrics}
     return [name for name in names if f"`{name}`" not in text]
 
