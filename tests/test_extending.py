@@ -1,4 +1,4 @@
-"""The commands of docs/extending.md print what the page quotes."""
+"""The commands of the worked plug-in in docs/algorithms.md print what the page quotes."""
 
 import re
 import shlex
@@ -12,7 +12,8 @@ from grpo.experiments.ablation.spec import load_spec
 from grpo.objective.advantages import advantages
 from tests.support.runs import ROOT
 
-FOLDER, PAGE = ROOT / "examples" / "extending", (ROOT / "docs" / "extending.md").read_text()
+FOLDER = ROOT / "examples" / "extending"
+PAGE = (ROOT / "docs" / "algorithms.md").read_text().split("### From an idea to an ablation\n")[1]
 SMALL = ["train.steps=1", "train.prompts_per_step=2", "rollout.engine=transformers", "eval.max_prompts=2"]
 
 
