@@ -16,7 +16,8 @@ from grpo.cli import app
 from tests.support.runs import ROOT, read_jsonl
 
 EXAMPLES = ROOT / "examples"
-TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+# tests/config/test_other_trainers.py checks the rest of the page.
+TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text().partition("## Coming from TRL or verl\n")[0]
 SMALL = [
     "train.steps=1",
     "train.prompts_per_step=2",

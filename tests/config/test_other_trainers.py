@@ -20,7 +20,7 @@ from rewards.secret_fields import leaves
 pytestmark = pytest.mark.quick
 
 MINIMAL: dict[str, Any] = {"model": {"name": "org/model"}, "data": {"train": "a.jsonl"}, "rewards": [{"name": "math"}]}
-PAGE = (Path(__file__).parents[2] / "docs" / "from-trl.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
 TRL, VERL = answers("TRL"), answers("verl")
 
 
@@ -184,25 +184,23 @@ def test_their_key_that_is_one_of_our_sections_lists_its_keys() -> None:
 
 
 def rows(heading: str) -> list[list[str]]:
-    text = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    text = PAGE.partition(f"## {heading}\n")[2].partition("\n#")[0]
     table = [line.replace("`", "").split("|")[1:-1] for line in text.splitlines() if line.startswith("| ")][1:]
     assert table
     return [[cell.strip() for cell in row] for row in table]
 
 
-def test_the_pages_tables_agree_with_the_messages() -> None:
-    for names, here, _ in rows("TRL's common keys"):
-        assert {TRL[name].counterpart or "none" for name in names.split(", ")} == {here}, names
-    section = ""
-    for heading, names, here, _ in rows("verl's common keys"):
-        section = heading or section
-        for name in names.split(", "):
-            assert ("there is none" if here == "none" else f"counterpart is {here}.") in refusal(f"{section}.{name}=1")
+def test_the_pages_table_agrees_with_the_messages() -> None:
+    for in_trl, in_verl, here, _ in rows("Settings that are easily confused"):
+        for trainer, name in (("TRL", in_trl), ("verl", in_verl)):
+            message = refusal(f"{name}=1")
+            assert message.startswith(f"{name}: this is {trainer}'s ")
+            assert f"counterpart is {here}." in message
     assert refusal("max_completion_length=512", "min_p=0.1") in PAGE
 
 
 def test_the_page_gives_our_defaults() -> None:
-    for key, default, _, _ in rows("Traps"):
+    for key, default, _, _ in rows("Defaults that differ"):
         value: Any = load_config(MINIMAL)
         for part in key.split("."):
             value = getattr(value, part)
