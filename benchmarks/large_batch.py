@@ -32,7 +32,8 @@ from grpo.config.rollout import RecoverySettings
 from grpo.config.training import LearnerSettings, TrainSettings
 from grpo.data.order import PromptOrder
 from grpo.data.problems import Problem, TableLayout
-from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.data.prompts import Prompt
+from grpo.episodes.conversation import Conversations
 from grpo.episodes.player import Player
 from grpo.learner.actors import LearnerActors
 from grpo.learner.learner import Learner
@@ -134,7 +135,7 @@ class Steps:
 
     def __init__(self, pool: WorkerPool, learner: LearnerActors, scorer: Scorer, settings: AlgorithmSettings) -> None:
         self.pool, self.learner, self.settings, self.tokenizer = pool, learner, settings, TimedTokenizer.made_up()
-        self.scorer = GroupScorer(scorer, [REWARD], self.tokenizer, (), 1)
+        self.scorer = GroupScorer(scorer, self.tokenizer, (), 1)
         self.logs = Logs(pool.options.logs, Secrets())
         (self.logs.folder / "samples").mkdir()
         self.seconds = defaultdict[str, float](float)
@@ -154,7 +155,7 @@ class Steps:
         order, train = PromptOrder([data], [1.0], 0, False), TrainSettings(prompts_per_step=prompts)
         sampling = Sampling(GROUP_SIZE, length, 1.0)
         scheduler = Scheduler(self.pool, self.pool.replace_all_lost, in_rounds=True, most_episodes=1)
-        sampler = Sampler(scheduler, Player({}, cast(PromptEncoder, None), 0, self.scorer.scorer.costly_fields))
+        sampler = Sampler(scheduler, Player(cast(Conversations, None), 0, self.scorer.scorer.costly_fields))
         source = BatchSource(order, sampler, sampling, self.scorer, self.settings, train, None, 0, False, self.timed)
         self.seconds.clear()
         self.tokenizer.seconds, self.tokenizer.tokens = 0.0, 0

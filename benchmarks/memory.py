@@ -13,11 +13,11 @@ def estimated(source: str, overrides: list[str]) -> dict[str, float]:
     from grpo.config.loading import load_config
     from grpo.preflight.memory import estimate
     from grpo.preflight.plan import make_plan
-    from rewards.scorer import Scorer
+    from grpo.runs.secrets import start_user_code
 
     config = load_config(source, overrides)
-    with Scorer(config.rewards, environments=config.environments) as scorer:
-        need = estimate(make_plan(config, scorer, training=True))
+    with start_user_code(config) as code:
+        need = estimate(make_plan(config, code, training=True))
     return {"learner": need.learning, "rollout": need.sampling, "all": need.everything}
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from grpo.config.data import Source
-from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, section_type
+from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, marks, section_type
 from grpo.config.schema import Config
 from rewards.settings import RewardSettings
 
 MARKER = "<!-- What follows is written by `python bin/config_reference.py docs/config.md`. -->\n"
-HEADER = "| key | default | allowed | meaning |\n|---|---|---|---|"
+HEADER = "| key | default | allowed | affects | meaning |\n|---|---|---|---|---|"
 SOURCE_HEADING = """
 ### A source
 
@@ -71,8 +71,9 @@ def _row(key: str, field: FieldInfo) -> str:
     allowed = [f"`{choice}`" for choice in choices(field)]
     for rule in field.metadata:
         allowed += [f"{sign} {getattr(rule, name)}" for name, sign in BOUNDS.items() if hasattr(rule, name)]
+    affects = ", ".join(str(mark.name).lower() for mark in marks(field))
     meaning = description(field) or "None"  # which a test of the page looks for
-    return f"| `{key}` | {default} | {', '.join(allowed)} | {meaning} |"
+    return f"| `{key}` | {default} | {', '.join(allowed)} | {affects} | {meaning} |"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 # Distils SmolLM2-360M-Instruct into the 135M model on grade-school word problems (Cobbe et al. 2021), on 2 CPU cores.
-# Only the questions are used: there is no reward. docs/distillation.md explains it.
+# Only the questions are used: there is no reward. docs/algorithms.md explains it.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher:

@@ -16,7 +16,7 @@ from grpo.runs.folder import RunFolder, read_facts
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume, how_to_resume, with_saved_defaults
-from grpo.runs.secrets import start_scorer
+from grpo.runs.secrets import start_user_code
 from grpo.runs.terminal import say
 from grpo.types import Callback, RunResult
 from rollout_workers.gc_pause import gc_paused
@@ -72,13 +72,13 @@ def train(
             with (
                 preloading(settings),
                 Display(done=past.step) as display,
-                start_scorer(settings) as scorer,
+                start_user_code(settings) as code,
                 joined_cluster(settings.cluster),
             ):
                 display.phase("reading the data", announce=True)
                 with gc_paused():  # torch takes seconds to import, and the rewards load meanwhile
                     from grpo.launch import launch
-                launch(settings, scorer, folder, past, display, interrupts, how_to_resume=advice, callbacks=callbacks)
+                launch(settings, code, folder, past, display, interrupts, how_to_resume=advice, callbacks=callbacks)
         return RunResult(folder.path, folder.path / "model", folder.logs.metrics, folder.logs.evaluations)
 
 
@@ -106,12 +106,12 @@ def evaluate(
         public_errors(),
         preloading(settings, with_learner=bool(settings.teacher)),
         Display() as display,
-        start_scorer(settings) as scorer,
+        start_user_code(settings) as code,
     ):
         display.phase("reading the data", announce=True)
         with gc_paused():
             from grpo.launch import launch_evaluation
-        return launch_evaluation(settings, scorer, display, None if out is None else Path(out).absolute())
+        return launch_evaluation(settings, code, display, None if out is None else Path(out).absolute())
 
 
 def export(

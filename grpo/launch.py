@@ -48,7 +48,7 @@ from grpo.sync.weights import WeightSync
 from grpo.trainer import PhaseTimer, Trainer
 from grpo.types import Callback, Metrics
 from rewards.controls import of_unknown_form
-from rewards.scorer import Scorer
+from rewards.user_code import UserCode
 from rollout_workers.types import Turns
 
 WORKER_MEMORY = "Lower rollout.kv_cache_gib, rollout.max_concurrent or rollout.workers."
@@ -61,7 +61,7 @@ SHARED_MEMORY = "Set cluster.always_offload=true, so that the other side leaves 
 
 def launch(
     config: Config,
-    scorer: Scorer,
+    code: UserCode,
     folder: RunFolder,
     resume: Resume,
     display: Display,
@@ -79,7 +79,7 @@ def launch(
     An ablation passes `pools`, to keep the rollout workers from one run to the next, and `at_start`, which is called
     just before the loop, to share the first evaluation. It divides the GPUs among the runs that go `side_by_side`.
     """
-    plan = make_plan(config, scorer, training=True, revisions=resume.pinned_revisions(), side_by_side=side_by_side)
+    plan = make_plan(config, code, training=True, revisions=resume.pinned_revisions(), side_by_side=side_by_side)
     check_named_rewards(plan)
     display.set_steps(stop_at or plan.config.train.steps)
     display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
@@ -117,11 +117,11 @@ def launch(
         raise
 
 
-def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Path | None) -> Metrics:
+def launch_evaluation(config: Config, code: UserCode, display: Display, out: Path | None) -> Metrics:
     """Evaluates a model once. It needs no run folder, and a learner only to compare the model with a teacher."""
     if out:
         check_out(out, config.data)
-    plan = make_plan(config, scorer, training=False)
+    plan = make_plan(config, code, training=False)
     check_named_rewards(plan)
     display.phase("fetching the weights", announce=not all(model.is_local for model in plan.models))
     for model in plan.models:
@@ -140,8 +140,7 @@ def launch_evaluation(config: Config, scorer: Scorer, display: Display, out: Pat
         display.phase("starting Ray and loading the model", announce=True)
         logs = Path(tempfile.mkdtemp(prefix="grpo-eval-"))  # it is kept after a failure, whose message names it
         with _evaluation_processes(plan, logs) as (pool, sync), _sampling(plan, pool, sync) as evaluator:
-            display.phase("evaluating", announce=True)
-            display.unfinished = pool.unfinished
+            display.phase("evaluating", announce=True, unfinished=pool.unfinished)
             settings = config.eval.model_copy(update={"drift": False})  # a model has no drift from itself
             metrics, groups = replace(evaluator, settings=settings).run(steps_done=0, sync=sync)
         shutil.rmtree(logs)
@@ -235,14 +234,13 @@ def _evaluation_processes(plan: Plan, logs: Path) -> Iterator[tuple[WorkerPool, 
 @contextlib.contextmanager
 def _sampling(plan: Plan, pool: WorkerPool, sync: WeightSync | None) -> Iterator[Evaluator]:
     """Yields the evaluator, whose sampler and scorer serve the training batches too."""
-    config, stops, environments = plan.config, plan.sampling.stop_token_ids, plan.scorer.environments
-    settings = [environment.settings for environment in environments.values()]
+    config, stops, settings = plan.config, plan.sampling.stop_token_ids, plan.config.environments.values()
     in_rounds = not plan.engine_spec.in_flight and (not settings or any(each.reproducible for each in settings))
     most_episodes = min((each.max_concurrent for each in settings), default=1)
     prepare = sync.prepare_to_sample if sync else pool.replace_all_lost
     with contextlib.closing(Scheduler(pool, prepare, in_rounds, most_episodes)) as scheduler:
-        player = Player(environments, plan.encoder, plan.engine_spec.max_length, plan.scorer.costly_fields)
-        scorer = GroupScorer(plan.scorer, config.rewards, plan.model.tokenizer, stops, config.train.steps)
+        player = Player(plan.conversations, plan.engine_spec.max_length, plan.code.scorer.costly_fields)
+        scorer = GroupScorer(plan.code.scorer, plan.model.tokenizer, stops, config.train.steps)
         sampler, has_teacher = Sampler(scheduler, player), bool(plan.teacher)
         yield Evaluator(config.eval, plan.held_out, sampler, plan.eval_sampling, scorer, config.train.seed, has_teacher)
 
@@ -256,8 +254,7 @@ def _make_trainer(
     interrupts: Interrupts,
     stop_at: int | None,
 ) -> Trainer:
-    config, timer = plan.config, PhaseTimer(display)
-    display.unfinished = sync.pool.unfinished
+    config, timer = plan.config, PhaseTimer(display, sync.pool.unfinished)
     weights = [prompt_set.source.weight for prompt_set in plan.train]
     order = PromptOrder([each.prompts for each in plan.train], weights, config.train.seed, config.data.shuffle)
     curriculum = None

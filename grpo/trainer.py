@@ -34,8 +34,8 @@ from grpo.types import Metrics, StepResult
 class PhaseTimer:
     """Shows the current phase on the display and in the timeline, and adds up each phase's seconds in a step."""
 
-    def __init__(self, display: Display) -> None:
-        self.display = display
+    def __init__(self, display: Display, unfinished: Callable[[], int]) -> None:
+        self.display, self.unfinished = display, unfinished
         self.start_step()
 
     def start_step(self) -> None:
@@ -44,7 +44,7 @@ class PhaseTimer:
 
     @contextlib.contextmanager
     def phase(self, name: str, announce: bool = False) -> Iterator[None]:
-        self.display.phase(name, announce)
+        self.display.phase(name, announce, self.unfinished)
         with span(name):
             yield
 
@@ -116,7 +116,7 @@ class Trainer:
 
     def sample_ahead(self, step: int, learning: list[Call[StepResult]]) -> None:
         """If the policy allows any. An error or a first Ctrl-C waits, so that the update can be finished and saved."""
-        self.display.phase("learn")
+        self.display.phase("learn", unfinished=self.timer.unfinished)
         try:
             with self.interrupts.allowed(), self.sync.paused():
                 self.batches.sample_ahead(step, learning)

@@ -6,19 +6,17 @@ from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 
-from rewards.environments.settings import EnvironmentSettings
 from rewards.records import (
     Outcome,
     RewardError,
     RewardInput,
     Score,
 )
-from rewards.settings import RewardSettings
+from rewards.settings import PartSettings, RewardSettings
 
 logger = logging.getLogger("grpo")
 
 Groups = Sequence[Sequence[RewardInput]]  # a group is the samples of one prompt
-PartSettings = RewardSettings | EnvironmentSettings  # of one part of the weighted sum
 WHOLE_BATCH = Fraction(1)
 MAX_FAILED_BATCHES = 3  # in a row
 MAX_FAILED_PROMPTS = 10  # in a row, so that a large evaluation need not time out to its end

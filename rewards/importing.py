@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import pickle
 import re
 import sys
 import sysconfig
@@ -36,7 +37,9 @@ def with_variables(value: Any) -> Any:
     return VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
 
-def find_function(function: str) -> Any:
+def find_function(function: str | bytes) -> Any:
+    if isinstance(function, bytes):
+        return pickle.loads(function)
     source, _, name = function.rpartition(":")
     module = import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     found: Any = module

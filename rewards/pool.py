@@ -1,8 +1,10 @@
-"""The driver's side of one reward's processes, which start when there is work and are replaced when they are lost.
+"""The driver's side of the killable processes in which users' code runs. worker.py is their program.
 
-The pools of `multiprocessing` and `concurrent.futures` cannot kill one call that hangs and carry on with the others.
+Each reward and each environment has a pool: one parent process, and forks of it that do the work. The pools of
+`multiprocessing` and `concurrent.futures` cannot kill one call that hangs and carry on with the others.
 """
 
+import contextlib
 import logging
 import math
 import os
@@ -12,234 +14,196 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
+from multiprocessing.reduction import send_handle
 from typing import Any
 
 import cloudpickle
 import psutil
 
-from rewards.records import Outcome, Progress, RewardSetupError, Signature
-from rewards.settings import ENTRY_POINTS, OwnSettings, RewardSettings
-from rewards.worker import kill_process_tree
+from rewards.records import ProcessLostError, RewardSetupError
+from rewards.settings import PartSettings
+from rewards.watchdog import ROOT, Watchdog, kill_group, kill_process_tree
 
 logger = logging.getLogger("grpo")
 
-MAX_DEFAULT_WORKERS = 8
-GRACE_SECONDS = 1.0  # beyond the timeout, as the process of an async reward cancels a late sample itself
 # Our folder goes first on the import path, as a `rewards` module of the user's own may be on it too.
-_START_SCRIPT = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from {program} import main; "
-    "numbers = map(int, sys.argv[2:]); del sys.argv[1:]; main(*numbers)"
-)
+_SCRIPT = "import sys; sys.path.insert(0, sys.argv.pop()); from rewards.worker import main; main(int(sys.argv.pop()))"
 
 
-class ProcessLostError(Exception):
-    """A process crashed or timed out. `was_signalled` means that it was killed or stopped, perhaps from outside."""
+class Process:
+    """One of a pool's processes, for one thread at a time. It leads a session, and ends with all that it started."""
 
-    def __init__(self, failure: str, detail: str = "", was_signalled: bool = False) -> None:
-        self.was_signalled = was_signalled
-        self.outcome = Outcome(failure=failure, detail=detail)
+    def __init__(self, pid: int, connection: Connection, reap: Callable[["Process"], int | None]) -> None:
+        self.pid, self.connection, self._reap, self._identity = pid, connection, reap, psutil.Process(pid)
+        self.ends_descendants = True  # a search for them reads every process of the machine, which is slow
+
+    def request(self, timeout: float, task: str, *arguments: Any, handle: int | None = None) -> Any:
+        """Calls that method of the process's object. If that fails, it ends the process and raises ProcessLostError."""
+        try:
+            self.connection.send((task, arguments))
+            if handle is not None:
+                send_handle(self.connection, handle, self.pid)
+            # In short polls, so that a suspension of the whole job uses up one second of the timeout at most.
+            polls = math.ceil(timeout)
+            if not any(self.connection.poll(timeout / polls) for _ in range(polls)):
+                raise TimeoutError
+            result, failure = self.connection.recv()
+        except TimeoutError:
+            failure = "timeout", "", self.status() == psutil.STATUS_STOPPED
+        except (EOFError, OSError):
+            status = self.close()
+            failure = "crash", _describe_exit(status), status in (-signal.SIGKILL, -signal.SIGTERM)
+        if failure:
+            self.close()
+            raise ProcessLostError(*failure)
+        return result
+
+    def status(self) -> str:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return self._identity.status()
+        return psutil.STATUS_ZOMBIE
+
+    def kill(self) -> None:
+        """May be called while another thread waits in `request`, which then ends."""
+        if self._identity.is_running() or not psutil.pid_exists(self.pid):  # or else another process has its id
+            (kill_process_tree if self.ends_descendants else kill_group)(self.pid)
+
+    def close(self) -> int | None:
+        """Returns its exit status, if that can be had."""
+        if self.connection.closed:
+            return None
+        self.kill()
+        self.connection.close()
+        return self._reap(self)
 
 
-def connect() -> tuple[Connection, socket.socket]:
+class Pool:
+    """Any thread may call it. The parent makes `program(request)`, and each fork serves its own copy of that object."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: PartSettings,
+        program: str,
+        request: dict[str, Any],
+        variables: dict[str, str],
+        scrub: Callable[[str], str],
+    ) -> None:
+        self.name, self.timeout, self.scrub = name, settings.start_timeout, scrub
+        limits = {"memory": int(settings.memory_gib * 2**30), "timeout": settings.timeout}
+        self._load = [os.path.abspath(entry) for entry in [*sys.path, "."]], program, request | limits
+        self._variables = {"PYTHONHASHSEED": "0"} | variables
+        self._parent: Process | None = None
+        self._processes: set[Process] = set()
+        self._is_closed, self._listing, self._asking_parent = False, threading.Lock(), threading.RLock()
+        self._watchdog = Watchdog(kill_process_tree)
+
+    def fork(self) -> Process:
+        """Raises RewardSetupError if the code cannot be loaded."""
+        with self._asking_parent:
+            for _ in range(2):  # a parent that died while it was idle is only found out by using it
+                if not self._parent or self._parent.connection.closed:
+                    self._start_parent()
+                with contextlib.suppress(ProcessLostError, psutil.NoSuchProcess):
+                    return self._fork_of(self._parent)
+        raise ProcessLostError("crash", "No process could be started for it.")
+
+    def describe(self, process: Process) -> dict[str, Any]:
+        """Has a fork load the rest of the code, and say what that asks for."""
+        return self._loading(process, "describe")
+
+    def kill(self) -> None:
+        """Ends every process, and so all waits."""
+        with self._listing:
+            self._is_closed = True
+        for process in list(self._processes):
+            process.ends_descendants = True
+            process.kill()
+
+    def close(self) -> None:
+        """Call it after `kill`."""
+        with self._asking_parent:
+            if self._parent:
+                self._parent.close()
+        self._watchdog.close()
+
+    def _start_parent(self) -> None:
+        if self._is_closed:
+            raise ProcessLostError("crash", f"The {self.name} has been closed.")
+        if self._parent:
+            logger.warning(f"the process that had loaded the {self.name} is gone. Another loads its files anew.")
+        ours, theirs = _connect()
+        with theirs:
+            started = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _SCRIPT, str(theirs.fileno()), ROOT],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # stdout is for results
+                env=self._variables,
+                start_new_session=True,  # which Ctrl-C does not reach
+            )
+        self._parent = self._listed(started.pid, ours, started.wait)
+        self._loading(self._parent, "load", *self._load)
+        self._parent.ends_descendants = False  # its forks are sound without it
+
+    def _fork_of(self, parent: Any) -> Process:
+        def wait() -> int | None:
+            with self._asking_parent, contextlib.suppress(ProcessLostError):
+                return parent.request(self.timeout, "wait", pid)
+            return None
+
+        ours, theirs = _connect()
+        with theirs:
+            pid = parent.request(self.timeout, "fork", handle=theirs.fileno())
+        return self._listed(pid, ours, wait)
+
+    def _listed(self, pid: int, connection: Connection, wait: Callable[[], int | None]) -> Process:
+        def reap(process: Process) -> int | None:
+            with self._listing:
+                self._processes.discard(process)
+                if not self._is_closed:
+                    self._watchdog.watch(pid, False)
+            return wait()
+
+        with self._listing:
+            self._processes.add(process := Process(pid, connection, reap))
+            if self._is_closed:
+                kill_process_tree(pid)
+            else:
+                self._watchdog.watch(pid)
+        return process
+
+    def _loading(self, process: Process, task: str, *arguments: Any) -> Any:
+        try:
+            return process.request(self.timeout, task, *arguments)
+        except ProcessLostError as lost:
+            cause = lost.detail or f"it did not load within start_timeout, {self.timeout:g} s"
+            raise RewardSetupError(f"The {self.name}: {self.scrub(cause)}") from lost
+
+
+def portable(source: Any, name: str) -> str | bytes | None:
+    """The user's code for another process: its name, or else its pickle."""
+    try:
+        return source if source is None or isinstance(source, str) else cloudpickle.dumps(source)
+    except Exception as error:
+        raise RewardSetupError(
+            f"The {name} cannot be sent to another process: {error}. Open its files, locks and connections when it is "
+            "made or called, or name it as file.py:name."
+        ) from error
+
+
+def _describe_exit(status: int | None) -> str:
+    if status is None:
+        return "Its process ended."
+    how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+    return f"Its process ended {how}."
+
+
+def _connect() -> tuple[Connection, socket.socket]:
     """Our end of a new connection, and the end for another process."""
     ours, theirs = socket.socketpair()
     # Writing must not block for ever on a process that has been stopped.
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 60, 0))
     return Connection(ours.detach()), theirs
-
-
-def receive(connection: Connection, timeout: float) -> Any:
-    """The next message. It raises TimeoutError if none comes, and EOFError or another OSError if the sender is gone."""
-    # In short polls, so that a suspension of the whole job uses up one second of the timeout at most.
-    polls = math.ceil(timeout)
-    if not any(connection.poll(timeout / polls) for _ in range(polls)):
-        raise TimeoutError
-    return connection.recv()
-
-
-def describe_exit(status: int) -> str:
-    how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-    return f"Its process ended {how}."
-
-
-def import_path() -> list[str]:
-    """The driver's import path, for a process that loads users' code."""
-    return [os.path.abspath(entry) for entry in [*sys.path, "."]]
-
-
-class RewardProcess:
-    """One process that runs the module `program`, and the connection to it."""
-
-    def __init__(self, environment: dict[str, str], program: str = "rewards.worker") -> None:
-        self.connection, theirs = connect()
-        # Nothing is written to this pipe. It closes when the driver ends in any way, which wakes the watchdog.
-        watched, held = os.pipe()
-        self._watchdog_pipe = os.fdopen(held, "wb")
-        script = _START_SCRIPT.format(program=program)
-        shared = (theirs.fileno(), watched)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", script, str(Path(__file__).parent.parent), *map(str, shared)],
-            pass_fds=shared,
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # stdout is for results
-            env=environment,
-            start_new_session=True,  # one group to kill, which Ctrl-C does not reach
-        )
-        theirs.close()
-        os.close(watched)
-        self.pid = self._process.pid
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def request(self, message: Any, timeout: float) -> Any:
-        """Sends a message and returns the reply. If none comes, it ends the process and raises ProcessLostError."""
-        try:
-            self.connection.send(message)
-            return receive(self.connection, timeout)
-        except TimeoutError:
-            was_stopped = self.alive and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-            self.close()
-            raise ProcessLostError("timeout", was_signalled=was_stopped) from None
-        except (EOFError, OSError) as error:
-            self.close()
-            status = self._process.returncode
-            was_killed = -status in (signal.SIGKILL, signal.SIGTERM)
-            raise ProcessLostError("crash", describe_exit(status), was_signalled=was_killed) from error
-
-    def kill(self) -> None:
-        """May be called while another thread waits in `request`, which then ends."""
-        if not self._watchdog_pipe.closed:  # until then the watchdog keeps the group's number from being reused
-            kill_process_tree(self.pid)
-
-    def close(self) -> None:
-        self.kill()
-        self._process.wait()
-        self._watchdog_pipe.close()
-        self.connection.close()
-
-
-class ProcessPool:
-    """One reward's processes. Each of `threads` waits on one of them, so time in the queue counts for no timeout."""
-
-    def __init__(self, settings: RewardSettings, has_environments: bool, scrub: Callable[[str], str]) -> None:
-        self.settings, self.scrub = settings, scrub
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = settings.workers or min(cores, MAX_DEFAULT_WORKERS)
-        self.threads = ThreadPoolExecutor(workers, f"reward-{settings.title}")
-        self._environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": str(max(1, cores // workers)), **os.environ}
-        self._request = _load_request(settings) | {"has_environments": has_environments}
-        self._source = _read_source(self._request)
-        self._lock, self._closed = threading.Lock(), False
-        self._all: list[RewardProcess] = []
-        self._idle: list[RewardProcess] = []
-        self._first = self.threads.submit(self._start_first)
-
-    @property
-    def signature(self) -> Signature:
-        """Waits until the reward has loaded, and raises RewardSetupError if it cannot."""
-        return self._first.result()
-
-    def call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
-        """Runs the task "score" or "readable" in a process, or raises ProcessLostError. Call it from `threads`."""
-        try:
-            return self._call(task, items, progress)
-        except ProcessLostError as lost:
-            if not lost.was_signalled:
-                raise
-        outcomes = self._call(task, items, progress)  # the signal may not have been the sample's doing
-        logger.warning(
-            f"a process of the reward {self.settings.title} was killed or stopped. Another has done its work."
-        )
-        return outcomes
-
-    def _call(self, task: str, items: Sequence[Any], progress: Progress) -> list[Outcome]:
-        with self._lock:
-            process = self._idle.pop() if self._idle else None
-        if process and not process.alive:  # it died while idle, so no sample is to blame
-            process.close()
-            process = None
-        process = process or self._start()[0]
-        timeout = self.settings.timeout + (GRACE_SECONDS if self.signature.takes_many else 0)
-        outcomes = [Outcome(**fields) for fields in process.request((task, items, vars(progress)), timeout)]
-        if any(outcome.failure in ("memory", "timeout") for outcome in outcomes):
-            process.close()  # it may still hold the memory, or a thread that hangs
-        else:
-            self._idle.append(process)
-        return outcomes
-
-    def _start_first(self) -> Signature:
-        process, signature = self._start()
-        self._idle.append(process)
-        return signature
-
-    def _start(self, may_retry: bool = True) -> tuple[RewardProcess, Signature]:
-        with self._lock:
-            if self._closed:
-                raise RewardSetupError(f"The reward {self.settings.title} has been closed.")
-            process = RewardProcess(self._environment)
-            self._all = [*(other for other in self._all if other.alive or other in self._idle), process]
-        if (source := _read_source(self._request)) != self._source:
-            self._source = source
-            logger.warning(
-                f"the file of the reward {self.settings.title} has changed, and a new process has loaded that."
-            )
-        try:
-            answer = process.request(self._request, self.settings.start_timeout)
-        except ProcessLostError as lost:
-            if lost.was_signalled and may_retry:
-                return self._start(may_retry=False)
-            answer = lost.outcome.detail or f"it did not load within start_timeout, {self.settings.start_timeout:g} s"
-        if isinstance(answer, str):
-            process.close()
-            raise RewardSetupError(f"The reward {self.settings.title}: {self.scrub(answer)}")
-        return process, Signature(**answer)
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        for process in self._all:
-            process.kill()
-        self.threads.shutdown()
-        for process in self._all:
-            process.close()
-
-
-def _read_source(request: dict[str, Any]) -> bytes | None:
-    """The content of the reward's file, if the config names one."""
-    file = Path(request["source"].rpartition(":")[0] if request["kind"] == "function" else "")
-    return file.read_bytes() if file.suffix == ".py" and file.is_file() else None
-
-
-def _load_request(settings: RewardSettings) -> dict[str, Any]:
-    """The first message to a new process, which says what to load and within which limits."""
-    source: Any
-    if not isinstance(settings, OwnSettings):
-        kind, source = "built-in", settings.implementation
-    elif settings.name:
-        kind, source = "entry point", (ENTRY_POINTS, settings.name)
-    elif isinstance(settings.function, str):
-        kind, source = "function", settings.function
-    else:
-        try:
-            kind, source = "object", cloudpickle.dumps(settings.function)
-        except Exception as error:
-            raise RewardSetupError(
-                f"The reward {settings.title} cannot be sent to another process: {error}. Pass a class that opens "
-                "its files, locks and connections in __init__, or name the reward as file.py:name."
-            ) from error
-    return {
-        "kind": kind,
-        "source": source,
-        "arguments": settings.arguments(),
-        "form": getattr(settings, "form", "auto"),
-        "path": import_path(),
-        "memory": int(settings.memory_gib * 2**30),
-        "timeout": settings.timeout,
-    }

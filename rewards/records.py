@@ -41,7 +41,7 @@ class RewardInput:
     messages: list[dict[str, Any]] | None = None  # the whole conversation
     opening_length: int = 0  # how many of those messages came before the policy's first turn
     environment: Any = None  # the environment's snapshot; in a reward's process, the object that is restored from it
-    environment_key: str | None = None  # which of the scorer's environments it was played in
+    environment_key: str | None = None  # which of the config's environments it was played in
     episode: "Outcome | None" = None  # the sum of the environment's rewards, or how the episode was lost
 
     @property
@@ -113,6 +113,15 @@ class Score:
 
 class RewardSetupError(ValueError):
     """A reward cannot be loaded, or cannot work on this data."""
+
+
+class ProcessLostError(Exception):
+    """A call to the user's code has failed, and its process is gone. `failure` is a kind as in `Outcome`."""
+
+    def __init__(self, failure: str, detail: str = "", was_signalled: bool = False) -> None:
+        """`was_signalled` means that the process was killed or stopped, perhaps from outside."""
+        super().__init__(failure, detail)
+        self.failure, self.detail, self.was_signalled = failure, detail, was_signalled
 
 
 class OutageError(Exception):

@@ -1,28 +1,24 @@
 """Scores samples with the weighted sum of a config's rewards."""
 
 import contextlib
-import logging
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from itertools import chain, islice
 from typing import Any, Self
 
-from rewards.environments.pool import Environment
 from rewards.environments.settings import EnvironmentSettings
 from rewards.failures import (
     WHOLE_BATCH,
     FailureMonitor,
     Groups,
-    PartSettings,
     collect,
     with_failed_last,
     with_fallbacks,
     worst_value,
 )
-from rewards.pool import ProcessLostError, ProcessPool
 from rewards.records import (
     ENVIRONMENT,
     FIELDS,
@@ -32,22 +28,17 @@ from rewards.records import (
     RewardSetupError,
     Score,
     Signature,
-    as_list,
     find_column,
 )
-from rewards.settings import Http, RewardSettings
-
-logger = logging.getLogger("grpo")
-
-
-GOLDS_PER_CALL = 64
+from rewards.runner import RewardRunner
+from rewards.settings import PartSettings, RewardSettings
 
 
 class Scorer:
     """All the rewards of a config, as a context manager. They load in the background, each in processes of its own.
 
-    A reward that keeps failing raises RewardError, unless `keep_going` is set. The scorer also holds the
-    environments, as what they give is one more part of the sum, under the same rules for failures. `scrub` takes
+    A reward that keeps failing raises RewardError, unless `keep_going` is set. What an episode's
+    environment gave is one more part of the sum, under the same rules for failures. `scrub` takes
     secrets out of the messages that quote the user's code or a server.
     """
 
@@ -58,24 +49,13 @@ class Scorer:
         environments: Mapping[str, EnvironmentSettings] = {},
         scrub: Callable[[str], str] = str,
     ) -> None:
-        self.settings = {reward.title: reward for reward in settings}
-        if environments and ENVIRONMENT in self.settings:
-            raise RewardSetupError(
-                f"The label {ENVIRONMENT} is that of the environment's reward. Give the reward another `label`."
-            )
-        self._environment_monitors = {
-            key: FailureMonitor(each, keep_going, scrub) for key, each in environments.items()
-        }
-        self._monitors = {reward.title: FailureMonitor(reward, keep_going, scrub) for reward in settings}
-        self._runners: dict[str, RewardRunner] = {}
+        self.settings, self._environments = {reward.title: reward for reward in settings}, environments
+        self._monitors = {label: FailureMonitor(each, keep_going, scrub) for label, each in self.settings.items()}
+        self._environment_monitors = {key: FailureMonitor(e, keep_going, scrub) for key, e in environments.items()}
         self._lock = threading.Lock()
         with contextlib.ExitStack() as stack:
-            for reward in settings:
-                pool = stack.enter_context(contextlib.closing(ProcessPool(reward, bool(environments), scrub)))
-                self._runners[reward.title] = RewardRunner(pool)
-            self.environments = {
-                key: stack.enter_context(Environment(each, scrub)) for key, each in environments.items()
-            }
+            runners = (contextlib.closing(RewardRunner(each, bool(environments), scrub)) for each in settings)
+            self._runners = {runner.settings.title: runner for runner in map(stack.enter_context, runners)}
             self._closing = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -93,7 +73,7 @@ class Scorer:
         sent = {label: [[s for s in group if self._is_sent(label, s)] for group in groups] for label in self.settings}
         # Every reward is started before any is waited for.
         pending = {label: runner.score(sent[label], progress) for label, runner in self._runners.items()}
-        episodes = {key: iter(self._episode_outcomes(key, groups, share)) for key in self.environments}
+        episodes = {key: iter(self._episode_outcomes(key, groups, share)) for key in self._environments}
         batches = {label: collect(self._monitors[label], sent[label], pending[label], share) for label in self.settings}
         peers = {label: self._monitors[label].peers(share) for label in self.settings}
         scored = {label: with_fallbacks(self.settings[label], batch, peers[label]) for label, batch in batches.items()}
@@ -120,7 +100,7 @@ class Scorer:
             settings: dict[str, PartSettings] = {label: self.settings[label] for label in parts}
             if sample.episode is not None:
                 key = str(sample.environment_key)
-                parts[ENVIRONMENT], settings[ENVIRONMENT] = next(episodes[key]), self.environments[key].settings
+                parts[ENVIRONMENT], settings[ENVIRONMENT] = next(episodes[key]), self._environments[key]
             return _weighted_sum(parts, settings)
 
         samples = list(chain.from_iterable(groups))
@@ -129,7 +109,7 @@ class Scorer:
 
     def signatures(self, labels: Collection[str] | None = None) -> dict[str, Signature]:
         """What those rewards, or all of them, ask for. It waits until they have loaded."""
-        return {label: r.pool.signature for label, r in self._runners.items() if labels is None or label in labels}
+        return {label: r.signature for label, r in self._runners.items() if labels is None or label in labels}
 
     def costly_fields(self, labels: Collection[str]) -> set[str]:
         """Those of `COSTLY_FIELDS` that any of those rewards reads."""
@@ -177,7 +157,7 @@ class Scorer:
     @property
     def _has_factory(self) -> bool:
         """Whether there is an environment's object for a reward to look at, which tools alone do not have."""
-        return any(environment.settings.factory is not None for environment in self.environments.values())
+        return any(environment.factory is not None for environment in self._environments.values())
 
     def _is_sent(self, label: str, sample: RewardInput) -> bool:
         is_complete = sample.finished or not self.settings[label].require_finished
@@ -189,92 +169,6 @@ class Scorer:
         outcomes = (sample.episode for group in played for sample in group if sample.episode)
         monitor = self._environment_monitors[key]
         return with_fallbacks(monitor.settings, collect(monitor, played, outcomes, share), monitor.peers(share))
-
-
-class RewardRunner:
-    """Divides one reward's samples into calls to its processes, and traces a failed call to the sample at fault."""
-
-    def __init__(self, pool: ProcessPool) -> None:
-        self.pool, self.settings = pool, pool.settings
-        self._warned_of_splitting = False
-
-    def score(self, groups: Groups, progress: Progress) -> Iterator[Outcome]:
-        """Starts on all the samples at once, and yields their outcomes in order."""
-        calls: list[list[Sequence[RewardInput]]] = []
-        if not self.pool.signature.takes_many:
-            calls = [[[sample]] for group in groups for sample in group]
-        elif isinstance(self.settings, Http):  # a server's limit on open requests holds for a large group too
-            samples, size = list(chain.from_iterable(groups)), self.settings.batch_size
-            calls = [[samples[start : start + size]] for start in range(0, len(samples), size)]
-        else:
-            for group in filter(None, groups):
-                if not calls or sum(map(len, calls[-1])) + len(group) > self.settings.batch_size:
-                    calls.append([])
-                calls[-1].append(group)
-        return chain.from_iterable(self.pool.threads.map(lambda call: self._call_or_split(call, progress), calls))
-
-    def readable(self, golds: Sequence[Any]) -> list[bool]:
-        """Whether the reward can use each gold. One that hangs or crashes the check is unreadable."""
-
-        def check(chunk: Sequence[Any]) -> list[bool]:
-            try:
-                return [bool(outcome.value) for outcome in self.pool.call("readable", chunk, Progress())]
-            except ProcessLostError:
-                if len(chunk) == 1:
-                    return [False]
-                return [verdict for gold in chunk for verdict in check([gold])]
-
-        chunks = (golds[start : start + GOLDS_PER_CALL] for start in range(0, len(golds), GOLDS_PER_CALL))
-        return list(chain.from_iterable(self.pool.threads.map(check, chunks)))
-
-    def _call_or_split(self, groups: Groups, progress: Progress) -> list[Outcome]:
-        """A call that fails as a whole is repeated by group, then by sample, so that a fault costs only one sample."""
-        samples = [sample for group in groups for sample in group]
-        whole = self._call(samples, progress)
-        if not isinstance(whole, Outcome):
-            return whole
-        if len(groups) > 1:
-            outcomes = [outcome for group in groups for outcome in self._call_or_split([group], progress)]
-        else:
-            outcomes = [self._call_or_split([[sample]], progress)[0] for sample in samples]
-            scored = [i for i, outcome in enumerate(outcomes) if not outcome.failure]
-            # A batch reward may compare a group's samples, so the rest of the group is scored together again.
-            if self.pool.signature.batched and 1 < len(scored) < len(samples):
-                again = self._call([samples[i] for i in scored], progress)
-                if not isinstance(again, Outcome):
-                    for i, outcome in zip(scored, again, strict=True):
-                        outcomes[i] = outcome
-        if not any(outcome.failure for outcome in outcomes) and not self._warned_of_splitting:
-            self._warned_of_splitting = True
-            logger.warning(
-                f"the reward {self.settings.title} failed ({whole.failure}) on {len(samples)} samples at once, and "
-                "scored them in smaller calls. Mend it, lower its batch_size or raise its limits. "
-                + self.pool.scrub(whole.detail)
-            )
-        return outcomes
-
-    def _call(self, samples: Sequence[RewardInput], progress: Progress) -> list[Outcome] | Outcome:
-        """Each sample's outcome, or a single outcome if a call with several samples failed as a whole."""
-        try:
-            outcomes = self.pool.call("score", [self._message(sample) for sample in samples], progress)
-        except ProcessLostError as lost:
-            return lost.outcome if len(samples) > 1 else [lost.outcome]
-        failed_as_one = self.pool.signature.batched and len(samples) > 1 and all(o.failure for o in outcomes)
-        return outcomes[0] if failed_as_one else outcomes
-
-    def _message(self, sample: RewardInput) -> dict[str, Any]:
-        """The sample's fields, without the large ones and the columns that the reward does not ask for."""
-        signature = self.pool.signature
-        ids = tuple(as_list(sample.completion_ids)) if "completion_ids" in signature.costly else ()
-        fields = vars(sample) | {"completion_ids": ids, "episode": None}
-        if "environment" not in signature.costly:
-            fields["environment"] = None
-        if not (signature.wants_all or signature.form == "trl" or "messages" in signature.wants):
-            fields["messages"] = None
-        if signature.wants_all:
-            return fields
-        wanted = filter(None, (find_column(name, sample.columns) for name in signature.wants))
-        return fields | {"columns": {name: sample.columns[name] for name in wanted}}
 
 
 def _weighted_sum(outcomes: dict[str, Outcome], settings: dict[str, PartSettings]) -> Score:

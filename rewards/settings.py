@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
+from rewards.marks import Experiment, Nothing, Unknown
 from rewards.secret_fields import check_secrets, is_written_out, url_credentials
 
 ENTRY_POINTS = "grpo.rewards"
@@ -34,17 +35,21 @@ def _batch_size(count: int) -> Any:
     return Field(count, ge=1, description=meaning)
 
 
-def check_on_failure(value: Any) -> Any:
-    """Gives one message, where pydantic would give one for each member of the union."""
-    finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
-    if not finite and value not in ("worst", "unscored", "stop"):
-        raise ValueError(f"must be a number, worst, unscored or stop, but is {value!r}")
-    return value
-
-
 def object_name(function: Any) -> str:
     inner = getattr(function, "func", function)  # of a functools.partial
     return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+
+
+def check_source(source: Any, expected: str = "file.py:name or module:name") -> Any:
+    """Refuses a setting that should name the user's code, or be it."""
+    if isinstance(source, str) and source.startswith(OBJECT_MARK):
+        name = source.rpartition(":")[2]
+        raise ValueError(f"{name} was a Python object. Pass it to grpo.train again, or name its file here")
+    is_named = isinstance(source, str) and SOURCE.fullmatch(source)
+    # With `execute`, it is an instance of verl's BaseTool.
+    if not (is_named or source is None or callable(source) or hasattr(source, "execute")):
+        raise ValueError(f"must be {expected}, but is {source!r}")
+    return source
 
 
 def saved_name(function: Any, title: str) -> str:
@@ -56,38 +61,73 @@ def saved_name(function: Any, title: str) -> str:
     return f"{os.path.abspath(file) if file.endswith('.py') else module.__name__}:{name}"
 
 
-class RewardSettings(BaseModel):
-    """One part of the reward. A sample's reward is the weighted sum of the parts."""
+class PartSettings(BaseModel):
+    """What a reward and an environment have in common. A sample's reward is the weighted sum of such parts."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-    implementation: ClassVar[str] = ""  # a built-in's class or factory in `rewards.builtin`, as module:name
 
-    name: str | None = Field(
-        None, description="A built-in reward, or an installed package's `grpo.rewards` entry point."
+    weight: Experiment[float] = Field(1.0, description="Its factor in the sum. At 0 it is only logged.")
+    on_failure: Experiment[float | Literal["worst", "unscored", "stop"]] = Field(
+        "worst", description="What a sample gets if it [fails](rewards.md#failures) on that. Also a number."
     )
-    weight: float = Field(1.0, description="Its factor in the sum. At 0 it is only logged.")
-    label: str | None = Field(
-        None, pattern=r"^[\w.-]+$", description="Its name in the metrics. By default, the reward's own name."
-    )
-    require_finished: bool = Field(
-        False, description="A sample that ran into the token limit gets 0, or its batch's worst if that is worse."
-    )
-    on_failure: float | Literal["worst", "unscored", "stop"] = Field(
-        "worst", description="What a sample gets if the reward [fails](rewards.md#failures) on it. Also a number."
-    )
-    max_failure_rate: float = Field(
+    max_failure_rate: Nothing[float] = Field(
         0.5, ge=0, le=1, description="A larger share of failures in 3 batches running stops the run. 1 never does."
     )
-    timeout: float = _timeout(30.0)
-    start_timeout: float = _start_timeout(120.0)
-    memory_gib: float = Field(2.0, gt=0, le=10**6, description="What a process may allocate once it has loaded.")
-    workers: int | None = _workers(None)
-    batch_size: int = _batch_size(64)
+    timeout: Unknown[float] = _timeout(30.0)
+    start_timeout: Nothing[float] = _start_timeout(120.0)
+    memory_gib: Unknown[float] = Field(
+        2.0, gt=0, le=10**6, description="What a process may allocate once it has loaded."
+    )
 
     @field_validator("on_failure", mode="before")
     @classmethod
     def _check_on_failure(cls, value: Any) -> Any:
-        return check_on_failure(value)
+        """Gives one message, where pydantic would give one for each member of the union."""
+        finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
+        if not finite and value not in ("worst", "unscored", "stop"):
+            raise ValueError(f"must be a number, worst, unscored or stop, but is {value!r}")
+        return value
+
+    def secret_fields(self) -> list[str]:
+        """The dotted keys of this part whose values are kept out of the run folder."""
+        return []
+
+
+class WithOwnSettings(PartSettings):
+    """A part that is the user's code, and takes free-form settings."""
+
+    settings: Experiment[dict[str, JsonValue]] = Field(
+        {}, description="Keyword arguments for a class or a factory, or for each call of a reward function."
+    )
+    secrets: Nothing[list[str]] = Field(
+        [], description="The keys of `settings` that are [kept out of the run folder](runs.md#secrets-and-remote-code)."
+    )
+
+    @model_validator(mode="after")
+    def _check_secrets(self) -> Self:
+        check_secrets(self.secrets, self.settings)
+        return self
+
+    def secret_fields(self) -> list[str]:
+        return [f"settings.{name}" for name in self.secrets]
+
+
+class RewardSettings(PartSettings):
+    """One part of the reward. A sample's reward is the weighted sum of the parts."""
+
+    implementation: ClassVar[str] = ""  # a built-in's class or factory in `rewards.builtin`, as module:name
+
+    name: Experiment[str | None] = Field(
+        None, description="A built-in reward, or an installed `grpo.rewards` entry point."
+    )
+    label: Experiment[str | None] = Field(
+        None, pattern=r"^[\w.-]+$", description="Its name in the metrics. By default, the reward's own name."
+    )
+    require_finished: Experiment[bool] = Field(
+        False, description="A sample that ran into the token limit gets 0, or its batch's worst if that is worse."
+    )
+    workers: Nothing[int | None] = _workers(None)
+    batch_size: Experiment[int] = _batch_size(64)
 
     @property
     def title(self) -> str:
@@ -97,41 +137,26 @@ class RewardSettings(BaseModel):
         """The keyword arguments for the reward's class, factory or function."""
         return self.model_dump(exclude=set(RewardSettings.model_fields))
 
-    def secret_fields(self) -> list[str]:
-        """The dotted keys of this entry whose values are kept out of the run folder."""
-        return []
 
-
-class OwnSettings(RewardSettings):
+class OwnSettings(WithOwnSettings, RewardSettings):
     """A function or class of your own."""
 
-    function: Any = Field(None, description="`file.py:name` or `module:name`. From Python, also the object itself.")
-    form: Literal["auto", "sample", "trl", "verl", "verl_batch", "openrlhf"] = Field(
+    function: Experiment[Any] = Field(
+        None, description="`file.py:name` or `module:name`. From Python, also the object itself."
+    )
+    form: Experiment[Literal["auto", "sample", "trl", "verl", "verl_batch", "openrlhf"]] = Field(
         "auto", description="How it is called. `auto` goes by its parameters' names."
-    )
-    settings: dict[str, JsonValue] = Field(
-        {}, description="Keyword arguments for a class or a factory, or for each call of a function."
-    )
-    secrets: list[str] = Field(
-        [],
-        description="The keys of `settings` that are [kept out of the run folder](resume.md#secrets-and-remote-code).",
     )
 
     @field_validator("function")
     @classmethod
     def _check_function(cls, function: Any) -> Any:
-        if isinstance(function, str) and function.startswith(OBJECT_MARK):
-            raise ValueError("this reward was a Python object. Pass it to grpo.train again, or name its file here")
-        named = isinstance(function, str) and SOURCE.fullmatch(function)
-        if not (named or function is None or callable(function)):
-            raise ValueError(f"must be file.py:name or module:name, but is {function!r}")
-        return function
+        return check_source(function)
 
     @model_validator(mode="after")
     def _check_entry(self) -> Self:
         if (self.name is None) == (self.function is None):
             raise ValueError("give exactly one of name (a built-in) and function (your own)")
-        check_secrets(self.secrets, self.settings)
         return self
 
     @field_serializer("function")
@@ -147,41 +172,42 @@ class OwnSettings(RewardSettings):
     def arguments(self) -> dict[str, Any]:
         return dict(self.settings)
 
-    def secret_fields(self) -> list[str]:
-        return [f"settings.{name}" for name in self.secrets]
-
 
 class Math(RewardSettings):
     implementation = "math_reward:Math"
-    timeout: float = _timeout(5.0)
-    require_box: bool = Field(False, description="Score 0 without a `\\boxed{}` answer.")
+    timeout: Unknown[float] = _timeout(5.0)
+    require_box: Experiment[bool] = Field(False, description="Score 0 without a `\\boxed{}` answer.")
 
 
 class _TextReward(RewardSettings):
     # These are so fast that one process is enough.
-    timeout: float = _timeout(5.0)
-    workers: int | None = _workers(1)
+    timeout: Unknown[float] = _timeout(5.0)
+    workers: Nothing[int | None] = _workers(1)
 
 
 class ExactMatch(_TextReward):
     implementation = "text:ExactMatch"
-    ignore_case: bool = Field(False, description="Upper and lower case are the same.")
+    ignore_case: Experiment[bool] = Field(False, description="Upper and lower case are the same.")
 
 
 class Format(_TextReward):
     implementation = "text:Format"
-    think_tag: str = Field("think", pattern=r"^\w+$", description="The tag around the reasoning.")
-    answer_tag: str | None = Field(
+    think_tag: Experiment[str] = Field("think", pattern=r"^\w+$", description="The tag around the reasoning.")
+    answer_tag: Experiment[str | None] = Field(
         "answer", pattern=r"^\w+$", description="The tag around the answer. With `null`, the answer has none."
     )
 
 
 class Regex(_TextReward):
     implementation = "text:Regex"
-    pattern: str = Field(description="A Python regular expression, in which `.` also matches a line break.")
-    full_match: bool = Field(False, description="It must match the whole completion, outer white space aside.")
-    compare: bool = Field(False, description="Its last match (its first group, if it has one) must be the answer.")
-    ignore_case: bool = Field(False, description="Upper and lower case are the same.")
+    pattern: Experiment[str] = Field(description="A Python regular expression, in which `.` also matches a line break.")
+    full_match: Experiment[bool] = Field(
+        False, description="It must match the whole completion, outer white space aside."
+    )
+    compare: Experiment[bool] = Field(
+        False, description="Its last match (its first group, if it has one) must be the answer."
+    )
+    ignore_case: Experiment[bool] = Field(False, description="Upper and lower case are the same.")
 
     @field_validator("pattern")
     @classmethod
@@ -195,21 +221,25 @@ class Regex(_TextReward):
 
 class MultipleChoice(_TextReward):
     implementation = "multiple_choice:MultipleChoice"
-    letters: str = Field("ABCDEFGHIJ", pattern=r"^[A-Z]{2,}$", description="The options' letters.")
-    first_index: Literal[0, 1] | None = Field(None, description="If golds are numbers: that of the first option.")
+    letters: Experiment[str] = Field("ABCDEFGHIJ", pattern=r"^[A-Z]{2,}$", description="The options' letters.")
+    first_index: Experiment[Literal[0, 1] | None] = Field(
+        None, description="If golds are numbers: that of the first option."
+    )
 
 
 class Length(_TextReward):
     implementation = "text:length"
-    limit: int = Field(ge=1, description="The length at which it reaches 0.")
-    free: int = Field(0, ge=0, description="The length up to which it is 1.")
-    unit: Literal["tokens", "characters"] = Field("tokens", description="What is counted.")
+    limit: Experiment[int] = Field(ge=1, description="The length at which it reaches 0.")
+    free: Experiment[int] = Field(0, ge=0, description="The length up to which it is 1.")
+    unit: Experiment[Literal["tokens", "characters"]] = Field("tokens", description="What is counted.")
 
 
 class Repetition(_TextReward):
     implementation = "text:repetition"
-    ngram: int = Field(3, ge=1, description="The length of the runs that are compared.")
-    unit: Literal["words", "tokens"] = Field("words", description="Use `tokens` for a script without spaces.")
+    ngram: Experiment[int] = Field(3, ge=1, description="The length of the runs that are compared.")
+    unit: Experiment[Literal["words", "tokens"]] = Field(
+        "words", description="Use `tokens` for a script without spaces."
+    )
 
 
 class ReasoningGym(RewardSettings):
@@ -218,28 +248,36 @@ class ReasoningGym(RewardSettings):
 
 class RewardModel(RewardSettings):
     implementation = "reward_model:RewardModel"
-    timeout: float = _timeout(300.0)
-    start_timeout: float = _start_timeout(3600.0)
-    memory_gib: float = Field(16.0, gt=0, le=10**6, description=RewardSettings.model_fields["memory_gib"].description)
-    workers: int | None = _workers(1)
-    batch_size: int = _batch_size(8)
-    model: str = Field(min_length=1, description="A sequence classifier's hub id or folder.")
-    device: str = Field("cpu", description="Where it runs, such as `cuda:3`.")
-    dtype: Literal["float32", "bfloat16"] = Field("float32", description="Of its weights and arithmetic.")
-    output: str | None = Field(None, description="If it has several labels: the one whose probability is the reward.")
+    timeout: Unknown[float] = _timeout(300.0)
+    start_timeout: Nothing[float] = _start_timeout(3600.0)
+    memory_gib: Unknown[float] = Field(
+        16.0, gt=0, le=10**6, description=RewardSettings.model_fields["memory_gib"].description
+    )
+    workers: Nothing[int | None] = _workers(1)
+    batch_size: Experiment[int] = _batch_size(8)
+    model: Experiment[str] = Field(min_length=1, description="A sequence classifier's hub id or folder.")
+    device: Experiment[str] = Field("cpu", description="Where it runs, such as `cuda:3`.")
+    dtype: Experiment[Literal["float32", "bfloat16"]] = Field("float32", description="Of its weights and arithmetic.")
+    output: Experiment[str | None] = Field(
+        None, description="If it has several labels: the one whose probability is the reward."
+    )
 
 
 class Http(RewardSettings):
     implementation = "endpoint:Endpoint"
-    timeout: float = _timeout(120.0)
-    workers: int | None = _workers(1)
-    batch_size: int = _batch_size(16)
-    url: str = Field(
+    timeout: Unknown[float] = _timeout(120.0)
+    workers: Nothing[int | None] = _workers(1)
+    batch_size: Experiment[int] = _batch_size(16)
+    url: Unknown[str] = Field(
         pattern=r"^(https?://|\$\{)", description="Where each sample is posted. Its login and query are secret."
     )
-    headers: dict[str, str] = Field({}, description="Such as `{Authorization: 'Bearer ${MY_KEY}'}`. They are secret.")
-    request_timeout: float = Field(20.0, gt=0, description="Seconds for one request.")
-    retries: int = Field(3, ge=0, le=20, description="After a time-out, a lost connection, or status 429 or 5xx.")
+    headers: Unknown[dict[str, str]] = Field(
+        {}, description="Such as `{Authorization: 'Bearer ${MY_KEY}'}`. They are secret."
+    )
+    request_timeout: Unknown[float] = Field(20.0, gt=0, description="Seconds for one request.")
+    retries: Nothing[int] = Field(
+        3, ge=0, le=20, description="After a time-out, a lost connection, or status 429 or 5xx."
+    )
 
     def secret_fields(self) -> list[str]:
         url_has_secret = any(map(is_written_out, url_credentials(self.url)))
@@ -249,17 +287,23 @@ class Http(RewardSettings):
 class Judge(Http):
     implementation = "judge:Judge"
     form: ClassVar[str] = "chat"
-    timeout: float = _timeout(600.0)
-    url: str = Field(
+    timeout: Unknown[float] = _timeout(600.0)
+    url: Unknown[str] = Field(
         pattern=r"^(https?://|\$\{)", description="An OpenAI-compatible server, such as `http://localhost:8000/v1`."
     )
-    request_timeout: float = Field(120.0, gt=0, description="Seconds for one request.")
-    model: str = Field(min_length=1, description="The name under which that server offers the judge.")
-    rubric: str = Field(pattern=r"\S", description="What the judge is to look for, and what earns which score.")
-    max_score: int = Field(10, ge=1, description="The judge scores from 0 to this. The reward is its score over this.")
-    show: list[str] = Field([], description="What else the judge sees of a row: `answer`, or other columns.")
-    api_key: str | None = Field(None, description="Such as `'${JUDGE_KEY}'`. It is secret.")
-    parameters: dict[str, JsonValue] = Field(
+    request_timeout: Unknown[float] = Field(120.0, gt=0, description="Seconds for one request.")
+    model: Experiment[str] = Field(min_length=1, description="The name under which that server offers the judge.")
+    rubric: Experiment[str] = Field(
+        pattern=r"\S", description="What the judge is to look for, and what earns which score."
+    )
+    max_score: Experiment[int] = Field(
+        10, ge=1, description="The judge scores from 0 to this. The reward is its score over this."
+    )
+    show: Experiment[list[str]] = Field(
+        [], description="What else the judge sees of a row: `answer`, or other columns."
+    )
+    api_key: Unknown[str | None] = Field(None, description="Such as `'${JUDGE_KEY}'`. It is secret.")
+    parameters: Experiment[dict[str, JsonValue]] = Field(
         {}, description="Fields of each request, on top of `{temperature: 0, max_tokens: 1024}`. `null` leaves one out."
     )
 
@@ -286,16 +330,20 @@ class Judge(Http):
 
 class Code(RewardSettings):
     implementation = "code:Code"
-    timeout: float = _timeout(300.0)
-    tests_field: str = Field("tests", description="The column with the tests.")
-    partial: bool = Field(False, description="Give the share of tests passed, instead of 1 for all and 0 otherwise.")
-    packages: list[str] = Field([], description="Installed packages that tests and programs may import, such as numpy.")
-    time_limit: float = Field(
+    timeout: Unknown[float] = _timeout(300.0)
+    tests_field: Experiment[str] = Field("tests", description="The column with the tests.")
+    partial: Experiment[bool] = Field(
+        False, description="Give the share of tests passed, instead of 1 for all and 0 otherwise."
+    )
+    packages: Experiment[list[str]] = Field(
+        [], description="Installed packages that tests and programs may import, such as numpy."
+    )
+    time_limit: Experiment[float] = Field(
         5.0, gt=0, description="Seconds of processor time for one test. It may last 8 times that."
     )
-    memory_limit_mib: int = Field(512, ge=64, description="For each process in the sandbox.")
-    process_limit: int = Field(8, ge=1, description="The program's processes and threads.")
-    output_limit_mib: int = Field(8, ge=1, description="For what it prints, and for all of its files.")
+    memory_limit_mib: Experiment[int] = Field(512, ge=64, description="For each process in the sandbox.")
+    process_limit: Experiment[int] = Field(8, ge=1, description="The program's processes and threads.")
+    output_limit_mib: Experiment[int] = Field(8, ge=1, description="For what it prints, and for all of its files.")
 
 
 BUILT_INS: dict[str, type[RewardSettings]] = {

@@ -60,7 +60,7 @@ def test_troubleshooting_quotes_messages_that_the_source_has():
     """The page has an ellipsis or a number where a message has a value, so each piece between those is looked up."""
     nodes = (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text())))
     texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    page = (ROOT / "docs" / "install.md").read_text().partition("## Troubleshooting\n")[2]
     quotes = re.findall(r"^> (.+)$", page, re.MULTILINE) + re.findall(r'"(.+?)"', page)
     pieces = [piece.strip() for quote in quotes for piece in re.split(r"…|\d+", quote)]
     assert pieces

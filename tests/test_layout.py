@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from grpo import _siblings
+
 pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
@@ -82,6 +84,14 @@ def test_there_is_no_cycle(depth):
     for module, others in IMPORTS.items():
         graph.add(cut(module), *{cut(other) for other in others} - {cut(module)})
     graph.prepare()  # which raises CycleError, and names the cycle
+
+
+def test_each_module_of_rewards_that_the_driver_needs_is_loaded_beside_a_users_own():
+    loaded = set(_siblings._DRIVER_MODULES)
+    while more := {other for module in loaded for other in IMPORTS[module]} - loaded:
+        loaded |= more
+    needed = {other for module in IMPORTS if part_of(module) != "rewards" for other in IMPORTS[module]}
+    assert {module for module in needed if part_of(module) == "rewards"} - loaded == set()
 
 
 def test_mock_is_for_tests_only():

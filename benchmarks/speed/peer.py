@@ -9,7 +9,7 @@ from grpo.data.order import PromptOrder
 from grpo.preflight.memory import GIB, estimate
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
-from rewards.scorer import Scorer
+from grpo.runs.secrets import start_user_code
 
 
 def describe(plan: Plan) -> dict[str, Any]:
@@ -62,8 +62,8 @@ def describe(plan: Plan) -> dict[str, Any]:
 def main() -> None:
     source, *overrides = sys.argv[1:]
     config = load_config(source, overrides)
-    with Scorer(config.rewards, environments=config.environments) as scorer:
-        plan = make_plan(config, scorer, training=True)
+    with start_user_code(config) as code:
+        plan = make_plan(config, code, training=True)
     plan.model.fetch_weights()
     print(json.dumps(describe(plan)))
 

@@ -1,20 +1,16 @@
-"""Ends a private Ray's processes and removes its temporary folder.
-
-The driver also starts this file as a script, which waits until the driver has ended and then does the same. So nothing
-is left behind even if the driver is killed.
-"""
+"""Ends a private Ray's processes and removes its temporary folder, even if the driver is killed."""
 
 import contextlib
 import fcntl
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from rewards.watchdog import Watchdog
 
 PREFIX = "grpo-ray-"
 OWNER = "owner"  # a file that the driver holds a lock on
@@ -27,11 +23,8 @@ def private_folder() -> Iterator[str]:
     parent = Path(tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp").resolve()
     _remove_abandoned(parent)
     folder = tempfile.mkdtemp(prefix=PREFIX, dir=parent)
-    command = [sys.executable, "-P", __file__, folder]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as watchdog,
-        open(Path(folder, "claim"), "w") as owner,
-    ):
+    with contextlib.closing(Watchdog(clean_up)) as watchdog, open(Path(folder, "claim"), "w") as owner:
+        watchdog.watch(folder)
         with contextlib.suppress(OSError):  # without locks the folder is never taken for abandoned
             fcntl.flock(owner, fcntl.LOCK_EX)
             Path(folder, "claim").rename(Path(folder, OWNER))
@@ -39,7 +32,6 @@ def private_folder() -> Iterator[str]:
             yield folder
         finally:
             clean_up(folder)
-            watchdog.kill()
 
 
 def _remove_abandoned(parent: Path) -> None:
@@ -68,8 +60,3 @@ def clean_up(folder: str) -> None:
     kill_ray_processes(folder)
     for _ in range(3):  # a process may write one more file as it dies
         shutil.rmtree(folder, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    sys.stdin.read()
-    clean_up(sys.argv[1])

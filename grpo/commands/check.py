@@ -18,7 +18,7 @@ from grpo.preflight.checks import check_named_rewards, check_shared
 from grpo.preflight.memory import GIB, estimate, main_memory
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
-from grpo.runs.secrets import find_secrets, start_scorer
+from grpo.runs.secrets import find_secrets, start_user_code
 from rewards.records import Progress
 
 GPUS_PER_NODE, CORES_PER_GPU = 8, 8
@@ -32,8 +32,8 @@ CPU_FIX = "Choose a smaller model, set lora.rank, or lower learner.workers and r
 def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The report's lines, and the training rows."""
     hypothetical = parse_gpus(gpus) if gpus is not None else []
-    with public_errors(), start_scorer(config, keep_going=True) as scorer:
-        plan = make_plan(config, scorer, training=True, hypothetical=hypothetical)
+    with public_errors(), start_user_code(config, keep_going=True) as code:
+        plan = make_plan(config, code, training=True, hypothetical=hypothetical)
         for model in plan.models:
             model.check_weights()
         check_named_rewards(plan)
@@ -41,7 +41,7 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
         lines = [f"Model: {plan.summary()}", f"Objective: {config.objective()}"]
         for notice in notices(config.algorithm, config.train.updates, config.max_staleness > 0):
             logger.warning(notice)
-        forms = {label: signature.form for label, signature in scorer.signatures().items()}
+        forms = {label: signature.form for label, signature in code.scorer.signatures().items()}
         for reward in config.rewards:
             how = "built in" if reward.implementation else f"{forms[reward.title]} form"
             lines.append(f"Reward {reward.title}: {how}, weight {reward.weight:g}")
@@ -66,10 +66,10 @@ def _only_evaluated_environments(plan: Plan) -> list[PromptSet]:
 
 def _try_source(share: PromptSet, plan: Plan) -> tuple[list[str], list[Finding]]:
     """Plays an episode if the source has an environment, and then tries its rewards."""
-    config, scorer, tokenizer, stops = plan.config, plan.scorer, plan.model.tokenizer, plan.sampling.stop_token_ids
+    config, scorer, tokenizer, stops = plan.config, plan.code.scorer, plan.model.tokenizer, plan.sampling.stop_token_ids
     layout, lines, findings, played = share.problems[0].layout, [], [], None
     if layout.environment:
-        episode = EpisodeCheck(share, scorer, plan.encoder, stops, plan.engine_spec.max_length)
+        episode = EpisodeCheck(share, scorer, plan.conversations, stops, plan.engine_spec.max_length)
         lines = list(map(find_secrets(config).scrub, episode.report()))  # a tool's error may quote its key
         findings, played = episode.findings, episode.played
         if not played or not scorer.signatures(layout.rewards):

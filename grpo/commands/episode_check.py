@@ -8,14 +8,14 @@ from typing import Any
 from grpo.commands import synthetic
 from grpo.commands.reward_check import Finding, Played
 from grpo.data.call_style import as_message
-from grpo.data.conversation import Conversation
 from grpo.data.loading import PromptSet
-from grpo.data.prompts import PromptEncoder
+from grpo.episodes.conversation import Conversation, Conversations
 from grpo.episodes.player import no_room_for_a_turn
 from grpo.errors import InputError, logger
 from rewards.environments.pool import EpisodeProcess
-from rewards.environments.records import TAKEN_FOR_TRL, EpisodeLostError, Start, ToolCall
+from rewards.environments.records import TAKEN_FOR_TRL, Start, ToolCall
 from rewards.reasoning import FINAL_CHANNEL
+from rewards.records import ProcessLostError
 from rewards.scorer import Scorer
 
 TRAINED = "⟦{}⟧"
@@ -27,11 +27,12 @@ class EpisodeCheck:
     """Plays the source's first prompt when it is made: a tool call or an action, and then a final turn."""
 
     def __init__(
-        self, share: PromptSet, scorer: Scorer, encoder: PromptEncoder, stop_token_ids: Sequence[int], max_length: int
+        self, share: PromptSet, scorer: Scorer, conversations: Conversations, stops: Sequence[int], max_length: int
     ) -> None:
-        self.share, self.encoder, self.stops = share, encoder, stop_token_ids
+        self.share, self.conversations, self.encoder, self.stops = share, conversations, conversations.encoder, stops
         self.problem = problem = share.prompts[0].problem
-        self.environment = scorer.environments[str(problem.layout.environment)]
+        assert problem.layout.environment
+        self.environment = problem.layout.environment
         self.settings, self.description = self.environment.settings, self.environment.description
         self.contexts: list[str] = []  # a new one begins wherever the template rewrites what came before
         self.rewards: list[float] = []
@@ -43,15 +44,15 @@ class EpisodeCheck:
         if self.description.form == "trl" and self.settings.form == "auto" and "step" in tools:
             logger.warning(f"`step` is offered to the model as a tool. {TAKEN_FOR_TRL}")
         try:
-            start = Start(encoder.messages(problem), problem.content, problem.answer, problem.columns, 0, 0)
+            start = Start(self.encoder.messages(problem), problem.content, problem.answer, problem.columns, 0, 0)
             episode = self.environment.start(start)
-        except EpisodeLostError as lost:
+        except ProcessLostError as lost:
             raise InputError(f"The environment cannot start on {problem.origin}: {self._cause(lost)}") from None
         try:
             with contextlib.closing(episode):
                 self._play(episode)
                 ending = episode.finish(snapshot="environment" in scorer.costly_fields(problem.layout.rewards))
-        except EpisodeLostError as lost:
+        except ProcessLostError as lost:
             detail = f"A model may write {self._last_turn!r} too, and then this happens: {self._cause(lost)}"
             self.findings.append(Finding(f"the environment lost a made-up episode ({lost.failure})", detail))
         else:
@@ -74,7 +75,7 @@ class EpisodeCheck:
         return [*lines, f"The environment's reward: {reward}"]
 
     def _play(self, episode: EpisodeProcess) -> None:
-        conversation = self.encoder.conversation(self.problem, episode.opening, self.stops)
+        conversation = self.conversations.start(self.problem, episode.opening, self.stops)
         if len(conversation.context) >= self._max_length:
             raise InputError(
                 f"The environment on {self.problem.origin}: {no_room_for_a_turn(len(conversation.context))}"
@@ -120,8 +121,7 @@ class EpisodeCheck:
 
     def _as_written(self, call: ToolCall | None) -> tuple[str, str]:
         """A turn of that call or else of text, as the chat template writes it, and what follows the turn."""
-        dialect = self.encoder.dialect(self.problem)
-        assert dialect
+        dialect = self.conversations.dialect(self.problem)
         text, end = dialect.write_call(as_message("", [call]) if call else as_message(ACTION, []))
         return text if call or text.startswith(FINAL_CHANNEL) else ACTION, end
 
@@ -135,7 +135,7 @@ class EpisodeCheck:
     def _decode(self, ids: list[int]) -> str:
         return self.encoder.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _cause(self, lost: EpisodeLostError) -> str:
+    def _cause(self, lost: ProcessLostError) -> str:
         limits = {
             "timeout": f"it timed out after {self.settings.timeout:g} s (its `timeout`).",
             "memory": f"it ran out of memory at {self.settings.memory_gib:g} GiB (its `memory_gib`).",

@@ -21,11 +21,12 @@ from grpo.data.tables import Row, Table, read_file
 from grpo.data.template import template_columns
 from grpo.errors import InputError, logger, public_errors
 from grpo.rollout.reward_inputs import reward_inputs
-from grpo.runs.secrets import Secrets, find_secrets, start_scorer
+from grpo.runs.secrets import Secrets, find_secrets, start_user_code
 from grpo.runs.terminal import say
 from rewards.reasoning import Markers, described_markers
 from rewards.records import FIELDS, Progress, RewardInput, Score, find_column, written_out
 from rewards.scorer import Scorer
+from rewards.user_code import UserCode
 
 ProblemReader = Callable[[Row], Problem]  # gives the prompt and the answer of a row, or raises InputError
 
@@ -50,11 +51,12 @@ def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
     if not config.rewards:
         cannot = "replay an environment" if config.environments else "ask a teacher"
         raise InputError(f"The config has no `rewards` to try, and grpo score cannot {cannot}.")
-    with public_errors(), start_scorer(config, keep_going=True) as scorer:
+    with public_errors(), start_user_code(config, keep_going=True) as code:
+        scorer = code.scorer
         if config.environments:
             left_out = ", ".join(["its own reward", *_needing_environment(scorer)])
             logger.warning(f"grpo score cannot replay an environment, so the scores leave out {left_out}.")
-        rows = _read_rows(config, path, scorer)
+        rows = _read_rows(config, path, code)
         _mark_unreadable_golds(rows, scorer)
         samples = [row.sample for row in rows if row.sample and not row.error]
         groups = [list(run) for _, run in groupby(samples, lambda sample: (sample.prompt, sample.answer))]
@@ -97,7 +99,7 @@ def _result(row: SavedRow, score: Score | None, secrets: Secrets) -> dict[str, A
     return result | secrets.reward_texts(score) | ({"error": secrets.scrub(errors)} if errors else {})
 
 
-def _read_rows(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
+def _read_rows(config: Config, path: Path, code: UserCode) -> list[SavedRow]:
     sources = config.data.sources(False)
     shared = config.data.model_copy(update={"train": [Source(path=str(path))]}).sources(False)
     source = (sources if len(sources) == 1 else shared)[0]
@@ -105,12 +107,12 @@ def _read_rows(config: Config, path: Path, scorer: Scorer) -> list[SavedRow]:
     if not (column := find_column("completion", table.columns)):
         raise InputError(f"{path} has no column 'completion'. It has: {', '.join(table.columns)}.")
     if set(table.columns) >= SAMPLE_COLUMNS:
-        read = _run_reader(config, table, scorer)
+        read = _run_reader(config, table, code)
     elif len(sources) > 1 and any(each.rewards or each.environment for each in sources):
-        read = _mix_reader(table, sources, scorer)
+        read = _mix_reader(table, sources, code)
     else:
-        read = _file_reader(table, source, scorer)
-    builder = _InputBuilder(config, scorer)
+        read = _file_reader(table, source, code)
+    builder = _InputBuilder(config, code.scorer)
     empty = "" if table.delimiter else None
     rows = []
     for number, cells in table.rows:
@@ -137,7 +139,7 @@ def _conversation(cells: dict[str, Any]) -> dict[str, Any]:
     return {"messages": messages, "opening_length": opening, "plain_completion": written_out(messages[opening:])}
 
 
-def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:
+def _file_reader(table: Table, source: Source, code: UserCode) -> ProblemReader:
     """The file may use the config's names for the prompt and the answer, or the usual ones."""
     for key in ("prompt_field", "answer_field"):
         if (name := getattr(source, key)) and not find_column(name.partition(".")[0], table.columns):
@@ -146,9 +148,9 @@ def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:
     is_made = "prompt" in table.columns and "prompt" not in shown and not source.prompt_field  # by the template
     if is_made or not all(find_column(name, ["prompt", *table.columns]) for name in shown):
         source = source.model_copy(update={"prompt_template": None})
-    signatures = scorer.signatures(source.rewards).values()
+    signatures = code.scorer.signatures(source.rewards).values()
     needed = any("prompt" in signature.needs for signature in signatures)
-    layout = find_layout(table, source, scorer, needs_prompt=needed)
+    layout = find_layout(table, source, code, needs_prompt=needed)
     used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
     without = replace(layout, prompt_field=None)
 
@@ -159,14 +161,14 @@ def _file_reader(table: Table, source: Source, scorer: Scorer) -> ProblemReader:
     return read
 
 
-def _mix_reader(table: Table, sources: list[Source], scorer: Scorer) -> ProblemReader:
+def _mix_reader(table: Table, sources: list[Source], code: UserCode) -> ProblemReader:
     """Each row must say which source's rewards are to score it."""
     by_label = {source.title: source for source in sources}
     choose = f"to say whose rewards apply: {', '.join(by_label)}"
     if not (column := find_column("source", table.columns)):
         raise InputError(f"{table.name} needs a column `source`, {choose}.")
     named = {str(cells.get(column)) for _, cells in table.rows}
-    readers = {label: _file_reader(table, source, scorer) for label, source in by_label.items() if label in named}
+    readers = {label: _file_reader(table, source, code) for label, source in by_label.items() if label in named}
 
     def read(row: Row) -> Problem:
         if reader := readers.get(str(row[1].get(column))):
@@ -176,14 +178,14 @@ def _mix_reader(table: Table, sources: list[Source], scorer: Scorer) -> ProblemR
     return read
 
 
-def _run_reader(config: Config, table: Table, scorer: Scorer) -> ProblemReader:
+def _run_reader(config: Config, table: Table, code: UserCode) -> ProblemReader:
     """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
     mixed = any(s.rewards or s.environment for held_out in (False, True) for s in config.data.sources(held_out))
-    signatures = scorer.signatures().values()
+    signatures = code.scorer.signatures().values()
     needs_data = any(s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures)
     if not mixed and not needs_data:
-        return _file_reader(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), scorer)
-    train, held_out = read_prompt_sets(config.data, scorer, training=True)
+        return _file_reader(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), code)
+    train, held_out = read_prompt_sets(config.data, code, training=True)
     known = {(s.source.title, p.number, repr(p.content)): p for s in train + held_out for p in s.problems}
 
     def read(row: Row) -> Problem:
@@ -217,7 +219,7 @@ class _InputBuilder:
     def __init__(self, config: Config, scorer: Scorer) -> None:
         self.encoder: PromptEncoder | None = None
         self.stop: tuple[int, ...] = ()
-        self.scorer, self.left_out, self.layouts = scorer, _needing_environment(scorer), set[TableLayout]()
+        self.left_out, self.layouts = _needing_environment(scorer), set[TableLayout]()
         self.markers = _reasoning_markers(config.model)
         signatures = scorer.signatures().values()
         takes_all = any(s.wants_all and s.form != "verl" for s in signatures)
@@ -240,7 +242,7 @@ class _InputBuilder:
             return bare
         if problem.layout not in self.layouts:
             self.layouts.add(problem.layout)
-            show_tools(problem.layout, self.encoder, self.scorer)
+            show_tools(problem.layout, self.encoder)
         tokenizer, ids = self.encoder.tokenizer, cells.get("completion_ids")
         prompt = next(self.encoder.encode([problem])) if problem.content else Prompt(problem, ())
         if isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids):

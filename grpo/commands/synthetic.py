@@ -15,7 +15,7 @@ from typing import Any
 
 from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
-from rewards.builtin.conclusion import question_of
+from rewards.builtin.conclusion import boxes, question_of
 from rewards.settings import Format, MultipleChoice, Regex, RewardSettings
 
 Variant = tuple[str, int]  # a policy, and the number of one of its ways to write a completion
@@ -81,7 +81,9 @@ class Golds:
         text = str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()
         if self.numbered and text.isdecimal() and len(text) < 4:
             return self.numbered.letters[int(text) - (self.numbered.first_index or 0) :][:1]
-        text = text.rpartition("####")[2].strip() if "####" in text else _last_box(text) or text
+        text = (
+            text.rpartition("####")[2].strip() if "####" in text else next((box[2] for box in boxes(text)[-1:]), text)
+        )
         return text.partition(" (")[0] if re.fullmatch(r"[-\d.,/]+ \([a-z ]+\)", text) else text
 
     def written(self, problem: Problem, form: AnswerFormat) -> str:
@@ -168,15 +170,6 @@ def completions(
         variants[COMMONEST] = [form.write(golds.written(golds.commonest[0], form))]
         variants[UNCLOSED] = [opening + AnswerFormat(form.marker, unclosed).write(gold)]
     return {(policy, n): text for policy, texts in variants.items() for n, text in enumerate(texts)}
-
-
-def _last_box(text: str) -> str:
-    _, box, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if box else ""):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return rest[: brace.start()].strip()
-    return ""
 
 
 def _marker_for(pattern: str) -> str | None:

@@ -25,7 +25,7 @@ FIXES = {
     "that is the only transport for a shared GPU.",
     "nccl": "Run it again with NCCL_DEBUG=INFO. In a container, raise --shm-size, or try NCCL_P2P_DISABLE=1. If the "
     "run over object-store passed, sync.transport=object-store does without NCCL for the sync.",
-    "object-store": "Look up the message in docs/troubleshooting.md. rollout.engine=transformers does without vLLM.",
+    "object-store": "Look up the message in docs/install.md. rollout.engine=transformers does without vLLM.",
 }
 
 

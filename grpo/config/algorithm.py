@@ -7,6 +7,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from grpo.config import Section
 from grpo.config.plugins import Plugin, or_plugin
 from grpo.config.presets import NEED_UPDATES, PRESETS, PresetName, with_defaults
+from rewards.marks import Training
 
 Baseline = Literal["group-mean", "leave-one-out", "greedy", "pass-at-k"]
 SurrogateName = Literal["token-ratio", "sequence-ratio", "clipped-weight", "reinforce", "soft-gate", "probability-mask"]
@@ -20,30 +21,30 @@ Term = Literal[
 class KLSettings(Section):
     """The KL term: a penalty for moving away from the reference policy."""
 
-    term: Annotated[Term | Plugin, *or_plugin("algorithm.kl.term", Term)] = "k3-as-loss"
+    term: Training[Annotated[Term | Plugin, *or_plugin("algorithm.kl.term", Term)]] = "k3-as-loss"
     """Which estimator of the KL divergence is used, and whether it is added to the loss or subtracted from the reward.
     See [KL terms](kl.md). It may also be [an estimator of your own](algorithms.md#plug-ins), as `file.py:name`."""
-    place: Literal["loss", "reward"] | None = None
+    place: Training[Literal["loss", "reward"] | None] = None
     """Whether an estimator of your own is added to the loss, which is the default, or subtracted from the reward."""
-    level: Level | None = None
+    level: Training[Level | None] = None
     """Whether the KL is estimated for each token or for the whole sample. The default is `sequence` for an
     estimator in the reward, and `token` for the others and for `exact`."""
-    importance_weighted: bool = False
+    importance_weighted: Training[bool] = False
     """Multiply `k2-as-loss` or `k3-as-loss` by the probability ratio π / π_old."""
-    enters: Literal["before-baseline", "after-scaling"] | None = None
+    enters: Training[Literal["before-baseline", "after-scaling"] | None] = None
     """For a term in the reward: whether it is subtracted before the baseline is computed, or after the advantages are
     scaled. The default is [whichever keeps the meaning of β](kl.md#where-a-penalty-enters-the-reward)."""
-    beta: float = Field(0.04, ge=0)
+    beta: Training[float] = Field(0.04, ge=0)
     """The coefficient β of the KL term, at the first step."""
-    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "constant"
+    schedule: Training[Literal["constant", "linear", "cosine", "adaptive"]] = "constant"
     """How β changes from step to step."""
-    final_beta: float | None = Field(None, ge=0)
+    final_beta: Training[float | None] = Field(None, ge=0)
     """The value of β at the last step, for the `linear` and `cosine` schedules."""
-    target: float | None = Field(None, gt=0)
+    target: Training[float | None] = Field(None, gt=0)
     """The value of the metric `kl/mean` that the `adaptive` schedule steers towards."""
-    adapt_rate: float = Field(0.1, gt=0, le=1)
+    adapt_rate: Training[float] = Field(0.1, gt=0, le=1)
     """How fast the `adaptive` schedule moves. In one step, β changes by a fraction of at most 0.2 × this."""
-    measure: Literal["auto", "estimates", "exact"] = "auto"
+    measure: Training[Literal["auto", "estimates", "exact"]] = "auto"
     """Which KL metrics are logged. `auto` logs what the term computes anyway. `estimates` loads a reference and logs
     the KL even with no term. `exact` also logs the KL over the whole vocabulary, in both directions."""
 
@@ -114,81 +115,81 @@ class KLSettings(Section):
 class ClipSettings(Section):
     """Bounds on the probability ratio between the policy and the old policy."""
 
-    low: float = Field(0.2, gt=0, le=1)
+    low: Training[float] = Field(0.2, gt=0, le=1)
     """The ratio π / π_old is clipped below at 1 − `low`. With 1, there is no lower bound. For `probability-mask`,
     it is the most that a token's probability may fall."""
-    high: float = Field(0.2, gt=0)
+    high: Training[float] = Field(0.2, gt=0)
     """The ratio π / π_old is clipped above at 1 + `high`. For `probability-mask`, it is the most that a token's
     probability may rise."""
-    dual: float | None = Field(None, gt=1)
+    dual: Training[float | None] = Field(None, gt=1)
     """The dual clip: where the advantage is negative, a ratio above this gives no gradient. It is off by default."""
 
 
 class GateSettings(Section):
     """The temperatures τ of the `soft-gate` surrogate. With a higher one, the gradient fades sooner."""
 
-    positive: float = Field(1.0, gt=0)
+    positive: Training[float] = Field(1.0, gt=0)
     """The gate's temperature for a token with a positive advantage."""
-    negative: float = Field(1.05, gt=0)
+    negative: Training[float] = Field(1.05, gt=0)
     """The gate's temperature for a token with a negative advantage."""
 
 
 class OldKLSettings(Section):
     """Limits on the KL divergence from the old policy. They have nothing to do with the reference."""
 
-    penalty: float | None = Field(None, ge=0)
+    penalty: Training[float | None] = Field(None, ge=0)
     """Replace the clip by a penalty of this coefficient times KL(π_old ‖ π), for each token."""
-    limit: float | None = Field(None, gt=0)
+    limit: Training[float | None] = Field(None, gt=0)
     """Stop learning from a batch once a minibatch's KL(π_old ‖ π) per token is above this."""
 
 
 class ReferenceSettings(Section):
     """Moving the reference towards the policy during training."""
 
-    refresh_every: int | None = Field(None, ge=1)
+    refresh_every: Training[int | None] = Field(None, ge=1)
     """Move the reference towards the policy after this many steps, repeatedly. By default it never moves."""
-    mix: float = Field(1.0, gt=0, le=1)
+    mix: Training[float] = Field(1.0, gt=0, le=1)
     """How far the reference moves each time. With 1 it becomes a copy of the policy, and with less a moving average."""
 
 
 class MismatchSettings(Section):
     """Importance weights π_old / π_sampler, for stale samples or an engine whose arithmetic differs."""
 
-    correction: Literal["none", "truncate", "mask"] = "none"
+    correction: Training[Literal["none", "truncate", "mask"]] = "none"
     """Weight the loss by π_old / π_sampler, to correct for a sampler that differs from the learner. A weight outside
     the bounds is clamped by `truncate`, and set to 0 by `mask`. With `max_staleness`, the default is `truncate`."""
-    level: Level = "token"
+    level: Training[Level] = "token"
     """Whether each token has its own importance weight, or the whole sample has their product."""
-    min_weight: float = Field(0.0, ge=0, lt=1)
+    min_weight: Training[float] = Field(0.0, ge=0, lt=1)
     """The lower bound on an importance weight."""
-    max_weight: float = Field(2.0, gt=1)
+    max_weight: Training[float] = Field(2.0, gt=1)
     """The upper bound on an importance weight."""
 
 
 class DynamicSamplingSettings(Section):
     """Replacing groups whose rewards are all equal, as they give no gradient."""
 
-    enabled: bool = False
+    enabled: Training[bool] = False
     """Replace each group whose advantages are all zero, as with equal rewards, by a group for a new prompt."""
-    max_retries: int = Field(3, ge=1)
+    max_retries: Training[int] = Field(3, ge=1)
     """The most rounds of replacement in one step. Groups whose advantages are still all zero are then kept."""
 
 
 class OverlongSettings(Section):
     """How to treat samples that come near the token limit."""
 
-    penalty: float = Field(0.0, ge=0)
+    penalty: Training[float] = Field(0.0, ge=0)
     """What is subtracted from the reward of a sample that is `rollout.max_new_tokens` long."""
-    fraction: float = Field(0.2, gt=0, le=1)
+    fraction: Training[float] = Field(0.2, gt=0, le=1)
     """The penalty rises from 0 to its full size over this last fraction of `rollout.max_new_tokens`."""
-    mask_truncated: bool = False
+    mask_truncated: Training[bool] = False
     """Leave a sample that was cut off at the token limit out of the loss and out of its group's baseline."""
 
 
 class RandomPrefixSettings(Section):
     """Learning from [a random prefix](algorithms.md#random-prefixes) of each sample, which saves the learner time."""
 
-    min_tokens: int | None = Field(None, ge=1, le=2**30)
+    min_tokens: Training[int | None] = Field(None, ge=1, le=2**30)
     """Cut each sample at a random length of at least this many tokens, and weight the kept tokens so that the expected
     gradient stays the same. With `null`, the learner reads whole samples."""
 
@@ -196,30 +197,32 @@ class RandomPrefixSettings(Section):
 class AlgorithmSettings(Section):
     """The training objective. The defaults are those of the `grpo` preset. See [algorithms](algorithms.md)."""
 
-    name: PresetName = "grpo"
+    name: Training[PresetName] = "grpo"
     """A preset for the settings below. Any setting that you give yourself overrides the preset's."""
-    baseline: Baseline = "group-mean"
+    baseline: Training[Baseline] = "group-mean"
     """What is subtracted from a sample's reward to give its advantage: the mean reward of its group, the mean of the
     group's other samples, or the reward of a greedy sample. `pass-at-k` credits a sample for the best of `pass_k`."""
-    pass_k: int = Field(4, ge=1)
+    pass_k: Training[int] = Field(4, ge=1)
     """The k of the `pass-at-k` baseline and scale. It must be below `rollout.group_size`."""
-    advantage: Annotated[Plugin | None, *or_plugin("algorithm.advantage", None)] = None
+    advantage: Training[Annotated[Plugin | None, *or_plugin("algorithm.advantage", None)]] = None
     """[A function of your own](algorithms.md#plug-ins) from a group's rewards to its advantages, as `file.py:name`. It
     replaces `baseline`, and makes `none` the default of `scale`."""
-    scale: Literal["group", "batch", "mean", "pass-at-k", "none"] = "group"
+    scale: Training[Literal["group", "batch", "mean", "pass-at-k", "none"]] = "group"
     """Divide the advantages by the standard deviation of the group's rewards, of the whole batch's, by the group's
     mean reward, by the deviation of its best of `pass_k`, or by nothing."""
-    separate_rewards: bool = False
+    separate_rewards: Training[bool] = False
     """Apply the baseline and the scale to each reward apart, and add up the weighted results."""
-    whiten: bool = False
+    whiten: Training[bool] = False
     """At the end, shift and scale the whole batch's advantages to a mean of 0 and a standard deviation of 1."""
-    surrogate: Annotated[SurrogateName | Plugin, *or_plugin("algorithm.surrogate", SurrogateName)] = "token-ratio"
+    surrogate: Training[Annotated[SurrogateName | Plugin, *or_plugin("algorithm.surrogate", SurrogateName)]] = (
+        "token-ratio"
+    )
     """The loss that is made from the advantages. The choices are, in order, those of PPO, GSPO, CISPO, REINFORCE,
     SAPO and DPPO. It may also be [a function of your own](algorithms.md#plug-ins), as `file.py:name`."""
-    aggregation: Aggregation = "sample-mean"
+    aggregation: Training[Aggregation] = "sample-mean"
     """How the tokens' losses are averaged. `sample-mean` averages within each sample and then over the samples.
     `token-mean` averages over all tokens. `constant` divides their sum by samples × `rollout.max_new_tokens`."""
-    entropy_bonus: float = Field(0.0, ge=0)
+    entropy_bonus: Training[float] = Field(0.0, ge=0)
     """The policy's entropy at each token, times this, is subtracted from that token's loss."""
     clip: ClipSettings = Field(default_factory=ClipSettings)
     gate: GateSettings = Field(default_factory=GateSettings)

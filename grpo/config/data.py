@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serializer, field_validator, model_validator
 
 from grpo.config import Section
-from grpo.config.environment import EnvironmentSection
+from rewards.environments.settings import EnvironmentSettings
+from rewards.marks import Files, Fixed, Training
 
 ARITHMETIC = "arithmetic"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
@@ -96,11 +97,11 @@ _OVERRIDE = "Overrides the key of the same name under `data`, for this source."
 class ArithmeticSettings(Section):
     """The built-in task `arithmetic`, which asks "What is a + b?"."""
 
-    smallest: int = Field(2, ge=0)
+    smallest: Fixed[int] = Field(2, ge=0)
     """The smallest a and b in the built-in task `arithmetic`, which asks "What is a + b?"."""
-    largest: int = Field(30, le=999)
+    largest: Fixed[int] = Field(30, le=999)
     """The largest a and b in that task."""
-    eval_fraction: float = Field(0.15, gt=0, lt=1)
+    eval_fraction: Fixed[float] = Field(0.15, gt=0, lt=1)
     """The fraction of that task's pairs of numbers that is held out for evaluation."""
 
     @model_validator(mode="after")
@@ -113,30 +114,30 @@ class ArithmeticSettings(Section):
 class CurriculumSettings(Section):
     """Stops drawing the training prompts that the policy has learned."""
 
-    retire_above: float | None = Field(None, ge=0, lt=1)
+    retire_above: Training[float | None] = Field(None, ge=0, lt=1)
     """[Stop drawing a prompt](data.md#a-curriculum) once more than this share of its latest samples pass, such as 0.9.
     By default, no prompt is retired."""
-    min_samples: int = Field(4, ge=1)
+    min_samples: Training[int] = Field(4, ge=1)
     """The fewest scored samples that a prompt is judged on. If a group has fewer, several groups are added up."""
 
 
 class ExampleCall(Section):
     """A call of a tool in a worked example."""
 
-    name: str = Field(min_length=1)
+    name: Fixed[str] = Field(min_length=1)
     """The tool's name."""
-    arguments: dict[str, JsonValue] = Field({})
+    arguments: Fixed[dict[str, JsonValue]] = Field({})
     """The arguments, by their names."""
-    result: str = Field(coerce_numbers_to_str=True, strict=False)
+    result: Fixed[str] = Field(coerce_numbers_to_str=True, strict=False)
     """What the tool answers. The tool is not run for an example."""
 
 
 class Example(Section):
     """A worked example, which is shown before each prompt."""
 
-    prompt: str = Field(min_length=1)
+    prompt: Fixed[str] = Field(min_length=1)
     """The example's question. `prompt_template` is applied to it, as to any other."""
-    completion: str = Field(min_length=1)
+    completion: Fixed[str] = Field(min_length=1)
     """The reply that the model is shown."""
     calls: list[ExampleCall] | None = None
     """Tool calls to show before the reply, one in each turn. A run without tools leaves them out."""
@@ -145,31 +146,31 @@ class Example(Section):
 class Source(Section):
     """One place that rows come from: an entry of `data.train` or `data.eval`."""
 
-    path: str = Field(min_length=1)
+    path: Fixed[Files[str]] = Field(min_length=1)
     """A file, a glob pattern, a folder, the id of a data set on the Hugging Face Hub, or a generated task."""
-    label: str | None = Field(None, pattern=r"^[\w.-]+$")
+    label: Fixed[str | None] = Field(None, pattern=r"^[\w.-]+$")
     """The source's name in the metrics. By default, it is made from `path`."""
-    weight: float | None = Field(None, gt=0)
+    weight: Fixed[float | None] = Field(None, gt=0)
     """The source's share of each step's prompts, relative to the other sources' weights. If no source has a weight, all
     their rows are pooled."""
-    rewards: list[str] | None = Field(None, min_length=1)
+    rewards: Fixed[list[str] | None] = Field(None, min_length=1)
     """The labels of the rewards that score this source. By default, all of them do."""
-    settings: dict[str, JsonValue] = Field({})
+    settings: Fixed[dict[str, JsonValue]] = Field({})
     """The settings of a reasoning-gym task, such as `size`."""
-    subset: str | None = Field(None, description=_OVERRIDE)
-    split: str | None = None
+    subset: Fixed[str | None] = Field(None, description=_OVERRIDE)
+    split: Fixed[str | None] = None
     """The split to read, in place of `data.train_split` or `data.eval_split`."""
-    encoding: Encoding = Field(None, description=_OVERRIDE)
-    decimal_comma: bool | None = Field(None, description=_OVERRIDE)
-    prompt_field: str | None = Field(None, description=_OVERRIDE)
-    answer_field: str | None = Field(None, description=_OVERRIDE)
-    prompt_template: str | None = Field(None, description=_OVERRIDE)
-    system_prompt: str | None = Field(None, description=_OVERRIDE)
+    encoding: Fixed[Encoding] = Field(None, description=_OVERRIDE)
+    decimal_comma: Fixed[bool | None] = Field(None, description=_OVERRIDE)
+    prompt_field: Fixed[str | None] = Field(None, description=_OVERRIDE)
+    answer_field: Fixed[str | None] = Field(None, description=_OVERRIDE)
+    prompt_template: Fixed[str | None] = Field(None, description=_OVERRIDE)
+    system_prompt: Fixed[str | None] = Field(None, description=_OVERRIDE)
     examples: list[Example] | None = Field(None, description=_OVERRIDE)
-    keep: Conditions = Field(None, description=_OVERRIDE)
-    chat_template_kwargs: TemplateKwargs = Field({})
+    keep: Fixed[Conditions] = Field(None, description=_OVERRIDE)
+    chat_template_kwargs: Fixed[TemplateKwargs] = Field({})
     """Variables for the chat template. They are added to `data.chat_template_kwargs`, and override it."""
-    environment: EnvironmentSection | None = None
+    environment: EnvironmentSettings | None = None
     """The tools or the environment of this source, in place of the whole top-level `environment` section."""
     _rows: Any = PrivateAttr(None)
 
@@ -210,45 +211,45 @@ class DataSettings(Section):
     """The training data: a [source](data.md#sources), or a list of sources to mix."""
     eval: list[Source] | None = Field(None, min_length=1)
     """The held-out data to evaluate on, written in the same way as `data.train`."""
-    eval_fraction: float | None = Field(None, gt=0, lt=1)
+    eval_fraction: Fixed[float | None] = Field(None, gt=0, lt=1)
     """Hold out this fraction of each training source for evaluation, in place of giving `data.eval`."""
-    hold_out_by: Literal["text", "numbers"] = "text"
+    hold_out_by: Fixed[Literal["text", "numbers"]] = "text"
     """Whether two prompts count as [the same problem](data.md#evaluation) when they have the same text, or the same
     numbers. `data.eval_fraction` never puts one problem in both training and evaluation."""
-    keep: Conditions = None
+    keep: Fixed[Conditions] = None
     """Use only [the rows that meet these conditions](data.md#keeping-some-rows). It maps columns to conditions."""
-    shuffle: bool = True
+    shuffle: Fixed[bool] = True
     """Shuffle the training prompts anew for each pass over them."""
-    subset: str | None = None
+    subset: Fixed[str | None] = None
     """Which subset of a hub data set to read, such as `main`."""
-    train_split: str = "train"
+    train_split: Fixed[str] = "train"
     """Which split of `data.train` to read, if it has several."""
-    eval_split: str = "test"
+    eval_split: Fixed[str] = "test"
     """Which split of `data.eval` to read, if it has several."""
-    encoding: Encoding = None
+    encoding: Fixed[Encoding] = None
     """The character encoding of a text file. By default, it is [guessed](data.md#text-files)."""
-    decimal_comma: bool | None = None
+    decimal_comma: Fixed[bool | None] = None
     """Whether the comma in an answer such as `0,125` is [a decimal comma](data.md#numbers-as-answers)."""
-    prompt_field: str | None = None
+    prompt_field: Fixed[str | None] = None
     """The column that holds the prompt, as a text or a list of chat messages. By default, it is
     [found](data.md#columns) by its name."""
-    answer_field: str | None = None
+    answer_field: Fixed[str | None] = None
     """The column that rewards receive as `answer`. Write `a.b` for the key `b` inside the column `a`. By default, it is
     found by its name."""
-    prompt_template: str | None = None
+    prompt_template: Fixed[str | None] = None
     """Text to put around the prompt, or around a chat's last user message, such as `Solve this. {prompt}`."""
-    system_prompt: str | None = None
+    system_prompt: Fixed[str | None] = None
     """A system message for the rows that have none of their own."""
     examples: list[Example] | None = None
     """[Worked examples](data.md#worked-examples) to show before each prompt. Each is `{prompt: …, completion: …}`,
-    and may show [tool calls](tool-calls.md#worked-examples)."""
-    chat_template: str | None = Field(None, min_length=1)
+    and may show [tool calls](environments.md#worked-examples)."""
+    chat_template: Fixed[Files[str | None]] = Field(None, min_length=1)
     """A chat template to use in place of the tokenizer's. Give a Jinja file, or the template's text."""
-    chat_template_kwargs: TemplateKwargs = Field({})
+    chat_template_kwargs: Fixed[TemplateKwargs] = Field({})
     """Variables for the chat template, such as `{enable_thinking: false}`."""
-    chat: bool | None = None
+    chat: Fixed[bool | None] = None
     """Whether to apply the chat template. By default, it is applied if the tokenizer has one."""
-    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_prompt_tokens: Fixed[int | None] = Field(None, ge=1)
     """A prompt with more tokens than this is dropped and reported, and never shortened. By default, the limit is the
     model's context length minus the longest completion allowed."""
     curriculum: CurriculumSettings = Field(default_factory=CurriculumSettings)

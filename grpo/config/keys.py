@@ -2,13 +2,15 @@
 
 import typing
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from grpo.config.schema import Config
+from rewards.marks import Mark
 from rewards.settings import BUILT_INS, OwnSettings, RewardSettings
 
 SOURCE_KEYS = ("data.train", "data.eval")
@@ -44,6 +46,18 @@ def description(field: FieldInfo) -> str:
 
 def without_positions(key: str) -> str:
     return ".".join(part for part in key.split(".") if not part.isdigit())
+
+
+def marks(field: FieldInfo) -> Mark:
+    return reduce(or_, (item for item in field.metadata if isinstance(item, Mark)), Mark(0))
+
+
+def is_marked(key: str, wanted: Mark) -> bool:
+    """Whether that setting, or the mapping that holds it, has one of those marks. A whole section is the experiment."""
+    key = without_positions(key)
+    while key and key not in all_keys():
+        key = key.rpartition(".")[0]
+    return bool(((key and marks(all_keys()[key])) or Mark.EXPERIMENT) & wanted)
 
 
 def holds_text(key: str, text: str) -> bool:

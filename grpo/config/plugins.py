@@ -20,7 +20,7 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from grpo.errors import PluginError
 from rewards.importing import find_function, import_file
 from rewards.records import RewardSetupError
-from rewards.settings import OBJECT_MARK, SOURCE, object_name, saved_name
+from rewards.settings import OBJECT_MARK, SOURCE, check_source, object_name, saved_name
 
 _OUR_PACKAGES = ("grpo", "rewards", "rollout_workers")
 _changing_modules = threading.RLock()  # an ablation's runs are threads
@@ -104,14 +104,12 @@ def or_plugin(key: str, names: Any) -> tuple[PlainValidator, PlainSerializer]:
     built_in = TypeAdapter(names)
 
     def validate(value: Any) -> Any:
-        if isinstance(value, str) and value.startswith(OBJECT_MARK):
-            raise ValueError("this was a Python object. Pass it to grpo.train again, or name its file here")
+        if not isinstance(value, Plugin) and (names is None or str(value).startswith(OBJECT_MARK)):
+            check_source(value)
         if inspect.isclass(value):
             raise ValueError(f"must be a function, and {value.__name__} is a class. Give an instance of it")
         if callable(value) or (isinstance(value, str) and SOURCE.fullmatch(value)):
             return Plugin(key, value)
-        if names is None and not (value is None or isinstance(value, Plugin)):
-            raise ValueError(f"must be file.py:name or module:name, but is {value!r}")
         return value if isinstance(value, Plugin) else built_in.validate_python(value)
 
     return PlainValidator(validate), PlainSerializer(lambda v: v.saved_name if isinstance(v, Plugin) else v)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, JsonValue, PydanticUserError, TypeAdapter, ValidationError, field_validator
 
 from grpo.config import Section
+from rewards.marks import Experiment, Nothing, Rounding, Training
 from rollout_workers.types import MAX_TOP_K
 
 # vLLM silently raises any lower temperature, except 0, to this.
@@ -22,43 +23,43 @@ USUAL_CONCURRENCY = 256  # `rollout.max_concurrent` on a CPU, and the least that
 class RolloutSettings(Section):
     """How the samples for training are drawn."""
 
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    engine: Rounding[Literal["auto", "vllm", "transformers"]] = "auto"
     """The library that draws the samples. `auto` is vLLM if it is installed, and transformers otherwise."""
-    workers: int | None = Field(None, ge=1, le=4096)
+    workers: Rounding[int | None] = Field(None, ge=1, le=4096)
     """The number of rollout workers. Each is a Ray actor with an engine of its own. By default there is one on a CPU,
     and [as many as the GPUs and the batch allow](scaling.md#placement)."""
-    tensor_parallel: int = Field(1, ge=1, le=256)
+    tensor_parallel: Rounding[int] = Field(1, ge=1, le=256)
     """The number of GPUs that each vLLM engine is split across. They must be on one machine."""
-    threads: int | None = Field(None, ge=1, le=4096)
+    threads: Rounding[int | None] = Field(None, ge=1, le=4096)
     """The number of CPU threads for each rollout worker. By default, it gets an equal share of the cores. On a GPU,
     vLLM then uses those only to load the model."""
-    group_size: int = Field(8, ge=1, le=16_384)
+    group_size: Training[int] = Field(8, ge=1, le=16_384)
     """The number of samples that are drawn for each prompt, which the other pages call k. A baseline that compares
     a group's samples needs at least 2. A `teacher` needs only 1."""
-    max_new_tokens: int = Field(256, ge=1, le=2**24)
+    max_new_tokens: Training[int] = Field(256, ge=1, le=2**24)
     """The most tokens that a completion may have, including its stop token."""
-    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=2)
+    temperature: Training[float] = Field(1.0, ge=MIN_TEMPERATURE, le=2)
     """The sampling temperature. Every log-probability in the loss is computed at this temperature too."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """[Nucleus sampling](sampling.md#top-p-and-top-k): sample only among the likeliest tokens that add up to this
+    top_p: Training[float] = Field(1.0, gt=0, le=1)
+    """[Nucleus sampling](algorithms.md#top-p-and-top-k): sample only among the likeliest tokens that add up to this
     probability. 1 is off. Without `top_k`, they are taken from the 256 likeliest tokens."""
-    top_k: int = Field(0, ge=0, le=MAX_TOP_K)
+    top_k: Training[int] = Field(0, ge=0, le=MAX_TOP_K)
     """Sample only among this many of the likeliest tokens. 0 is off."""
-    stop: list[Annotated[str, Field(min_length=1)]] = Field([])
-    """[Texts that end a sample](sampling.md#stop-strings), such as `["</answer>"]`. The text stays in the sample."""
-    stop_tokens: list[str] = Field([])
+    stop: Experiment[list[Annotated[str, Field(min_length=1)]]] = Field([])
+    """[Texts that end a sample](algorithms.md#stop-strings), such as `["</answer>"]`. The text stays in the sample."""
+    stop_tokens: Experiment[list[str]] = Field([])
     """Tokens that end a sample, besides the model's own end-of-sequence tokens. Write their texts, not their ids."""
-    max_concurrent: int | None = Field(None, ge=1, le=2**20)
+    max_concurrent: Rounding[int | None] = Field(None, ge=1, le=2**20)
     """The most samples that one engine draws at the same time. By default it is 256 on a CPU, and on a GPU it
     [follows from the cache and the batch](scaling.md#the-engines-batch)."""
-    in_flight: bool = False
-    """With `max_staleness`, [update the weights while samples are in flight](overlap.md#in-flight-updates), so that no
+    in_flight: Training[bool] = False
+    """With `max_staleness`, [update the weights while samples are in flight](scaling.md#in-flight-updates), so that no
     engine waits for a step's longest sample. Timing then affects the samples, so the run is not repeatable."""
-    kv_cache_gib: float | None = Field(None, gt=0)
+    kv_cache_gib: Rounding[float | None] = Field(None, gt=0)
     """The size of vLLM's KV cache on each device, in GiB. By default it is what a step's samples need, up to 4 GiB on a
     CPU, or up to the memory that the weights leave free on a GPU."""
-    engine_args: dict[str, JsonValue] = Field({})
-    """[Further arguments](sampling.md#engine-arguments) for vLLM's engine, such as `max_num_batched_tokens`."""
+    engine_args: Rounding[dict[str, JsonValue]] = Field({})
+    """[Further arguments](algorithms.md#engine-arguments) for vLLM's engine, such as `max_num_batched_tokens`."""
 
     @field_validator("top_k")
     @classmethod
@@ -87,13 +88,13 @@ class RolloutSettings(Section):
 class ClusterSettings(Section):
     """Where the learner and the rollout workers run. See [scaling.md](scaling.md)."""
 
-    address: str | None = None
+    address: Nothing[str | None] = None
     """A Ray cluster to join from one of its nodes, as `host:port` or `auto`. By default, a run that was started by `ray
     job submit` uses that cluster, and any other starts a private Ray on this machine."""
-    share_gpus: bool | None = None
+    share_gpus: Nothing[bool | None] = None
     """Put both a learner rank and a rollout worker on each GPU, where they take turns. By default, this is done if it
     gives sampling and learning [more GPUs](scaling.md#placement) than dividing them would."""
-    always_offload: bool = False
+    always_offload: Nothing[bool] = False
     """On a shared GPU, move all of the idle side to main memory. By default, [what is estimated to fit
     stays](scaling.md#sharing-a-gpu)."""
 
@@ -112,14 +113,14 @@ class ClusterSettings(Section):
 class RecoverySettings(Section):
     """When a rollout worker or the learner counts as dead or hung, and how often a worker is replaced."""
 
-    heartbeat_timeout: float = Field(60.0, ge=1)
+    heartbeat_timeout: Nothing[float] = Field(60.0, ge=1)
     """How many seconds a process may go without a heartbeat. While it starts, it gets five times as long."""
-    call_timeout: float = Field(3600.0, ge=1)
+    call_timeout: Nothing[float] = Field(3600.0, ge=1)
     """How many seconds a process may work without progress, such as a token drawn, a forward pass, or a tensor saved.
     An engine's start counts as one piece of work."""
-    placement_timeout: float = Field(60.0, ge=1)
+    placement_timeout: Nothing[float] = Field(60.0, ge=1)
     """How many seconds to wait for free resources on a cluster, at the start or to replace a rollout worker."""
-    max_restarts: int = Field(3, ge=0)
+    max_restarts: Nothing[int] = Field(3, ge=0)
     """How many times a rollout worker may be replaced during one task before the run gives up."""
 
 

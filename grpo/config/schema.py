@@ -8,13 +8,13 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 from grpo.config import Section
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import DataSettings, Source
-from grpo.config.environment import EnvironmentSection
 from grpo.config.presets import PRESET_UPDATES, with_defaults
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 from grpo.config.teacher import TEACHER_KL, TeacherSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from rewards.controls import LABEL, Control
 from rewards.environments.settings import EnvironmentSettings
+from rewards.marks import Experiment, Files, Fixed, Nothing, Training
 from rewards.records import ENVIRONMENT
 from rewards.settings import RewardSettings, parse_reward
 
@@ -24,52 +24,52 @@ MAX_SAMPLES_PER_STEP = 2**22
 class ModelSettings(Section):
     """The model that training starts from, and the reference that the KL term compares it with."""
 
-    name: str = Field(min_length=1)
+    name: Fixed[Files[str]] = Field(min_length=1)
     """A model's id on the Hugging Face Hub, a folder with safetensors weights, or a checkpoint. If it is a LoRA
     adapter, its base model is loaded with that adapter."""
-    revision: str | None = Field(None, min_length=1)
+    revision: Fixed[Files[str | None]] = Field(None, min_length=1)
     """The branch, tag or commit of a model on the hub."""
-    adapter: str | None = Field(None, min_length=1)
+    adapter: Fixed[Files[str | None]] = Field(None, min_length=1)
     """A LoRA adapter of that model, in PEFT's format, [to go on training](scaling.md#lora)."""
-    reference: str | None = Field(None, min_length=1)
+    reference: Fixed[Files[str | None]] = Field(None, min_length=1)
     """The model that the KL term is measured against. It must have the same tokenizer. By default, it is the model
     that training starts from."""
-    trust_remote_code: bool = False
+    trust_remote_code: Nothing[bool] = False
     """Allow the Python files that come with the model to run."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Experiment[Literal["auto", "float32", "bfloat16"]] = "auto"
     """The precision of sampling and of the learner's arithmetic. `auto` is bfloat16 on a GPU that supports it, and
     float32 elsewhere. The master weights and the optimiser's state are always float32."""
-    float32_head: bool = False
+    float32_head: Experiment[bool] = False
     """Under bfloat16, [compute the logits in float32](scaling.md#a-float32-head), in the learner and in the engines."""
 
 
 class EvalSettings(Section):
     """Evaluation on the held-out data, which happens before, during and after training."""
 
-    every: int = Field(25, ge=0)
+    every: Nothing[int] = Field(25, ge=0)
     """The number of steps between evaluations. With 0, the run evaluates only before and after training."""
-    max_prompts: int | None = Field(None, ge=1)
+    max_prompts: Experiment[int | None] = Field(None, ge=1)
     """Evaluate on only this many prompts. They are the first ones, taken from each source in turn."""
-    samples: int = Field(1, ge=1, le=16_384)
+    samples: Experiment[int] = Field(1, ge=1, le=16_384)
     """The number of samples that are drawn for each prompt, which the other pages call n."""
-    pass_at: list[Annotated[int, Field(ge=1)]] = Field([])
+    pass_at: Experiment[list[Annotated[int, Field(ge=1)]]] = Field([])
     """Further values of k for pass@k, the chance that at least one of k samples passes. pass@1 and pass@n are always
     reported."""
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: Experiment[float | None] = Field(None, ge=0, le=2)
     """The sampling temperature. 0 is greedy decoding. The default is `rollout.temperature`."""
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: Experiment[float | None] = Field(None, gt=0, le=1)
     """Sample only among the likeliest tokens that add up to this probability. 1 is off. The default is
     `rollout.top_p`."""
-    top_k: int | None = Field(None, ge=0)
+    top_k: Experiment[int | None] = Field(None, ge=0)
     """Sample only among this many of the likeliest tokens. 0 is off. The default is the same as in training."""
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: Experiment[int | None] = Field(None, ge=1)
     """The most tokens that a completion may have. The default is `rollout.max_new_tokens`."""
-    pass_reward: str | None = None
+    pass_reward: Experiment[str | None] = None
     """The label of the reward that decides whether a sample passes, which may be `environment`. The default is
-    [the one that reads the gold](metrics.md#what-passes)."""
-    pass_threshold: float = 1.0
+    [the one that reads the gold](runs.md#what-passes)."""
+    pass_threshold: Experiment[float] = 1.0
     """A sample passes if that reward, before it is weighted, is at least this."""
-    drift: bool = False
+    drift: Experiment[bool] = False
     """In a training run, also measure the policy's entropy, and its exact KL divergence from the reference as that was
     at the start. An ablation turns this on."""
 
@@ -90,26 +90,26 @@ class EvalSettings(Section):
 class SyncSettings(Section):
     """How the learner's weights reach the rollout workers after each update, and the check that they did."""
 
-    transport: Literal["auto", "object-store", "cuda-ipc", "nccl"] = "auto"
+    transport: Nothing[Literal["auto", "object-store", "cuda-ipc", "nccl"]] = "auto"
     """How the weights are sent. `auto` is [the fastest that the placement allows](scaling.md#weight-transports)."""
-    bucket_mib: float = Field(32.0, gt=0)
+    bucket_mib: Nothing[float] = Field(32.0, gt=0)
     """How many MiB of weights are sent at a time. A layer is never split between two buckets."""
-    max_logprob_gap: float | None = Field(None, gt=0)
+    max_logprob_gap: Nothing[float | None] = Field(None, gt=0)
     """The run stops if `sync/logprob_gap`, the difference between the sampler's log-probabilities and the learner's, is
     above this. The default is 0.001 in float32 and 0.1 in bfloat16."""
-    unchecked_tensors: list[str] = Field([])
-    """Tensors of the engine that [the self-test](models.md#the-self-test) passes over, as they are no weights of the
-    model. Give the names from its message, in which `*` may stand for any text."""
+    unchecked_tensors: Nothing[list[str]] = Field([])
+    """Tensors of the engine that [the self-test](scaling.md#the-self-test) passes over, as they are no weights of
+    the model. Give the names from its message, in which `*` may stand for any text."""
 
 
 class CheckpointSettings(Section):
-    """A checkpoint holds all that a [resume](resume.md) needs. One is also saved when a run ends or is stopped."""
+    """A checkpoint holds all that a [resume](runs.md#resuming) needs. A run that ends or is stopped saves one."""
 
-    every: int = Field(50, ge=0)
+    every: Nothing[int] = Field(50, ge=0)
     """The number of steps between checkpoints. With 0, none is saved along the way."""
-    keep: int = Field(2, ge=1)
+    keep: Nothing[int] = Field(2, ge=1)
     """How many of the latest checkpoints to keep. A resume that does not give it keeps as many as the run did."""
-    keep_best: str | None = None
+    keep_best: Nothing[str | None] = None
     """Also keep the checkpoint with the highest value of this evaluation metric, such as `pass@1`, or with the lowest
     of `teacher/kl`."""
 
@@ -117,19 +117,19 @@ class CheckpointSettings(Section):
 class LoggingSettings(Section):
     """Which samples are saved, and copies of the metrics in [other tools](runs.md#tensorboard-and-weights--biases)."""
 
-    samples_every: int = Field(1, ge=0)
+    samples_every: Nothing[int] = Field(1, ge=0)
     """Save the training samples of step 1 and of every step that is a multiple of this. With 0, none are saved."""
-    samples_prompts: int | None = Field(None, ge=0)
+    samples_prompts: Nothing[int | None] = Field(None, ge=0)
     """Save the samples of at most this many prompts of a step or an evaluation. The default is all of them."""
-    tensorboard: bool = False
+    tensorboard: Nothing[bool] = False
     """Write TensorBoard's event files into the run folder."""
-    wandb: bool = False
+    wandb: Nothing[bool] = False
     """Log to Weights & Biases (W&B). The account and the mode are taken from your environment."""
-    project: str | None = None
+    project: Nothing[str | None] = None
     """The W&B project. The default is the environment variable `WANDB_PROJECT`, or else `grpo`."""
-    group: str | None = None
+    group: Nothing[str | None] = None
     """The W&B group. An ablation sets it to the name of its folder."""
-    name: str | None = None
+    name: Nothing[str | None] = None
     """The run's name in W&B. The default is the name of the run folder."""
 
     def saves_samples(self, step: int) -> bool:
@@ -142,7 +142,7 @@ class Config(Section):
     model: ModelSettings
     data: DataSettings
     rewards: list[Annotated[SerializeAsAny[RewardSettings], BeforeValidator(parse_reward)]] = Field([])
-    environment: EnvironmentSection | None = None
+    environment: EnvironmentSettings | None = None
     teacher: TeacherSettings | None = None
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
@@ -155,15 +155,15 @@ class Config(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     recovery: RecoverySettings = Field(default_factory=RecoverySettings)
     logging: LoggingSettings = Field(default_factory=LoggingSettings)
-    control: Control | None = None
+    control: Training[Control | None] = None
     """Make this a control run, which trains on [a reward that is blind to the answer](ablations.md#controls) and is
     evaluated on the real rewards."""
-    max_staleness: int = Field(0, ge=0)
-    """How many steps sampling [works ahead](overlap.md) of learning, so that the two overlap. With 0, every
+    max_staleness: Training[int] = Field(0, ge=0)
+    """How many steps sampling [works ahead](scaling.md#overlap) of learning, so that the two overlap. With 0, every
     sample is drawn with the latest weights."""
-    profile: bool = False
+    profile: Nothing[bool] = False
     """Write [a timeline](performance.md#profiling) of what every process of the run does."""
-    output_dir: str | None = Field(None, min_length=1)
+    output_dir: Nothing[str | None] = Field(None, min_length=1)
     """The run folder. It must be new or empty, unless the run is resumed. By default, one is made under `runs/`."""
 
     @property

@@ -15,6 +15,7 @@ from rewards.reasoning import find_thoughts
 
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
 WORD = "31415926"  # a text that is easy to find again in a template's output
+ANSWER = "\ufdd2"  # no real text has it. In an episode's outline, it marks a turn that the model has sampled.
 QUESTION = {"role": "user", "content": "Hello"}
 SAMPLE_CALL = ToolCall("look_up", {"words": "a b"})
 SAMPLE_TOOL = {
@@ -36,6 +37,11 @@ def as_message(text: str, calls: list[ToolCall]) -> Message:
     """An assistant's turn, as chat templates take it."""
     written = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
     return {"role": "assistant", "content": text} | ({"tool_calls": written} if calls else {})
+
+
+def is_prefilled(messages: list[Message]) -> bool:
+    """Whether the model is to continue the last message. A turn that it has sampled is over."""
+    return messages[-1]["role"] == "assistant" and not str(messages[-1].get("content")).endswith(ANSWER)
 
 
 class CallStyle(NamedTuple):

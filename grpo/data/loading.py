@@ -13,6 +13,7 @@ from grpo.data.sources import read_source
 from grpo.data.unseen import refuse_same_prompts, rows_with_media
 from grpo.errors import InputError, logger
 from rewards.scorer import Scorer
+from rewards.user_code import UserCode
 from rollout_workers.gc_pause import gc_paused
 
 # No token has more characters than this, so a far too long text can be dropped without tokenizing it.
@@ -34,11 +35,11 @@ class PromptSet:
 
 
 @gc_paused()
-def read_prompt_sets(data: DataSettings, scorer: Scorer, training: bool) -> tuple[list[PromptSet], list[PromptSet]]:
+def read_prompt_sets(data: DataSettings, code: UserCode, training: bool) -> tuple[list[PromptSet], list[PromptSet]]:
     """The sets for training and those for evaluation. They have no prompts until `prepare` is called on them."""
     train_sources = data.sources(held_out=False) if training or data.eval_fraction else []
-    train = [_read(source, data, scorer, held_out=False) for source in train_sources]
-    held_out = [_read(source, data, scorer, held_out=True) for source in data.sources(held_out=True)]
+    train = [_read(source, data, code, held_out=False) for source in train_sources]
+    held_out = [_read(source, data, code, held_out=True) for source in data.sources(held_out=True)]
     if data.eval_fraction:
         held_out = _hold_out(train, data.eval_fraction, data.hold_out_by)
     for one in train if training else []:  # only now, or the filter would choose the held-out prompts too
@@ -46,10 +47,10 @@ def read_prompt_sets(data: DataSettings, scorer: Scorer, training: bool) -> tupl
     return train if training else [], held_out
 
 
-def without_evaluated(train: list[PromptSet], held_out: list[PromptSet], scorer: Scorer, by: str) -> list[PromptSet]:
+def without_evaluated(train: list[PromptSet], held_out: list[PromptSet], by: str) -> list[PromptSet]:
     """Drops the training rows that are evaluated on, and returns the sets that have a row left."""
     for one in train:
-        same = {p for other in held_out for p in evaluated_rows(one.problems, other.problems, scorer, by)}
+        same = {p for other in held_out for p in evaluated_rows(one.problems, other.problems, by)}
         one.dropped |= {problem: EVALUATED for problem in one.problems if problem in same}
     left = [one for one in train if len(one.dropped) < len(one.problems)]
     if train and not left:
@@ -101,7 +102,7 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
     fix = "Only text is trained on. If the task can be done without it, remove its column and its placeholder."
     drop(rows_with_media(problems, scorer), MEDIA, fix)
     unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells, problem.content) for problem in problems])
-    if (key := problems[0].layout.environment) and "answer" in scorer.environments[key].description.needs:
+    if (environment := problems[0].layout.environment) and "answer" in environment.description.needs:
         unreadable |= {i: "answer" for i, problem in enumerate(problems) if problem.answer is None}
     for name in dict.fromkeys(unreadable.values()):
         fix = "Check data.answer_field." if name == "answer" else "docs/rewards.md says what it must hold."
@@ -109,7 +110,7 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
         fault = "a missing or unreadable answer" if name == "answer" else f"a missing or unreadable `{name}`"
         drop([problems[i] for i, column in unreadable.items() if column == name], fault, fix)
 
-    show_tools(problems[0].layout, encoder, scorer)
+    show_tools(problems[0].layout, encoder)
     limit = max_tokens or float("inf")
     usable = [problem for problem in problems if problem not in dropped]
     plausible = [problem for problem in usable if sum(map(len, texts(problem.content))) <= LONGEST_TOKEN * limit]
@@ -125,14 +126,13 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
     refuse_same_prompts(prompt_set.prompts, scorer)
 
 
-def show_tools(layout: TableLayout, encoder: PromptEncoder, scorer: Scorer) -> None:
+def show_tools(layout: TableLayout, encoder: PromptEncoder) -> None:
     """Tells the encoder of the environment of the table's source, if it has one."""
-    if layout.environment:
-        environment = scorer.environments[layout.environment]
+    if environment := layout.environment:
         encoder.use_tools(layout.source, environment.description.tools, environment.settings.tool_format)
 
 
-def _read(source: Source, data: DataSettings, scorer: Scorer, held_out: bool) -> PromptSet:
+def _read(source: Source, data: DataSettings, code: UserCode, held_out: bool) -> PromptSet:
     tables = read_source(source, data, held_out)
     rows = sum(len(table.rows) for table in tables)
     ratings = {name: rule for name, rule in (source.keep or {}).items() if is_rating(name) and not held_out}
@@ -142,7 +142,7 @@ def _read(source: Source, data: DataSettings, scorer: Scorer, held_out: bool) ->
             raise _none_kept(source)
     found = PromptSet(source, [])
     for table in tables:
-        found.problems += (problems := read_problems(table, source, scorer))
+        found.problems += (problems := read_problems(table, source, code))
         if ratings:
             rated = {number for number, _ in keep_rows(table, ratings).rows}
             found.unrated |= {problem for problem in problems if problem.number not in rated}

@@ -94,4 +94,8 @@ def find_options(table: Table, prompt: FieldPath | None, answer: FieldPath | Non
         return gold.upper() in options.letters(cells).values() or gold in others
 
     sample = [cells for _, cells in table.rows[:100]]
-    return options if options.fields and (is_choice or 2 * sum(map(names_one, sample)) > len(sample)) else Options()
+    return (
+        options
+        if options.fields and (is_choice or 2 * sum(map(names_one, sample)) > len(sample))
+        else Options((), is_choice)
+    )

@@ -12,7 +12,6 @@ from grpo.data.problems import Problem, texts
 from grpo.data.template import template_columns
 from rewards.environments.records import Description
 from rewards.records import find_column
-from rewards.scorer import Scorer
 
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 RESULT_COLUMNS = ("pass_rate", "samples")  # which `grpo eval --out` adds to a row
@@ -33,13 +32,13 @@ def fingerprint(problem: Problem, by: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
 
-def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], scorer: Scorer, by: str) -> list[Problem]:
+def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], by: str) -> list[Problem]:
     """Those of one source's training rows that set the same task as a row of one evaluation source.
 
     That takes the same prompt, and the same values in the columns that a template shows or an environment reads.
     """
-    named = sorted(_named_columns(train[0], scorer) & _named_columns(held_out[0], scorer))
-    if all(_environment(rows[0], scorer).reads_row for rows in (train, held_out)):
+    named = sorted(_named_columns(train[0]) & _named_columns(held_out[0]))
+    if all(_environment(rows[0]).reads_row for rows in (train, held_out)):
         shared = (name for name in _own_columns(train[0]) if find_column(name, held_out[0].layout.columns))
         prompt = (train[0].layout.prompt_field or ())[:1]
         named += [name for name in shared if name not in prompt and name.casefold() not in BOOKKEEPING]
@@ -54,12 +53,8 @@ def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], scorer
     for problem in train:
         if (found := task(problem)) in evaluated:
             trained[found].append(problem)
-    key = train[0].layout.environment
-    if (
-        key
-        and scorer.environments[key].settings.factory
-        and [len(rows) for rows in trained.values()] == [len(train)] != [1]
-    ):
+    played = train[0].layout.environment
+    if played and played.settings.factory and [len(rows) for rows in trained.values()] == [len(train)] != [1]:
         return []  # the rows only count the episodes, and the environment draws each task itself
     return [problem for found, rows in trained.items() for problem in _without_other_systems(rows, evaluated[found])]
 
@@ -80,16 +75,16 @@ def _without_other_systems(trained: list[Problem], evaluated: list[Problem]) -> 
     return [problem for problem in trained if system(problem) in systems]
 
 
-def _environment(problem: Problem, scorer: Scorer) -> Description:
-    key = problem.layout.environment
-    return scorer.environments[key].description if key else Description("own", [], False, False)
+def _environment(problem: Problem) -> Description:
+    played = problem.layout.environment
+    return played.description if played else Description("own", [], False, False)
 
 
-def _named_columns(problem: Problem, scorer: Scorer) -> set[str]:
+def _named_columns(problem: Problem) -> set[str]:
     layout = problem.layout
     names = set() if layout.is_templated else template_columns(layout.source.prompt_template or "")
     names -= {*PLACEHOLDERS, *layout.options.columns} if layout.options.fields else set()  # the fingerprint has them
-    names |= set(_environment(problem, scorer).reads)
+    names |= set(_environment(problem).reads)
     prompts = ["prompt", *(layout.prompt_field or ())[:1]]
     return {name.casefold() for name in names if not find_column(name, prompts)}
 

@@ -22,9 +22,11 @@ from grpo.data.tables import Row, Table
 from grpo.data.template import check_template, fill_template, template_columns
 from grpo.data.verifiers import Verifiers, find_verifiers
 from grpo.errors import InputError, logger
+from rewards.environments.pool import Environment
 from rewards.environments.records import Description
 from rewards.records import ENVIRONMENT, find_column
 from rewards.scorer import Scorer
+from rewards.user_code import UserCode
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an unpaired surrogate
 
@@ -42,7 +44,7 @@ class TableLayout:
     answer_field: FieldPath | None
     is_arrow: bool = False
     narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
-    environment: str | None = None  # the key, among the scorer's environments, of the one that these are played in
+    environment: Environment | None = None  # the one that these are played in
     is_rewarded: bool = True  # whether a reward with a weight scores them; only a run with a teacher can do without
     verifiers: Verifiers = Verifiers()  # noqa: RUF009 (it is a tuple)
     options: Options = Options()  # noqa: RUF009
@@ -69,22 +71,18 @@ class Problem:
         return {name: self.cells.get(name) for name in self.layout.columns}
 
 
-def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]:
-    layout = find_layout(table, source, scorer)
+def read_problems(table: Table, source: Source, code: UserCode) -> list[Problem]:
+    layout = find_layout(table, source, code)
     if layout.environment:
-        _check_environment(layout, scorer)
+        _check_environment(layout, layout.environment.description)
     if _is_conversation(layout.prompt_field) and any(
         _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
     ):
         use = "left out" if layout.answer_field else "taken as the answer"
         logger.warning(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
     problems = [read_problem(layout, row) for row in table.rows]
-    is_choice = any(
-        reward.name == "multiple_choice" and label in layout.rewards for label, reward in scorer.settings.items()
-    )
-    if is_choice and not (
-        layout.options.fields or layout.environment or source.system_prompt or source.prompt_template
-    ):
+    may_show = layout.options.fields or layout.environment or source.system_prompt or source.prompt_template
+    if layout.options.is_choice and not may_show:
         shown = (" ".join(texts(problem.content)) for problem in problems[:100])
         if not any(map(has_letters, shown)):
             logger.warning(
@@ -92,7 +90,7 @@ def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]
                 "not shown any. Call their column `choices`, or put them into data.prompt_template."
             )
     blank = [problem for problem in problems if problem.answer is None]
-    for label, signature in scorer.signatures(layout.rewards).items():
+    for label, signature in code.scorer.signatures(layout.rewards).items():
         if blank and "answer" in signature.wants and signature.form in ("verl", "openrlhf"):
             logger.warning(
                 f"{len(blank):,} rows have no answer, from {blank[0].origin} on, so {label} gets None for it. "
@@ -101,12 +99,12 @@ def read_problems(table: Table, source: Source, scorer: Scorer) -> list[Problem]
     return problems
 
 
-def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool = True) -> TableLayout:
-    key = _environment_key(source, scorer)
-    environment = scorer.environments[key].description if key else None
+def find_layout(table: Table, source: Source, code: UserCode, needs_prompt: bool = True) -> TableLayout:
+    scorer, played = code.scorer, _environment_of(source, code.environments)
+    environment = played.description if played else None
     labels = _labels(source, scorer, environment)
     signatures = scorer.signatures(labels).values()
-    has_reset = bool(key and scorer.environments[key].settings.factory)  # which may write the whole first message
+    has_reset = bool(played and played.settings.factory)  # which may write the whole first message
     shown = template_columns(source.prompt_template or "")
     can_template = bool(shown) and "prompt" not in shown and not source.prompt_field
     prompt = find_field(
@@ -143,7 +141,7 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     narrow = narrow_float_type(table.schema, answer[0]) if answer else None
     is_arrow = table.schema is not None
     weights = {label: reward.weight for label, reward in scorer.settings.items()}
-    weights |= {ENVIRONMENT: scorer.environments[key].settings.weight} if key else {}
+    weights |= {ENVIRONMENT: played.settings.weight} if played else {}
     is_rewarded = any(weights[label] for label in labels)
     verifiers = find_verifiers(scorer, labels, table.columns, answer or (prompt if _is_conversation(prompt) else None))
     return TableLayout(
@@ -156,7 +154,7 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
         answer,
         is_arrow,
         narrow,
-        key,
+        played,
         is_rewarded,
         verifiers,
         options,
@@ -164,11 +162,11 @@ def find_layout(table: Table, source: Source, scorer: Scorer, needs_prompt: bool
     )
 
 
-def _environment_key(source: Source, scorer: Scorer) -> str | None:
+def _environment_of(source: Source, environments: list[Environment]) -> Environment | None:
     """A source's own environment takes the place of the config's."""
     if source.environment is None:
-        return ENVIRONMENT if ENVIRONMENT in scorer.environments else None
-    return next(key for key, each in scorer.environments.items() if each.settings == source.environment)
+        return next((each for each in environments if each.key == ENVIRONMENT), None)
+    return next(each for each in environments if each.settings == source.environment)
 
 
 def _labels(source: Source, scorer: Scorer, environment: Description | None) -> tuple[str, ...]:
@@ -180,9 +178,8 @@ def _labels(source: Source, scorer: Scorer, environment: Description | None) -> 
     return tuple(label for label in labels if label != ENVIRONMENT)
 
 
-def _check_environment(layout: TableLayout, scorer: Scorer) -> None:
+def _check_environment(layout: TableLayout, description: Description) -> None:
     """Refuses data on which no episode could start."""
-    description = scorer.environments[str(layout.environment)].description
     has_answer = layout.answer_field or _is_conversation(layout.prompt_field)
     for name in description.needs:
         if not (has_answer if name == "answer" else find_column(name, layout.columns)):

@@ -5,21 +5,19 @@ import functools
 import re
 import reprlib
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo.config.data import DataSettings, Example, Source, check_template_kwargs, is_template_text
-from grpo.data.call_style import TEMPLATE_ERRORS, WORD, CallStyle, as_message, find_style, written_call
+from grpo.data.call_style import TEMPLATE_ERRORS, WORD, CallStyle, as_message, find_style, is_prefilled
 from grpo.data.columns import Messages, parse_cell, without_nulls
-from grpo.data.conversation import Codec, Conversation, Dialect, check_second_turn, find_thinking_key, is_prefilled
 from grpo.data.problems import Problem, shown_prompt
 from grpo.data.template import fill_template
 from grpo.data.tool_calls import Schema, ToolFormat, find_format
 from grpo.errors import InputError
 from rewards.environments.records import ToolCall
-from rewards.reasoning import described_markers
 from rewards.records import find_column
 
 _VARIABLES_COLUMN = "chat_template_kwargs"
@@ -39,7 +37,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self._variables = settings.chat_template_kwargs
         self._noted: set[str] = set()
-        self._dialects: list[tuple[Source, Dialect]] = []  # for the sources that have an environment
+        self._formats: list[tuple[Source, ToolFormat]] = []  # for the sources that have an environment
         self.chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
         system = any(s.system_prompt is not None for s in settings.sources(False) + settings.sources(True))
         if not tokenizer.chat_template and (settings.chat or system):
@@ -77,11 +75,11 @@ class PromptEncoder:
         if not with_tools or "tools column" in self._noted:
             return []
         first = next((problem for problem in with_tools if not _row_tools(problem)), with_tools[0])
-        if self._tool_format(first):
+        if self._shown_tools(first):
             cause = "it is shown the environment's tools in their place"
-        elif not (tools := _row_tools(first)):
+        elif not _row_tools(first):
             cause = "they are not a list of definitions. Write each as a JSON schema"
-        elif not self.chat or self._render_chat(first, tools) == self._render_chat(first, None):
+        elif not self.chat or self.render_chat(first) == self.render_chat(first, with_tools=False):
             cause = "the chat template ignores them" if self.chat else "no chat template is in use"
             cause += ". Give one that takes `tools` as data.chat_template"
         else:
@@ -104,12 +102,7 @@ class PromptEncoder:
                 f"data.examples call {unknown[0]}, but the tools of {source.title} are {', '.join(found.functions)}. "
                 "Correct the name, or give that source its own examples."
             )
-        render = functools.partial(self._apply_template, variables=variables, tool_format=found)
-        write = functools.partial(written_call, lambda *chat, prompt=False: render(list(chat), goes_on=prompt))
-        markers = described_markers(getattr(self.tokenizer, "response_template", None))
-        thinking_key = find_thinking_key(self.tokenizer, variables)
-        dialect = Dialect(self._codec, found, str(self.tokenizer.chat_template), markers, thinking_key, write)
-        self._dialects.append((source, check_second_turn(render, dialect)))
+        self._formats.append((source, found))
 
     def messages(self, problem: Problem) -> Messages:
         """The row's chat, with the system prompt, the worked examples and the prompt template."""
@@ -127,39 +120,27 @@ class PromptEncoder:
         if (system := problem.layout.source.system_prompt) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         first = 1 if messages[0]["role"] == "system" else 0
-        with_calls = self._tool_format(problem) is not None
+        with_calls = self._shown_tools(problem) is not None
         messages[first:first] = [m for example in _examples(problem) for m in _as_turns(*example, with_calls)]
         if messages[-1]["role"] == "assistant" and messages[-1].get("tool_calls") and not messages[-1]["content"]:
             raise InputError(f"{problem.origin}: the prompt ends with a tool call. Add its result, or remove it.")
         return messages
 
-    def conversation(self, problem: Problem, opening: Messages, stop_token_ids: Collection[int]) -> Conversation:
-        """Starts an episode. `opening` is the row's `messages`, as the environment's reset has left them."""
-        dialect = self.dialect(problem)
-        assert dialect, "use_tools must be called for the source first"
-        render = functools.partial(self._render_chat, problem, _row_tools(problem))
-        return Conversation(opening, self.messages(problem), render, dialect, stop_token_ids)
-
-    @functools.cached_property
-    def _codec(self) -> Codec:
-        return Codec(self.tokenizer)
-
     @functools.cached_property
     def _call_style(self) -> CallStyle:
         return find_style(self.tokenizer, self._variables)
 
-    def dialect(self, problem: Problem) -> Dialect | None:
+    def tool_format(self, problem: Problem) -> ToolFormat | None:
+        """It is None unless the row has an environment."""
         own = problem.layout.source
-        return next((dialect for source, dialect in self._dialects if source is own or source == own), None)
+        return next((found for source, found in self._formats if source is own or source == own), None)
 
-    def _tool_format(self, problem: Problem) -> ToolFormat | None:
-        """It is None unless the row's environment has tools."""
-        dialect = self.dialect(problem)
-        return dialect.tool_format if dialect and dialect.tool_format.schemas else None
+    def _shown_tools(self, problem: Problem) -> ToolFormat | None:
+        return found if (found := self.tool_format(problem)) and found.schemas else None
 
     def _render(self, problem: Problem) -> str:
         if self.chat:
-            return self._render_chat(problem, _row_tools(problem))
+            return self.render_chat(problem)
         if isinstance(problem.content, str):
             shown = (f"{question}{example.completion}\n\n" for question, example in _examples(problem))
             return "".join(shown) + _apply_prompt_template(problem.content, problem)
@@ -168,15 +149,15 @@ class PromptEncoder:
             "one and leave data.chat unset, or give plain texts."
         )
 
-    def _render_chat(self, problem: Problem, tools: list[Schema] | None, messages: Messages | None = None) -> str:
+    def render_chat(self, problem: Problem, messages: Messages | None = None, with_tools: bool = True) -> str:
         messages, variables = messages or self.messages(problem), _template_variables(problem)
-        variables = variables | {"tools": tools or variables.get("tools")}
+        variables = variables | {"tools": (with_tools and _row_tools(problem)) or variables.get("tools")}
         try:
-            return self._apply_template(messages, variables, self._tool_format(problem))
+            return self.apply_template(messages, variables, self._shown_tools(problem))
         except TEMPLATE_ERRORS as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
 
-    def _apply_template(
+    def apply_template(
         self, messages: Messages, variables: dict[str, Any], tool_format: ToolFormat | None, goes_on: bool = True
     ) -> str:
         tools = variables.get("tools") or None

@@ -1,4 +1,4 @@
-"""How a model is shown tools, and how the calls that it writes are read back. docs/tool-calls.md lists the formats."""
+"""How a model is shown tools, and how its calls are read back. docs/environments.md lists the formats."""
 
 import ast
 import itertools

@@ -26,7 +26,7 @@ def rows_with_media(problems: Sequence[Problem], scorer: Scorer) -> list[Problem
     layout = problems[0].layout
     taken = [*template_columns(layout.source.prompt_template or ""), *(layout.answer_field or ())[:1]]
     taken += [name for signature in scorer.signatures(layout.rewards).values() for name in signature.wants]
-    taken += scorer.environments[layout.environment].description.reads if layout.environment else []
+    taken += layout.environment.description.reads if layout.environment else []
     first = {
         name: next((p.cells[name] for p in problems if p.cells.get(name) is not None), None) for name in layout.columns
     }
@@ -61,7 +61,7 @@ def _has_placeholder(text: str) -> bool:
 def refuse_same_prompts(prompts: Sequence[Prompt], scorer: Scorer) -> None:
     """Refuses a source if most of its rows, or many with one prompt, read the same as a row that is another task."""
     layout = prompts[0].problem.layout
-    played = scorer.environments.get(layout.environment or "")
+    played = layout.environment
     if played and (played.settings.factory or played.description.reads or played.description.reads_row):
         return
     counts = Counter(hash(bytes(prompt.token_ids)) for prompt in prompts)

@@ -1,7 +1,7 @@
 """The drivers, which ask for a rollout's turns. A prompt asks once, and an environment until it is done."""
 
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +10,14 @@ import numpy as np
 
 from grpo.data.order import derive_seed
 from grpo.data.problems import Problem
-from grpo.data.prompts import Prompt, PromptEncoder
+from grpo.data.prompts import Prompt
+from grpo.episodes.conversation import Conversations
 from grpo.episodes.rollout import FinishReason, Rollout
 from grpo.errors import InputError
 from grpo.types import Turn
-from rewards.environments.pool import Environment, EpisodeProcess
-from rewards.environments.records import EpisodeLostError, Start
+from rewards.environments.pool import EpisodeProcess
+from rewards.environments.records import Start
+from rewards.records import ProcessLostError
 from rollout_workers.types import Request, Sampling
 
 
@@ -30,8 +32,7 @@ Driver = Generator[Draw | Callable[[], Any], Any, None]
 
 @dataclass(frozen=True)
 class Player:
-    environments: Mapping[str, Environment]
-    encoder: PromptEncoder
+    conversations: Conversations
     max_length: int  # of a context and its turn, in the engines
     costly_fields: Callable[[tuple[str, ...]], Any]  # what the rewards with these labels read
 
@@ -43,8 +44,9 @@ class Player:
         return [self._play(prompt.problem, each, sampling, *own) for each, own in zip(rollouts, seeds, strict=True)]
 
     def _play(self, problem: Problem, rollout: Rollout, sampling: Sampling, group_seed: int, seed: int) -> Driver:
-        environment = self.environments[str(problem.layout.environment)]
-        rollout.messages = self.encoder.messages(problem)
+        environment = problem.layout.environment
+        assert environment
+        rollout.messages = self.conversations.encoder.messages(problem)
         start = Start(rollout.messages, problem.content, problem.answer, problem.columns, group_seed, seed)
         wants_snapshot = "environment" in self.costly_fields(problem.layout.rewards)
         rollout.opening_length, process = len(rollout.messages), list[EpisodeProcess]()
@@ -55,10 +57,10 @@ class Player:
             ending = yield _timed(rollout, partial(process[0].finish, wants_snapshot))
             rollout.rewards += [] if ending.reward is None else [ending.reward]
             rollout.snapshot = ending.snapshot
-        except EpisodeLostError as lost:
+        except ProcessLostError as lost:
             rollout.finish_reason, rollout.lost = "failed", lost
         except InputError as error:  # the chat template refuses what the environment has written
-            rollout.finish_reason, rollout.lost = "failed", EpisodeLostError("exception", str(error))
+            rollout.finish_reason, rollout.lost = "failed", ProcessLostError("exception", str(error))
         finally:
             for each in process:
                 each.close()
@@ -66,15 +68,16 @@ class Player:
     def _take_turns(
         self, problem: Problem, rollout: Rollout, process: EpisodeProcess, sampling: Sampling, seed: int
     ) -> Generator[Draw | Callable[[], Any], Any, FinishReason]:
-        environment = self.environments[str(problem.layout.environment)]
+        environment = problem.layout.environment
+        assert environment
         settings, reads_text = environment.settings, environment.description.reads_text
-        conversation = self.encoder.conversation(problem, process.opening, sampling.stop_token_ids)
+        conversation = self.conversations.start(problem, process.opening, sampling.stop_token_ids)
         rollout.messages, rollout.opening_length = conversation.messages, len(process.opening)
         for number in range(settings.max_turns):
             context = conversation.context
             room = min(self.max_length, settings.max_context_tokens or self.max_length) - len(context)
             if room < 1 and number == 0:
-                raise EpisodeLostError("value", no_room_for_a_turn(len(context)))
+                raise ProcessLostError("value", no_room_for_a_turn(len(context)))
             if room < 1:
                 return "max_context"
             request, limit = Request(context, derive_seed(seed, "turn", number)), min(room, sampling.max_new_tokens)

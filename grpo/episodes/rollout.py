@@ -11,8 +11,8 @@ import numpy as np
 
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Turn
-from rewards.environments.records import EpisodeLostError, Message, plain_copy
-from rewards.records import Outcome, RewardInput, Score, written_out
+from rewards.environments.records import Message, plain_copy
+from rewards.records import Outcome, ProcessLostError, RewardInput, Score, written_out
 from rollout_workers.types import Ints
 
 FinishReason = Literal["stop", "length", "max_turns", "max_context", "failed"]
@@ -31,7 +31,7 @@ class Rollout:
     messages: list[Message] = field(default_factory=list)
     opening_length: int = 0  # the messages before the first turn
     rewards: list[float] = field(default_factory=list)
-    lost: EpisodeLostError | None = None
+    lost: ProcessLostError | None = None
     snapshot: bytes | None = None
     tool_calls: int = 0
     tool_errors: int = 0

@@ -17,6 +17,7 @@ from grpo.config.teacher import TEACHER_KL
 from grpo.learner.attention import has_tree_attention
 from grpo.learner.batch import Batch
 from grpo.learner.checkpoint import load_state, save_state
+from grpo.learner.frozen import Frozen, forward
 from grpo.learner.metrics import Update, measure_drift, update_metrics
 from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.offload import Offloader
@@ -24,8 +25,9 @@ from grpo.learner.optimizer import learning_rate, make_optimizer
 from grpo.learner.packing import MIN_SHARED_PREFIX, MicroBatch, Pack, plan_micro_batches, shared_prefix, token_budget
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks, RankSpec, full_tensor
+from grpo.learner.reference import Reference
 from grpo.learner.teacher import Teacher
-from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, blend, in_buckets
+from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, in_buckets
 from grpo.objective.kl import next_beta
 from grpo.objective.loss import PolicyOutputs, policy_loss
 from grpo.types import StepResult, TrainingGroup, Trajectory
@@ -40,10 +42,13 @@ class Learner:
         self.spec, self.algorithm, self.train = spec, spec.algorithm, spec.train
         self.ranks = Ranks(spec.device, rank)
         self.models = Models(spec, self.ranks)
-        self.policy, self.reference, self.model = self.models.policy, self.models.reference, self.models.policy.model
-        self.reference_has_moved = False
-        teacher = self.models.teacher
-        self.teacher = Teacher(spec.teacher, teacher, self.algorithm) if spec.teacher and teacher else None
+        self.policy, self.model = self.models.policy, self.models.policy.model
+        self.reference = Reference(self.models) if self.algorithm.kl.needs_reference else None
+        self.teacher = spec.teacher and Teacher(
+            self.models.load_frozen(spec.teacher.name), spec.teacher, self.algorithm
+        )
+        self.frozen: list[Frozen] = [each for each in (self.reference, self.teacher) if each]
+        self.loaded = [self.policy, *(each.policy for each in self.frozen)]
         self.optimizer = make_optimizer(self.model, self.train)
         self.beta = self.algorithm.kl.beta
         self.perturbation: Perturbation | None = None
@@ -58,9 +63,8 @@ class Learner:
         count = self.train.minibatches
         minibatches = [self._plan_minibatch(batch, batch.groups[first::count]) for first in range(count)]
         batch.allocate(chain(*minibatches))
-        if self.teacher:
-            self.teacher.start_batch(batch, chain(*minibatches))
-        batch.reference_is_old = bool(self.reference and self.models.equals_policy(self.reference))
+        for each in self.frozen:
+            each.begin(batch)
         self._compute_old_logprobs(batch, minibatches)
         rate = learning_rate(self.train, step)
         for parameters in self.optimizer.param_groups:
@@ -70,24 +74,22 @@ class Learner:
             updates.append(self._update(batch, minibatch))
             if updates[-1].over_kl_limit or not updates[-1].finite:
                 break
-        metrics = update_metrics(updates) | batch.metrics.means(self.ranks)
-        metrics |= self.teacher.metrics(self.ranks) if self.teacher else {}
+        metrics = update_metrics(updates) | batch.means.over(self.ranks)
         metrics["tokens/unpacked"] = sum(branch.input_length for each in batch.trajectories for branch in each.branches)
         metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([batch.packed_tokens])[0])}
         if self.algorithm.kl.term != "none":
             metrics["kl/beta"] = self.beta
             measured = metrics["kl/mean"] if batch.lengths.any() else math.nan  # NaN leaves an adaptive β as it is
             self.beta = next_beta(self.algorithm.kl, self.beta, measured, step, self.train.steps)
-        every = self.algorithm.reference.refresh_every
-        if self.reference and every and step % every == 0:
-            blend(self.reference.model, self.model, self.algorithm.reference.mix)
-            self.reference_has_moved = True
+        for each in self.frozen:
+            each.end_step(step)
         applied, skipped = sum(u.applied for u in updates), not all(u.finite for u in updates)
         return StepResult(applied, skipped, metrics.pop("logprob_gap"), time.perf_counter() - start, metrics)
 
     def _plan_minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
         """Groups without a gradient get no backward pass. At least one gets it, so gradients are zero and not None."""
-        trained = [group for group in groups if self.teacher or batch.has_gradient(group)] or [groups[0]]
+        has_further_term = any(each.adds_gradient for each in self.frozen)
+        trained = [group for group in groups if has_further_term or batch.has_gradient(group)] or [groups[0]]
         others = sorted(set(groups) - set(trained))
         forward_only = self._pack(batch.trajectories, [batch.members_of(g) for g in others])
         with_backward = self._pack(batch.trajectories, [batch.members_of(g) for g in trained])
@@ -103,26 +105,31 @@ class Learner:
         spec, turns = self.spec, max((trajectory.turns for trajectory in trajectories), default=0)
         if not spec.settings.prefix_tree or self.models.no_packing_reason:
             return None
-        is_sparse = all(has_tree_attention(each.model) for each in self.models.loaded)
+        is_sparse = all(has_tree_attention(each.model) for each in self.loaded)
         config = self.model.config.get_text_config() if is_sparse else None
         return token_budget(spec.settings, spec.device, group_size * spec.max_new_tokens, turns, config)
 
     @torch.no_grad()
     def _compute_old_logprobs(self, batch: Batch, minibatches: list[list[MicroBatch]]) -> None:
         """An extra pass, for later minibatches and for KL baselines that span micro-batches. The rest needs none."""
+
+        def spans_others(micro_batch: MicroBatch) -> bool:
+            return any(each.needs_other_samples(own) for each in self.frozen for own in micro_batch.members_by_rank)
+
         for number, minibatch in enumerate(minibatches):
-            wanted = [each for each in minibatch if number or any(map(batch.needs_other_samples, each.members_by_rank))]
+            wanted = [each for each in minibatch if number or spans_others(each)]
             with self._sharing_prefix(batch, wanted):
                 for micro_batch in wanted:
                     self._forward(batch, micro_batch, micro_batch.pack(batch.trajectories))
-        batch.exchange_penalties(self.ranks)
+        for frozen in self.frozen:
+            frozen.exchange()
 
     @contextlib.contextmanager
     def _sharing_prefix(self, batch: Batch, micro_batches: list[MicroBatch]) -> Iterator[None]:
         token_ids = shared_prefix(batch.trajectories, micro_batches, MIN_SHARED_PREFIX[self.spec.device])
         first_passes = sum(not each.is_idle and not batch.has_old(each) for each in micro_batches)
         with contextlib.ExitStack() as stack:
-            for policy in self.models.loaded:
+            for policy in self.loaded:
                 stack.enter_context(policy.sharing(token_ids))
             if self.policy.prefix and first_passes:
                 batch.packed_tokens -= (first_passes - 1) * len(token_ids)
@@ -130,26 +137,13 @@ class Learner:
 
     def _forward(self, batch: Batch, micro_batch: MicroBatch, pack: Pack) -> PolicyOutputs:
         """A micro-batch's first pass always comes before any update, so its log-probs are recorded as the old ones."""
-        first, kl, bonus = not batch.has_old(micro_batch), self.algorithm.kl, self.algorithm.entropy_bonus > 0
-        reference = forward_kl = torch.zeros(len(pack.members), batch.width, device=batch.device)
-        if self.reference and (kl.is_exact or (first and kl.needs_full_vocabulary)):
-            with span("forward and reference"):
-                outputs, reference, forward_kl = self.policy.compare(self.reference, pack, batch.width, bonus)
-        else:
-            if self.reference and first and not batch.reference_is_old:
-                with span("reference"), torch.no_grad():
-                    reference = self.reference.forward(pack, batch.width).logprobs
-            with span("forward"):
-                if self.teacher and self.teacher.settings.is_exact:
-                    outputs, _, _ = self.policy.compare(self.teacher.policy, pack, batch.width, bonus)
-                else:
-                    outputs = self.policy.forward(pack, batch.width, bonus)
-            if batch.reference_is_old:
-                reference = outputs.logprobs.detach()
-        if first:
-            batch.record_old(micro_batch, pack, outputs, reference, forward_kl)
-            if self.teacher:
-                self.teacher.record(micro_batch, pack, outputs)
+        is_first, bonus = not batch.has_old(micro_batch), self.algorithm.entropy_bonus > 0
+        outputs, scores = forward(self.policy, self.frozen, pack, batch.width, is_first, bonus)
+        if is_first:
+            with torch.no_grad():
+                sampled = batch.record_old(micro_batch, pack, outputs)
+                for each in self.frozen:
+                    each.record(pack.members if micro_batch.own else [], outputs, scores[each], sampled)
         return outputs
 
     def _update(self, batch: Batch, minibatch: list[MicroBatch]) -> Update:
@@ -164,17 +158,17 @@ class Learner:
                 if micro_batch.is_idle:
                     value = 0 * outputs.logprobs.sum()
                 else:
-                    targets = batch.targets(pack.members, self.beta, weights)
-                    if self.teacher:
-                        loss = self.teacher.loss(pack.members, self.beta, outputs, targets)
-                    else:
-                        loss = policy_loss(self.algorithm, self.beta, outputs, targets)
+                    targets = batch.targets(pack.members, weights)
+                    for each in self.frozen:
+                        targets = each.adjust(pack.members, self.beta, targets)
+                    loss = policy_loss(self.algorithm, self.beta, outputs, targets)
+                    loss = replace(loss, value=loss.value + sum(each.loss(outputs, targets) for each in self.frozen))
                     update.add(loss, outputs, targets)
                     value = loss.value * self.ranks.size  # FSDP averages over the ranks, and the loss is a sum
                 if micro_batch.has_gradient:
                     with span("backward"):
                         value.backward()
-        self.models.reshard()
+        self._reshard()
         update.add_other_ranks(self.ranks)
         with span("optimiser"):
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.max_grad_norm or torch.inf)
@@ -187,7 +181,7 @@ class Learner:
 
     def drift(self, trajectories: Sequence[Trajectory], group_size: int, temperature: float) -> dict[str, float]:
         """The policy's entropy, and its KL to the reference of step 0, which is loaded on demand."""
-        original = None if self.reference_has_moved else self.reference
+        original = self.reference.policy if self.reference and not self.reference.has_moved else None
         reference = original or self.models.starting_reference()
         other = None if self.models.equals_policy(reference) else reference
         metrics = self._compare(other, trajectories, group_size, temperature)
@@ -211,8 +205,12 @@ class Learner:
         prefix = shared_prefix(trajectories, micro_batches, MIN_SHARED_PREFIX[self.spec.device])
         with torch.no_grad(), policy.sharing(prefix), other.sharing(prefix) if other else contextlib.nullcontext():
             metrics = measure_drift(policy, other, trajectories, micro_batches, self.ranks)
-        self.models.reshard()
+        self._reshard()
         return metrics
+
+    def _reshard(self) -> None:
+        for policy in self.loaded:
+            policy.backbone.reshard()
 
     def notices(self) -> list[str]:
         """What the user should know of how this rank computes. Each compiles for itself, so they may differ."""
@@ -223,12 +221,14 @@ class Learner:
         return [f"{what}, because {reason}." for what, reason in slower.items() if reason]
 
     def save(self, folder: str | Path) -> None:
-        reference = self.reference.model if self.reference and self.reference_has_moved else None
+        reference = self.reference.policy.model if self.reference and self.reference.has_moved else None
         save_state(Path(folder), self.model, self.optimizer, reference, self.beta, self.ranks)
 
     def load(self, folder: str | Path, step: int) -> None:
-        reference, kl = self.reference.model if self.reference else None, self.algorithm.kl
-        beta, self.reference_has_moved = load_state(Path(folder), self.model, self.optimizer, reference)
+        reference, kl = self.reference.policy.model if self.reference else None, self.algorithm.kl
+        beta, has_moved = load_state(Path(folder), self.model, self.optimizer, reference)
+        if self.reference:
+            self.reference.has_moved = has_moved
         # Only an adaptive β depends on earlier steps. Any other follows from the config, which a resume may change.
         self.beta = beta if kl.target is not None else next_beta(kl, kl.beta, 0.0, step, self.train.steps)
 
@@ -259,7 +259,7 @@ class Learner:
         """Keeps on a shared GPU only what that phase needs, and offloads the rest to main memory."""
         weights = list(self.model.parameters())
         rest = [moment for state in self.optimizer.state.values() for moment in state.values() if moment.ndim]
-        rest += [p for each in self.models.loaded if each.model is not self.model for p in each.model.parameters()]
+        rest += [p for each in self.loaded if each.model is not self.model for p in each.model.parameters()]
         self.offloader.offload({Phase.SAMPLE: weights + rest, Phase.SYNC: rest, Phase.LEARN: []}[phase])
         self.offloader.reload({Phase.SAMPLE: [], Phase.SYNC: weights, Phase.LEARN: weights + rest}[phase])
 
@@ -272,7 +272,7 @@ class Learner:
             pack = micro_batch.pack(trajectories)
             rows = self.policy.forward(pack, max(pack.lengths)).logprobs.tolist()
             found |= {m: row[:length] for m, row, length in zip(pack.members, rows, pack.lengths, strict=True)}
-        self.models.reshard()
+        self._reshard()
         return [found.get(member, []) for member in members]
 
     def perturb(self, size: float) -> None:

@@ -1,4 +1,4 @@
-"""The learner's metrics. docs/metrics.md explains each."""
+"""The learner's metrics. docs/runs.md explains each."""
 
 import math
 from collections import defaultdict
@@ -9,12 +9,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from grpo.config.algorithm import AlgorithmSettings
 from grpo.learner.packing import MicroBatch
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
-from grpo.objective.kl import k1, k2, k3, sequence_sum
-from grpo.objective.loss import Loss, PolicyOutputs, Targets, mismatch_weights
+from grpo.objective.kl import k3
+from grpo.objective.loss import Loss, PolicyOutputs, Targets
 from grpo.types import Trajectory
 
 
@@ -68,39 +67,22 @@ def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
     }
 
 
-class OldPolicyMetrics:
+class Means:
     """Means over a batch, added up as its old log-probs are computed, so that no token's values are kept for them."""
 
-    def __init__(self, settings: AlgorithmSettings) -> None:
-        self.settings = settings
+    def __init__(self) -> None:
         self._sums = defaultdict[str, Tensor | int](int)
         self._counts = defaultdict[str, Tensor | int](int)
 
-    def add(self, old: PolicyOutputs, sampler: Tensor, reference: Tensor, forward_kl: Tensor, sampled: Tensor) -> None:
-        """Each tensor is [S, T]. An idle rank calls it too, with nothing sampled, so that all have the same names."""
-        settings = self.settings
-        self._add({"entropy": old.entropy, "logprob_gap": (sampler - old.logprobs).abs()}, sampled)
-        if settings.mismatch.correction != "none":
-            weights, outside = mismatch_weights(settings.mismatch, old.logprobs, sampler, sampled)
-            self._add({"mismatch/weight": weights, "mismatch/bounded_fraction": outside}, sampled)
-        if settings.kl.needs_reference:
-            tokens = old.logprobs, reference
-            sequences = [sequence_sum(logprobs.double(), sampled) for logprobs in tokens]
-            for estimator in (k1, k2, k3):
-                self._add({"kl/mean" if estimator is k3 else f"kl/{estimator.__name__}": estimator(*tokens)}, sampled)
-                self._add({f"kl/sequence_{estimator.__name__}": estimator(*sequences)}, sampled[:, :1])
-        if settings.kl.needs_full_vocabulary:
-            self._add({"kl/exact_reverse": old.exact_kl, "kl/exact_forward": forward_kl}, sampled)
-
-    def means(self, ranks: Ranks) -> dict[str, float]:
-        """Over all the ranks, so it is a collective. A batch without tokens has means of zero."""
-        sums, counts = (ranks.totals(list(map(float, each.values()))) for each in (self._sums, self._counts))
-        return {name: total / max(count, 1) for name, total, count in zip(self._sums, sums, counts, strict=True)}
-
-    def _add(self, values: dict[str, Tensor], counted: Tensor) -> None:
+    def add(self, values: dict[str, Tensor], counted: Tensor) -> None:
         for name, value in values.items():
             self._sums[name] += torch.where(counted, value, 0).sum(dtype=torch.float64)
             self._counts[name] += counted.count_nonzero()
+
+    def over(self, ranks: Ranks) -> dict[str, float]:
+        """A collective. A batch without tokens has means of zero."""
+        sums, counts = (ranks.totals(list(map(float, each.values()))) for each in (self._sums, self._counts))
+        return {name: total / max(count, 1) for name, total, count in zip(self._sums, sums, counts, strict=True)}
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The policy, its reference and its teacher: loaded, checked, adapted and sharded as a run's settings ask.
+"""The policy and the frozen models: loaded, checked, adapted and sharded as a run's settings ask.
 
 The learner applies the output head itself and packs samples into prefix trees. Neither is right for every
 architecture, so both are first tested against the model's own forward pass.
@@ -84,12 +84,6 @@ class Models:
         embeddings = model.get_input_embeddings()
         if spec.device == "cpu" and not ranks.mesh and embeddings.weight is model.get_output_embeddings().weight:
             embeddings.sparse = True  # A sparse gradient avoids a second vocabulary × hidden tensor.
-        self.reference = self.starting_reference() if spec.algorithm.kl.needs_reference else None
-        self.teacher = self._frozen(spec.teacher.name) if spec.teacher else None
-
-    @property
-    def loaded(self) -> list[Policy]:
-        return [policy for policy in (self.policy, self.reference, self.teacher) if policy]
 
     def starting_reference(self) -> Policy:
         """Returns the reference as it was at step 0. For a new adapter, that is the policy with the adapter off."""
@@ -97,7 +91,7 @@ class Models:
         if spec.lora.starts_as_its_base(spec.adapter) and not spec.reference:
             return self._policy(self.policy.backbone, without_adapter=True)
         adapter, is_refreshed = None if spec.reference else spec.adapter, bool(spec.algorithm.reference.refresh_every)
-        return self._frozen(spec.reference or spec.model, adapter, keep_float32=is_refreshed)
+        return self.load_frozen(spec.reference or spec.model, adapter, keep_float32=is_refreshed)
 
     def equals_policy(self, reference: Policy) -> bool:
         """Whether a reference needs no pass of its own, as at the first step and after a refresh. It is a collective.
@@ -110,11 +104,7 @@ class Models:
         differs = any(not torch.equal(local_shard(ours), local_shard(theirs).float()) for ours, theirs in pairs)
         return not self.ranks.totals([differs])[0]
 
-    def reshard(self) -> None:
-        for policy in self.loaded:
-            policy.backbone.reshard()
-
-    def _frozen(self, folder: str, adapter: str | None = None, keep_float32: bool = False) -> Policy:
+    def load_frozen(self, folder: str, adapter: str | None = None, keep_float32: bool = False) -> Policy:
         model, parts = self._open(folder)
         fit_vocabulary(model, len(self.policy.model.get_output_embeddings().weight))
         if adapter:

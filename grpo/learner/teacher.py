@@ -1,57 +1,46 @@
-"""On-policy distillation: what a teacher adds to a batch's objective.
+"""On-policy distillation. A teacher's KL is either k1 in each token's advantage, or the term `exact-as-loss`."""
 
-It has no loss of its own. Its KL is either k1 in each token's advantage, or the term `exact-as-loss`.
-"""
-
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from grpo.cluster.timeline import span
 from grpo.config.algorithm import AlgorithmSettings, KLSettings
 from grpo.config.teacher import TEACHER_KL, TeacherSettings
 from grpo.learner.batch import Batch, Table
-from grpo.learner.packing import MicroBatch, Pack
+from grpo.learner.frozen import Frozen, Scores
 from grpo.learner.policy import Policy
-from grpo.learner.ranks import Ranks
 from grpo.objective.kl import k1
-from grpo.objective.loss import Loss, PolicyOutputs, Targets, policy_loss
+from grpo.objective.loss import PolicyOutputs, Targets, policy_loss
 
 
-class Teacher:
-    def __init__(self, settings: TeacherSettings, policy: Policy, algorithm: AlgorithmSettings) -> None:
-        self.settings, self.policy, self.algorithm = settings, policy, algorithm
+class Teacher(Frozen):
+    name = "teacher"
+
+    def __init__(self, policy: Policy, settings: TeacherSettings, algorithm: AlgorithmSettings) -> None:
+        super().__init__(policy)
+        self.settings = settings
         self._exact_term = AlgorithmSettings(kl=KLSettings(term="exact-as-loss"), mismatch=algorithm.mismatch)
 
-    def start_batch(self, batch: Batch, micro_batches: Iterable[MicroBatch]) -> None:
-        """Makes room for the old policy's KL to the teacher, at each token of this rank's samples."""
-        own = {member for micro_batch in micro_batches for member in micro_batch.own}
-        lengths = [length * (member in own) for member, length in enumerate(batch.lengths.tolist())]
-        self._kl = Table(lengths, batch.device)
+    def begin(self, batch: Batch) -> None:
+        self.batch, self._kl = batch, Table(batch.own_lengths, batch.device)
 
-    @torch.no_grad()
-    def record(self, micro_batch: MicroBatch, pack: Pack, old: PolicyOutputs) -> None:
-        """With an exact KL, `old` has been compared with the teacher already. Otherwise the teacher reads it now."""
-        kl = old.exact_kl
-        if not self.settings.is_exact:
-            with span("teacher"):  # on an idle rank too, as all ranks make the same passes
-                kl = k1(old.logprobs, self.policy.forward(pack, kl.shape[1]).logprobs)
-        if not micro_batch.is_idle:
-            self._kl.write(pack.members, kl)
+    def is_compared(self, is_first_pass: bool) -> bool:
+        return self.settings.is_exact
 
-    def loss(self, members: list[int], beta: float, outputs: PolicyOutputs, targets: Targets) -> Loss:
-        """The run's own `policy_loss`, with the teacher's part."""
-        weight = self.settings.weight
+    def record(self, members: list[int], old: PolicyOutputs, scores: Scores, sampled: Tensor) -> None:
+        kl = old.exact_kl if self.settings.is_exact else k1(old.logprobs, scores.logprobs)
+        self.batch.means.add({TEACHER_KL: kl}, sampled)
+        self._kl.write(members, kl)
+
+    def adjust(self, members: list[int], beta: float, targets: Targets) -> Targets:
         if self.settings.is_exact:
-            loss = policy_loss(self.algorithm, beta, outputs, targets)
-            without_rewards = replace(targets, advantages=torch.zeros_like(targets.advantages))
-            exact = policy_loss(self._exact_term, weight, outputs, without_rewards)
-            return replace(loss, value=loss.value + exact.value)
-        penalties = torch.where(targets.mask, weight * self._kl.read(members, targets.mask.shape[1]), 0)
-        return policy_loss(self.algorithm, beta, outputs, replace(targets, advantages=targets.advantages - penalties))
+            return targets
+        penalties = torch.where(targets.mask, self.settings.weight * self._kl.read(members, self.batch.width), 0)
+        return replace(targets, advantages=targets.advantages - penalties)
 
-    def metrics(self, ranks: Ranks) -> dict[str, float]:
-        """Over all the ranks, so it is a collective."""
-        total, tokens = ranks.totals([float(self._kl.values.sum(dtype=torch.float64)), len(self._kl.values)])
-        return {TEACHER_KL: total / max(tokens, 1)}
+    def loss(self, outputs: PolicyOutputs, targets: Targets) -> Tensor | float:
+        if not self.settings.is_exact:
+            return 0.0
+        without_rewards = replace(targets, advantages=torch.zeros_like(targets.advantages))
+        return policy_loss(self._exact_term, self.settings.weight, outputs, without_rewards).value

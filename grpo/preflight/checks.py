@@ -58,7 +58,7 @@ def check_shared(plan: Plan, run: Path | None) -> None:
 def check_named_rewards(plan: Plan) -> None:
     """The config may name the environment's reward, but only the loaded environment tells whether it gives one."""
     config = plan.config
-    if not config.environments or any(each.description.gives_reward for each in plan.scorer.environments.values()):
+    if not config.environments or any(each.description.gives_reward for each in plan.code.environments):
         return
     for key, label in (
         ("eval.pass_reward", config.eval.pass_reward),
@@ -120,7 +120,9 @@ def fingerprints(plan: Plan) -> dict[str, str]:
     found |= {"teacher.name": model_fingerprint(plan.teacher.folder)} if plan.teacher else {}
     found |= {"model.adapter": model_fingerprint(plan.model.adapter)} if plan.model.adapter else {}
     found |= {"data.eval": data_fingerprint(plan.held_out)} if plan.held_out else {}
-    found |= {TEMPLATE: template_fingerprint(plan.model.tokenizer.chat_template)} if plan.encoder.chat else {}
+    found |= (
+        {TEMPLATE: template_fingerprint(plan.model.tokenizer.chat_template)} if plan.conversations.encoder.chat else {}
+    )
     for index, reward in enumerate(plan.config.model_dump()["rewards"]):
         if (file := Path((reward.get("function") or "").rpartition(":")[0])).suffix == ".py":
             found[f"rewards.{index}.function"] = hashlib.sha256(file.read_bytes()).hexdigest()

@@ -1,4 +1,8 @@
-"""How much memory a run will take at its peak. docs/scaling.md compares the estimate with measurements."""
+"""How much memory a run will take at its peak.
+
+The constants are fitted to CPU runs of SmolLM2-135M and 360M, and to a learner's steps on an H200.
+`python -m benchmarks.memory` compares the estimate with a run.
+"""
 
 import math
 from collections import Counter
@@ -93,7 +97,7 @@ def samples_bytes(plan: Plan) -> int:
     batches += 1  # the driver puts a batch together, and the learner gets a copy
     training = batches * config.train.prompts_per_step * plan.sampling.bytes_per_group
     evaluation = 2 * count_prompts(plan.held_out) * plan.eval_sampling.bytes_per_group
-    if not plan.scorer.environments:
+    if not plan.code.environments:
         return training + evaluation
     # The driver adds the episodes' contexts. Forks would take more, and what does not fit goes to disk.
     contexts = 4 * config.train.prompts_per_step * plan.sampling.samples * plan.engine_spec.max_length
@@ -162,7 +166,7 @@ def _learner(plan: Plan) -> dict[str, float]:
     if is_one_pass:  # the layers' gradients take the place of their activations
         activations = max(tokens * layer, activations - (4 * shape.trained - head))
     sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens * plan.max_turns
-    tables = 4 * sampled * (2 / ranks + plan.config.algorithm.kl_before_baseline)  # see `Batch.allocate`
+    tables = 4 * sampled * (2 / ranks + plan.config.algorithm.kl_before_baseline)  # see `Reference.begin`
     parts = {
         "weights": weights / ranks,
         "reference": reference / ranks,
@@ -230,7 +234,7 @@ def _tokens_in_a_pass(plan: Plan, packs: bool, is_sparse: bool) -> tuple[int, bo
     sparse_model = plan.model.config if is_sparse else None
     budget = token_budget(config.learner, device, config.rollout.group_size * new_tokens, turns, sparse_model)
     update = groups * config.rollout.group_size * longest
-    if plan.train and not plan.scorer.environments:  # a group has one prompt, and all prompts one opening
+    if plan.train and not plan.code.environments:  # a group has one prompt, and all prompts one opening
         prompts = [prompt.token_ids for each in plan.train for prompt in each.prompts]
         columns = zip(*prompts[:: len(prompts) // 1000 + 1], strict=False)
         opening = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))

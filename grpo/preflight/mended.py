@@ -21,7 +21,7 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
         return found
     if any(EVALUATED in one.dropped.values() for one in plan.train) or len(plan.train) < len(data.train):
         without_eval = config.model_copy(update={"data": data.model_copy(update={"eval": None})})
-        _, _, whole, _ = load_inputs(without_eval, plan.scorer, True, plan.model.pinned)
+        _, _, whole, _ = load_inputs(without_eval, plan.code, True, plan.model.pinned)
         if same_content(earlier_data, data_fingerprint(whole)):  # or else the data itself has changed too
             found["data.train"] = "rows that are evaluated on are now taken out of training"
     rated = "a filter for difficulty no longer chooses the held-out rows"
@@ -44,7 +44,7 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
         config.eval.pass_reward not in each.rewards and each.verifiers.labels != each.rewards[:1] for each in layouts
     ):
         found["eval.pass_reward"] = "the first reward no longer decides whether a sample passes"
-    if config.environments and any(s.form.startswith("verl") for s in plan.scorer.signatures().values()):
+    if config.environments and any(s.form.startswith("verl") for s in plan.code.scorer.signatures().values()):
         found["rewards"] = "in verl's form, solution_str is now all of an episode, and not its last turn"
     if plan.sampling.stop_token_ids != plan.model.stop_token_ids(config.rollout.stop_tokens):
         found["rollout.stop_tokens"] = "those of the teacher and of the reference now end a sample too"

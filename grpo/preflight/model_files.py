@@ -136,7 +136,7 @@ class ModelFiles:
         if method and (in_vllm or method not in DEQUANTISED):
             raise InputError(
                 f"{self.key}: {self.name} is quantised ({method}), and training needs plain weights. Choose its "
-                "bfloat16 version, or save one as docs/models.md shows."
+                "bfloat16 version, or save one as docs/scaling.md shows."
             )
 
     def check_weights(self) -> None:

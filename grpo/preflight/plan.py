@@ -7,6 +7,7 @@ from grpo.cluster.placement import Machine
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet, check_rewarded, keep_first, prepare, read_prompt_sets, without_evaluated
 from grpo.data.prompts import PromptEncoder
+from grpo.episodes.conversation import Conversations
 from grpo.errors import InputError, logger
 from grpo.objective.plugin_check import check_plugins
 from grpo.preflight.adapters import settings_of
@@ -19,7 +20,7 @@ from grpo.preflight.shape import check_adapter, check_tensor_parallel, check_vll
 from grpo.preflight.types import Plan, count_prompts
 from grpo.rollout.passing import pass_labels
 from grpo.sync.check import PROBE_LENGTH
-from rewards.scorer import Scorer
+from rewards.user_code import UserCode
 from rollout_workers.models import needs_long_rope
 from rollout_workers.types import EngineSpec, Sampling
 
@@ -28,7 +29,7 @@ TURN_MARKERS = 64  # the tokens that a chat template may put around a turn and i
 
 def make_plan(
     config: Config,
-    scorer: Scorer,
+    code: UserCode,
     *,
     training: bool,
     revisions: Mapping[str, str] | None = None,
@@ -47,7 +48,10 @@ def make_plan(
     first, *others = placements(config, machines, training or bool(config.teacher), gpus)
     engine = choose_engine(config, first, training, bool(hypothetical))
     possible = with_transports(config, [first, *others], engine)
-    model, encoder, train, held_out = load_inputs(config, scorer, training, revisions.get("model.name"))
+    model, encoder, train, held_out = load_inputs(config, code, training, revisions.get("model.name"))
+    conversations = Conversations(encoder)
+    for prompt in (each.prompts[0] for each in train + held_out if each.prompts[0].problem.layout.environment):
+        conversations.dialect(prompt.problem)
     if training:
         model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
@@ -56,7 +60,7 @@ def make_plan(
     teacher = load_teacher(config, model, revisions.get("teacher.name"))
     sampling, eval_sampling = _samplings(config, stop_tokens(config, model, reference, teacher))
     lengths = [
-        _longest_context(prompt_set, how.max_new_tokens, scorer, model)
+        _longest_context(prompt_set, how.max_new_tokens, model)
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
         for prompt_set in prompt_sets
     ]
@@ -81,7 +85,7 @@ def make_plan(
     if needs_long_rope(model.whole_config, spec.max_length):
         logger.warning(
             f"a sample may have {spec.max_length:,} tokens, which is more than the model's original context. So every "
-            "sample uses the long factors of its rotary embedding, as in vLLM. See docs/models.md."
+            "sample uses the long factors of its rotary embedding, as in vLLM. See docs/scaling.md."
         )
     if config.lora.rank:
         check_adapter(model, config.lora)
@@ -92,8 +96,8 @@ def make_plan(
         model=model,
         reference=reference,
         teacher=teacher,
-        scorer=scorer,
-        encoder=encoder,
+        code=code,
+        conversations=conversations,
         train=train,
         held_out=held_out,
         sampling=sampling,
@@ -120,12 +124,12 @@ def _note_undecided(plan: Plan) -> None:
             )
 
 
-def _longest_context(prompt_set: PromptSet, max_new_tokens: int, scorer: Scorer, model: ModelFiles) -> int:
+def _longest_context(prompt_set: PromptSet, max_new_tokens: int, model: ModelFiles) -> int:
     """An episode has room for one observation before each turn, unless `environment.max_context_tokens` is given."""
     prompt = max(len(prompt.token_ids) for prompt in prompt_set.prompts)
-    if not (key := prompt_set.prompts[0].problem.layout.environment):
+    if not (environment := prompt_set.prompts[0].problem.layout.environment):
         return prompt + max_new_tokens
-    settings = scorer.environments[key].settings
+    settings = environment.settings
     if (limit := settings.max_context_tokens) and not prompt < limit <= (model.context or limit):
         raise InputError(
             f"environment.max_context_tokens is {limit:,}. It must be above the longest prompt of "
@@ -179,14 +183,14 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
 
 
 def load_inputs(
-    config: Config, scorer: Scorer, training: bool, revision: str | None
+    config: Config, code: UserCode, training: bool, revision: str | None
 ) -> tuple[ModelFiles, PromptEncoder, list[PromptSet], list[PromptSet]]:
     """The model without its weights, and each source's prompts for training and for evaluation."""
-    train, held_out = read_prompt_sets(config.data, scorer, training)
+    train, held_out = read_prompt_sets(config.data, code, training)
     if not config.teacher:
         check_rewarded(train + held_out)
     if config.data.eval:
-        train = without_evaluated(train, held_out, scorer, config.data.hold_out_by)
+        train = without_evaluated(train, held_out, config.data.hold_out_by)
     held_out = keep_first(held_out, config.eval.max_prompts)
     model = ModelFiles(config.model, "name", revision)
     if config.model.revision and Path(config.model.name).is_absolute():
@@ -195,9 +199,9 @@ def load_inputs(
     if config.model.adapter and model.name != config.model.name:
         logger.warning("model.name is an adapter too. Only its base is used, with model.adapter on it.")
     for prompt_set in train:
-        prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "rollout"))
+        prepare(prompt_set, encoder, code.scorer, _prompt_limit(config, model, "rollout"))
     for prompt_set in held_out:
-        prepare(prompt_set, encoder, scorer, _prompt_limit(config, model, "eval"))
+        prepare(prompt_set, encoder, code.scorer, _prompt_limit(config, model, "eval"))
     return model, encoder, train, held_out
 
 

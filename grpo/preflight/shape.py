@@ -93,6 +93,6 @@ def check_vllm_runs(files: ModelFiles, spec: EngineSpec) -> None:
     reads_images = hasattr(files.whole_config, "vision_config") or files.config.model_type.startswith("qwen3_5")
     if reads_images and not find_spec("torchvision"):
         raise InputError(
-            f"vLLM needs torchvision for {files.name}, even to read only text. Install it as docs/models.md shows, "
+            f"vLLM needs torchvision for {files.name}, even to read only text. Install it as docs/scaling.md shows, "
             f"{instead}."
         )

@@ -5,14 +5,14 @@ from functools import cached_property
 
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet
-from grpo.data.prompts import PromptEncoder
+from grpo.episodes.conversation import Conversations
 from grpo.learner.models import LearnerSpec
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement
 from grpo.preflight.shape import Shape, measure_shape
 from grpo.rollout.passing import pass_labels
 from grpo.sync.pool import PoolSpec
-from rewards.scorer import Scorer
+from rewards.user_code import UserCode
 from rollout_workers.types import EngineSpec, Phase, Sampling
 
 ENGINE_FREES = {Phase.SYNC: "frees its cache", Phase.LEARN: "is offloaded"}
@@ -25,8 +25,8 @@ class Plan:
     model: ModelFiles
     reference: ModelFiles | None  # if it is not the model itself
     teacher: ModelFiles | None
-    scorer: Scorer
-    encoder: PromptEncoder
+    code: UserCode
+    conversations: Conversations
     train: list[PromptSet]
     held_out: list[PromptSet]
     sampling: Sampling
@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def max_turns(self) -> int:
-        return max((each.settings.max_turns for each in self.scorer.environments.values()), default=1)
+        return max((each.settings.max_turns for each in self.code.environments), default=1)
 
     @cached_property
     def shape(self) -> Shape:

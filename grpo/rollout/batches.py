@@ -138,7 +138,7 @@ def compute_advantages(settings: AlgorithmSettings, groups: Sequence[TrainingGro
     """Returns [G, K] advantages, one for each sample. An unscored sample has zero, and is in no baseline or scale.
 
     Nor is a group that learns from a teacher alone.
-    A KL term that is placed in the reward needs the learner's log-probs, so `Batch.targets` adds it later.
+    A KL term that is placed in the reward needs the learner's log-probs, so `Reference.adjust` adds it later.
     """
 
     def table(rows: Iterable[Iterable[float | None]]) -> torch.Tensor:

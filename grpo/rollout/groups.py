@@ -21,7 +21,6 @@ from rewards.controls import LABEL, Control, under_control
 from rewards.failures import WHOLE_BATCH
 from rewards.records import ENVIRONMENT, Progress, RewardInput
 from rewards.scorer import Scorer
-from rewards.settings import RewardSettings
 from rollout_workers.types import Sampling
 
 T = TypeVar("T")
@@ -76,7 +75,6 @@ class GroupScorer:
     """Decodes samples, and has the rewards score them."""
 
     scorer: Scorer
-    rewards: Sequence[RewardSettings]
     tokenizer: Any
     stop_token_ids: Collection[int]
     total_steps: int
@@ -88,7 +86,7 @@ class GroupScorer:
     def score(
         self, groups: Sequence[Group], steps_done: int, control: Control | None = None, share: Fraction = WHOLE_BATCH
     ) -> None:
-        inputs, by_label = list(map(self._inputs, groups)), {reward.title: reward for reward in self.rewards}
+        inputs = list(map(self._inputs, groups))
         scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps), share)
         for group, shown, found in zip(groups, inputs, scores, strict=True):
             group.weights = {LABEL: 1.0} if control else self._weights(group.prompt)
@@ -96,7 +94,7 @@ class GroupScorer:
                 if not group.is_rewarded:
                     score = replace(score, total=0.0)  # and not unscored
                 elif control:
-                    score = under_control(control, by_label, seen, score)
+                    score = under_control(control, self.scorer.settings, seen, score)
                 rollout.text, rollout.score = seen.completion, score
         # A greedy rollout gets the seed after its group's last. With the first one's, a random reward would cancel.
         if greedy := [
@@ -108,7 +106,7 @@ class GroupScorer:
         layout = prompt.problem.layout
         weights = {label: each.weight for label, each in self.scorer.settings.items() if label in layout.rewards}
         if layout.environment:
-            weights[ENVIRONMENT] = self.scorer.environments[layout.environment].settings.weight
+            weights[ENVIRONMENT] = layout.environment.settings.weight
         return weights
 
     def _inputs(self, group: Group) -> list[RewardInput]:
@@ -116,7 +114,8 @@ class GroupScorer:
         wanted, stops = self.scorer.costly_fields(layout.rewards), self.stop_token_ids
         inputs = reward_inputs(group.prompt, last, self.tokenizer, stops, group.seed, wanted, self.special_ids)
         pairs = zip(group.rollouts, inputs, strict=True)
-        return [rollout.reward_input(seen, self.tokenizer, layout.environment) for rollout, seen in pairs]
+        key = layout.environment.key if layout.environment else None
+        return [rollout.reward_input(seen, self.tokenizer, key) for rollout, seen in pairs]
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:

@@ -45,7 +45,6 @@ class Display:
     def __init__(self, done: int = 0) -> None:
         self.started = time.perf_counter()
         self.is_live = console.is_interactive and not line_prefix.get()
-        self.unfinished: Callable[[], int] = lambda: 0  # counts the samples that the engines have yet to finish
         self.durations: list[float] = []
         self.progress = Progress(
             SpinnerColumn(),
@@ -59,7 +58,8 @@ class Display:
         )
         self.task = self.progress.add_task("", total=None, completed=done, left="")
         self.steps = 0  # until `set_steps`
-        self._phase, self._header = ("starting", time.monotonic()), ""
+        self._header = ""
+        self.phase("starting")
         self._last_output, self._closed = time.monotonic(), threading.Event()
         self._watcher = threading.Thread(target=contextvars.copy_context().run, args=[self._watch], daemon=True)
 
@@ -79,9 +79,9 @@ class Display:
         self.steps = steps
         self.progress.update(self.task, total=steps)
 
-    def phase(self, name: str, announce: bool = False) -> None:
-        """Without a terminal, a phase is printed at once if `announce` is set, and otherwise only if it takes long."""
-        self._phase = name, time.monotonic()
+    def phase(self, name: str, announce: bool = False, unfinished: Callable[[], int] = int) -> None:
+        """Without a terminal, it is printed only if it takes long, unless `announce` is set. It may count samples."""
+        self._phase = name, time.monotonic(), unfinished
         self.progress.update(self.task, description=name)
         if announce and not self.is_live:
             self._say(f"{name}...")
@@ -121,8 +121,8 @@ class Display:
 
     def _watch(self) -> None:
         while not self._closed.wait(min(1.0, LONGEST_SILENCE)):
-            (name, since), now, count = self._phase, time.monotonic(), self.unfinished()
-            to_go = f", {count:,} samples to go" if count else ""
+            (name, since, unfinished), now = self._phase, time.monotonic()
+            to_go = f", {count:,} samples to go" if (count := unfinished()) else ""
             silence = now - self._last_output
             if self.is_live:
                 self.progress.update(self.task, description=name + to_go)

@@ -4,52 +4,28 @@ import shlex
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
 from grpo.config.data import PYTHON_ROWS
+from grpo.config.keys import is_marked
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger
 from grpo.runs.fingerprints import TEMPLATE, same_content, saved_template_fingerprint
 from grpo.runs.folder import RunFolder, as_config, comparable, flatten, now
+from rewards.marks import Mark
 from rewards.settings import OBJECT_MARK, Http
 
-
-def _of_environments(*keys: str) -> tuple[str, ...]:
-    return tuple(f"{holder}environment.{key}" for holder in ("", "data.train.?*.", "data.eval.?*.") for key in keys)
-
-
-# A resume may change the settings in these three lists. Any other change alters the experiment.
-# These change no weight and no measurement.
-NO_EFFECT = (
-    *("train.steps", "train.passes", "train.max_skipped_steps", "checkpoint.*", "recovery.*", "sync.*", "eval.every"),
-    *("logging.*", "cluster.*", "profile"),
-    *(f"rewards.?*.{key}" for key in ("start_timeout", "workers", "max_failure_rate", "retries", "secrets")),
-    *_of_environments("start_timeout", "max_failure_rate", "secrets"),
-    # Files may move, because their content is compared by fingerprint.
-    *("model.name", "model.reference", "model.trust_remote_code", "data.train.*.path", "data.eval.*.path"),
-    *("model.revision", "model.adapter", "data.chat_template", "teacher.name", "teacher.revision"),
-)
-# These are often mended between a failure and the resume, and may or may not change a reward.
-UNKNOWN_EFFECT = (
-    *(f"rewards.?*.{key}" for key in ("timeout", "memory_gib", "request_timeout", "url", "headers.*", "api_key")),
-    *_of_environments("timeout", "memory_gib"),
-)
-# These change rounding, or which samples are drawn, but not what is computed or what they are drawn from.
-ROUNDING = (
-    "learner.*",
-    "rollout.engine_args.*",
-    *_of_environments("max_concurrent", "reproducible"),
-    *(
-        f"rollout.{key}"
-        for key in ("engine", "workers", "tensor_parallel", "threads", "max_concurrent", "kv_cache_gib")
-    ),
-)
-ROUNDING_FACTS = ("engine", "versions.*", "hardware.*")
+ROUNDING_FACTS = ("engine", "versions.", "hardware.")  # of run.json
 
 Effect = Literal["none", "rounding", "unknown", "mended", "experiment"]
+# A resume may change the settings that have one of these marks.
+EFFECTS: dict[Mark, Effect] = {
+    Mark.NOTHING | Mark.DURATION | Mark.FILES: "none",
+    Mark.UNKNOWN: "unknown",
+    Mark.ROUNDING: "rounding",
+}
 
 
 @dataclass(frozen=True)
@@ -205,7 +181,7 @@ class Resume:
             names = ", ".join(self.folder.secrets.variables)
             logger.warning(f"config.yaml held a secret, which is now taken out. To use that file, set {names}.")
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
-        if scheduled and self.step and any(change.key in ("train.steps", "train.passes") for change in self.changes):
+        if scheduled and self.step and any(is_marked(change.key, Mark.DURATION) for change in self.changes):
             logger.warning("train.steps has changed, so the schedules go on as if the run had always had that many.")
 
 
@@ -243,9 +219,8 @@ def program() -> str:
 
 
 def changed_settings(before: Config, after: Config) -> list[Change]:
-    effects: dict[Effect, tuple[str, ...]] = {"none": NO_EFFECT, "unknown": UNKNOWN_EFFECT, "rounding": ROUNDING}
     return [
-        Change(key, text, next((effect for effect, keys in effects.items() if _matches(key, keys)), "experiment"))
+        Change(key, text, next((effect for mark, effect in EFFECTS.items() if is_marked(key, mark)), "experiment"))
         for key, text in _differences(comparable(before), comparable(after))
     ]
 
@@ -261,7 +236,7 @@ def changed_facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[C
             is_code = key.startswith(("rewards.", "algorithm.")) or key.endswith("environment.files")
             effect: Effect = "unknown" if is_code else "experiment"
             changes.append(Change(key, f"{key}: its content has changed", effect))
-        elif key == "dtype" or _matches(key, ROUNDING_FACTS):
+        elif key == "dtype" or key.startswith(ROUNDING_FACTS):
             changes.append(Change(key, text, "experiment" if key == "dtype" else "rounding"))
     return changes
 
@@ -271,12 +246,6 @@ def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterato
     for key in old | new:
         if old.get(key) != new.get(key):
             yield key, f"{key}: {old.get(key)!r} in the run, {new.get(key)!r} now"
-
-
-def _matches(key: str, patterns: tuple[str, ...]) -> bool:
-    own_setting = key.startswith("rewards.") and key.split(".")[2] == "settings"
-    own_setting |= "environment.settings." in key
-    return not own_setting and any(fnmatch(key, pattern) for pattern in patterns)
 
 
 def _has_done_a_step(folder: RunFolder) -> bool:

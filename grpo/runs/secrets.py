@@ -11,10 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from grpo.config.environment import EnvironmentSection
 from grpo.config.schema import Config
 from rewards.records import VARIABLE, Score
-from rewards.scorer import Scorer
 from rewards.secret_fields import (
     SHORTEST,
     Place,
@@ -26,7 +24,8 @@ from rewards.secret_fields import (
     names_a_credential,
     url_credentials,
 )
-from rewards.settings import RewardSettings
+from rewards.settings import PartSettings
+from rewards.user_code import UserCode, running
 
 SHORTEST_PREFIX = 12  # this much of a secret is hidden even if a message has cut off the rest
 LONGEST_TEXT = 2000  # characters of each text that a reward returns
@@ -113,9 +112,9 @@ def find_secrets(config: Config, earlier: SavedConfig | None = None) -> Secrets:
     return secrets
 
 
-def start_scorer(config: Config, keep_going: bool = False) -> Scorer:
+def start_user_code(config: Config, keep_going: bool = False) -> contextlib.AbstractContextManager[UserCode]:
     """The config's rewards and environments, whose notes and errors show none of its secrets."""
-    return Scorer(config.rewards, keep_going, config.environments, find_secrets(config).scrub)
+    return running(config.rewards, config.environments, keep_going, find_secrets(config).scrub)
 
 
 def _inner(place: Place) -> Place:
@@ -136,7 +135,7 @@ def _secret_fields(config: Config, place: Place) -> list[str]:
     part: Any = config
     for key in place:
         part = part[key] if isinstance(key, int) else getattr(part, key)
-    return part.secret_fields() if isinstance(part, RewardSettings | EnvironmentSection) else []
+    return part.secret_fields() if isinstance(part, PartSettings) else []
 
 
 def _new_variable(place: Place, secrets: Secrets, earlier: Iterable[str]) -> str:

@@ -8,9 +8,6 @@ import os
 import select
 import signal
 import sys
-import threading
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +22,16 @@ LONGEST_TEXT = 3000  # characters
 
 class TensorBoard:
     def __init__(self, folder: Path) -> None:
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        from torch.utils.tensorboard import SummaryWriter
 
         # Written anew from the logs, so a resume doubles no step.
         for path in (folder / "tensorboard").glob("events.out.tfevents.*"):
             path.unlink()
-        self.writer = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
+        self.writer = SummaryWriter(str(folder / "tensorboard"), flush_secs=10)
 
     def add(self, prefix: str, step: int, values: dict[str, float]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        scalars = [Summary.Value(tag=_encodable(prefix + name), simple_value=value) for name, value in values.items()]
-        self.writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        for name, value in values.items():
+            self.writer.add_scalar(_encodable(prefix + name), value, step)
 
     def close(self, finished: bool) -> None:
         self.writer.close()
@@ -131,37 +125,22 @@ def _facts(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "run.json").read_bytes())
 
 
-def new_rows(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
-    """Yields the complete lines that have been added to the file since the last call."""
-    if path.exists():
-        with path.open("rb") as file:
-            file.seek(offsets.get(path, 0))
-            for line in (line for line in file if line.endswith(b"\n")):
-                offsets[path] = offsets.get(path, 0) + len(line)
-                yield json.loads(line)
-
-
-def watch_stdin(ended: threading.Event, seconds: float) -> None:
-    """Sets `ended` when stdin closes, and later kills this process group, in case the tracker hangs."""
-    select.select([sys.stdin], [], [])
-    ended.set()
-    time.sleep(seconds + 1)
-    os.killpg(0, signal.SIGKILL)
-
-
-def follow(name: str, folder: Path, closing_seconds: float) -> None:
-    ended, offsets = threading.Event(), dict[Path, int]()
-    threading.Thread(target=watch_stdin, args=(ended, closing_seconds), daemon=True).start()
+def follow(name: str, folder: Path) -> None:
     tracker = TensorBoard(folder) if name == "tensorboard" else WeightsAndBiases(folder)
-    is_last = False
+    offsets, is_last = dict.fromkeys(PREFIXES, 0), False
     while not is_last:
-        is_last = ended.wait(POLL_SECONDS)
-        for file, prefix in PREFIXES.items():
-            for row in new_rows(folder / file, offsets):
-                tracker.add(prefix, row.pop("step"), {key: value for key, value in row.items() if value is not None})
+        is_last = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
+        for log, prefix in PREFIXES.items():
+            with contextlib.suppress(FileNotFoundError), (folder / log).open("rb") as file:
+                file.seek(offsets[log])
+                for line in (line for line in file if line.endswith(b"\n")):
+                    offsets[log], row = offsets[log] + len(line), json.loads(line)
+                    tracker.add(
+                        prefix, row.pop("step"), {key: value for key, value in row.items() if value is not None}
+                    )
     tracker.close(_facts(folder)["status"] == "finished")
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process, and the run is still saving
-    follow(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
+    follow(sys.argv[1], Path(sys.argv[2]))

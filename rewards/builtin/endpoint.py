@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import json
-import re
 import time
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
+from tenacity import AsyncRetrying, retry_if_exception_type, retry_if_result, stop_after_attempt, wait_exponential
 
 from rewards.records import BUSY_STATUSES, OutageError
 
-FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 10.0
+BACKOFF = wait_exponential(multiplier=0.5, max=10)
 LONGEST_ASKED_PAUSE_SECONDS = 60.0  # rate limits are commonly counted by the minute
 MAX_RESPONSE_BYTES = 2**20
 # What is posted has no part in these: a key, a bill, an address, or a server that is busy.
@@ -37,47 +36,49 @@ class Endpoint:
         return await self.post(sample)
 
     async def post(self, message: dict[str, Any]) -> Any:
-        body = json.dumps(message, default=str)
-        # The retries of httpx2 cover only failed connections, and neither statuses nor Retry-After.
-        for attempt in range(self.retries + 1):
-            pause = min(FIRST_PAUSE_SECONDS * 2**attempt, LONGEST_PAUSE_SECONDS)
-            try:
-                # One deadline for the whole request: the client's own would let a response trickle in for ever.
-                async with asyncio.timeout(self.request_timeout):
-                    response, content = await self._request(body)
-            except (TimeoutError, httpx2.TransportError) as error:
-                problem, late = f"no response ({type(error).__name__})", isinstance(error, TimeoutError)
-                is_outage = isinstance(error, NO_CONNECTION)
-            else:
-                if response.is_success:
-                    return _parse(content)
-                problem, late = f"status {response.status_code}: {content[:200].decode(errors='replace')!r}", False
-                is_outage = response.status_code in OUTAGE_STATUSES
-                if response.status_code != 429 and response.status_code < 500:
-                    break
-                if (asked := _asked_pause(response.headers.get("Retry-After", ""))) is not None:
-                    pause = min(asked, LONGEST_ASKED_PAUSE_SECONDS)
-            if attempt < self.retries:
-                await asyncio.sleep(pause)
-        kind = OutageError if is_outage else TimeoutError if late else EndpointError
-        raise kind(f"after {attempt + 1} requests, {problem}")
+        retrying = AsyncRetrying(
+            sleep=asyncio.sleep,
+            stop=stop_after_attempt(self.retries + 1),
+            wait=_pause,
+            retry=retry_if_exception_type((TimeoutError, httpx2.TransportError)) | retry_if_result(_may_pass),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            response, content = await retrying(self._request, json.dumps(message, default=str))
+        except (TimeoutError, httpx2.TransportError) as error:
+            problem, is_outage = f"no response ({type(error).__name__})", isinstance(error, NO_CONNECTION)
+            kind: type[Exception] = TimeoutError if isinstance(error, TimeoutError) else EndpointError
+        else:
+            if response.is_success:
+                return _parse(content)
+            problem = f"status {response.status_code}: {content[:200].decode(errors='replace')!r}"
+            kind, is_outage = EndpointError, response.status_code in OUTAGE_STATUSES
+        raise (OutageError if is_outage else kind)(f"after {retrying.statistics['attempt_number']} requests, {problem}")
 
     async def _request(self, body: str) -> tuple[httpx2.Response, bytes]:
         content = b""
-        async with self.client.stream("POST", self.url, content=body) as response:
+        # One deadline for the whole request: the client's own would let a response trickle in for ever.
+        async with (
+            asyncio.timeout(self.request_timeout),
+            self.client.stream("POST", self.url, content=body) as response,
+        ):
             async for chunk in response.aiter_bytes():
                 if len(content := content + chunk) > MAX_RESPONSE_BYTES:
                     raise EndpointError(f"the response is over {MAX_RESPONSE_BYTES} bytes")
         return response, content
 
 
-def _asked_pause(retry_after: str) -> float | None:
-    """The header holds either seconds or a date."""
-    if re.fullmatch(r"\d+(\.\d+)?", retry_after):
-        return float(retry_after)
+def _may_pass(reply: tuple[httpx2.Response, bytes]) -> bool:
+    return reply[0].status_code == 429 or reply[0].is_server_error
+
+
+def _pause(state: Any) -> float:
+    """Retry-After holds either seconds or a date."""
+    asked = "" if state.outcome.failed else state.outcome.result()[0].headers.get("Retry-After", "")
     with contextlib.suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    return None
+        seconds = float(asked) if asked[:1].isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
+        return min(max(seconds, 0.0), LONGEST_ASKED_PAUSE_SECONDS)
+    return BACKOFF(state)
 
 
 def _parse(content: bytes) -> Any:

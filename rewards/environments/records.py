@@ -80,11 +80,3 @@ def plain_copy(value: Any, text: Callable[[str], str] = str, depth: int = 20) ->
     return (
         value if type(value) in (type(None), bool, int, float) else text(str(value).encode(errors="replace").decode())
     )
-
-
-class EpisodeLostError(Exception):
-    """An episode's process has failed, and is gone. `failure` is a kind as in `rewards.records.Outcome`."""
-
-    def __init__(self, failure: str, detail: str = "") -> None:
-        super().__init__(failure, detail)
-        self.failure, self.detail = failure, detail

@@ -18,7 +18,7 @@ from grpo.commands.random_model import TINY, write_task
 from grpo.config.loading import load_config
 from grpo.preflight import checks, machines, toolchain
 from grpo.preflight.plan import make_plan
-from rewards.scorer import Scorer
+from grpo.runs.secrets import start_user_code
 from tests.support.machines import with_gpu
 from tests.support.runs import USERS_ENVIRONMENT, command, needs_vllm, plan_for, tiny_config
 
@@ -116,7 +116,7 @@ def test_a_run_that_fails_gives_its_error(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     text = failures()["run over object-store"]
     assert "rollout.group_size: with 1" in text
-    assert "troubleshooting.md" in text
+    assert "install.md" in text
 
 
 @pytest.mark.parametrize(("gpus", "transports"), [(1, 2), (2, 3), (8, 3)])
@@ -125,8 +125,8 @@ def test_the_runs_for_gpus_are_planned_as_they_are_meant(tmp_path, gpus, transpo
     assert len(settings) == transports
     for transport, overrides in settings.items():
         config = load_config(path, [f"sync.transport={transport}", *overrides])
-        with Scorer(config.rewards) as scorer:
-            spec = make_plan(config, scorer, training=True, hypothetical=parse_gpus(f"{gpus}x24")).engine_spec
+        with start_user_code(config) as code:
+            spec = make_plan(config, code, training=True, hypothetical=parse_gpus(f"{gpus}x24")).engine_spec
         assert (spec.transport, bool(spec.turns)) == (transport, transport == "cuda-ipc")
 
 

@@ -12,7 +12,7 @@ from grpo import InputError
 from grpo.config.loading import load_config
 from grpo.preflight.checks import fingerprints
 from grpo.preflight.plan import make_plan
-from rewards.scorer import Scorer
+from grpo.runs.secrets import start_user_code
 from tests.support.runs import SHARED_DATA, write_jsonl
 
 pytestmark = pytest.mark.quick
@@ -28,11 +28,11 @@ THINKING = (
 def planned(tiny):
     config = {"model": {"name": str(tiny())}, "rewards": [{"name": "length", "limit": 9}]}
     config["rollout"] = {"max_new_tokens": 4}
-    with Scorer(load_config(config, data=ROWS).rewards) as scorer:
+    with start_user_code(load_config(config, data=ROWS)) as code:
 
         def plan(data=ROWS, overrides=None, eval_data=None):
             settings = load_config(config, overrides or {}, data=data, eval_data=eval_data)
-            return make_plan(settings, scorer, training=True)
+            return make_plan(settings, code, training=True)
 
         yield plan
 
@@ -181,8 +181,8 @@ def test_the_fingerprint_follows_a_cell_of_any_type(planned, kind):
 def test_the_word_problems_recipe_holds_out_other_problems_than_it_trains_on(tiny):
     overrides = {"model.name": tiny(max_position_embeddings=1024), "data.train": SHARED_DATA / "mawps" / "all.jsonl"}
     config = load_config("word-problems", overrides)
-    with Scorer(config.rewards) as scorer:
-        plan = make_plan(config, scorer, training=True)
+    with start_user_code(config) as code:
+        plan = make_plan(config, code, training=True)
 
     def numbers(sets):
         digits = (re.findall(r"\d+(?:\.\d+)?", p.problem.content) for p in sets[0].prompts)

@@ -5,7 +5,7 @@ import pytest
 from grpo import InputError
 from grpo.config.loading import load_config
 from grpo.preflight.plan import make_plan
-from rewards.scorer import Scorer
+from grpo.runs.secrets import start_user_code
 from tests.support.runs import plan_for, write_jsonl
 
 pytestmark = pytest.mark.quick
@@ -73,8 +73,8 @@ def test_with_nothing_left_training_is_refused_but_the_rows_can_be_rated(config,
     same = config(rows("prompt", ["a", "b"]), rows("prompt", ["b", "a"]))
     with pytest.raises(InputError, match="No training row is left"):
         plan_for(same)
-    with Scorer((settings := load_config(same)).rewards) as scorer:
-        assert lines(make_plan(settings, scorer, training=False).held_out) == [1, 2]
+    with start_user_code(settings := load_config(same)) as code:
+        assert lines(make_plan(settings, code, training=False).held_out) == [1, 2]
     write_jsonl(tmp_path / "more.jsonl", rows("prompt", ["c"]))
     assert [one.source.title for one in plan_for(same, ["data.train.1.path=more.jsonl"]).train] == ["more"]
 

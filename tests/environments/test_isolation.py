@@ -12,8 +12,8 @@ import numpy
 import psutil
 import pytest
 
-from rewards.environments.records import Action, EpisodeLostError
-from rewards.records import RewardSetupError
+from rewards.environments.records import Action
+from rewards.records import ProcessLostError, RewardSetupError
 from tests.support.environments import calling, make_environment, problem, said
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT
@@ -86,7 +86,7 @@ def test_a_fault_costs_only_its_episode(game, fault, as_action):
     started = [process(faulty), process(faulty, "spawn()")]
     if "sleep" in fault:
         faulty._timeout = 0.2
-    with pytest.raises(EpisodeLostError) as lost:
+    with pytest.raises(ProcessLostError) as lost:
         faulty.act(as_action(fault))
     assert lost.value.failure == FAULTS[fault][0]
     assert FAULTS[fault][1] in lost.value.detail
@@ -106,7 +106,7 @@ def test_a_fault_costs_only_its_episode(game, fault, as_action):
     ],
 )
 def test_a_step_that_raises_or_returns_nonsense_loses_the_episode(game, action, cause):
-    with pytest.raises(EpisodeLostError) as lost:
+    with pytest.raises(ProcessLostError) as lost:
         game.start(problem()).act(Action(action))
     assert lost.value.failure == "exception"
     assert cause in lost.value.detail
@@ -116,7 +116,7 @@ def test_a_step_that_raises_or_returns_nonsense_loses_the_episode(game, action, 
     ("first", "cause"), [("1 / 0", "return eval"), ("'x' * 10**7", "no model can"), ("7", "a text")]
 )
 def test_so_does_a_reset(game, first, cause):
-    with pytest.raises(EpisodeLostError, match=cause):
+    with pytest.raises(ProcessLostError, match=cause):
         game.start(problem(columns={"first": first}))
 
 
@@ -186,9 +186,9 @@ def test_a_lost_loader_is_replaced_and_closing_ends_every_wait(file, notes, tmp_
         while not (tmp_path / "waits").exists():
             time.sleep(0.01)
         environment.close()
-        with pytest.raises(EpisodeLostError, match="has been closed"):
+        with pytest.raises(ProcessLostError, match="has been closed"):
             waiting.result(timeout=20)
-        with pytest.raises(EpisodeLostError, match="has been closed"):
+        with pytest.raises(ProcessLostError, match="has been closed"):
             environment.start(problem())
         new.close()
         assert left_alive(started) == []
@@ -198,7 +198,7 @@ def test_no_process_outlives_a_killed_driver(file):
     script = f"""
 from rewards.environments.records import Action
 from tests.support.environments import make_environment, problem
-episode = make_environment(factory="{file}:Game", timeout=1000).start(problem())
+episode = make_environment(factory="{file}:Game", timeout=1000).thing.start(problem())
 episode.act(Action("spawn(start_new_session=True)"))
 episode.act(Action("print('waiting', flush=True) or 9**9**9"))
 """
@@ -213,5 +213,5 @@ episode.act(Action("print('waiting', flush=True) or 9**9**9"))
 def test_code_that_never_loads_is_given_up_or_closed(written):
     file = written("import time; time.sleep(1e6)")
     late, waiting = (make_environment(factory=f"{file}:Game", start_timeout=seconds) for seconds in (0.2, 1000))
-    with late, waiting, pytest.raises(RewardSetupError, match="within start_timeout"):
-        late.start(problem())
+    with late as environment, waiting, pytest.raises(RewardSetupError, match="within start_timeout"):
+        environment.start(problem())

@@ -10,7 +10,8 @@ from rewards.environments.settings import EnvironmentSettings
 from rewards.records import Outcome, RewardError, RewardSetupError, Score
 from rewards.scorer import Scorer
 from rewards.settings import parse_reward, spell_out_reward
-from tests.support.environments import problem, user
+from rewards.user_code import running
+from tests.support.environments import make_environment, problem, user
 from tests.support.runs import ROOT
 from tests.support.scoring import reward_input, score_groups, totals
 
@@ -84,10 +85,11 @@ def test_rewards_see_the_conversation_and_the_environment(scorer_of, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     namesake = tmp_path / "elsewhere" / "mine.py"
     namesake.write_text("def ours(messages, environment):\n    return 10 * len(messages) + len(environment.moves)")
-    with scorer_of(["of_trl", f"{namesake}:ours", "value"], a={}) as scorer:
+    scorer = scorer_of(["of_trl", f"{namesake}:ours", "value"], a={})
+    with scorer, make_environment(factory=f"{tmp_path}/mine.py:Game") as environment:
         assert ["environment" in scorer.costly_fields([label]) for label in scorer.settings] == [True, True, False]
         scorer.check_columns(scorer.settings, [], "the data")
-        episode = scorer.environments["a"].start(problem())
+        episode = environment.start(problem())
         for text in "xy":
             episode.act(Action(text))
         messages = [user("q"), {"role": "assistant", "content": "x"}, user("go on")]
@@ -100,8 +102,8 @@ def test_rewards_see_the_conversation_and_the_environment(scorer_of, tmp_path):
 def test_a_reward_can_read_an_agent_whose_base_class_is_a_stand_in():
     agent = EnvironmentSettings(factory=f"{ROOT}/examples/environments/openrlhf_form.py:AgentExecutor")
     reward = parse_reward({"function": lambda environment: environment.turns})
-    with Scorer([reward], environments={"a": agent}) as scorer:
-        episode = scorer.environments["a"].start(problem())
+    with running([reward], {"a": agent}, False, str) as (scorer, (environment,)):
+        episode = environment.start(problem())
         episode.act(Action("no"))
         (score,) = score_groups(scorer, [played(0.0, environment=episode.finish(snapshot=True).snapshot)])
     assert (score.total, score.failures) == (1, {})
@@ -114,8 +116,6 @@ def test_without_an_episode_messages_is_the_column_or_else_the_one_turn():
 
 
 def test_rewards_that_cannot_work_with_the_environments_are_refused(scorer_of):
-    with pytest.raises(RewardSetupError, match="another `label`"):
-        scorer_of([{"name": "format", "label": "environment"}], a={})
     asks = pytest.raises(RewardSetupError, match="asks for 'environments'")
     with scorer_of([lambda completions, environments: []]) as scorer, asks:
         scorer.check_columns(scorer.settings, [], "the data")

@@ -125,7 +125,7 @@ def test_a_reference_with_the_policys_weights_gets_no_pass_and_nothing_changes(t
         algorithm = {"kl": {"term": term, "beta": 1.0}, "reference": {"refresh_every": 2}}
         learner = make_learner(tiny(), algorithm, {"learning_rate": 1e-2, "minibatches": 2, "epochs": 2})
         gradients, read_at, metrics = record_gradients(learner), set(), []
-        learner.reference.backbone.register_forward_hook(lambda *_: read_at.add(len(metrics) + 1))
+        learner.reference.policy.backbone.register_forward_hook(lambda *_: read_at.add(len(metrics) + 1))
         for step in range(1, 5):
             metrics.append(learn(learner, random_groups(step), step))
         return read_at, torch.cat(gradients), metrics
@@ -188,7 +188,7 @@ def test_the_reference_is_refreshed(tiny, every, mix):
         assert (kl == 0) == (step == 1 or (mix == 1 and step % 2 == 1))
         if step % every == 0:
             expected = (1 - mix) * expected + mix * weights(learner.model)
-        torch.testing.assert_close(weights(learner.reference.model), expected)
+        torch.testing.assert_close(weights(learner.reference.policy.model), expected)
 
 
 @pytest.mark.parametrize("term", ["k3-as-loss", "k1-in-reward"])

@@ -93,7 +93,7 @@ def test_each_phase_holds_only_what_it_needs(tiny):
     learner = make_learner(tiny())
     learn(learner, random_groups(0), 1)
     moments = [moment for state in learner.optimizer.state.values() for moment in state.values() if moment.ndim]
-    tensors = [*learner.model.parameters(), *learner.reference.model.parameters(), *moments]
+    tensors = [*learner.model.parameters(), *learner.reference.policy.model.parameters(), *moments]
     for phase, copies in ((Phase.SYNC, 1), (Phase.SAMPLE, 0), (Phase.SYNC, 1), (Phase.LEARN, 4)):
         learner.set_phase(phase)
         assert sum(t.untyped_storage().nbytes() for t in tensors) == copies * 4 * learner.model.num_parameters()

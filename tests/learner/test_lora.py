@@ -40,7 +40,7 @@ def through_peft(learner, base, folder):
 @pytest.mark.parametrize("term", ["k3-as-loss", "k1-in-reward", "exact"])
 def test_the_gradient_is_the_naive_one_with_the_base_as_the_reference(tiny, tmp_path, architecture, term):
     learner = trained(tiny(architecture), {"kl": {"term": term, "beta": 0.5}}, activation_checkpointing=True)
-    assert learner.reference.model is learner.model
+    assert learner.reference.policy.model is learner.model
     base = AutoModelForCausalLM.from_pretrained(tiny(architecture)).eval()
     model, groups = through_peft(learner, base, tmp_path), random_groups(3)
     naive.loss((model, model, base), groups, learner.algorithm, 1.0, MAX_NEW_TOKENS).backward()

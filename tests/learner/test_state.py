@@ -29,9 +29,12 @@ def test_weights_moments_beta_and_the_reference_come_back(tiny, tmp_path, archit
             stopped.save(folder := str(tmp_path / str(step)))
             stopped = new()
             stopped.load(folder, step)
-    for ours, theirs in ((stopped.model, steady.model), (stopped.reference.model, steady.reference.model)):
+    for ours, theirs in (
+        (stopped.model, steady.model),
+        (stopped.reference.policy.model, steady.reference.policy.model),
+    ):
         assert all(map(torch.equal, ours.parameters(), theirs.parameters()))
-    unchanged = all(map(torch.equal, stopped.reference.model.parameters(), new().model.parameters()))
+    unchanged = all(map(torch.equal, stopped.reference.policy.model.parameters(), new().model.parameters()))
     assert unchanged == ("reference" not in algorithm)
 
 
@@ -42,7 +45,7 @@ def test_loading_runs_no_code_from_the_checkpoint(tiny, tmp_path):
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (tmp_path / "model" / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
     learner.load(str(tmp_path), 0)
-    assert all(map(torch.equal, learner.model.parameters(), learner.reference.model.parameters()))
+    assert all(map(torch.equal, learner.model.parameters(), learner.reference.policy.model.parameters()))
 
 
 def test_another_model_can_be_the_reference(tiny):

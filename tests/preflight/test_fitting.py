@@ -14,7 +14,7 @@ from grpo.preflight import machines
 from grpo.preflight.memory import GIB, estimate
 from grpo.preflight.plan import make_plan
 from grpo.runs.resume import changed_settings
-from rewards.scorer import Scorer
+from grpo.runs.secrets import start_user_code
 from rollout_workers.types import Phase, Turns
 from tests.support.runs import plan_for, write_jsonl
 from tests.support.tiny import make_tokenizer
@@ -43,9 +43,9 @@ def planned(configs):
     def plan(model, gpus, overrides="", **options):
         config = load_config(configs[model], overrides.split())
         imagined = parse_gpus(gpus) if isinstance(gpus, str) else gpus
-        return make_plan(config, scorer, training=True, hypothetical=imagined, **options)
+        return make_plan(config, code, training=True, hypothetical=imagined, **options)
 
-    with Scorer(load_config(configs["8B"]).rewards) as scorer:
+    with start_user_code(load_config(configs["8B"])) as code:
         yield plan
 
 

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from rewards import pool
+from rewards import runner
 from rewards.records import RewardError
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT
@@ -57,7 +57,7 @@ def test_a_fault_costs_one_sample_and_is_shown_once(own, fault, notes):
 def test_in_a_call_with_others_too(own, name, fault, monkeypatch):
     entry = {"function": own(DOES_AS_TOLD)["function"][:-1] + name, "workers": 1}
     if "sleep" in fault:  # three calls in a row run into the deadline
-        monkeypatch.setattr(pool, "GRACE_SECONDS", 0.2)
+        monkeypatch.setattr(runner, "GRACE_SECONDS", 0.2)
         entry["timeout"] = 0.2
     results = scores(entry, ["1", "2"], ["3", fault, "4"])
     assert [(result.total, bool(result.failures)) for result in results] == [(1, 0), (2, 0), (3, 0), (0, 1), (4, 0)]
@@ -160,5 +160,5 @@ def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_p
             time.sleep(0.05)
         family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
-    assert len(family) == 3  # with the watchdog
+    assert len(family) == 4  # with the parent and the watchdog
     assert left_alive(family) == []

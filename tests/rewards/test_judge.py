@@ -24,7 +24,7 @@ from grpo.runs.secrets import find_secrets
 from rewards.builtin import endpoint
 from rewards.builtin.judge import Judge, VerdictError
 from rewards.settings import parse_reward
-from rewards.worker import kill_process_tree
+from rewards.watchdog import kill_process_tree
 from tests.support.runs import needs_vllm, read_jsonl, write_jsonl
 from tests.support.scoring import reward_input, scores
 

@@ -246,5 +246,5 @@ def test_a_reward_that_cannot_work_is_refused_at_the_start(own, source, more, me
 
 
 def test_a_reward_process_starts_without_slow_imports():
-    code = "import sys, rewards.worker; assert not {'pydantic', 'asyncio', 'psutil', 'grpo'} & set(sys.modules)"
+    code = "import sys, rewards.reward; assert not {'pydantic', 'asyncio', 'psutil', 'grpo'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -31,7 +31,7 @@ def scored(*completions, reward=None, tokenizer=None, control=None):
     with Scorer([reward]) as scorer:
         prompt = Prompt(Problem(layout, 1, "p", "ab", {}), (1, 20))
         group = Group(prompt, [rollout_of(sample, context=(1, 20)) for sample in samples])
-        GroupScorer(scorer, [], tokenizer or make_tokenizer(), (EOS, END), 1).score([group], 0, control)
+        GroupScorer(scorer, tokenizer or make_tokenizer(), (EOS, END), 1).score([group], 0, control)
     return group
 
 
@@ -141,7 +141,7 @@ def test_each_group_gets_its_own_greedy_sample_whose_random_reward_is_independen
     )
     remax = AlgorithmSettings(name="remax")
     with Scorer([reward]) as scorer:
-        score = GroupScorer(scorer, [], make_tokenizer(), (EOS,), 1).score
+        score = GroupScorer(scorer, make_tokenizer(), (EOS,), 1).score
         score(real, 0)
         score(random, 0, "random")
     assert compute_advantages(remax, [for_learner(remax, group, 2) for group in real]).tolist() == [[1], [0]] * 50

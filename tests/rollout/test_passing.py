@@ -70,7 +70,7 @@ def test_a_sample_passes_only_by_the_rewards_that_can_tell(config, rewards, deci
 @pytest.mark.parametrize(("first", "passes"), [("format", 0), ("own.py:leaks", 1)])
 def test_no_score_is_no_pass_unless_another_reward_has_compared_with_the_gold(config, first, passes):
     plan = plan_for(config | {"rewards": [first, "own.py:right" if passes else "own.py:other"]})
-    score = Score(1.0, dict(zip(plan.scorer.settings, (1.0, None), strict=True)))
+    score = Score(1.0, dict(zip(plan.code.scorer.settings, (1.0, None), strict=True)))
     assert _measure(plan.config.eval, {}, groups_of(plan, [score]))["pass@1"] == passes
 
 

@@ -16,7 +16,7 @@ from grpo.rollout.evaluation import write_pass_rates
 from grpo.rollout.groups import sample_rows
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume, how_to_resume
-from grpo.runs.secrets import find_secrets, start_scorer
+from grpo.runs.secrets import find_secrets, start_user_code
 from rewards.records import Progress, RewardError, RewardSetupError, Score
 from rollout_workers.types import Sample
 from tests.support.rollouts import rollout_of
@@ -215,9 +215,9 @@ def test_what_the_terminal_shows_of_a_failure_has_no_secret(part, monkeypatch, n
     if part == "environment":
         changes = {"rewards": [], "environment": own | {"factory": "leaking.py:Loading"}}
     config = load_config("quickstart", changes)
-    with start_scorer(config) as scorer, pytest.raises((RewardError, RewardSetupError)) as caught:  # noqa: PT012
-        _ = [environment.description for environment in scorer.environments.values()]
-        scorer.score([[reward_input("open-sesame", rewards=(part,))] * 2], Progress())
+    with start_user_code(config) as code, pytest.raises((RewardError, RewardSetupError)) as caught:  # noqa: PT012
+        _ = [environment.description for environment in code.environments]
+        code.scorer.score([[reward_input("open-sesame", rewards=(part,))] * 2], Progress())
     assert len(notes) == (part == "scoring")
     for message in (str(caught.value), *notes):
         assert ("bad key [hidden]!" in message, "sesame" in message) == (True, False)

@@ -189,7 +189,7 @@ def test_an_ablations_runs_share_a_group(tmp_path, notes):
 def test_a_tracker_that_hangs_is_ended(run, monkeypatch, notes):
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.5)
     with Trackers(LoggingSettings(tensorboard=True), run) as running:
-        os.kill((process := running.processes["tensorboard"]).pid, signal.SIGSTOP)
+        os.kill((process := running.processes["tensorboard"][0]).pid, signal.SIGSTOP)
         running.check()
     assert process.poll() == -signal.SIGKILL
     assert "did not finish in time" in notes[0]

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from grpo.config.data import DataSettings
 from grpo.data.problems import TableLayout, read_problem
 from grpo.data.prompts import PromptEncoder
+from grpo.episodes.conversation import Conversations
 
 END_OF_TURN = "<|im_end|>"
 CHATML = (
@@ -61,9 +62,10 @@ def encoder_for(tokenizer, tools=(), tool_format="auto", prompt="hi", **settings
     )
     if tools is not None:
         encoder.use_tools(data.sources(False)[0], list(tools), tool_format)
+        Conversations(encoder).dialect(read_problem(layout, (1, {"prompt": prompt})))  # as a plan does
     return encoder, read_problem(layout, (1, {"prompt": prompt}))
 
 
 def start(tokenizer, tools=(), stops=None, **settings):
     encoder, problem = encoder_for(tokenizer, tools, **settings)
-    return encoder.conversation(problem, encoder.messages(problem), stops or [tokenizer.eos_token_id])
+    return Conversations(encoder).start(problem, encoder.messages(problem), stops or [tokenizer.eos_token_id])

@@ -1,5 +1,6 @@
 """Environments in their real processes, played with made-up turns."""
 
+import contextlib
 from dataclasses import replace
 
 from rewards.environments.pool import Environment
@@ -8,7 +9,7 @@ from rewards.environments.settings import EnvironmentSettings
 
 
 def make_environment(**settings):
-    return Environment(EnvironmentSettings(**settings))
+    return contextlib.closing(Environment(EnvironmentSettings(**settings), "environment", str))
 
 
 def problem(**fields):

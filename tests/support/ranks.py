@@ -90,7 +90,7 @@ def train(learner, batches, first_step=1):
 def elements_held(learner):
     """The elements that this rank holds of the policy, the reference and the optimiser's moments."""
     moments = [moment for state in learner.optimizer.state.values() for moment in state.values() if moment.ndim]
-    kinds = learner.model.parameters(), learner.reference.model.parameters(), moments
+    kinds = learner.model.parameters(), learner.reference.policy.model.parameters(), moments
     return [sum(local_shard(tensor).numel() for tensor in tensors) for tensors in kinds]
 
 

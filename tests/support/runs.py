@@ -11,7 +11,7 @@ import pytest
 
 from grpo.config.loading import load_config
 from grpo.preflight.plan import make_plan
-from rewards.scorer import Scorer
+from grpo.runs.secrets import start_user_code
 from rollout_workers.engine import vllm_device, vllm_installed
 
 GRPO = str(Path(sys.executable).with_name("grpo"))
@@ -43,8 +43,8 @@ def read_jsonl(path):
 
 def plan_for(source, overrides=()):
     config = load_config(source, overrides)
-    with Scorer(config.rewards, environments=config.environments) as scorer:
-        return make_plan(config, scorer, training=True)
+    with start_user_code(config) as code:
+        return make_plan(config, code, training=True)
 
 
 def command(*arguments, cwd):

@@ -1,12 +1,12 @@
 """`fork_at`: an arm's run folder begins as a copy of the base's, from which the arm goes on as a resumed run does."""
 
 import json
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from grpo.config.keys import is_marked
 from grpo.config.schema import Config
 from grpo.errors import InputError, RunError
 from grpo.learner.checkpoint import SCALARS
@@ -15,14 +15,13 @@ from grpo.runs.files import atomic_folder
 from grpo.runs.folder import RunFolder, read_facts
 from grpo.runs.logs import NAMES, read_rows
 from grpo.runs.resume import changed_facts, changed_settings
+from rewards.marks import Mark
 
-# A checkpoint holds this model's weights, an adapter of this shape, and a position in this data.
-FIXED = re.compile(r"model\.(name|revision|adapter|reference)$|lora\.|data\.(?!curriculum\.)")
 WAY_OUT = "Set it for all runs under `overrides`, or remove fork_at."
 
 
 def check_settings(base: Config, arm: Config, step: int) -> None:
-    if fixed := [change.key for change in changed_settings(base, arm) if FIXED.match(change.key)]:
+    if fixed := [change.key for change in changed_settings(base, arm) if is_marked(change.key, Mark.FIXED)]:
         raise InputError(f"{fixed[0]} is not the base's, whose checkpoint the arm starts from. {WAY_OUT}")
     every = base.algorithm.reference.refresh_every
     has_moved = base.algorithm.kl.needs_reference and every and every <= step

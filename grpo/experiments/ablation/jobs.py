@@ -21,7 +21,7 @@ from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
 from grpo.runs.folder import RunFolder
 from grpo.runs.resume import Resume
-from grpo.runs.secrets import start_scorer
+from grpo.runs.secrets import start_user_code
 from grpo.runs.terminal import say
 from grpo.sync.pool import PoolSpec
 
@@ -129,8 +129,8 @@ class _Checker:
             key := (arm, earlier_data, *revisions.items())
         ) not in self._planned:  # nothing in a plan depends on the seed
             say(f"Checking {describe(arm)}.")
-            with start_scorer(config) as scorer:
-                plan = make_plan(config, scorer, training=True, revisions=revisions, side_by_side=self.side_by_side)
+            with start_user_code(config) as code:
+                plan = make_plan(config, code, training=True, revisions=revisions, side_by_side=self.side_by_side)
                 self._planned[key] = (
                     plan.config.train.steps,
                     None if self.dry else _requirements(plan),

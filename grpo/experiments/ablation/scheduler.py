@@ -21,7 +21,7 @@ from grpo.runs.folder import RunFolder
 from grpo.runs.interrupts import Interrupts, ThreadInterrupts
 from grpo.runs.progress import Display
 from grpo.runs.resume import Resume
-from grpo.runs.secrets import start_scorer
+from grpo.runs.secrets import start_user_code
 from grpo.runs.terminal import line_prefix, say
 from grpo.sync.pool import PoolCache
 
@@ -149,12 +149,12 @@ class Scheduler:
                 resume = Resume(folder, self.allow_changes)
                 with (
                     Display(done=resume.step) as display,
-                    start_scorer(config) as scorer,
+                    start_user_code(config) as code,
                 ):
                     display.phase("reading the data", announce=True)
                     launch(
                         config,
-                        scorer,
+                        code,
                         folder,
                         resume,
                         display,

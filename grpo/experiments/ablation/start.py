@@ -6,20 +6,16 @@ import shutil
 import threading
 from pathlib import Path
 
+from grpo.config.keys import is_marked
 from grpo.runs.files import atomic_folder, remove_partial_files
 from grpo.runs.folder import RunFolder, flatten
 from grpo.runs.logs import read_rows
 from grpo.runs.terminal import say
 from grpo.trainer import Trainer
+from rewards.marks import Mark
 
 EVALUATION, SAMPLES = "eval.jsonl", "eval-000000.jsonl"
-# These act only once training has begun. Every other setting counts, so a new one is on the safe side.
-ONLY_FOR_TRAINING = (
-    *("algorithm.", "train.", "data.curriculum.", "control", "eval.every", "checkpoint.", "recovery.", "sync."),
-    *("teacher.weight", "teacher.kl"),
-    *(f"logging.{key}" for key in ("samples_every", "tensorboard", "wandb", "project", "group", "name")),
-    *(f"rollout.{key}" for key in ("group_size", "temperature", "top_p", "top_k", "max_new_tokens")),
-)
+ACT_LATER = Mark.TRAINING | Mark.DURATION | Mark.NOTHING  # if at all
 FACTS = ("engine", "dtype", "versions", "hardware")
 
 
@@ -52,10 +48,10 @@ def _name(trainer: Trainer) -> str:
     """A hash of all that can change the evaluation, if only in its last bits. The seed decides its samples."""
     folder, evaluator = trainer.folder, trainer.evaluator
     by_key = [*flatten(folder.settings), *folder.facts["fingerprints"].items()]
-    settings = [(key, value) for key, value in by_key if not key.startswith(ONLY_FOR_TRAINING)]
+    settings = [(key, value) for key, value in by_key if not is_marked(key, ACT_LATER)]
     # The size of a training batch sets that of the engines' batches, and a reward may ask for the run's length.
     deciding: list[object] = [settings, evaluator.sampling, trainer.sync.pool.spec, evaluator.scorer.total_steps]
-    deciding += map(folder.facts.get, FACTS)
+    deciding += [*map(folder.facts.get, FACTS), trainer.logging.samples_prompts]  # the saved samples are copied too
     if folder.secrets.written:  # their values must leave no trace, so they cannot be compared
         deciding.append(folder.path)
     return f"seed-{evaluator.seed}-{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"

@@ -16,7 +16,7 @@ OTHER_BETAS = [float(f"{10 ** (n / 100):.3g}") for n in range(-300, 301)]
 
 
 def study(config: Config, language: Language) -> dict[str, Any]:
-    """The command's result. docs/lab.md explains each key."""
+    """The command's result. docs/kl.md explains each key."""
     settings, size = _at_the_end(config.algorithm), config.rollout.group_size
     check_plugins(settings, size)
     with torch.random.fork_rng(devices=[]):
@@ -63,7 +63,7 @@ def _not_modelled(config: Config, sampler: Sampler) -> list[str]:
     same_lengths = bool(sampler.language.mask.all())
     checks = {
         f"the length bias of algorithm.aggregation={settings.aggregation}. In this language all responses have one "
-        "length. For one with a stop token, see docs/lab.md.": same_lengths and settings.aggregation != "constant",
+        "length. For one with a stop token, see docs/kl.md.": same_lengths and settings.aggregation != "constant",
         "how token-mean's denominator varies between batches. The lab takes a very large batch.": (
             not same_lengths and settings.aggregation == "token-mean"
         ),

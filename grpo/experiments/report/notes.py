@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from grpo.config.keys import is_marked
 from grpo.config.schema import Config
 from grpo.experiments.report.statistics import CONFIDENCE, ENOUGH_SEEDS, Difference
 from grpo.experiments.report.study import (
@@ -17,12 +18,13 @@ from grpo.experiments.report.study import (
 )
 from grpo.runs.resume import mended_rewards
 from grpo.types import UNSCORED
+from rewards.marks import Mark
 
 # What it means for a comparison if the arms differ in these keys. The first pattern that matches counts.
 CONSEQUENCES = {
     r"model\.(name|adapter|revision)": "they do not start from the same weights",
     r"model\.reference": "their KL is not measured from the same reference",
-    r"eval\.(?!every)|data\.(eval|hold_out_by)|rollout\.stop": "they are not evaluated in the same way",
+    r"eval\.|data\.(eval|hold_out_by)|rollout\.stop": "they are not evaluated in the same way",
     r"data\.|train\.prompts_per_step|algorithm\.dynamic_sampling\.enabled": "they do not see the same prompts",
     r"rewards\.": "their rewards are not the same yardstick",
     r"teacher\.(name|revision)": "their KL to the teacher cannot be compared",
@@ -30,7 +32,6 @@ CONSEQUENCES = {
     r"train\.(epochs|minibatches)": "they make different numbers of updates",
 }
 MOST_KEYS = 4
-MEASURING = re.compile(r"eval\.|rewards\.|environment\.|teacher\.name|rollout\.stop")  # what an evaluation reads
 
 
 def fairness_notes(configs: Mapping[str, Config]) -> list[str]:
@@ -175,7 +176,7 @@ def _arm_notes(arm: Arm) -> Iterator[str]:
     if any(config != configs[0] for config in configs):
         yield f"The runs of {arm.name} differ in more than their seed. See their config.yaml."
     changes = (key for run in arm.counted for key in run.facts.get("fork", {}).get("changes", []))
-    if key := next(filter(MEASURING.match, changes), None):
+    if key := next((key for key in changes if is_marked(key, Mark.EXPERIMENT)), None):
         yield f"{arm.name} changes {key} at the fork, so its figures before and after are not measured alike."
     if any(entry.get("altered") for run in arm.counted for entry in run.facts.get("resumes", [])):
         yield f"A run of {arm.name} was altered by a resume. Its run.json says how."

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.idle import idle_settings
+from grpo.config.keys import is_marked
 from grpo.config.plugins import Plugin
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
@@ -15,12 +16,11 @@ from grpo.errors import InputError
 from grpo.runs.folder import as_config, comparable, read_facts
 from grpo.runs.logs import NAMES, Rows, read_rows, split_key
 from grpo.runs.secrets import find_secrets
+from rewards.marks import Mark
 
 MANIFEST = "ablation.json"  # lists the runs of an ablation
 BETA = "algorithm.kl.beta"
 LONGEST_NAME = 60  # of an arm, in characters
-# Runs that differ only in these settings are the same experiment.
-NOT_COMPARED = ("train.seed", "logging.", "checkpoint.", "recovery.", "sync.", "profile")
 
 
 @dataclass(eq=False)
@@ -120,7 +120,9 @@ def read_study(paths: Sequence[Path]) -> Study:
 
 
 def experiment_settings(config: Config) -> dict[str, Any]:
-    settings = {key: value for key, value in comparable(config).items() if not key.startswith(NOT_COMPARED)}
+    """Those of a run that make it the experiment that it is, whatever its seed."""
+    settings = {key: value for key, value in comparable(config).items() if not is_marked(key, Mark.NOTHING)}
+    del settings["train.seed"]
     for key in ("temperature", "max_new_tokens"):
         if settings[f"eval.{key}"] is None:
             settings[f"eval.{key}"] = settings[f"rollout.{key}"]

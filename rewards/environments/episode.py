@@ -1,22 +1,14 @@
-"""The program of an environment's processes. The first loads the user's code, and forks a process for each episode.
-
-As with a reward, only built-in types cross a connection. The first process makes no environment and no event loop,
-since a fork would inherit their connections without their threads.
-"""
+"""What an environment's processes do. The parent loads the user's code, and each fork plays one episode."""
 
 import contextlib
-import gc
 import importlib
 import json
 import os
-import pickle
 import random
 import reprlib
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any
 
@@ -38,61 +30,10 @@ from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_ve
 from rewards.forms import as_number
 from rewards.importing import find_function, release_package_name, with_variables
 from rewards.records import RewardSetupError
-from rewards.worker import as_failure, limit_memory, reply, run_process, seed_generators, why_not_loaded
+from rewards.worker import limit_memory, seed_generators
 
 CHARACTERS_PER_TOKEN = 32  # far above any text's mean, so that the driver's count of tokens decides what is kept
 MAX_OPENING_CHARACTERS = 2**23
-
-
-def main(channel: int, driver_pipe: int) -> None:
-    run_process(_serve, channel, driver_pipe)
-
-
-def _serve(connection: Connection) -> None:
-    request = connection.recv()
-    sys.path[:] = request["path"]
-    try:
-        episode = Episode(request)
-    except BaseException as error:
-        reply(connection, why_not_loaded(error))
-        return
-    gc.freeze()  # or a collection in a fork would copy every page that holds an object
-    reply(connection, None)
-    while True:
-        task, pid = connection.recv()
-        if task == "fork":
-            reply(connection, _fork(connection, episode))
-        else:
-            reply(connection, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-
-
-def _fork(connection: Connection, episode: "Episode") -> int:
-    """Starts a process on the connection that the driver sends, and returns its id."""
-    channel = recv_handle(connection)
-    os.set_blocking(connection.fileno(), True)  # that call undoes it, if the user has set a default timeout for sockets
-    os.set_inheritable(channel, False)
-    if (pid := os.fork()) == 0:
-        try:
-            connection.close()
-            _play(Connection(channel), episode)
-        finally:
-            os._exit(1)  # never back into the loop above
-    os.setpgid(pid, pid)  # a group of its own, to be killed with all that it starts
-    os.close(channel)
-    return pid
-
-
-def _play(connection: Connection, episode: "Episode") -> None:
-    """Answers with a result and None, or with None and the failure, until the driver kills this process."""
-    limit_memory(episode.request["memory"])
-    while True:
-        task, argument = connection.recv()
-        try:
-            reply(connection, (getattr(episode, task)(argument), None))
-        except BaseException as error:
-            failure = as_failure(error)
-            kind = "crash" if isinstance(error, SystemExit) else failure.failure
-            reply(connection, (None, (kind, why_not_loaded(error) if task == "describe" else failure.detail)))
 
 
 class Episode:
@@ -104,12 +45,12 @@ class Episode:
         stand_ins.install()
         release_package_name()
         self.request, self.settings = request, with_variables(request["settings"])
-        self.factory = request["factory"] and _find(request["factory"])
+        self.factory = request["factory"] and find_function(request["factory"])
         self.tools = [tool for source in request["tools"] for tool in self._load_tools(source)]
         if self.settings and not self.factory and not any(isinstance(tool, VerlTool) for tool in self.tools):
             raise RewardSetupError("its `settings` are for a factory, and it has none. Plain tools take no settings")
 
-    def describe(self, _: None) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         self._make()
         form, tools = self.form, self.toolbox.tools.values()
         if not tools and not form.reads_text and not form.gives_reward:
@@ -173,9 +114,10 @@ class Episode:
             return [Tool(python_tool(self.request["timeout"], self.request["memory"]))]
         if isinstance(source, str) and source.endswith(TOOL_CONFIG_SUFFIXES):
             return read_verl_tools(Path(source).absolute())
-        return [tool_of(_find(source), self.request["form"], self.settings)]
+        return [tool_of(find_function(source), self.request["form"], self.settings)]
 
     def _make(self) -> None:
+        limit_memory(self.request["memory"])
         self.form = make_form(self.factory, self.request["form"], self.settings, self.request["max_turns"])
         self.toolbox = Toolbox([*self.tools, *self.form.tools()])
 
@@ -202,10 +144,6 @@ class Episode:
             messages[-1] |= {"returned": plain_copy(message["returned"])} if "returned" in message else {}
             cut, left = int(len(text) > left), left - len(text) - 1
         return vars(replace(answer, messages=messages, reward=_reward(answer.reward), cut_observations=cut))
-
-
-def _find(source: str | bytes) -> Any:
-    return pickle.loads(source) if isinstance(source, bytes) else find_function(source)
 
 
 def _seed(seed: int) -> None:

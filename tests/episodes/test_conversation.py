@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grpo import InputError
-from grpo.data.conversation import Codec
+from grpo.episodes.conversation import Codec, Conversations
 from rewards.environments.records import ToolCall
 from tests.support.chats import ADD, END_OF_TURN, byte_tokenizer, encoder_for, real_template, start, tool, user
 from tests.support.tiny import END, EOS, TOKENS, make_tokenizer
@@ -61,7 +61,7 @@ def test_a_context_is_the_last_one_and_the_sampled_ids_and_the_reply(ending, fin
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "smollm2", "llama3_1", "gemma"])
 def test_the_first_context_is_the_prompt(name):
     encoder, problem = encoder_for(byte_tokenizer(real_template(name)), [ADD], prompt="say <think>")
-    conversation = encoder.conversation(problem, encoder.messages(problem), [])
+    conversation = Conversations(encoder).start(problem, encoder.messages(problem), [])
     assert conversation.context.tolist() == list(next(encoder.encode([problem])).token_ids)
     assert "Adds two numbers." in encoder.tokenizer.decode(conversation.context)
 
@@ -166,7 +166,7 @@ def test_what_an_environment_writes_stays_plain_text():
 
     def context(text):
         encoder, problem = encoder_for(tokenizer, [ADD])
-        conversation = encoder.conversation(problem, [user("hi" + text)], [tokenizer.eos_token_id])
+        conversation = Conversations(encoder).start(problem, [user("hi" + text)], [tokenizer.eos_token_id])
         play(conversation, tokenizer, HERMES_CALL, tool(text))
         assert conversation.messages[-1] == tool(text)
         return conversation.context.tolist()

@@ -1,4 +1,4 @@
-"""An episode's conversation as token ids. docs/tool-calls.md says how a context is built.
+"""An episode's conversation as token ids.
 
 The chat template never sees what the policy wrote. It renders an outline, in which each turn is a placeholder. Only the
 text between the placeholders is encoded, and the sampled ids are put in their places.
@@ -9,23 +9,26 @@ import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
 
-from grpo.data.call_style import QUESTION, TEMPLATE_ERRORS, WORD, as_message
+from grpo.data.call_style import ANSWER, QUESTION, TEMPLATE_ERRORS, WORD, as_message, is_prefilled, written_call
+from grpo.data.problems import Problem
+from grpo.data.prompts import PromptEncoder
 from grpo.data.tool_calls import PLAIN_FIX, ToolFormat
 from grpo.errors import InputError
 from rewards.environments.records import Action, Message, ToolCall
-from rewards.reasoning import FINAL_CHANNEL, Markers, find_thoughts, opening_of
+from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_thoughts, opening_of
 
 Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
 CUT_MARK = " [cut]"
 _LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than its limit could hold.
-# Unicode keeps these three code points for a program's own use, so no real text has them.
-_BREAK, _THINKING, _ANSWER = "\ufdd0", "\ufdd1", "\ufdd2"
-_NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{_ANSWER}\ud800-\udfff]")
-_PLACEHOLDER = re.compile(rf"(?P<thinking>{_THINKING}[^{_ANSWER}]*)?{_ANSWER}(?P<turn>\d+){_ANSWER}")
+# Unicode keeps these code points for a program's own use, so no real text has them.
+_BREAK, _THINKING = "\ufdd0", "\ufdd1"
+_NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{ANSWER}\ud800-\udfff]")
+_PLACEHOLDER = re.compile(rf"(?P<thinking>{_THINKING}[^{ANSWER}]*)?{ANSWER}(?P<turn>\d+){ANSWER}")
 _AFTER_THOUGHT = re.compile(rf"(?:(?:<\|start\|>assistant)?{re.escape(FINAL_CHANNEL)})?\s*")
 
 
@@ -169,7 +172,7 @@ class Conversation:
 
     def _placeholder(self, thought: _Thinking | None, begun: str, prefilled: bool) -> Message:
         """The turn for the outline. Its thinking has a mark of its own, to show whether the template keeps it."""
-        answer = f"{_ANSWER}{len(self._turns)}{_ANSWER}"
+        answer = f"{ANSWER}{len(self._turns)}{ANSWER}"
         if not thought:
             return as_message(begun + answer, [])
         thinking, key = _THINKING if thought.thinking else "", self._dialect.thinking_key
@@ -180,7 +183,7 @@ class Conversation:
     def _outline_calls(self, results: list[Message]) -> None:
         """Gives the template a call for each result. What it writes of them is then replaced by the whole turn."""
         number, names = len(self._turns) - 1, [self._codec.escape(result.get("name") or "tool") for result in results]
-        answer = f"{_ANSWER}{number}{_ANSWER}"
+        answer = f"{ANSWER}{number}{ANSWER}"
         message = self._outline[-1] = as_message("", [ToolCall(name, {"turn": answer}) for name in names])
         for place, call in enumerate(message["tool_calls"]):
             call["id"] = f"t{number:04}c{place:03}"
@@ -225,6 +228,31 @@ class Conversation:
         return self._encoded[text, stop]
 
 
+class Conversations:
+    """Starts the conversations of the sources that `encoder.use_tools` was told of."""
+
+    def __init__(self, encoder: PromptEncoder) -> None:
+        self.encoder, self.tokenizer, self._dialects = encoder, encoder.tokenizer, dict[ToolFormat, Dialect]()
+
+    def start(self, problem: Problem, opening: list[Message], stops: Collection[int]) -> Conversation:
+        """`opening` is the row's `messages`, as the environment's reset has left them."""
+        render = partial(self.encoder.render_chat, problem)
+        return Conversation(opening, self.encoder.messages(problem), render, self.dialect(problem), stops)
+
+    def dialect(self, problem: Problem) -> Dialect:
+        """The first call for a source tries its chat template, and may refuse that."""
+        found, variables = self.encoder.tool_format(problem), problem.layout.source.chat_template_kwargs
+        assert found
+        if found not in self._dialects:
+            render = partial(self.encoder.apply_template, variables=variables, tool_format=found)
+            write = partial(written_call, lambda *chat, prompt=False: render(list(chat), goes_on=prompt))
+            markers = described_markers(getattr(self.tokenizer, "response_template", None))
+            key, template = _find_thinking_key(self.tokenizer, variables), str(self.tokenizer.chat_template)
+            dialect = Dialect(Codec(self.tokenizer), found, template, markers, key, write)
+            self._dialects[found] = _check_second_turn(render, dialect)
+        return self._dialects[found]
+
+
 def _split_thinking(begun: str, text: str, markers: Markers | None) -> tuple[_Thinking | None, int]:
     """The thinking that the text closes, and where any that it leaves open begins."""
     thoughts, shift = find_thoughts(begun + text, "", markers), len(begun)
@@ -237,22 +265,17 @@ def _split_thinking(begun: str, text: str, markers: Markers | None) -> tuple[_Th
     return _Thinking(text[: close - len(thinking)], thinking, text[close:after], space), end
 
 
-def is_prefilled(messages: list[Message]) -> bool:
-    """Whether the model is to continue the last message. A turn that it has sampled is over."""
-    return messages[-1]["role"] == "assistant" and not str(messages[-1].get("content")).endswith(_ANSWER)
-
-
-def find_thinking_key(tokenizer: Any, variables: dict[str, Any]) -> str | None:
+def _find_thinking_key(tokenizer: Any, variables: dict[str, Any]) -> str | None:
     """The key of a message from which the chat template reads the model's thinking."""
     for key in ("reasoning_content", "reasoning", "thinking"):
         chat = [QUESTION, as_message("Hello again", []) | {key: _THINKING}]
-        with contextlib.suppress(*TEMPLATE_ERRORS):  # check_second_turn reports it
+        with contextlib.suppress(*TEMPLATE_ERRORS):  # _check_second_turn reports it
             if _THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):
                 return key
     return None
 
 
-def check_second_turn(render: Render, dialect: Dialect) -> Dialect:
+def _check_second_turn(render: Render, dialect: Dialect) -> Dialect:
     """Refuses a template that does not show a turn and then the reply to it. It may need to be given the calls."""
     name = next(iter(dialect.tool_format.functions), None)
     reply = {"role": "tool", "name": name, "content": WORD} if name else {"role": "user", "content": WORD}
@@ -263,7 +286,7 @@ def check_second_turn(render: Render, dialect: Dialect) -> Dialect:
         for _ in range(rounds):
             conversation.add_turn([], True)
             conversation.add_replies([reply], 100)
-        return bool(re.fullmatch(rf"(?s)(?:.*?{_ANSWER}\d{_ANSWER}.*?{WORD}){{{rounds}}}.*", conversation.outline()))
+        return bool(re.fullmatch(rf"(?s)(?:.*?{ANSWER}\d{ANSWER}.*?{WORD}){{{rounds}}}.*", conversation.outline()))
 
     for candidate in [dialect, replace(dialect, needs_calls=True)] if has_own_calls else []:
         with contextlib.suppress(*TEMPLATE_ERRORS):
