@@ -82,7 +82,7 @@ class Golds:
         if self.numbered and text.isdecimal() and len(text) < 4:
             return self.numbered.letters[int(text) - (self.numbered.first_index or 0) :][:1]
         text = (
-            text.rpartition("####")[2].strip() if "####" in text else next((box[2] for box in boxes(text)[-1:]), text)
+            text.rpartition("####")[2].strip() if "####" in text else next((box.text for box in boxes(text)[-1:]), text)
         )
         return text.partition(" (")[0] if re.fullmatch(r"[-\d.,/]+ \([a-z ]+\)", text) else text
 

@@ -19,6 +19,7 @@ MAX_RESPONSE_BYTES = 2**20
 # A completion can provoke any other, such as 400 by its length, 403 from a filter, 500 by a crash or 504 by a stall.
 OUTAGE_STATUSES = (401, 402, 404, *BUSY_STATUSES)
 NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
+Reply = tuple[httpx2.Response, bytes]
 
 
 class EndpointError(Exception):
@@ -44,18 +45,19 @@ class Endpoint:
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )
         try:
-            response, content = await retrying(self._request, json.dumps(message, default=str))
+            reply: Reply = await retrying(self._request, json.dumps(message, default=str))
         except (TimeoutError, httpx2.TransportError) as error:
             problem, is_outage = f"no response ({type(error).__name__})", isinstance(error, NO_CONNECTION)
             kind: type[Exception] = TimeoutError if isinstance(error, TimeoutError) else EndpointError
         else:
+            response, content = reply
             if response.is_success:
                 return _parse(content)
             problem = f"status {response.status_code}: {content[:200].decode(errors='replace')!r}"
             kind, is_outage = EndpointError, response.status_code in OUTAGE_STATUSES
         raise (OutageError if is_outage else kind)(f"after {retrying.statistics['attempt_number']} requests, {problem}")
 
-    async def _request(self, body: str) -> tuple[httpx2.Response, bytes]:
+    async def _request(self, body: str) -> Reply:
         content = b""
         # One deadline for the whole request: the client's own would let a response trickle in for ever.
         async with (
@@ -68,7 +70,7 @@ class Endpoint:
         return response, content
 
 
-def _may_pass(reply: tuple[httpx2.Response, bytes]) -> bool:
+def _may_pass(reply: Reply) -> bool:
     return reply[0].status_code == 429 or reply[0].is_server_error
 
 

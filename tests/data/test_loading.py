@@ -17,6 +17,7 @@ from grpo.data.loading import keep_first, prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
 from grpo.runs.fingerprints import data_fingerprint
 from grpo.runs.resume import changed_facts
+from rewards.user_code import UserCode
 from tests.support.runs import write_jsonl
 from tests.support.scoring import make_scorer, reward_input, score_groups
 from tests.support.tiny import make_tokenizer
@@ -52,7 +53,7 @@ def load(scorer, tmp_path, notes):
         else:
             path = write_jsonl(tmp_path / "a.jsonl", [{"answer": 1} | row for row in rows])
         data = DataSettings(train={"path": str(path), "rewards": [reward]}, **settings)
-        (loaded,), _ = read_prompt_sets(data, scorer, training=True)
+        (loaded,), _ = read_prompt_sets(data, UserCode(scorer, []), training=True)
         prepare(loaded, PromptEncoder(data, make_tokenizer()), scorer, None)
         return loaded
 
@@ -64,7 +65,7 @@ def load(scorer, tmp_path, notes):
 def read(scorer, tmp_path):
     def read(rows, **settings):
         path = str(write_jsonl(tmp_path / "a.jsonl", rows))
-        return read_prompt_sets(DataSettings(**{"train": path} | settings), scorer, training=True)
+        return read_prompt_sets(DataSettings(**{"train": path} | settings), UserCode(scorer, []), training=True)
 
     return read
 
@@ -263,7 +264,7 @@ def test_narrow_floats_from_python(scorer):
     for given in (rows, datasets.Dataset.from_list(rows)):
         data = DataSettings(train=PYTHON_ROWS)
         data.train[0].attach_rows(given)
-        assert read_prompt_sets(data, scorer, training=True)[0][0].problems[0].answer == 0.1
+        assert read_prompt_sets(data, UserCode(scorer, []), training=True)[0][0].problems[0].answer == 0.1
 
 
 def test_decimal_commas_are_never_guessed(load, notes):

@@ -186,7 +186,7 @@ def test_a_lost_loader_is_replaced_and_closing_ends_every_wait(file, notes, tmp_
         while not (tmp_path / "waits").exists():
             time.sleep(0.01)
         environment.close()
-        with pytest.raises(ProcessLostError, match="has been closed"):
+        with pytest.raises(ProcessLostError, match="Its process ended"):
             waiting.result(timeout=20)
         with pytest.raises(ProcessLostError, match="has been closed"):
             environment.start(problem())

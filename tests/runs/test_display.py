@@ -21,8 +21,8 @@ def test_a_long_phase_is_named_with_its_progress_and_a_short_one_is_not(monkeypa
     assert lines == ["loading..."]
     monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.01)
     shown = Display()
-    shown.phase("sample")
-    shown.unfinished, deadline = lambda: 1200, time.monotonic() + 60
+    shown.phase("sample", unfinished=lambda: 1200)
+    deadline = time.monotonic() + 60
     with shown:
         while len(lines) < 2 and time.monotonic() < deadline:
             time.sleep(0.01)

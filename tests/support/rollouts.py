@@ -23,7 +23,7 @@ def rollout_of(sample, score=None, text="", context=(1,)):
 @contextlib.contextmanager
 def sampler_on(pool, in_rounds=True):
     with contextlib.closing(Scheduler(pool, pool.replace_all_lost, in_rounds, 1)) as scheduler:
-        yield Sampler(scheduler, Player({}, None, 0, None))
+        yield Sampler(scheduler, Player(None, 0, None))
 
 
 def generate(pool, requests, sampling):
