@@ -211,32 +211,5 @@ def allow_chunked_prefill(worker: Any) -> None:
     runner.sample_tokens = sample_tokens
 
 
-def skip_ranks(worker: Any) -> None:
-    """For a CPU. vLLM counts the tokens that are likelier than each sampled one, which nothing here reads."""
-    from vllm.v1.outputs import LogprobsTensors
-
-    def gather_logprobs(logprobs: Tensor, likeliest: int, token_ids: Tensor) -> Any:
-        ids = torch.cat([token_ids[:, None], logprobs.topk(likeliest).indices], 1)
-        return LogprobsTensors(ids.int(), logprobs.gather(1, ids), torch.zeros_like(token_ids))
-
-    worker.model_runner.sampler.gather_logprobs = gather_logprobs
-
-
-def fuse_norms(worker: Any) -> None:
-    """For a CPU. vLLM leaves its own kernel unused, as it expects a compiler to fuse a norm's ten operations."""
-    from vllm.model_executor.layers.layernorm import RMSNorm
-
-    def add_and_normalise(norm: Any, states: Tensor, residual: Tensor | None = None) -> Any:
-        if residual is None or not (states.is_contiguous() and residual.is_contiguous()):
-            return norm.forward_native(states, residual)
-        torch.ops._C.fused_add_rms_norm.default(states, residual, norm.weight, norm.variance_epsilon)
-        return states, residual
-
-    if worker.model_config.dtype == torch.float32:  # in bfloat16, the kernel rounds at other places
-        for module in worker.model_runner.get_model().modules():
-            if type(module) is RMSNorm and not module.variance_size_override:
-                module.forward = partial(add_and_normalise, module)
-
-
 PATCHES = (ignore_absent_head, reload_gpt_oss)
 CPU_PATCHES = (repack_experts, rotate_latent_queries_in_torch, allow_chunked_prefill)

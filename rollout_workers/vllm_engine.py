@@ -131,8 +131,7 @@ class VllmEngine:
         inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
         with inspecting, gc_paused():
             self.llm = LLM(**engine_arguments(spec))
-        for_cpu = (*compat.CPU_PATCHES, share_prefixes, compat.fuse_norms, compat.skip_ranks)
-        for patch in compat.PATCHES + (for_cpu if spec.device == "cpu" else ()):
+        for patch in compat.PATCHES + ((*compat.CPU_PATCHES, share_prefixes) if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
         self.tokens_drawn = 0
         self.in_flight = spec.in_flight

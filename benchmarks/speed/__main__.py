@@ -29,7 +29,7 @@ SWITCHES = {
         *("fused layers", "sparse attention", "allocator"),
     ],
     "learn none": ["skipping equal groups"],
-    "sample": ["small cache blocks", "distinct prefixes", "fused norms", "skipping ranks", "allocator"],
+    "sample": ["small cache blocks", "distinct prefixes", "allocator"],
 }
 
 

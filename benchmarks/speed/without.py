@@ -19,7 +19,7 @@ from grpo.learner.models import LearnerSpec
 from grpo.learner.policy import Policy
 from grpo.rollout.batches import compute_advantages
 from grpo.types import TrainingGroup
-from rollout_workers import compat, vllm_engine
+from rollout_workers import vllm_engine
 from rollout_workers.types import EngineSpec, Request, Sampling
 
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -36,8 +36,6 @@ PATCHES = {
     "skipping equal groups": (Batch, "has_gradient", lambda *_: True),
     "small cache blocks": (vllm_engine, "BLOCK_SIZE", 128),
     "distinct prefixes": (vllm_engine, "share_prefixes", lambda _: None),
-    "fused norms": (compat, "fuse_norms", lambda _: None),
-    "skipping ranks": (compat, "skip_ranks", lambda _: None),
 }
 
 

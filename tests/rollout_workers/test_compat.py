@@ -38,18 +38,6 @@ def test_attention_and_the_sampler_still_call_the_methods_that_are_replaced():
     assert "self.gather_logprobs(" in inspect.getsource(Sampler.forward)
 
 
-def test_the_fused_norm_adds_and_normalises_in_place():
-    from vllm.platforms import current_platform
-
-    if not current_platform.is_cpu():
-        pytest.skip("it is used only on a CPU")
-    current_platform.import_kernels()
-    (states, residual), weight = torch.randn(2, 3, 64), torch.randn(64)
-    total = states + residual
-    torch.ops._C.fused_add_rms_norm.default(states, residual, weight, 0.1)
-    torch.testing.assert_close((states, residual), (torch.rms_norm(total, [64], weight, 0.1), total))
-
-
 def test_a_reload_skips_the_tensors_that_are_named():
     from vllm.model_executor.model_loader.reload import layerwise, meta
 
