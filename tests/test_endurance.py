@@ -28,8 +28,8 @@ def role(run, process):
                 return name
     command = " ".join(process.cmdline())
     if "rewards.worker" in command:
-        return "reward" if process.ppid() == run.driver.pid else "reward's watchdog"
-    known = ("cleanup.py", "log_monitor", "dashboard.py", "monitor.py", "gcs_server")
+        return "reward's parent" if process.ppid() == run.driver.pid else "reward"
+    known = ("watchdog.py", "dashboard/agent.py", "gcs_server")
     return process.name() if process.name() == "raylet" else next((k for k in known if k in command), process.name())
 
 

@@ -1,12 +1,8 @@
 """Every use of Ray's private names. tests/cluster/test_compat.py fails when one of them moves."""
 
 import contextlib
-import importlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-
-AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
 
 
 def keep_to_this_machine() -> None:
@@ -32,55 +28,15 @@ def without_extra_daemons() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def without_dashboard_agent() -> Iterator[None]:
-    """Nothing reads that agent's metrics. But the raylet waits for its ports, and ends when it ends.
-
-    So the ports are reported as unused, and in its place runs a process that only waits for the raylet's end.
-    """
-    from ray._private import ray_constants, services, utils
-    from ray._private.node import Node
-
-    core = importlib.import_module("ray._raylet")  # whose stub file lacks these names
-    start_raylet, command_for = Node.start_raylet, services._build_python_executable_command_memory_profileable
-
-    def start(node: Any, *args: Any, **kwargs: Any) -> None:
-        place = node.get_session_dir_path(), node.node_id
-        for port in AGENT_PORTS:
-            core.persist_port(*place, getattr(core, port), -1)
-        start_raylet(node, *args, **kwargs)
-        # Ray looks for the raylet only once a second. It is ready when its other agent is, or else Ray reports it.
-        with contextlib.suppress(RuntimeError):
-            core.wait_for_persisted_port(*place, core.RUNTIME_ENV_AGENT_PORT_NAME, timeout_ms=3000, poll_interval_ms=20)
-
-    def command(component: str, *args: Any, **kwargs: Any) -> list[str]:
-        if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
-            return [sys.executable, "-I", "-S", "-c", "open(0).read()"]
-        return command_for(component, *args, **kwargs)
-
-    with (
-        _replaced(Node, "start_raylet", start),
-        _replaced(services, command_for.__name__, command),
-        _disabled(utils, "get_dashboard_dependency_error"),  # which imports a web server
-    ):
-        yield
-
-
-@contextlib.contextmanager
 def _disabled(owner: Any, *functions: str) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name in functions:
-            stack.enter_context(_replaced(owner, name, lambda *args, **kwargs: None))
-        yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, function)
+    originals = {name: getattr(owner, name) for name in functions}
     try:
+        for name in functions:
+            setattr(owner, name, lambda *args, **kwargs: None)
         yield
     finally:
-        setattr(owner, name, original)
+        for name, original in originals.items():
+            setattr(owner, name, original)
 
 
 def _local_node() -> Any:

@@ -91,12 +91,7 @@ def local_ray(object_store_bytes: int = 0) -> Iterator[None]:
         Path(private, "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
-            with (
-                environment({"HOME": private}),
-                _starting_in(private),
-                compat.without_extra_daemons(),
-                compat.without_dashboard_agent(),
-            ):
+            with environment({"HOME": private}), _starting_in(private), compat.without_extra_daemons():
                 ray.init(
                     address="local",
                     include_dashboard=False,

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import ray
-from ray._private import ray_constants, services, utils, worker
+from ray._private import ray_constants, utils, worker
 from ray._private.node import Node
 from ray._private.thirdparty import pynvml
 
@@ -26,14 +26,6 @@ def test_the_functions_that_are_disabled_are_still_called_and_are_put_back():
     with compat.without_sigterm_handler(), compat.without_extra_daemons():
         assert (utils.set_sigterm_handler(None), Node.start_monitor(None)) == (None, None)
     assert (utils.set_sigterm_handler, Node.start_monitor) == before
-
-
-def test_the_raylet_is_still_given_the_dashboard_agent_in_the_way_that_is_replaced():
-    source = "".join(inspect.getsource(services.start_raylet).split())
-    assert "_build_python_executable_command_memory_profileable(ray_constants.PROCESS_TYPE_DASHBOARD_AGENT," in source
-    assert "utils.get_dashboard_dependency_error()" in source
-    ports = {name for name in vars(ray._raylet) if name.endswith("_PORT_NAME")}
-    assert ports - set(compat.AGENT_PORTS) == {"GCS_SERVER_PORT_NAME", "RUNTIME_ENV_AGENT_PORT_NAME"}
 
 
 def test_the_local_node_can_be_watched_and_ended():
