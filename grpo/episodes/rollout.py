@@ -59,7 +59,9 @@ class Rollout:
             (self.turns[-1].sample.token_ids, self.turns[-1].sample.finished) if self.turns else (self.token_ids, False)
         )
 
-    def reward_input(self, last_turn: RewardInput, tokenizer: Any, environment: str | None) -> RewardInput:
+    def reward_input(
+        self, last_turn: RewardInput, tokenizer: Any, environment: str | None, wanted: set[str]
+    ) -> RewardInput:
         """Rewards get the last turn as the completion. If it was played in an environment, they may ask for more."""
         if environment is None:
             return last_turn
@@ -74,7 +76,7 @@ class Rollout:
             completion_ids=self.token_ids,
             finished=self.finish_reason == "stop",
             transcript=transcript,
-            plain_completion=self._after_prompt(tokenizer),
+            plain_completion=self._after_prompt(tokenizer) if "plain_completion" in wanted else "",
             messages=self.messages,
             opening_length=self.opening_length,
             environment=self.snapshot,

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
 from statistics import fmean, pstdev
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from grpo.data.order import derive_seed
 from grpo.data.prompts import Prompt
 from grpo.episodes.player import Player
 from grpo.episodes.rollout import Rollout, episode_metrics
-from grpo.rollout.reward_inputs import reward_inputs, special_token_ids
+from grpo.rollout.reward_inputs import reward_inputs
 from grpo.rollout.scheduler import Job, Scheduler
 from grpo.runs.logs import key_in
 from grpo.runs.secrets import Secrets
@@ -79,10 +78,6 @@ class GroupScorer:
     stop_token_ids: Collection[int]
     total_steps: int
 
-    @cached_property
-    def special_ids(self) -> frozenset[int] | None:
-        return special_token_ids(self.tokenizer)
-
     def score(
         self, groups: Sequence[Group], steps_done: int, control: Control | None = None, share: Fraction = WHOLE_BATCH
     ) -> None:
@@ -112,10 +107,10 @@ class GroupScorer:
     def _inputs(self, group: Group) -> list[RewardInput]:
         layout, last = group.prompt.problem.layout, [rollout.last_turn for rollout in group.rollouts]
         wanted, stops = self.scorer.costly_fields(layout.rewards), self.stop_token_ids
-        inputs = reward_inputs(group.prompt, last, self.tokenizer, stops, group.seed, wanted, self.special_ids)
+        inputs = reward_inputs(group.prompt, last, self.tokenizer, stops, group.seed, wanted)
         pairs = zip(group.rollouts, inputs, strict=True)
         key = layout.environment.key if layout.environment else None
-        return [rollout.reward_input(seen, self.tokenizer, key) for rollout, seen in pairs]
+        return [rollout.reward_input(seen, self.tokenizer, key, wanted) for rollout, seen in pairs]
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:

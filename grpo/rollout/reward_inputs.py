@@ -15,11 +15,10 @@ def reward_inputs(
     stops: Collection[int],
     seed: int,
     wanted: Collection[str] = COSTLY_FIELDS,
-    special_ids: frozenset[int] | None = None,
 ) -> list[RewardInput]:
     """Each completion is its token ids, and whether it ended before the limit. `stops` are the stop tokens.
 
-    A completion is decoded again only for a text in `wanted`. With `special_ids`, even the plain one seldom needs that.
+    A completion is decoded again only for a text in `wanted`.
     """
 
     def decode(ids: list[int], special: bool = True) -> str:
@@ -32,18 +31,15 @@ def reward_inputs(
         ids = as_list(token_ids)
         # Only a stop token is left out. A stop string stays, and so do special tokens such as <think>.
         shown = ids[:-1] if finished and ids and ids[-1] in stops else ids
-        text, plain = decode(shown), ""
-        if "plain_completion" in wanted:
-            plain = text if special_ids is not None and special_ids.isdisjoint(shown) else decode(shown, special=False)
         inputs.append(
             RewardInput(
-                completion=text,
+                completion=decode(shown),
                 completion_ids=token_ids,
                 finished=finished,
                 prompt=problem.content,
                 answer=problem.answer,
                 columns=columns,
-                plain_completion=plain,
+                plain_completion=decode(shown, special=False) if "plain_completion" in wanted else "",
                 rendered_prompt=rendered,
                 transcript=decode(prompt_ids + ids) if "transcript" in wanted else "",
                 origin=problem.origin,
@@ -53,11 +49,3 @@ def reward_inputs(
             )
         )
     return inputs
-
-
-def special_token_ids(tokenizer: Any) -> frozenset[int] | None:
-    """The ids that `skip_special_tokens` may leave out, or None for a tokenizer that decodes by rules of its own."""
-    if not getattr(tokenizer, "is_fast", False):
-        return None
-    added = (number for number, token in tokenizer.added_tokens_decoder.items() if token.special)
-    return frozenset([*added, *tokenizer.all_special_ids])

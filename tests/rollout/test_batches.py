@@ -50,10 +50,9 @@ def test_the_sampled_ids_reach_the_learner_and_the_reward_sees_their_text():
         ("lambda completion: said(completion)", ["ab", "ab<s>"], 2),
         ("lambda completion_ids: said(completion_ids)", [(AB, EOS), (AB, 1)], 2),
         ("lambda **fields: said(fields['completion_ids'])", [(AB, EOS), (AB, 1)], 2),
-        # Only the sample that holds a special token is decoded again without it.
-        ("lambda completions: list(map(said, completions))", ["ab", "ab"], 3),
-        ("lambda completions, **more: list(map(said, more['completion_ids']))", [[AB, EOS], [AB, 1]], 3),
-        ("lambda solution_str, **more: said(solution_str)", ["ab", "ab"], 3),
+        ("lambda completions: list(map(said, completions))", ["ab", "ab"], 4),
+        ("lambda completions, **more: list(map(said, more['completion_ids']))", [[AB, EOS], [AB, 1]], 4),
+        ("lambda solution_str, **more: said(solution_str)", ["ab", "ab"], 4),
         ("lambda queries, prompts, labels: [said(queries[0])]", ["<s>pab</s>", "<s>pab<s>"], 4),
     ],
 )

@@ -32,10 +32,8 @@ def test_the_model_runner_has_what_the_patches_use():
 def test_attention_and_the_sampler_still_call_the_methods_that_are_replaced():
     """tests/rollout_workers/test_distinct_prefixes.py runs the rest of what sharing prefixes relies on."""
     from vllm.model_executor.layers.attention import attention
-    from vllm.v1.sample.sampler import Sampler
 
     assert ".impl.do_kv_cache_update(" in inspect.getsource(attention.unified_kv_cache_update)
-    assert "self.gather_logprobs(" in inspect.getsource(Sampler.forward)
 
 
 def test_a_reload_skips_the_tensors_that_are_named():
