@@ -193,7 +193,8 @@ def _training_processes(plan: Plan, spec: LearnerSpec, logs: Path, pools: PoolCa
     options = ActorOptions(plan.placement.learner, logs, config.recovery, _advice(plan, LEARNER_MEMORY), config.profile)
     store = object_store_bytes(plan) + samples_room(samples_bytes(plan))
     with running_ray(config.cluster, store), contextlib.ExitStack() as stack:
-        # The learner is placed first, as its ranks gain most from being on the same node.
+        # The learner is placed first, as its ranks gain most from being on the same node. On unequal nodes, it may
+        # take the room that a tensor-parallel engine needed.
         placement = PlacementGroup(options.resources, 0 if shares_gpus else ranks)
         stack.callback(placement.release)
         pool = stack.enter_context(_rollout_workers(plan, logs, pools))

@@ -9,7 +9,7 @@ from tests.support.runs import ROOT
 
 pytestmark = pytest.mark.quick
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 SOURCES = [path for package in ("grpo", "rewards", "rollout_workers") for path in (ROOT / package).rglob("*.py")]
 
 

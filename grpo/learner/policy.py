@@ -167,7 +167,7 @@ class Policy:
         """Returns a table of log-probs, and each choice's row and column in it.
 
         `choices` is [M] tokens, or [M, K] as in `Pack.kept`. In the second case each choice has a row of its own,
-        renormalised over the tokens that the sampler kept.
+        renormalised over the tokens that the sampler kept. Finding those again here could give others, by rounding.
         """
         if choices.ndim == 1:
             return self.distributions(hidden), rows, choices
