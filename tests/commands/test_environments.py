@@ -57,7 +57,7 @@ def test_each_source_has_its_environment_and_its_parts_of_the_reward(config):
     sources = ["rows.jsonl", {"path": "rows.jsonl", "environment": GAME}]
     config |= {"data": {"train": sources}, "environment": CALCULATOR, "rewards": ["exact_match"]}
     plan = plan_for(config)
-    found = [(each.problems[0].layout.environment, each.problems[0].layout.rewards) for each in plan.train]
+    found = [(each.problems[0].layout.environment.key, each.problems[0].layout.rewards) for each in plan.train]
     assert found == [("environment", ("exact_match",)), ("data.train.1.environment", ("exact_match", "environment"))]
     prompts = [plan.model.tokenizer.decode(list(each.prompts[0].token_ids)) for each in plan.train]
     assert ["calculator(expression" in prompt for prompt in prompts] == [True, False]

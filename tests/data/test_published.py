@@ -6,6 +6,7 @@ from grpo import InputError
 from grpo.config.data import DataSettings
 from grpo.data.loading import prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
+from rewards.user_code import UserCode
 from tests.support.chats import CHATML, byte_tokenizer
 from tests.support.runs import write_jsonl
 from tests.support.scoring import make_scorer
@@ -34,7 +35,7 @@ def load(scorer, tmp_path):
         else:
             path = write_jsonl(tmp_path / "a.jsonl", rows)
         data = DataSettings(train={"path": str(path), "rewards": [reward]}, chat=False, **settings)
-        (loaded,), _ = read_prompt_sets(data, scorer, training=True)
+        (loaded,), _ = read_prompt_sets(data, UserCode(scorer, []), training=True)
         prepare(loaded, PromptEncoder(data, tokenizer := byte_tokenizer(CHATML)), scorer, None)
         return [(tokenizer.decode(list(prompt.token_ids)), prompt.problem.answer) for prompt in loaded.prompts]
 
