@@ -1,7 +1,6 @@
 """The benchmarks. Each prints a Markdown table."""
 
 import contextlib
-import json
 import math
 import os
 import sys
@@ -14,13 +13,13 @@ from typing import Annotated
 import typer
 
 from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
-from benchmarks.speed.turns import in_turns, ratio, serving
-from benchmarks.speed.watch import Goal, Run, gpu_readings, later_mean, rows_of
-from grpo.cluster.actors import MALLOC_TUNABLES
+from benchmarks.speed.turns import in_turns, ratio
+from benchmarks.speed.watch import Goal, Run, Watched, gpu_readings, later_mean, rows_of
 from grpo.preflight.toolchain import has_visible_gpu
 
 app = typer.Typer(help="Speed and memory beside TRL, on the CPU except for `gpu`. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")
+MOST_AHEAD = 12  # how many steps one trainer may need in order to outlast a step of the other
 PHASES = ("step", "sample", "reward", "learn", "sync")
 # A phase, and what is switched off in it.
 SWITCHES = {
@@ -49,22 +48,15 @@ def prepared(*work: str) -> Iterator[Job]:
         yield Job(work, Path(folder, "job"))
 
 
-def later_spans(run: Run, name: str) -> float:
-    """The mean seconds of that span after the first step."""
-    events = json.loads((run.folder / "timeline.json").read_bytes())["traceEvents"]
-    second = next(event["ts"] for event in events if event["name"] == "step 2")
-    # The learner's span is "step", and the driver's are "step 1", "step 2" and so on.
-    named = [e for e in events if (e["name"] == name if name == "step" else e["name"].startswith(name))]
-    return sum(e["dur"] / 1e6 for e in named if e.get("ts", 0) >= second) / (len(run.steps) - 1)
-
-
 def compare(title: str, work: tuple[str, ...], other: str, steps: int, rounds: int) -> None:
     header(title, "grpo", other, f"{other} over grpo, with a 95% interval")
-    with prepared(*work, f"train.steps={max(steps + 1, 2)}") as job:
-        if rounds:  # Each trainer runs alone, as they would share the pages of their libraries.
-            runs = in_turns(lambda: job.start("grpo", steps=2).run(), lambda: job.start(other, steps=2).run(), rounds)
-            compared("start-up, s", *([run.start_up for run in side] for side in runs))
-            compared("peak memory, GiB", *([run.peak for run in side] for side in runs))
+    with prepared(*work, f"train.steps={MOST_AHEAD * (steps + 1)}") as job:
+        alone = {name: list[Run]() for name in ("grpo", other)}  # as two at once would share their libraries' pages
+        for name in (name for number in range(rounds) for name in list(alone)[:: (-1) ** number]):
+            alone[name].append(job.start(name, steps=2).run())
+        if rounds:
+            compared("start-up, s", *([run.start_up for run in side] for side in alone.values()))
+            compared("peak memory, GiB", *([run.peak for run in side] for side in alone.values()))
         if steps:
             compare_steps(job, other, steps)
 
@@ -74,40 +66,26 @@ def compared(title: str, ours: list[float], theirs: list[float]) -> None:
 
 
 def compare_steps(job: Job, other: str, steps: int) -> None:
-    """Both trainers stay loaded, and take steps in turn. The machine's rates are measured after each of ours."""
     with contextlib.ExitStack() as stack:
-        trainers, sides = [], list[Run]()
-        for name in ("grpo", other):
-            trainers.append(job.start(name, takes_turns=True))
-            stack.callback(lambda trainer: sides.insert(0, trainer.end()), trainers[-1])
-            trainers[-1].take_turn()
-        measure = stack.enter_context(serving("limit", job.path, trainers[0].folder))
-        limit: dict[str, float] = {}
-
-        def our_turn() -> None:
-            trainers[0].take_turn()
-            limit.update(measure())
-
-        in_turns(our_turn, trainers[1].take_turn, steps)
-    names = ("step ", "advance", "step", "reference", "forward", "backward", "optimiser")
-    spans = {name: later_spans(sides[0], name) for name in names}
-    if spans["reference"] < spans["forward"] / 2:
+        trainers = [stopped(stack, job.start(name, takes_turns=True)) for name in ("grpo", other)]
+        before = ask("limit", job.path, trainers[0].folder)
+        run, _, *sides = in_turns(trainers[0], trainers[1], steps)
+    limit = ask("limit", job.path, run.folder, before["rates"])
+    if not any(step["kl/mean"] for step in run.steps):
         raise SystemExit("The weights did not move, so the reference made no pass. A real run's step takes longer.")
     for phase in PHASES:
-        compared(f"{phase}, s", *([step.get(f"time/{phase}", 0.0) for step in run.steps[1:]] for run in sides))
-    rates = ([job.facts["samples"] * s["length/mean"] / s["time/step"] for s in run.steps[1:]] for run in sides)
+        compared(f"{phase}, s", *([step.get(f"time/{phase}", 0.0) for step in side] for side in sides))
+    rates = ([job.facts["samples"] * step["length/mean"] / step["time/step"] for step in side] for side in sides)
     compared("completion tokens a second", *rates)
     for phase in ("sample", "learn"):
-        shares = (f"{limit[phase] / later_mean([run], f'time/{phase}'):.0%}" for run in sides)
+        shares = (f"{limit[phase] / fmean(step[f'time/{phase}'] for step in side):.0%}" for side in sides)
         row(f"{phase}: share of its roofline of {limit[phase]:.3g} s", *shares, "")
-    print(
-        f"\nAt best the machine has {limit['flops'] / 1e9:.0f} GFLOP/s, and reads {limit['bandwidth'] / 1e9:.1f} GB/s."
-    )
-    outside = 1 - (spans["advance"] + spans["step"]) / spans["step "]
-    print(
-        f"With its logging our step takes {spans['step ']:.3g} s. {outside:.1%} is outside the engine and the learner."
-    )
-    print("The learner's seconds:", ", ".join(f"{name} {spans[name]:.2f}" for name in names[3:]))
+    print("\nAt best the machine has {:.0f} GFLOP/s, and reads {:.1f} GB/s.".format(*(r / 1e9 for r in limit["rates"])))
+
+
+def stopped(stack: contextlib.ExitStack, trainer: Watched) -> Watched:
+    stack.callback(trainer.end)
+    return trainer.until_it_stops()
 
 
 @app.command()
@@ -115,7 +93,7 @@ def steps(
     overrides: Annotated[list[str] | None, typer.Argument(help="For the work, as in model.dtype=bfloat16.")] = None,
     work: Annotated[str, typer.Option(help="short, long or both.")] = "both",
     gsm8k: Annotated[str, typer.Option(help="GSM8K for the long work: a hub id or a file.")] = "openai/gsm8k",
-    steps: Annotated[int, typer.Option(min=0, help="Pairs of steps, after a first that is left out.")] = 6,
+    steps: Annotated[int, typer.Option(min=0, help="Of the other trainer, after a first that is left out.")] = 6,
     rounds: Annotated[int, typer.Option(min=0, help="Pairs of runs of two steps, for start-up and memory.")] = 2,
     dtype: Annotated[str, typer.Option(help="Of both trainers' products: float32 or bfloat16.")] = "float32",
     against: Annotated[str, typer.Option(help="TRL, or the folder of another checkout of this project.")] = "TRL",
@@ -208,24 +186,19 @@ def result(
 def switches(
     work: Annotated[list[str] | None, typer.Argument(help="A config and overrides. By default the short work.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="One to switch off, or several joined by +.")] = None,
-    pairs: Annotated[int, typer.Option(min=2, help="Of passes over a batch, with it and without it.")] = 6,
+    pairs: Annotated[int, typer.Option(min=2, help="The passes over a batch without it.")] = 6,
 ) -> None:
     """What each optimisation gives, against its absence."""
     with prepared(*(work or SHORT), "train.steps=1") as job:
         run = job.start("grpo").run().folder
         header("phase", "without", "seconds with it", "without", "times as long", "peak GiB with it", "without")
         for phase, known in SWITCHES.items():
-            if not (chosen := [each for each in only or known if set(each.split("+")) <= set(known)]):
-                continue
-            with serving("without", phase, job.path, run, environment={"GLIBC_TUNABLES": MALLOC_TUNABLES}) as whole:
-                whole()
-                for names in (each.split("+") for each in chosen):
-                    environment = {"GLIBC_TUNABLES": "" if "allocator" in names else MALLOC_TUNABLES}
-                    with serving("without", phase, job.path, run, *names, environment=environment) as without:
-                        without()
-                        sides = in_turns(whole, without, pairs)
-                    on, off = ([each["seconds"] for each in side] for side in sides)
-                    row(phase, "+".join(names), fmean(on), fmean(off), ratio(off, on), *(s[-1]["peak"] for s in sides))
+            for names in (each.split("+") for each in only or known if set(each.split("+")) <= set(known)):
+                with contextlib.ExitStack() as stack:
+                    whole, without = (stopped(stack, job.repeating(phase, run, off)) for off in ([], names))
+                    _, _, *sides = in_turns(whole, without, pairs)
+                on, off = ([step["time/step"] for step in side] for side in sides)
+                row(phase, "+".join(names), fmean(on), fmean(off), ratio(off, on), *(s[-1]["peak"] for s in sides))
 
 
 @app.command()

@@ -70,15 +70,22 @@ class Job:
         self.facts["settings"] |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
         self.path.write_text(json.dumps(self.facts))
 
+    def repeating(self, phase: str, run: Path, without: Sequence[str]) -> Watched:
+        """A process that repeats one phase on the batch of that run."""
+        self.count += 1
+        folder, tunables = self.folder / f"run-{self.count}", "" if "allocator" in without else MALLOC_TUNABLES
+        command = [sys.executable, "-P", "-m", "benchmarks.speed.without", phase, str(self.path), str(run), str(folder)]
+        return Watched([*command, *without], folder, {"GLIBC_TUNABLES": tunables})
+
     def start(self, trainer: str, *overrides: str, steps: int | None = None, takes_turns: bool = False) -> Watched:
         """`trainer` is grpo, TRL, or the folder of another checkout of this project."""
         steps = steps or self.facts["settings"]["max_steps"]
-        on_cpu = self.facts["settings"]["use_cpu"]  # On a GPU, a profile waits for the kernels.
+        on_cpu = self.facts["settings"]["use_cpu"]
         self.count += 1
         print(f"Running {trainer}: {' '.join([*self.work, *overrides])}", file=sys.stderr)
         folder = self.folder / f"run-{self.count}"
         if trainer != "TRL":
-            arguments = [*self.work, *["profile=true"] * on_cpu, f"train.steps={steps}", *overrides]
+            arguments = [*self.work, f"train.steps={steps}", *overrides]
             return train(arguments, folder, takes_turns, None if trainer == "grpo" else Path(trainer))
         command = [sys.executable, "-P", "-m", "benchmarks.speed.trl_run", str(self.path), str(folder), str(steps)]
         return Watched(command + ["turns"] * takes_turns, folder, TRL_ENVIRONMENT | (TRL_ON_A_CPU if on_cpu else {}))

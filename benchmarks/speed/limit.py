@@ -1,6 +1,6 @@
-"""Measures the machine and each phase's roofline on it: `python -m benchmarks.speed.limit JOB RUN`.
+"""Prints this machine's rates, and each phase's roofline: `python -m benchmarks.speed.limit JOB RUN [RATES…]`.
 
-It answers each line of its input, by the best rates that it has seen so far, as a slow minute says nothing of a limit.
+The best of these rates and any earlier ones count, as a slow minute says nothing of a limit.
 A pass takes at least as long as its products at the best rate, and as reading its weights and its cache once.
 """
 
@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig
 
-from benchmarks.speed.turns import serve
 from grpo.learner.compat import onednn_linear
 from grpo.learner.cpu_kernels import has_onednn
 from grpo.learner.loading import find_blocks, meta_model
@@ -91,7 +90,7 @@ def measure_machine(dtype: torch.dtype) -> Machine:
     """The best of several tries, and of several libraries."""
 
     def seconds(work: Callable[[], object]) -> float:
-        return min(timeit.repeat(work, number=1, repeat=5))
+        return min(timeit.repeat(work, number=1, repeat=30))
 
     square, buffer = torch.randn(SIDE, SIDE, dtype=dtype), torch.rand(BUFFER_ELEMENTS // SIDE, SIDE)
     libraries: list[Any] = [torch.mm, *[onednn_linear] * (has_onednn() and dtype == torch.float32)]
@@ -103,15 +102,11 @@ def measure_machine(dtype: torch.dtype) -> Machine:
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_bytes())
     model = meta_model(AutoConfig.from_pretrained(job["model"]))
-    dtype, seen = getattr(torch, job["dtype"]), []
-
-    def measure() -> dict[str, float]:
-        seen.append(measure_machine(dtype))
-        best, drawn = Machine(*map(max, zip(*seen, strict=True))), batches(job, Path(sys.argv[2]))
-        found = [rooflines(groups, model, dtype.itemsize, best) for groups in drawn[1:] or drawn]
-        return best._asdict() | {phase: fmean(each[phase] for each in found) for phase in found[0]}
-
-    serve(measure)
+    dtype, drawn = getattr(torch, job["dtype"]), batches(job, Path(sys.argv[2]))
+    seen = [measure_machine(dtype), *map(json.loads, sys.argv[3:])]
+    best = Machine(*map(max, zip(*seen, strict=True)))
+    found = [rooflines(groups, model, dtype.itemsize, best) for groups in drawn[1:] or drawn]
+    print(json.dumps({"rates": best} | {phase: fmean(each[phase] for each in found) for phase in found[0]}))
 
 
 if __name__ == "__main__":

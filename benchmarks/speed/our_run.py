@@ -1,4 +1,4 @@
-"""A run that stops its own process after each step, to take turns with another: `python our_run.py CONFIG [k=v…]`."""
+"""A run that stops itself after its first step, to take turns with another: `python our_run.py CONFIG [k=v…]`."""
 
 import signal
 import sys
@@ -6,4 +6,5 @@ import sys
 import grpo
 
 if __name__ == "__main__":
-    grpo.train(sys.argv[1], sys.argv[2:], callbacks=[lambda _: signal.raise_signal(signal.SIGSTOP)])
+    stop = [lambda metrics: metrics["step"] == 1 and signal.raise_signal(signal.SIGSTOP)]
+    grpo.train(sys.argv[1], sys.argv[2:], callbacks=stop)

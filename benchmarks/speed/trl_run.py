@@ -82,10 +82,11 @@ class Evaluation(TrainerCallback):
 
 
 class Turns(TrainerCallback):
-    """Stops the process after each step, to take turns with another trainer."""
+    """Stops the process after its first step, to take turns with another trainer."""
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        signal.raise_signal(signal.SIGSTOP)
+    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step == 1:
+            signal.raise_signal(signal.SIGSTOP)
 
 
 def mend_sync(trainer: Any) -> None:

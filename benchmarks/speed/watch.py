@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
@@ -113,27 +114,35 @@ class Watched:
         self.start, self.first_logged, self.stopped = time.perf_counter(), 0.0, list[psutil.Process]()
         with self.log.open("w") as output:
             self.driver = psutil.Popen(command, stdout=output, stderr=output, env={**os.environ, **environment})
-        self.memory = Memory(self.driver)
+        self.memory, self.metrics = Memory(self.driver), folder / "metrics.jsonl"
 
-    def take_turn(self) -> None:
-        """Lets it go on until it stops itself. Then all its processes are stopped, or idle ones would slow others."""
-        for process in self.stopped:
-            process.resume()
+    def until_it_stops(self) -> Self:
+        """Waits until it has stopped itself. Then all its processes are stopped, or idle ones would slow another run."""
         while self.driver.status() != psutil.STATUS_STOPPED:
             time.sleep(POLL_SECONDS)
             if self.driver.poll() is not None:
                 self._fail()
         self.stopped = [*self.driver.children(recursive=True), self.driver]
-        for process in self.stopped:
-            process.suspend()
+        self._signal(signal.SIGSTOP)
+        return self
+
+    def take_turn(self, seconds: float) -> float:
+        """Returns how long it really ran."""
+        start = time.perf_counter()
+        self._signal(signal.SIGCONT)
+        time.sleep(seconds)
+        self._signal(signal.SIGSTOP)
+        if self.driver.poll() is not None:
+            self._fail()
+        return time.perf_counter() - start
 
     def run(self, goal: Goal = NO_GOAL) -> Run:
         """Until its end or its goal, with readings of its memory."""
-        metrics, is_over = self.folder / "metrics.jsonl", False
+        is_over = False
         while self.driver.poll() is None and not is_over:
             time.sleep(POLL_SECONDS)
             self.memory.read()
-            if not self.first_logged and metrics.exists():
+            if not self.first_logged and self.metrics.exists():
                 self.first_logged = time.perf_counter() - self.start
             is_over = goal.is_reached(self.folder) or time.perf_counter() - self.start > goal.seconds
         if self.driver.returncode and not is_over:
@@ -141,15 +150,19 @@ class Watched:
         return self.end()
 
     def end(self) -> Run:
-        seconds, steps = time.perf_counter() - self.start, rows_of(self.folder / "metrics.jsonl")
+        seconds, steps = time.perf_counter() - self.start, rows_of(self.metrics)
         with contextlib.suppress(psutil.NoSuchProcess):
             self.driver.terminate()
-            for process in self.stopped:
-                process.resume()
+        self._signal(signal.SIGCONT)
         self.driver.wait()
         start_up = self.first_logged - steps[0]["time/step"] if self.first_logged else seconds
         peaks = {pid: size / GIB for pid, size in self.memory.peaks.items()}
         return Run(self.folder, steps, start_up, seconds, self.memory.peak / GIB, peaks)
+
+    def _signal(self, number: int) -> None:
+        for process in self.stopped:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def _fail(self) -> None:
         sys.exit(f"{' '.join(self.command)} failed:\n{self.log.read_text()[-4000:]}")

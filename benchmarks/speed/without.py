@@ -1,7 +1,12 @@
-"""Times a phase without some optimisations, when asked: `python -m benchmarks.speed.without PHASE JOB RUN NAME…`."""
+"""Repeats a phase without some optimisations: `python -m benchmarks.speed.without PHASE JOB RUN FOLDER [NAME…]`.
 
+It logs each pass as a run logs a step, and stops itself after the first, to take turns with another.
+"""
+
+import itertools
 import json
 import resource
+import signal
 import sys
 import timeit
 from functools import partial
@@ -9,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.limit import batches
-from benchmarks.speed.turns import serve
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.training import LearnerSettings, TrainSettings
 from grpo.learner import cpu_kernels, learner, models
@@ -60,7 +64,7 @@ def longest(job: dict[str, Any]) -> int:
 
 
 def main() -> None:
-    phase, path, run, *names = sys.argv[1:]
+    phase, path, run, folder, *names = sys.argv[1:]
     job = json.loads(Path(path).read_bytes())
     groups = batches(job, Path(run))[0]
     for name in PATCHES.keys() & names:
@@ -68,7 +72,13 @@ def main() -> None:
         assert hasattr(owner, attribute)
         setattr(owner, attribute, value)
     work = sampling(job, groups) if phase == "sample" else learning(job, groups, names, phase.partition(" ")[2])
-    serve(lambda: {"seconds": timeit.timeit(work, number=1), "peak": resource.getrusage(0).ru_maxrss / 2**20})
+    Path(folder).mkdir()
+    with Path(folder, "metrics.jsonl").open("w", buffering=1) as log:
+        for number in itertools.count():
+            row = {"time/step": timeit.timeit(work, number=1), "peak": resource.getrusage(0).ru_maxrss / 2**20}
+            print(json.dumps(row), file=log)
+            if not number:
+                signal.raise_signal(signal.SIGSTOP)
 
 
 if __name__ == "__main__":

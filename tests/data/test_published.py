@@ -154,4 +154,6 @@ def test_decimal_commas_are_judged_by_the_whole_column(load):
 @pytest.mark.parametrize("key", ["prompt_field", "answer_field"])
 def test_the_built_in_sums_have_only_their_own_columns(scorer, key):
     with pytest.raises(InputError, match="arithmetic has no column 'nope'"):
-        read_prompt_sets(DataSettings(train={"path": "arithmetic", "rewards": ["math"]}, **{key: "nope"}), scorer, True)
+        read_prompt_sets(
+            DataSettings(train={"path": "arithmetic", "rewards": ["math"]}, **{key: "nope"}), UserCode(scorer, []), True
+        )
