@@ -14,7 +14,8 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
@@ -24,10 +25,11 @@ import psutil
 
 from rewards.records import ProcessLostError, RewardSetupError
 from rewards.settings import PartSettings
-from rewards.watchdog import ROOT, Watchdog, kill_group, kill_process_tree
+from rewards.watchdog import ROOT, Watchdog, kill_process_tree
 
 logger = logging.getLogger("grpo")
 
+EXIT_SECONDS = 10
 # Our folder goes first on the import path, as a `rewards` module of the user's own may be on it too.
 _SCRIPT = "import sys; sys.path.insert(0, sys.argv.pop()); from rewards.worker import main; main(int(sys.argv.pop()))"
 
@@ -37,7 +39,7 @@ class Process:
 
     def __init__(self, pid: int, connection: Connection, reap: Callable[["Process"], int | None]) -> None:
         self.pid, self.connection, self._reap, self._identity = pid, connection, reap, psutil.Process(pid)
-        self.ends_descendants = True  # a search for them reads every process of the machine, which is slow
+        self.ends_descendants = True  # also those that have left its session
 
     def request(self, timeout: float, task: str, *arguments: Any, handle: int | None = None) -> Any:
         """Calls that method of the process's object. If that fails, it ends the process and raises ProcessLostError."""
@@ -51,16 +53,21 @@ class Process:
                 raise TimeoutError
             result, failure = self.connection.recv()
         except TimeoutError:
-            failure = "timeout", "", self.status() == psutil.STATUS_STOPPED
+            failure = "timeout", "", self._status() == psutil.STATUS_STOPPED
         except (EOFError, OSError):
             status = self.close()
-            failure = "crash", _describe_exit(status), status in (-signal.SIGKILL, -signal.SIGTERM)
+            # Without a status its parent is gone too, as when a scheduler signals every process.
+            failure = "crash", _describe_exit(status), status in (None, -signal.SIGKILL, -signal.SIGTERM)
         if failure:
             self.close()
             raise ProcessLostError(*failure)
         return result
 
-    def status(self) -> str:
+    @property
+    def has_ended(self) -> bool:
+        return self._status() == psutil.STATUS_ZOMBIE
+
+    def _status(self) -> str:
         with contextlib.suppress(psutil.NoSuchProcess):
             return self._identity.status()
         return psutil.STATUS_ZOMBIE
@@ -68,7 +75,7 @@ class Process:
     def kill(self) -> None:
         """May be called while another thread waits in `request`, which then ends."""
         if self._identity.is_running() or not psutil.pid_exists(self.pid):  # or else another process has its id
-            (kill_process_tree if self.ends_descendants else kill_group)(self.pid)
+            kill_process_tree(self.pid, self.ends_descendants)
 
     def close(self) -> int | None:
         """Returns its exit status, if that can be had."""
@@ -110,9 +117,10 @@ class Pool:
                     return self._fork_of(self._parent)
         raise ProcessLostError("crash", "No process could be started for it.")
 
-    def describe(self, process: Process) -> dict[str, Any]:
-        """Has a fork load the rest of the code, and say what that asks for."""
-        return self._loading(process, "describe")
+    def describe(self) -> tuple[Process, dict[str, Any]]:
+        """Returns a fork that has loaded the rest of the code, and what that asks for. Or raises RewardSetupError."""
+        with self._loading():
+            return (process := self.fork()), process.request(self.timeout, "describe")
 
     def kill(self) -> None:
         """Ends every process, and so all waits."""
@@ -123,7 +131,10 @@ class Pool:
             process.kill()
 
     def close(self) -> None:
-        """Call it after `kill`."""
+        """Call it after `kill`. It waits until the processes have given back their memory, which may be a GPU's."""
+        deadline = time.monotonic() + EXIT_SECONDS
+        while time.monotonic() < deadline and not all(process.has_ended for process in list(self._processes)):
+            time.sleep(0.002)
         with self._asking_parent:
             if self._parent:
                 self._parent.close()
@@ -145,7 +156,8 @@ class Pool:
                 start_new_session=True,  # which Ctrl-C does not reach
             )
         self._parent = self._listed(started.pid, ours, started.wait)
-        self._loading(self._parent, "load", *self._load)
+        with self._loading():
+            self._parent.request(self.timeout, "load", *self._load)
         self._parent.ends_descendants = False  # its forks are sound without it
 
     def _fork_of(self, parent: Any) -> Process:
@@ -175,9 +187,10 @@ class Pool:
                 self._watchdog.watch(pid)
         return process
 
-    def _loading(self, process: Process, task: str, *arguments: Any) -> Any:
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
         try:
-            return process.request(self.timeout, task, *arguments)
+            yield
         except ProcessLostError as lost:
             cause = lost.detail or f"it did not load within start_timeout, {self.timeout:g} s"
             raise RewardSetupError(f"The {self.name}: {self.scrub(cause)}") from lost

@@ -9,8 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from rewards.failures import (
     Groups,
 )
@@ -62,6 +60,8 @@ class RewardRunner:
         self._pool.kill()
         self._threads.shutdown()
         self._pool.close()
+        for process in self._idle:
+            process.close()
 
     def score(self, groups: Groups, progress: Progress) -> Iterator[Outcome]:
         """Starts on all the samples at once, and yields their outcomes in order."""
@@ -147,7 +147,7 @@ class RewardRunner:
         own = list[Process]()
         with contextlib.suppress(IndexError):
             own.append(self._idle.pop())
-        if own and own[0].status() == psutil.STATUS_ZOMBIE:  # it died while idle, so no sample is to blame
+        if own and own[0].has_ended:  # it died while idle, so no sample is to blame
             own.pop().close()
         if not own:
             self._start(own)
@@ -173,13 +173,13 @@ class RewardRunner:
             self._code = code
             logger.warning(f"the file of the {self.name} has changed, and a new process has loaded that.")
         try:
-            signature = Signature(**self._pool.describe(process := self._pool.fork()))
+            process, fields = self._pool.describe()
         except RewardSetupError as error:
             if may_repeat and getattr(error.__cause__, "was_signalled", False):
                 return self._start(processes, may_repeat=False)
             raise
         processes.append(process)
-        return signature
+        return Signature(**fields)
 
     def _read_file(self) -> bytes | None:
         return self._file.read_bytes() if self._file.suffix == ".py" and self._file.is_file() else None

@@ -35,30 +35,29 @@ class Watchdog:
             self._process.kill()
 
 
-def kill_process_tree(leader: int | str) -> None:
-    """Kills a session's leader, its members and their descendants. An orphan that has left the session is not found."""
+def kill_process_tree(leader: int | str, with_children: bool = True) -> None:
+    """Kills a session and its descendants. An orphan that has left the session is not found.
+
+    The search for the leader's children reads every process of the machine, which is too slow for each episode.
+    """
     import psutil
 
     leader, members = int(leader), set[int]()
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
-            if os.getsid(pid) == leader:
+            if os.getsid(pid) == leader != pid:
                 members.add(pid)
     found: dict[int, psutil.Process] = {}
-    for pid in [leader, *members]:
+    for pid in [*[leader] * with_children, *members]:
         if pid not in found:  # the leader, or an orphan, which it may have become only now
             with contextlib.suppress(psutil.Error):
                 root = psutil.Process(pid)
                 found |= {process.pid: process for process in [root, *root.children(recursive=True)]}
-    kill_group(leader)
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # its group has ended already
+        os.killpg(leader, signal.SIGKILL)
     for process in found.values():
         with contextlib.suppress(psutil.Error):
             process.kill()
-
-
-def kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # the group has ended already
-        os.killpg(leader, signal.SIGKILL)
 
 
 if __name__ == "__main__":

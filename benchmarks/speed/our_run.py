@@ -5,6 +5,11 @@ import sys
 
 import grpo
 
+
+def stop_once(metrics: dict[str, float]) -> None:
+    if metrics["step"] == 1:
+        signal.raise_signal(signal.SIGSTOP)
+
+
 if __name__ == "__main__":
-    stop = [lambda metrics: metrics["step"] == 1 and signal.raise_signal(signal.SIGSTOP)]
-    grpo.train(sys.argv[1], sys.argv[2:], callbacks=stop)
+    grpo.train(sys.argv[1], sys.argv[2:], callbacks=[stop_once])

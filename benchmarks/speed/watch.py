@@ -117,7 +117,7 @@ class Watched:
         self.memory, self.metrics = Memory(self.driver), folder / "metrics.jsonl"
 
     def until_it_stops(self) -> Self:
-        """Waits until it has stopped itself. Then all its processes are stopped, or idle ones would slow another run."""
+        """Waits until it has stopped itself. Then all its processes are stopped, or idle ones would slow others."""
         while self.driver.status() != psutil.STATUS_STOPPED:
             time.sleep(POLL_SECONDS)
             if self.driver.poll() is not None:

@@ -14,7 +14,7 @@ from grpo.config.teacher import TEACHER_KL, TeacherSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from rewards.controls import LABEL, Control
 from rewards.environments.settings import EnvironmentSettings
-from rewards.marks import Experiment, Files, Fixed, Nothing, Training
+from rewards.marks import Experiment, Files, Fixed, Nothing, Rounding, Training
 from rewards.records import ENVIRONMENT
 from rewards.settings import RewardSettings, parse_reward
 
@@ -34,7 +34,7 @@ class ModelSettings(Section):
     reference: Fixed[Files[str | None]] = Field(None, min_length=1)
     """The model that the KL term is measured against. It must have the same tokenizer. By default, it is the model
     that training starts from."""
-    trust_remote_code: Nothing[bool] = False
+    trust_remote_code: Rounding[bool] = False
     """Allow the Python files that come with the model to run."""
     dtype: Experiment[Literal["auto", "float32", "bfloat16"]] = "auto"
     """The precision of sampling and of the learner's arithmetic. `auto` is bfloat16 on a GPU that supports it, and

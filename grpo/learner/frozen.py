@@ -56,7 +56,8 @@ class Frozen:
         """A collective, after the passes that `needs_other_samples` has asked for."""
 
     def end_step(self, step: int) -> None:
-        """Is called after the batch's last update."""
+        """Must let go of the batch, which would otherwise keep its place in Ray's object store."""
+        raise NotImplementedError
 
 
 def forward(

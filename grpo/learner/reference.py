@@ -70,6 +70,7 @@ class Reference(Frozen):
         return replace(targets, reference=self._logprobs.read(members, batch.width), advantages=by_token.float())
 
     def end_step(self, step: int) -> None:
+        del self.batch, self._logprobs, self._penalties, self._penalised
         if (every := self.settings.reference.refresh_every) and step % every == 0:
             blend(self.policy.model, self.models.policy.model, self.settings.reference.mix)
             self.has_moved = True

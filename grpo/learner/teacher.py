@@ -39,6 +39,9 @@ class Teacher(Frozen):
         penalties = torch.where(targets.mask, self.settings.weight * self._kl.read(members, self.batch.width), 0)
         return replace(targets, advantages=targets.advantages - penalties)
 
+    def end_step(self, step: int) -> None:
+        del self.batch, self._kl
+
     def loss(self, outputs: PolicyOutputs, targets: Targets) -> Tensor | float:
         if not self.settings.is_exact:
             return 0.0

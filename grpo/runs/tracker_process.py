@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,18 @@ LONGEST_TEXT = 3000  # characters
 
 class TensorBoard:
     def __init__(self, folder: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter  # torch's would import all of torch
 
         # Written anew from the logs, so a resume doubles no step.
         for path in (folder / "tensorboard").glob("events.out.tfevents.*"):
             path.unlink()
-        self.writer = SummaryWriter(str(folder / "tensorboard"), flush_secs=10)
+        self.writer = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
 
     def add(self, prefix: str, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self.writer.add_scalar(_encodable(prefix + name), value, step)
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        scalars = [{"tag": _encodable(prefix + name), "simple_value": value} for name, value in values.items()]
+        self.writer.add_event(Event(wall_time=time.time(), step=step, summary={"value": scalars}))
 
     def close(self, finished: bool) -> None:
         self.writer.close()

@@ -11,6 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from grpo.config.schema import LoggingSettings
 from grpo.errors import logger
 from rewards.watchdog import Watchdog, kill_process_tree
@@ -32,13 +34,10 @@ class Trackers:
             if not find_spec(name):
                 _give_up(name, f"is not installed (pip install {name})")
                 continue
-            with (self.folder / "logs" / f"{name}.log").open("a") as log:
-                command = [sys.executable, "-P", SCRIPT, name, str(self.folder)]
-                process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-                )
-            self.processes[name] = process, (watchdog := Watchdog(kill_process_tree))
-            watchdog.watch(process.pid)
+            try:
+                self._start(name)
+            except OSError as error:
+                _give_up(name, f"could not be started ({error})")
         return self
 
     def check(self) -> None:
@@ -49,6 +48,14 @@ class Trackers:
     def __exit__(self, failure: object, *_: object) -> None:
         for name in list(self.processes):
             self._close(name, CLOSING_SECONDS_AFTER_ERROR if failure else CLOSING_SECONDS)
+
+    def _start(self, name: str) -> None:
+        """The process ends when its stdin closes. Ctrl-C does not reach its session."""
+        with (self.folder / "logs" / f"{name}.log").open("a") as log:
+            command = [sys.executable, "-P", SCRIPT, name, str(self.folder)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        self.processes[name] = process, (watchdog := Watchdog(end_after_a_while))
+        watchdog.watch(process.pid)
 
     def _close(self, name: str, seconds: float) -> None:
         process, watchdog = self.processes.pop(name)
@@ -62,6 +69,13 @@ class Trackers:
             kill_process_tree(process.pid)  # W&B has a process of its own
             process.wait()
             watchdog.close()
+
+
+def end_after_a_while(pid: str) -> None:
+    """After the driver was killed, a tracker may still send what it has."""
+    with contextlib.suppress(psutil.Error):
+        psutil.Process(int(pid)).wait(CLOSING_SECONDS)
+    kill_process_tree(pid)
 
 
 def _give_up(name: str, why: str) -> None:

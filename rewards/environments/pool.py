@@ -1,6 +1,5 @@
 """The driver's side of an environment. With a process to itself, an episode shares no state and no fault."""
 
-import contextlib
 import math
 import os
 import resource
@@ -49,8 +48,9 @@ class Environment:
 
     def _describe(self) -> Description:
         """A fork makes one environment to look at, so that the parent stays as the import left it."""
-        with contextlib.closing(self._pool.fork()) as probe:
-            return Description(**self._pool.describe(probe))
+        probe, fields = self._pool.describe()
+        probe.close()
+        return Description(**fields)
 
 
 class EpisodeProcess:

@@ -215,3 +215,13 @@ def test_code_that_never_loads_is_given_up_or_closed(written):
     late, waiting = (make_environment(factory=f"{file}:Game", start_timeout=seconds) for seconds in (0.2, 1000))
     with late as environment, waiting, pytest.raises(RewardSetupError, match="within start_timeout"):
         environment.start(problem())
+
+
+def test_an_orphan_in_a_group_of_its_own_ends_with_its_episode(file):
+    with make_environment(factory=f"{file}:Game") as environment:
+        episode = environment.start(problem())
+        orphan = process(episode, "int(subprocess.getoutput('timeout 1000 sleep 1000 >/dev/null 2>&1 & echo $!'))")
+        while os.getpgid(orphan.pid) != orphan.pid:
+            time.sleep(0.01)
+        episode.finish(snapshot=False)
+        assert left_alive([orphan]) == []

@@ -1,5 +1,7 @@
 """Rewards that raise, hang, eat memory or kill their process."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -162,3 +164,15 @@ def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_p
         driver.kill()
     assert len(family) == 4  # with the parent and the watchdog
     assert left_alive(family) == []
+
+
+def test_a_sample_is_not_charged_when_a_process_is_killed_with_its_parent(tmp_path, notes):
+    def once_killed(completion):
+        if not (mark := tmp_path / "killed").exists():
+            mark.touch()
+            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return 1
+
+    assert totals([once_killed], ["a"]) == [1]
+    assert "Another has done its work" in notes[-1]

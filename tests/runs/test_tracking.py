@@ -202,3 +202,9 @@ def test_a_tracker_that_fails_does_not_stop_training(tiny, tmp_path, capsys, war
     assert "a/b" in (result.output_dir / "logs" / "wandb.log").read_text()
     expected = [(row["step"], pytest.approx(row["grad_norm"])) for row in result.metrics]
     assert scalars(result.output_dir, "grad_norm") == expected
+
+
+def test_a_tracker_that_cannot_start_costs_a_note(run, notes):
+    (run / "logs" / "tensorboard.log").mkdir()
+    with Trackers(LoggingSettings(tensorboard=True), run):
+        assert "could not be started" in notes[0]
