@@ -165,7 +165,9 @@ class Watched:
                 process.send_signal(number)
 
     def _fail(self) -> None:
-        sys.exit(f"{' '.join(self.command)} failed:\n{self.log.read_text()[-4000:]}")
+        sys.exit(
+            f"{' '.join(self.command)} ended with status {self.driver.returncode}:\n{self.log.read_text()[-4000:]}"
+        )
 
 
 def train(arguments: Sequence[str], folder: Path, takes_turns: bool = False, checkout: Path | None = None) -> Watched:
