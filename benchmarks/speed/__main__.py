@@ -55,6 +55,7 @@ def compare(title: str, work: tuple[str, ...], other: str, steps: int, rounds: i
         for name in (name for number in range(rounds) for name in list(alone)[:: (-1) ** number]):
             alone[name].append(job.start(name, steps=2).run())
         if rounds:
+            compared("a step alone, s", *([later_mean([run], "time/step") for run in side] for side in alone.values()))
             compared("start-up, s", *([run.start_up for run in side] for side in alone.values()))
             compared("peak memory, GiB", *([run.peak for run in side] for side in alone.values()))
         if steps:

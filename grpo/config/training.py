@@ -103,7 +103,7 @@ class LearnerSettings(Section):
     """Save memory by computing each layer again in the backward pass. By default, this is done only on a GPU."""
     compile: Rounding[bool] = False
     """Fuse each layer's element-wise operations with `torch.compile`, which needs a C++ compiler. The first steps take
-    longer, and [later ones less](performance.md#the-learner-on-a-gpu)."""
+    longer, and on a GPU later ones take less."""
 
     def recomputes(self, device: str) -> bool:
         return device != "cpu" if self.activation_checkpointing is None else self.activation_checkpointing

@@ -127,7 +127,7 @@ TREES = "rollout.max_new_tokens=512 algorithm.kl.term=none"
     ],
 )
 def test_the_learners_estimate_is_at_most_a_fifth_above_what_an_h200_measured(planned, overrides, allocated):
-    """The peaks are those of docs/performance.md. For the first, the allocator had reserved 11.7 GiB."""
+    """The peaks are from benchmarks/gpu_learner.py on an H200. For the first, the allocator had reserved 11.7 GiB."""
     need = estimate(planned("0.6B", "1x141", overrides))
     assert 1 <= (need.learning - need.learner["process"]) / GIB / (allocated * 11.7 / 10.6) <= 1.2
 
