@@ -84,7 +84,8 @@ def test_a_large_file_is_not_held_whole(tmp_path):
 
 
 def test_an_episode_is_shown_whole_and_as_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("grpo.experiments.report.command.save_figures", lambda *_: [])  # which take seconds
+    for name in ("save_figures", "save_pdfs"):  # which take seconds
+        monkeypatch.setattr(f"grpo.experiments.report.command.{name}", lambda *_: [])
     folder = write_mixed_run(tmp_path / "a")
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     messages = [

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import select
+import shutil
 import subprocess
 
 from grpo.config.loading import load_config
@@ -38,6 +39,25 @@ def write_run(folder, *overrides, seed=0, reward=0.5, steps=4, status="finished"
     for kind, step in itertools.product(("eval", "step"), (0, 1, steps)):
         write_jsonl(folder / "samples" / f"{kind}-{step:06}.jsonl", [sample])
     return folder
+
+
+def add_facts(folder, **facts):
+    path = folder / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | facts))
+    return folder
+
+
+def write_supervised_run(folder, *overrides, seed=0):
+    """As `grpo sft` writes it, with no prompts and no rewards. Its loss is 1 / step, for 5 steps."""
+    settings = {"model": {"name": "some/model"}, "supervised": {"data": "/home/me/worked.jsonl", "steps": 5}}
+    config = load_config(settings, [f"train.seed={seed}", *overrides])
+    write_run(folder, steps=5, held_out=False)
+    shutil.rmtree(folder / "samples")
+    (folder / "config.yaml").write_text(dump_yaml(config.model_dump(exclude={"output_dir"})))
+    same = {"grad_norm": 1.0, "learning_rate": 1e-4, "updates": 1, "skipped": 0, "time/step": 2.0, "time/learn": 2.0}
+    rows = [{"step": n, "loss": 1 / n, "supervised/loss": 1 / n} | same for n in range(1, 6)]
+    write_jsonl(folder / "metrics.jsonl", rows)
+    return add_facts(folder, supervised=True, worked_examples=50, training_prompts=0)
 
 
 def sample_row(source, row, completion, right, tidy=0.0, **more):

@@ -11,7 +11,9 @@ import jinja2
 
 from grpo.errors import InputError, public_errors
 from grpo.experiments.report import tables
-from grpo.experiments.report.figures import FIGURE_FILES, MOST_SOURCES, save_figures
+from grpo.experiments.report.figures import FIGURE_FILES, MOST_SOURCES, save_figures, save_pdfs
+from grpo.experiments.report.method import method_paragraph
+from grpo.experiments.report.paper import PAPER_FILES, WRITTEN_BY, without_paths, write_paper_files
 from grpo.experiments.report.study import MANIFEST, Arm, Run, Study, read_study
 from grpo.experiments.report.summary import PHASES, summarise
 from grpo.runs.files import write_text
@@ -46,12 +48,18 @@ def run_report(paths: Sequence[Path], out: Path | None) -> list[str]:
 
 
 def check_replaceable(page: Path, folder: Path, fix: str) -> None:
-    """Only an earlier report's files are overwritten. Its summary.json is written first, and vouches for the others."""
+    """Only an earlier report's files are overwritten. Its summary.json is written first, and vouches for the others.
+
+    The files for a paper must say so themselves, as users make their own under these names beside a report.
+    """
     summary = folder / "summary.json"
     foreign = [page] if page.exists() and GENERATOR_TAG not in page.read_bytes() else []
+    figures = [path for path in folder.glob("figures/*") if FIGURE_FILES.fullmatch(path.name)]
+    for_paper = [*(folder / name for name in PAPER_FILES), *(path for path in figures if path.suffix == ".pdf")]
+    foreign += [p for p in for_paper if p.exists() and not (p.is_file() and WRITTEN_BY.encode() in p.read_bytes())]
     if not (summary.is_file() and all(key in summary.read_bytes() for key in (b'"format_version"', b'"arms"'))):
         foreign += [path for name in DATA_FILES if (path := folder / name).exists()]
-        foreign += [path for path in folder.glob("figures/*") if FIGURE_FILES.fullmatch(path.name)]
+        foreign += [path for path in figures if path not in for_paper]
     if foreign := [path for path in foreign if path.stat().st_size]:
         raise InputError(f"{foreign[0]} is not a report of grpo's, so it is not overwritten. {fix}")
 
@@ -61,10 +69,16 @@ def write_report(study: Study, page: Path, folder: Path) -> list[str]:
     summary = summarise(study)
     write_text(folder / "summary.json", json.dumps(asdict(summary), indent=2, default=str) + "\n")
     tables.write_csv_files(study, summary, folder)
+    public = without_paths(study)
+    public_summary, method = summarise(public), method_paragraph(public)
+    write_paper_files(public_summary, method, folder)
+    save_pdfs(public, public_summary.frontier, folder / "figures")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible)
     html = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         summary=summary,
         tables=tables,
+        method=method,
+        only_supervised=all(arm.is_supervised for arm in study.arms),
         figures=save_figures(study, summary.frontier, folder / "figures"),
         embedded=_embedded,
         most_sources=MOST_SOURCES,
@@ -126,12 +140,13 @@ class ArmCompletions:
     first_step: int
     last_step: int
     by_source: dict[str, Examples]
+    warmed_up: bool  # before step 0
 
 
 def pick_completions(arm: Arm) -> ArmCompletions | None:
     """Picks the examples from the arm's first run that has logged anything."""
     run = next((run for run in arm.counted + arm.runs if run.metrics or run.evaluations), None)
-    if run is None:
+    if run is None or (run.is_supervised and not run.evaluations):
         return None
     held_out = bool(run.evaluations)
     kind, rows = ("eval", run.evaluations) if held_out else ("step", run.metrics)
@@ -140,7 +155,8 @@ def pick_completions(arm: Arm) -> ArmCompletions | None:
     steps = [step for step, path in files.items() if held_out or path.is_file()] or list(files)
     first, last = steps[0], steps[-1]
     picks = _pick(files[first] if first != last else None, files[last])
-    return ArmCompletions(run.seed, held_out, bool(run.control) and not held_out, first, last, picks)
+    blind = bool(run.control) and not held_out
+    return ArmCompletions(run.seed, held_out, blind, first, last, picks, bool(run.before_warm_up))
 
 
 def _pick(early: Path | None, late: Path) -> dict[str, Examples]:

@@ -23,6 +23,7 @@ from rewards.marks import Mark
 # What it means for a comparison if the arms differ in these keys. The first pattern that matches counts.
 CONSEQUENCES = {
     r"model\.(name|adapter|revision)": "they do not start from the same weights",
+    r"supervised\.(?!weight)": "their supervised training does not lead to the same weights",
     r"model\.reference": "their KL is not measured from the same reference",
     r"eval\.|data\.(eval|hold_out_by)|rollout\.stop": "they are not evaluated in the same way",
     r"data\.|train\.prompts_per_step|algorithm\.dynamic_sampling\.enabled": "they do not see the same prompts",
@@ -127,7 +128,7 @@ def run_notes(study: Study) -> list[str]:
     notes = [
         f"The base was trained once for each seed up to step {step}, and the arms go on from there. The figures up to "
         "that step are the base's, and the KL is still to the original reference."
-        for step in study.forks
+        for step in sorted({run.fork_at for run in study.runs if not _is_from_checkpoint(run)} - {0})
     ]
     notes += [note for arm in study.arms for note in _arm_notes(arm)]
     fingerprints = [run.facts.get("fingerprints", {}) for arm in study.arms for run in arm.counted]
@@ -139,6 +140,10 @@ def run_notes(study: Study) -> list[str]:
         if len({found[key] for found in fingerprints if key in found}) > 1 and not is_expected:
             notes.append(f"{key} did not hold the same for all runs, although the settings are the same.")
     return notes + _pass_notes([run for arm in study.arms for run in arm.counted if run.evaluations])
+
+
+def _is_from_checkpoint(run: Run) -> bool:
+    return "checkpoint" in run.facts.get("fork", {})
 
 
 def _pass_notes(runs: Sequence[Run]) -> list[str]:
@@ -175,6 +180,8 @@ def _arm_notes(arm: Arm) -> Iterator[str]:
     configs = [experiment_settings(run.config) for run in arm.counted if run.config]
     if any(config != configs[0] for config in configs):
         yield f"The runs of {arm.name} differ in more than their seed. See their config.yaml."
+    for step in sorted({run.fork_at for run in arm.runs if _is_from_checkpoint(run)}):
+        yield f"{arm.name} goes on from another run's checkpoint at step {step}. Figures up to there are that run's."
     changes = (key for run in arm.counted for key in run.facts.get("fork", {}).get("changes", []))
     if key := next((key for key in changes if is_marked(key, Mark.EXPERIMENT)), None):
         yield f"{arm.name} changes {key} at the fork, so its figures before and after are not measured alike."

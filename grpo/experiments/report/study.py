@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +14,16 @@ from grpo.config.plugins import Plugin
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
-from grpo.runs.folder import as_config, comparable, read_facts
-from grpo.runs.logs import NAMES, Rows, read_rows, split_key
+from grpo.runs.folder import WARM_UP, as_config, comparable, read_facts
+from grpo.runs.logs import Rows, read_rows, split_key
 from grpo.runs.secrets import find_secrets
 from rewards.marks import Mark
 
 MANIFEST = "ablation.json"  # lists the runs of an ablation
 BETA = "algorithm.kl.beta"
 LONGEST_NAME = 60  # of an arm, in characters
+# What `train` holds in a supervised run repeats `supervised`, and it samples only to evaluate.
+NOT_SUPERVISED = re.compile(r"train\.(steps|prompts_per_step|learning_rate|schedule)|rollout\..*|supervised\.weight")
 
 
 @dataclass(eq=False)
@@ -33,7 +36,13 @@ class Run:
     config: Config | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     metrics: Rows = field(default_factory=list)
-    evaluations: Rows = field(default_factory=list)
+    evaluations: Rows = field(default_factory=list)  # from step 0
+    before_warm_up: dict[str, Any] = field(default_factory=dict)  # the evaluation that is logged at a negative step
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether `grpo sft` made it. The `train` section of its config then describes the supervised steps."""
+        return bool(self.facts.get("supervised"))
 
     @property
     def control(self) -> str | None:
@@ -41,7 +50,7 @@ class Run:
 
     @property
     def fork_at(self) -> int:
-        """The steps up to this one are the base's, in an ablation with `fork_at`. It is 0 for any other run."""
+        """The steps up to this one are another run's, as in an ablation with `fork_at`. Without a fork it is 0."""
         return self.facts.get("fork", {}).get("step", 0)
 
     @property
@@ -69,6 +78,10 @@ class Arm:
     @property
     def control(self) -> str | None:
         return self.config.control if self.config else None
+
+    @property
+    def is_supervised(self) -> bool:
+        return any(run.is_supervised for run in self.runs)
 
     @property
     def finished(self) -> list[Run]:
@@ -175,7 +188,14 @@ def read_run(folder: Path, label: str) -> Run:
         config = as_config(find_secrets(as_config(settings)).hide(settings))  # an older one may spell out a key
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
-    metrics, evaluations = (read_rows(folder / name, math.inf) for name in NAMES)
+    metrics, evaluations = (read_rows(folder / name, math.inf) for name in ("metrics.jsonl", "eval.jsonl"))
+    before_warm_up = next((row for row in evaluations if row["step"] < 0), {})
+    evaluations = [row for row in evaluations if row["step"] >= 0]
+    is_evaluated = bool(config.data.eval or config.data.eval_fraction)
+    if facts.get("supervised") and config.supervised:
+        if folder.resolve().name == WARM_UP and not any(row["step"] for row in evaluations):
+            evaluations = []  # the run around it has the evaluation of its result
+        config, is_evaluated = config.for_warm_up(), bool(evaluations)
     fork = facts.get("fork", {})
     if fork.get("evaluation") and fork["step"] not in [row["step"] for row in evaluations]:
         evaluations = sorted([*evaluations, fork["evaluation"]], key=lambda row: row["step"])
@@ -183,10 +203,10 @@ def read_run(folder: Path, label: str) -> Run:
         metrics = [row if row["step"] <= fork.get("step", 0) else _without_total(row) for row in metrics]
     status = facts["status"].replace("running", "unfinished")
     cause = facts.get("error")
-    measured = evaluations if config.data.eval or config.data.eval_fraction else metrics
+    measured = evaluations if is_evaluated else metrics
     if status == "finished" and facts.get("model_step") not in [row["step"] for row in measured]:
         status, cause = "failed", "It finished, but its logs have lost its last step."
-    return Run(folder, label, config.train.seed, status, cause, config, facts, metrics, evaluations)
+    return Run(folder, label, config.train.seed, status, cause, config, facts, metrics, evaluations, before_warm_up)
 
 
 def _without_total(row: dict[str, Any]) -> dict[str, Any]:
@@ -233,6 +253,8 @@ def _group(runs: list[Run], baseline: str | None) -> list[Arm]:
 
 
 def _is_another_seed(a: Run, b: Run) -> bool:
+    if (a.fork_at, a.is_supervised) != (b.fork_at, b.is_supervised):
+        return False
     return bool(
         a.config and b.config and a.seed != b.seed and experiment_settings(a.config) == experiment_settings(b.config)
     )
@@ -241,6 +263,8 @@ def _is_another_seed(a: Run, b: Run) -> bool:
 def _names(groups: list[list[Run]]) -> list[str]:
     """Names arms by the settings in which they differ, if they have several seeds and that is short, or by folder."""
     differing = differences({str(n): group[0].config for n, group in enumerate(groups) if group[0].config})
+    if all(group[0].is_supervised for group in groups):
+        differing = {key: row for key, row in differing.items() if not NOT_SUPERVISED.fullmatch(key)}
     by_setting = [",".join(f"{key}={row.get(str(n))}" for key, row in differing.items()) for n in range(len(groups))]
     by_folder = [os.path.basename(os.path.abspath(group[0].folder)) + _and_more(group) for group in groups]
     by_path = [group[0].label + _and_more(group) for group in groups]

@@ -28,6 +28,7 @@ HELD_OUT = {
     "truncated/fraction": "share truncated",
 }
 TRAINING = {
+    "supervised/loss": "supervised loss",
     "kl/mean": "KL per token (k3)",
     "teacher/kl": "KL to the teacher",
     "entropy": "entropy",
@@ -38,7 +39,7 @@ TRAINING = {
     "grad_norm": "gradient norm",
 }
 # A run without held-out prompts is summarised by these training metrics and by its training rewards.
-WITHOUT_HELD_OUT = ("kl/mean", "teacher/kl", "entropy", "length/mean", "truncated/fraction")
+WITHOUT_HELD_OUT = ("supervised/loss", "kl/mean", "teacher/kl", "entropy", "length/mean", "truncated/fraction")
 BLIND_REWARD = "reward/control"  # what a control arm is trained on
 PHASES = ("start", "sample", "reward", "learn", "sync", "eval", "save")
 MOST_POINTS = 200  # in a curve
@@ -66,6 +67,7 @@ class ArmSummary:
     prompts: dict[str, int]  # held out, by the key in the logs. If its runs differ, it is the fewest.
     fork_at: int | None  # the step of the base that its runs started from
     at_fork: dict[str, Estimate]
+    before_warm_up: dict[str, Estimate]  # with a supervised warm-up, after which comes step 0
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,7 @@ def _beyond_controls(
 def _arm(arm: Arm, sets: list[str], start: BySeed, fork: BySeed, end: BySeed, baseline: BySeed) -> ArmSummary:
     steps, counts = set(reported_steps(arm).values()), [_prompts(run, sets) for run in arm.counted]
     fork_at = max((run.fork_at for run in arm.counted), default=0)
+    early: dict[str, list[Any]] = {key: [run.before_warm_up.get(key) for run in arm.counted] for key in start}
     return ArmSummary(
         name=arm.name,
         grid=arm.grid,
@@ -185,6 +188,7 @@ def _arm(arm: Arm, sets: list[str], start: BySeed, fork: BySeed, end: BySeed, ba
         prompts={key: min(other[key] for other in counts if key in other) for own in counts for key in own},
         fork_at=fork_at or None,
         at_fork=_means(fork) if fork_at else {},
+        before_warm_up={key: estimate(found) for key, found in early.items() if None not in found},
     )
 
 
@@ -207,7 +211,8 @@ def _prompts(run: Run, sets: list[str]) -> dict[str, int]:
 def held_out_titles(runs: Sequence[Run]) -> dict[str | None, Titles]:
     """The titles of the evaluation metrics for each evaluation set, and under None for all sets together."""
     found = list(dict.fromkeys(key for run in runs for row in run.evaluations for key in row))
-    passes = sorted((key for key in found if key.startswith("pass@")), key=lambda key: int(key.removeprefix("pass@")))
+    passes = [key for key in found if re.fullmatch(r"pass@\d+", key)]  # pass@1/low is the end of an interval
+    passes.sort(key=lambda key: int(key.removeprefix("pass@")))
     parts = _reward_parts(found)
     titles = {"reward/mean": "reward"} | {key: key for key in passes} | (parts if len(parts) > 1 else {}) | HELD_OUT
     return _by_source(titles, found)

@@ -70,7 +70,11 @@ def _table(summary: Summary, name: str | None) -> Table:
 
 def _starts(arm: ArmSummary) -> dict[str, dict[str, Estimate]]:
     """The figures from before the arm's own training, by the label of their row."""
-    found = {"before training": arm.start, f"at the fork, step {arm.fork_at}": arm.at_fork}
+    found = {
+        "before the warm-up": arm.before_warm_up,
+        "after the warm-up" if arm.before_warm_up else "before training": arm.start,
+        f"at the fork, step {arm.fork_at}": arm.at_fork,
+    }
     return {when: values for when, values in found.items() if values}
 
 
@@ -83,7 +87,7 @@ def _start_alike(a: ArmSummary, b: ArmSummary, keys: Sequence[str], count: str) 
     is_same_test = a.seeds == b.seeds and a.prompts.get(count) == b.prompts.get(count)
     pairs = [
         (ours.get(key), theirs.get(key))
-        for ours, theirs in ((a.start, b.start), (a.at_fork, b.at_fork))
+        for ours, theirs in ((a.before_warm_up, b.before_warm_up), (a.start, b.start), (a.at_fork, b.at_fork))
         for key in keys
     ]
     return is_same_test and a.fork_at == b.fork_at and all(alike(*pair) for pair in pairs)
