@@ -17,7 +17,8 @@ HEADER = "| key | default | allowed | affects | meaning |\n|---|---|---|---|---|
 SOURCE_HEADING = """
 ### A source
 
-These are the keys of an entry of `data.train` or `data.eval`. An entry that is only a text is taken as its `path`.
+These are the keys of an entry of `data.train`, `data.eval` or `supervised.data`.
+An entry that is only a text is taken as its `path`.
 """
 LISTS = (*SOURCE_KEYS, "data.examples")
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}

@@ -34,6 +34,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Any config key, as in algorithm.kl.term=k1-in-reward."),
 ]
+ResumeRun = Annotated[bool, typer.Option("--resume", help="Go on from output_dir's newest checkpoint, if it has one.")]
 AllowChanges = Annotated[
     bool, typer.Option("--allow-changes", help="Resume even with settings that alter the experiment.")
 ]
@@ -68,27 +69,37 @@ def _json_lines(rows: Iterable[Any]) -> Iterable[str]:
         yield json.dumps(json.loads(line, parse_constant=lambda _: None)) if has_constant else line
 
 
+def _of_run(result: grpo.RunResult) -> dict[str, Any]:
+    return {
+        "output_dir": str(result.output_dir),
+        "model_dir": str(result.model_dir),
+        "steps": len(result.metrics),
+        "eval": result.evaluations[-1] if result.evaluations else None,
+        "best_checkpoint": result.best_checkpoint and str(result.best_checkpoint),
+    }
+
+
 @app.command(context_settings=FLAGS_AS_OVERRIDES)
 def train(
     config: ConfigArgument,
     overrides: Overrides = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from output_dir's newest checkpoint, if it has one.")
-    ] = False,
+    resume: ResumeRun = False,
     allow_changes: AllowChanges = False,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Go on from another run's, in a new run.")
+    ] = None,
 ) -> None:
     """Train a model. Prints the run's folder and its last evaluation as JSON."""
+    flags: dict[str, Any] = {"resume": resume, "allow_changes": allow_changes, "from_checkpoint": source}
+    _print_result(lambda: _of_run(grpo.train(config, overrides or [], **flags)))
 
-    def work() -> dict[str, Any]:
-        result = grpo.train(config, overrides or [], resume=resume, allow_changes=allow_changes)
-        return {
-            "output_dir": str(result.output_dir),
-            "model_dir": str(result.model_dir),
-            "steps": len(result.metrics),
-            "eval": result.evaluations[-1] if result.evaluations else None,
-        }
 
-    _print_result(work)
+@app.command(context_settings=FLAGS_AS_OVERRIDES)
+def sft(
+    config: ConfigArgument, overrides: Overrides = None, resume: ResumeRun = False, allow_changes: AllowChanges = False
+) -> None:
+    """Train on the worked examples of supervised.data alone. Prints what `train` prints."""
+    _print_result(lambda: _of_run(grpo.sft(config, overrides or [], resume=resume, allow_changes=allow_changes)))
 
 
 @app.command("eval", context_settings=FLAGS_AS_OVERRIDES)
@@ -101,6 +112,21 @@ def evaluate(
 ) -> None:
     """Evaluate model.name on data.eval. Prints the metrics as JSON."""
     _print_result(lambda: grpo.evaluate(config, overrides or [], out=out))
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, typer.Argument(help="A file of `grpo eval --out`.")],
+    b: Annotated[Path, typer.Argument(help="Another, of the same prompts.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the difference and its interval.")] = False,
+) -> None:
+    """Give B's pass@1 minus A's, prompt by prompt, and show some prompts that were won and lost."""
+    from grpo.commands.compare import Comparison
+
+    if as_json:
+        _print_result(lambda: Comparison(a, b).interval.as_difference())
+    else:
+        _print_result(lambda: Comparison(a, b).lines(), iter)
 
 
 @app.command(context_settings=FLAGS_AS_OVERRIDES)
@@ -155,11 +181,12 @@ def export(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     base: Annotated[str | None, typer.Option(help="A LoRA adapter's base model, if that has moved.")] = None,
     trusted: Annotated[bool, typer.Option("--trust-remote-code", help="Run the base model's Python files.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint, not its newest.")] = False,
 ) -> None:
     """Check a checkpoint, and save its model as a Hugging Face folder, with an adapter merged in."""
     from grpo.commands.export import run_export
 
-    _print_result(lambda: run_export(checkpoint, out, dtype, base, trusted))
+    _print_result(lambda: run_export(checkpoint, out, dtype, base, trusted, best))
 
 
 @app.command()

@@ -111,6 +111,11 @@ class Trajectory(Branch):
     def branches(self) -> tuple[Branch, ...]:
         return (self, *self.forks) if self.length else ()
 
+    @property
+    def unpacked_tokens(self) -> int:
+        """What the model would read if no prefix were shared."""
+        return sum(branch.input_length for branch in self.branches)
+
     def cut(self, length: int) -> "Trajectory":
         """The same with only its first `length` sampled tokens, of which there must be one unless it has none."""
         if length == self.length:
@@ -166,3 +171,4 @@ class RunResult:
     model_dir: Path
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
     evaluations: list[dict[str, Any]] = field(repr=False)  # the lines of eval.jsonl; none without data.eval
+    best_checkpoint: Path | None = None  # of those that are kept and were evaluated

@@ -21,8 +21,10 @@ LAYERS = [
     ["grpo.api"],
     ["grpo.commands"],
     ["grpo.experiments"],
-    ["grpo.launch"],
-    ["grpo.trainer"],
+    ["grpo.launch", "grpo.fork"],
+    ["grpo.stages"],
+    ["grpo.trainer", "grpo.warm_up", "grpo.processes"],
+    ["grpo.loop"],
     ["grpo.preflight"],
     ["grpo.rollout"],
     ["grpo.episodes"],
@@ -32,7 +34,7 @@ LAYERS = [
     ["grpo.cluster"],
     ["grpo.data", "grpo.objective"],
     ["grpo.config"],
-    ["grpo.types", "grpo.errors", "grpo._siblings"],
+    ["grpo.types", "grpo.errors", "grpo.intervals", "grpo._siblings"],
     ["rewards", "rollout_workers"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
@@ -109,6 +111,10 @@ def test_no_remote_call_is_a_name_in_a_string():
             assert not [call for call in calls if call.func.attr == "remote"], module
         if part_of(module) in (
             "grpo.launch",
+            "grpo.stages",
+            "grpo.processes",
+            "grpo.loop",
+            "grpo.warm_up",
             "grpo.trainer",
             "grpo.rollout",
             "grpo.sync",

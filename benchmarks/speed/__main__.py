@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work
+from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work, supervised_run
 from benchmarks.speed.turns import in_turns, ratio
 from benchmarks.speed.watch import Goal, Run, Watched, gpu_readings, later_mean, rows_of
 from grpo.preflight.toolchain import has_visible_gpu
@@ -147,6 +147,28 @@ def whole_steps(job: Job, trainer: str, title: str) -> float:
     seconds = [later_mean([run], f"time/{phase}") for phase in PHASES]
     row(title, *seconds, round(later_mean([run], "length/mean")), max(readings, default=run.peak), round(run.start_up))
     return seconds[0]
+
+
+@app.command()
+def sft(
+    steps: Annotated[int, typer.Option(min=2, help="In each run. The first is left out.")] = 4,
+    rounds: Annotated[int, typer.Option(min=1, help="Pairs of runs, in alternating order.")] = 3,
+    micro_batch: Annotated[int, typer.Option(help="TRL's: 4, 8 or 16.")] = 8,
+) -> None:
+    """A supervised step of 16 examples beside TRL's SFTTrainer, with a shared system prompt and with no shared text."""
+    for work in ("shared", "apart"):
+        with tempfile.TemporaryDirectory(prefix="grpo-bench-") as folder:
+            ask("supervised", folder, work, steps)
+            sides = {name: list[Run]() for name in TRAINERS}
+            for number, name in ((each, name) for each in range(rounds) for name in TRAINERS[:: (-1) ** each]):
+                sides[name].append(supervised_run(name, Path(folder), f"{name}-{number}", steps, micro_batch).run())
+        header(work, *TRAINERS, "TRL over grpo, with a 95% interval")
+        compared("a step, s", *([later_mean([run], "time/step") for run in side] for side in sides.values()))
+        compared("start-up, s", *([run.start_up for run in side] for side in sides.values()))
+        compared("peak memory, GiB", *([run.peak for run in side] for side in sides.values()))
+        row("each step's loss", *(", ".join(f"{s['loss']:.5f}" for s in side[0].steps) for side in sides.values()), "")
+        tokens = (round(later_mean(sides["grpo"], f"tokens/{kind}")) for kind in ("packed", "unpacked"))
+        row("tokens computed, without padding", *tokens, "")
 
 
 @app.command()

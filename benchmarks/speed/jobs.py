@@ -55,6 +55,16 @@ def ask(module: str, *arguments: object, environment: Mapping[str, str] | None =
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def supervised_run(trainer: str, job: Path, name: str, steps: int, micro_batch: int) -> Watched:
+    """`job` is the folder that the module `supervised` has filled."""
+    python, folder = [sys.executable, "-P", "-m"], job / name
+    if trainer == "grpo":
+        arguments = [str(job / "config.yaml"), f"supervised.steps={steps}", f"output_dir={folder}"]
+        return Watched([*python, "grpo", "sft", *arguments], folder, {})
+    arguments = list(map(str, (job / "job.json", folder, steps, micro_batch)))
+    return Watched([*python, "benchmarks.speed.trl_sft_run", *arguments], folder, TRL_ENVIRONMENT | TRL_ON_A_CPU)
+
+
 class Job:
     def __init__(self, work: Sequence[str], folder: Path) -> None:
         folder.mkdir()

@@ -1,7 +1,9 @@
 """`grpo check`: tries a config's data, rewards and environments, and estimates the memory, without loading weights."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -18,6 +20,7 @@ from grpo.preflight.checks import check_named_rewards, check_shared
 from grpo.preflight.memory import GIB, estimate, main_memory
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
+from grpo.preflight.worked import WorkedTable
 from grpo.runs.secrets import find_secrets, start_user_code
 from rewards.records import Progress
 
@@ -33,12 +36,13 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
     """The report's lines, and the training rows."""
     hypothetical = parse_gpus(gpus) if gpus is not None else []
     with public_errors(), start_user_code(config, keep_going=True) as code:
-        plan = make_plan(config, code, training=True, hypothetical=hypothetical)
+        is_rl = bool(config.data.train)
+        plan = make_plan(config, code, training=is_rl, only_warm_up=not is_rl, hypothetical=hypothetical)
         for model in plan.models:
             model.check_weights()
         check_named_rewards(plan)
         check_shared(plan, Path(config.output_dir or "runs").absolute())
-        lines = [f"Model: {plan.summary()}", f"Objective: {config.objective()}"]
+        lines = [f"Model: {plan.summary()}", *plan.worked_summary(), *[f"Objective: {config.objective()}"] * is_rl]
         for notice in notices(config.algorithm, config.train.updates, config.max_staleness > 0):
             logger.warning(notice)
         forms = {label: signature.form for label, signature in code.scorer.signatures().items()}
@@ -48,6 +52,7 @@ def run_check(config: Config, gpus: str | None = None) -> tuple[list[str], Itera
         lines += plan.pass_summary()
         for kind, shares in (("Training", plan.train), ("Evaluation", plan.held_out)):
             lines += [line for share in shares for line in _describe_source(kind, share)]
+        lines += [line for table in plan.worked.tables for line in _describe_worked(table, plan)]
         faults = []
         for share in [*plan.train, *_only_evaluated_environments(plan)]:
             report, findings = _try_source(share, plan)
@@ -101,7 +106,7 @@ def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
     if on_gpus:
         has = f"{sum(m.gpus for m in machines)} × {machines[0].gpu_name} GPU of {_gib(placement.gpu_memory)}"
         shares = ("1 GPU", "the same GPU, in turns" if placement.shares_gpus else f"{each} GPU")
-        peaks = [("the learner", learner, LEARNER_FIX), ("a rollout worker", worker, WORKER_FIX)]
+        peaks = [("the learner", learner, LEARNER_FIX), *[("a rollout worker", worker, WORKER_FIX)] * bool(workers)]
         if placement.shares_gpus:
             fix = LEARNER_FIX if learner > placement.gpu_memory else SHARED_FIX
             peaks = [("a shared GPU", need.shared(plan.engine_spec.turns), fix)]
@@ -117,13 +122,16 @@ def _describe_placement(plan: Plan) -> tuple[list[str], bool]:
     transport = (
         f"object-store ({store})" if plan.engine_spec.transport == "object-store" else plan.engine_spec.transport
     )
+    sampling = [
+        f"  rollout workers: {workers} × {shares[1]}, about {_gib(worker)} on each device ({_parts(need.worker)})",
+        f"  an engine draws up to {plan.engine_spec.concurrency:,} samples at once",
+        f"  weights travel by {transport}",
+    ]
     lines = [
         f"\nPlacement on {where}, with {has}:",
         *([f"  {plan.gpu_summary()}"] if on_gpus else []),
         f"  learner: {ranks} × {shares[0]}, about {_gib(learner)} each ({_parts(need.learner)})",
-        f"  rollout workers: {workers} × {shares[1]}, about {_gib(worker)} on each device ({_parts(need.worker)})",
-        f"  an engine draws up to {plan.engine_spec.concurrency:,} samples at once",
-        f"  weights travel by {transport}",
+        *(sampling if workers else []),
         *(f"  peak for {what}: about {_gib(peak)} of {_gib(room)}" for what, peak, _ in peaks),
     ]
     fits = [_warn_unless_fits(what, peak, room, fix) for what, peak, fix in peaks]
@@ -177,6 +185,19 @@ def _describe_source(kind: str, share: PromptSet) -> list[str]:
         f"  prompt tokens: shortest {lengths[0]}, median {median_low(lengths)}, longest {lengths[-1]}",
         *([f"  dropped: {faults.count(f):,}, for {f}" for f in dict.fromkeys(faults)] or ["  dropped: none"]),
     ]
+
+
+def _describe_worked(table: WorkedTable, plan: Plan) -> list[str]:
+    lines = [f"\nWorked examples: {len(table.examples):,} from {table.name}"]
+    lines += [f"  dropped: {count:,}, for {fault}" for fault, count in table.dropped.items()] or ["  dropped: none"]
+    for branch in table.examples[0].branches if table.examples else ():
+        trained, text = set(map(int, branch.sampled_positions)), ""
+        marked = [(place in trained, token) for place, token in enumerate(branch.token_ids.tolist())]
+        for is_trained, run in groupby(marked, lambda each: each[0]):
+            piece = plan.model.tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
+            text += f"⟦{piece}⟧" if is_trained else piece
+        lines += ["  the first, with the tokens that are trained on in ⟦brackets⟧:", textwrap.indent(text, "    ")]
+    return lines
 
 
 def _rows(shares: Sequence[PromptSet]) -> Iterator[dict[str, Any]]:

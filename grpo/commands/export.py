@@ -4,27 +4,31 @@
 """
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 from grpo.config.schema import ModelSettings
+from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
 from grpo.runs.files import atomic_folder
-from grpo.runs.folder import read_facts
+from grpo.runs.folder import as_config, read_facts
+from grpo.runs.logs import read_rows
+from grpo.runs.outcome import name_best
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
 def run_export(
-    source: Path, target: Path, dtype: str, base: str | None = None, trusted: bool = False
+    source: Path, target: Path, dtype: str, base: str | None = None, trusted: bool = False, best: bool = False
 ) -> dict[str, object]:
-    """`source` is a checkpoint, or a run, which stands for its newest whole one."""
+    """`source` is a checkpoint, or a run, which stands for its newest whole one or its `best`."""
     if dtype not in DTYPES:
         raise InputError(f"--dtype is {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is in use, and is never overwritten. Choose another folder.")
-    model, step = _find(source)
+    model, step = _find(_best_in(source) if best else source)
     # A folder that exists is filled and not replaced, as it may be a link, a mount or the current folder.
     staging = target / ".export" if target.exists() else target
     with public_errors(), atomic_folder(staging.absolute()) as folder:
@@ -39,6 +43,18 @@ def run_export(
             file.rename(target / file.name)
         staging.rmdir()
     return {"model_dir": str(target.absolute()), "step": step, "dtype": dtype}
+
+
+def _best_in(run: Path) -> Path:
+    if not all((run / name).is_file() for name in ("run.json", "config.yaml")):
+        raise InputError(f"--best chooses among a run's checkpoints, and {run} is no run folder. Give one.")
+    if not (evaluations := read_rows(run / "eval.jsonl", math.inf)):
+        raise InputError(f"--best needs evaluations, and {run} has none. Remove it, to take the newest checkpoint.")
+    facts, checkpoints = read_facts(run / "run.json"), Checkpoints(run / "checkpoints")
+    metric = as_config(read_yaml(run / "config.yaml")).checkpoint.keep_best
+    if not (found := name_best(evaluations, facts, metric, checkpoints)):
+        raise InputError(f"--best: {run} has kept no checkpoint that was evaluated. Remove it, to take the newest.")
+    return checkpoints.path(found.step)
 
 
 def _find(source: Path) -> tuple[Path, int | None]:

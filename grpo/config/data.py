@@ -6,13 +6,22 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, PrivateAttr, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PrivateAttr,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from grpo.config import Section
 from rewards.environments.settings import EnvironmentSettings
 from rewards.marks import Files, Fixed, Training
 
-ARITHMETIC = "arithmetic"
+ARITHMETIC, CHAINS = "arithmetic", "arithmetic-chains"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
 GYM_PREFIX = "reasoning-gym:"
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -111,6 +120,14 @@ class ArithmeticSettings(Section):
         return self
 
 
+class ChainSettings(Section):
+    """The `settings` of the built-in task `arithmetic-chains`. docs/data.md describes them."""
+
+    steps: list[Annotated[int, Field(ge=1, le=100)]] = Field([2, 3], min_length=1)
+    largest: int = Field(20, ge=2, le=10**9)
+    size: int = Field(2000, ge=1, le=10**6)
+
+
 class CurriculumSettings(Section):
     """Stops drawing the training prompts that the policy has learned."""
 
@@ -156,7 +173,7 @@ class Source(Section):
     rewards: Fixed[list[str] | None] = Field(None, min_length=1)
     """The labels of the rewards that score this source. By default, all of them do."""
     settings: Fixed[dict[str, JsonValue]] = Field({})
-    """The settings of a reasoning-gym task, such as `size`."""
+    """The settings of `arithmetic-chains` or of a reasoning-gym task, such as `size`."""
     subset: Fixed[str | None] = Field(None, description=_OVERRIDE)
     split: Fixed[str | None] = None
     """The split to read, in place of `data.train_split` or `data.eval_split`."""
@@ -176,8 +193,10 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.settings and not self.path.startswith(GYM_PREFIX):
-            raise ValueError(f"only a {GYM_PREFIX} task has settings. Remove them")
+        if self.path == CHAINS:
+            ChainSettings.model_validate(self.settings)
+        elif self.settings and not self.path.startswith(GYM_PREFIX):
+            raise ValueError(f"only {CHAINS} and a {GYM_PREFIX} task have settings. Remove them")
         return self
 
     @property
@@ -204,11 +223,19 @@ def spell_out_sources(value: Any) -> list[Any]:
     return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
 
 
+def as_written(sources: list[Source] | None) -> Any:
+    """The reverse, for a saved config."""
+    entries = [source.model_dump(exclude_defaults=True) for source in sources or []]
+    if len(entries) == 1 and len(entries[0]) == 1:
+        return entries[0]["path"]
+    return entries or None
+
+
 class DataSettings(Section):
     """Where the problems come from, and how they are turned into prompts."""
 
-    train: list[Source] = Field(min_length=1)
-    """The training data: a [source](data.md#sources), or a list of sources to mix."""
+    train: list[Source]
+    """The training data: a [source](data.md#sources), or a list of sources to mix. `grpo sft` needs none."""
     eval: list[Source] | None = Field(None, min_length=1)
     """The held-out data to evaluate on, written in the same way as `data.train`."""
     eval_fraction: Fixed[float | None] = Field(None, gt=0, lt=1)
@@ -257,15 +284,14 @@ class DataSettings(Section):
 
     @field_validator("train", "eval", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return None if value is None else spell_out_sources(value)
+    def _as_list(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None:
+            return [] if info.field_name == "train" else None
+        return spell_out_sources(value)
 
     @field_serializer("train", "eval")
     def _as_written(self, sources: list[Source] | None) -> Any:
-        entries = [source.model_dump(exclude_defaults=True) for source in sources or []]
-        if len(entries) == 1 and len(entries[0]) == 1:
-            return entries[0]["path"]
-        return entries or None
+        return as_written(sources)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -281,6 +307,10 @@ class DataSettings(Section):
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("data.train gives only some of its sources a weight. Give each one, or none")
         return self
+
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.eval or self.eval_fraction)
 
     def sources(self, held_out: bool) -> list[Source]:
         """The training or evaluation sources, each with the inherited settings filled in and a unique label."""

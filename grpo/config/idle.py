@@ -58,6 +58,11 @@ def idle_settings(config: Config) -> dict[str, str]:
         (not (config.lora.rank or config.model.adapter), ("lora.alpha",), "without lora.rank"),
         (config.model.dtype == "float32", ("model.float32_head",), "with model.dtype=float32"),
         (data.curriculum.retire_above is None, ("data.curriculum",), "without data.curriculum.retire_above"),
+        (
+            config.supervised and not config.supervised.steps,
+            ("supervised.learning_rate", "supervised.schedule"),
+            "with supervised.steps=0",
+        ),
         (all(source.path != ARITHMETIC for source in sources), ("data.arithmetic",), "for other data"),
     ]
     found = {key: reason for applies, keys, reason in rules if applies for key in keys}

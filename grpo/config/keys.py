@@ -13,7 +13,7 @@ from grpo.config.schema import Config
 from rewards.marks import Mark
 from rewards.settings import BUILT_INS, OwnSettings, RewardSettings
 
-SOURCE_KEYS = ("data.train", "data.eval")
+SOURCE_KEYS = ("data.train", "data.eval", "supervised.data")
 REWARD_KINDS: dict[str, type[RewardSettings]] = {"your own": OwnSettings, **BUILT_INS}
 
 

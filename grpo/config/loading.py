@@ -4,15 +4,23 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from operator import getitem
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from grpo.config.data import ARITHMETIC, GYM_PREFIX, PYTHON_ROWS, file_suffix, is_template_text, spell_out_sources
+from grpo.config.data import (
+    ARITHMETIC,
+    CHAINS,
+    GYM_PREFIX,
+    PYTHON_ROWS,
+    file_suffix,
+    is_template_text,
+    spell_out_sources,
+)
 from grpo.config.error_messages import explain, explain_flag, nearest
-from grpo.config.keys import all_keys, holds_text, section_type
+from grpo.config.keys import SOURCE_KEYS, all_keys, holds_text, section_type
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.errors import InputError, logger
@@ -32,7 +40,12 @@ RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def load_config(
-    source: ConfigSource, overrides: ConfigOverrides = (), rewards: Any = None, data: Any = None, eval_data: Any = None
+    source: ConfigSource,
+    overrides: ConfigOverrides = (),
+    rewards: Any = None,
+    data: Any = None,
+    eval_data: Any = None,
+    data_key: str = "data.train",
 ) -> Config:
     """Checks a YAML file, a shipped recipe or a mapping, with the other arguments on top, as `grpo.train` takes them.
 
@@ -43,19 +56,19 @@ def load_config(
     settings = _copy(source) if isinstance(source, Mapping) else read_settings(os.fspath(source))
     if rewards is not None:
         settings["rewards"] = _copy(rewards if isinstance(rewards, list | tuple) else [rewards])
-    given = _python_rows(data, eval_data)
+    given = _python_rows(data, eval_data, data_key)
     sources: dict[str, Any] = {
-        f"data.{key}": [{"path": PYTHON_ROWS, "label": label} for label in sets] for key, sets in given.items()
+        key: [{"path": PYTHON_ROWS, "label": label} for label in sets] for key, sets in given.items()
     }
-    if "eval" in given:
+    if "data.eval" in given:
         sources["data.eval_fraction"] = None
     changes = dict(dotted(overrides)) if isinstance(overrides, Mapping) else parse_overrides(overrides)
     _drop_settings_of_replaced_model(settings.get("model"), changes)
     config = validate(overridden(overridden(settings, sources, Path.cwd()), changes, Path.cwd()))
     for key, sets in given.items():
-        entries = [entry for entry in getattr(config.data, key) or [] if entry.path == PYTHON_ROWS]
+        entries = [entry for entry in attrgetter(key)(config) or [] if entry.path == PYTHON_ROWS]
         if len(entries) != len(sets):
-            raise InputError(f"data.{key} is given both as rows and as an override. Remove one.")
+            raise InputError(f"{key} is given both as rows and as an override. Remove one.")
         for entry, rows in zip(entries, sets.values(), strict=True):
             entry.attach_rows(rows)
     return config
@@ -167,11 +180,10 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
 
 def _spell_out(settings: dict[str, Any]) -> None:
     """Turns short forms into lists of mappings, so that an override can reach into them."""
-    data, rewards = settings.get("data"), settings.get("rewards")
-    for key in ("train", "eval"):
-        if isinstance(data, dict) and data.get(key) is not None:
-            data[key] = spell_out_sources(data[key])
-    if isinstance(rewards, list):
+    for name, key in (each.split(".") for each in SOURCE_KEYS):
+        if isinstance(section := settings.get(name), dict) and section.get(key) is not None:
+            section[key] = spell_out_sources(section[key])
+    if isinstance(rewards := settings.get("rewards"), list):
         settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
     for environment in environment_sections(settings):
         if environment.get("tools") is None:
@@ -233,15 +245,15 @@ def _unquoted(settings: Mapping[str, Any], error: ValidationError) -> dict[str, 
     return result if changed else None
 
 
-def _python_rows(data: Any, eval_data: Any) -> dict[str, dict[str | None, Any]]:
-    """The rows that were passed from Python, under `train` or `eval` and then by their label."""
+def _python_rows(data: Any, eval_data: Any, data_key: str) -> dict[str, dict[str | None, Any]]:
+    """The rows that were passed from Python, by the key that they replace and then by their label."""
     given: dict[str, dict[str | None, Any]] = {}
     if data is not None:
         _check_python_rows(data, "data")
-        given["train"] = {None: data}
+        given[data_key] = {None: data}
     if eval_data is not None:
-        given["eval"] = dict(eval_data) if isinstance(eval_data, Mapping) else {None: eval_data}
-        for rows in given["eval"].values():
+        given["data.eval"] = dict(eval_data) if isinstance(eval_data, Mapping) else {None: eval_data}
+        for rows in given["data.eval"].values():
             _check_python_rows(rows, "eval_data")
     return given
 
@@ -281,7 +293,8 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
         return name
 
     data = settings.get("data")
-    sources = [source for key in ("train", "eval") for source in _entries(data, key)]
+    sections = (each.split(".") for each in SOURCE_KEYS)
+    sources = [source for name, key in sections for source in _entries(settings.get(name), key)]
     rewards = _entries(settings, "rewards")
     places: list[tuple[Any, str]] = [
         *((settings.get("model"), key) for key in ("name", "reference", "adapter")),
@@ -292,7 +305,7 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
     for section, key in places:
         name = _text(section, key)
         explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
-        generated = name == ARITHMETIC or name.startswith(GYM_PREFIX)
+        generated = name in (ARITHMETIC, CHAINS) or name.startswith(GYM_PREFIX)
         if name and not generated and (explicit or os.path.exists(base / name)):  # any other name is a hub id
             section[key] = absolute(name)
     if (template := _text(data, "chat_template")) and not is_template_text(template):

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from grpo.config import Section
-from grpo.config.algorithm import AlgorithmSettings
-from grpo.config.data import DataSettings, Source
+from grpo.config.algorithm import AlgorithmSettings, KLSettings
+from grpo.config.data import CurriculumSettings, DataSettings, Source
 from grpo.config.presets import PRESET_UPDATES, with_defaults
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
+from grpo.config.supervised import SupervisedSettings
 from grpo.config.teacher import TEACHER_KL, TeacherSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
+from grpo.errors import InputError
 from rewards.controls import LABEL, Control
 from rewards.environments.settings import EnvironmentSettings
 from rewards.marks import Experiment, Files, Fixed, Nothing, Rounding, Training
@@ -144,6 +146,7 @@ class Config(Section):
     rewards: list[Annotated[SerializeAsAny[RewardSettings], BeforeValidator(parse_reward)]] = Field([])
     environment: EnvironmentSettings | None = None
     teacher: TeacherSettings | None = None
+    supervised: SupervisedSettings | None = None
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     train: TrainSettings = Field(default_factory=TrainSettings, validate_default=True)
@@ -170,7 +173,7 @@ class Config(Section):
     def environments(self) -> dict[str, EnvironmentSettings]:
         """The distinct environments that the sources use, each under the dotted key where it is first given."""
         found: dict[str, EnvironmentSettings] = {}
-        if self.environment and any(source.environment is None for _, source in self._sources()):
+        if self.environment and (self.supervised or any(source.environment is None for _, source in self._sources())):
             found[ENVIRONMENT] = self.environment
         for key, source in self._sources():
             if source.environment and source.environment not in found.values():
@@ -203,11 +206,42 @@ class Config(Section):
         metrics = [f"pass@{k}" for k in sorted({1, *self.eval.pass_at, self.eval.samples}) if labels]
         metrics += [f"reward/{label}" for label in ["mean"] * self._has_weighted_reward + labels]
         metrics += [TEACHER_KL] if self.teacher else []
-        return metrics if self.data.eval or self.data.eval_fraction else []
+        return metrics if self.data.has_held_out else []
 
     def with_steps(self, steps: int) -> Self:
         """A copy with the number of steps that `train.passes` comes to."""
         return self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
+
+    @property
+    def warm_up_steps(self) -> int:
+        return self.supervised.steps if self.supervised else 0
+
+    def check_rl(self) -> None:
+        if not self.data.train:
+            raise InputError("data.train: required for RL, and not given. For the warm-up alone, use `grpo sft`.")
+
+    def for_warm_up(self) -> Self:
+        """A copy in which `train` describes the warm-up, and all that only RL has is switched off."""
+        assert self.supervised
+        return self.model_copy(
+            update={
+                "train": self.supervised.as_training(self.train),
+                "algorithm": AlgorithmSettings(kl=KLSettings(term="none")),
+                "model": self.model.model_copy(update={"reference": None}),
+                "data": self.data.model_copy(update={"curriculum": CurriculumSettings()}),
+                "rollout": self.rollout.model_copy(update={"in_flight": False}),
+                "control": None,
+                "max_staleness": 0,
+            }
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_no_prompts(cls, given: Any) -> Any:
+        """A warm-up alone needs no `data`."""
+        if isinstance(given, dict) and given.get("supervised") is not None:
+            return with_defaults({"data": {"train": None}}, given)
+        return given
 
     @model_validator(mode="before")
     @classmethod
@@ -253,6 +287,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not self.data.train and (self.data.eval_fraction or not self.supervised):
+            raise ValueError("data.train: required, and not given")
         labels = self._reward_labels()
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels) or 'there are none'}")
@@ -313,10 +349,11 @@ class Config(Section):
     def _reward_labels(self) -> list[str]:
         """The parts of the reward. Whether an environment gives its part is known only once it has loaded."""
         labels = [reward.title for reward in self.rewards]
+        if not (self.data.train or self.data.eval):  # a warm-up that is not evaluated
+            return labels
         if not (labels or self.environments or self.teacher):
-            raise ValueError(
-                "rewards: required, and not given. Only a run with an `environment` or a `teacher` can do without"
-            )
+            fix = "Only a run with an `environment` or a `teacher` can do without"
+            raise ValueError(f"rewards: required, and not given. {fix if self.data.train else 'data.eval needs them'}")
         if not (self._has_weighted_reward or self.teacher):
             raise ValueError("rewards: every weight is 0, so there is nothing to learn. Give one a weight")
         if self.environments and ENVIRONMENT in labels:
@@ -333,7 +370,7 @@ class Config(Section):
             )
 
     def _check_keep_best(self) -> None:
-        if self.checkpoint.keep_best and not (self.data.eval or self.data.eval_fraction):
+        if self.checkpoint.keep_best and not self.data.has_held_out:
             raise ValueError("checkpoint.keep_best needs evaluations. Set data.eval or data.eval_fraction")
         if self.checkpoint.keep_best not in (None, *self.best_metrics):
             raise ValueError(f"checkpoint.keep_best must be one of: {', '.join(self.best_metrics)}")

@@ -50,7 +50,7 @@ def find_field(table: Table, source: Source, key: str, required: bool, used: boo
     """
     given, role, hint = getattr(source, key), key.removesuffix("_field"), f"Set data.{key} to one of"
     for names in [[given]] if given else _USUAL_COLUMNS[key]:
-        found = [field for name in names for field in _fields(table, name)]
+        found = [field for name in names for field in fields_named(table, name)]
         if len(found) == 1 or (found and used and _agree(table, found)):
             return found[0]
         if found and (used or given):
@@ -75,7 +75,7 @@ def value_at(cells: Mapping[str, Any], field: Sequence[str] | None) -> Any:
     return None if isinstance(value, float) and value != value else value  # pandas writes NaN for an empty cell
 
 
-def _fields(table: Table, name: str) -> list[FieldPath]:
+def fields_named(table: Table, name: str) -> list[FieldPath]:
     if column := find_column(name, table.columns):
         return [(column,)]
     if alike := [(column,) for column in table.columns if find_column(name, [column])]:
@@ -159,7 +159,7 @@ def keep_rows(table: Table, conditions: Mapping[str, Any]) -> Table:
     """The conditions are tried in order, so an earlier one can take out the rows that a later one cannot judge."""
     rows = table.rows
     for name, condition in conditions.items():
-        if len(fields := _fields(table, name)) != 1:
+        if len(fields := fields_named(table, name)) != 1:
             raise InputError(f"data.keep: {table.name} has no column {name!r}. It has: {', '.join(table.columns)}.")
         kept = []
         for number, cells in rows:

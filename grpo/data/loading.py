@@ -61,7 +61,7 @@ def without_evaluated(train: list[PromptSet], held_out: list[PromptSet], by: str
     for one in (one for one in train if one.dropped):
         logger.warning(
             f"Took {len(one.dropped):,} of {len(one.problems):,} rows out of training, as data.eval has their "
-            f"prompts: {_locations(list(one.dropped))}."
+            f"prompts: {locations(list(one.dropped))}."
         )
     return left
 
@@ -94,7 +94,7 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
             which = "Every row" if len(bad) == len(problems) else "Every remaining row"
             raise InputError(f"{which} of {path} has {fault}. {fix}")
         if bad:
-            logger.warning(f"Dropped {len(bad):,} of {len(problems):,} rows, for {fault}: {_locations(bad)}. {fix}")
+            logger.warning(f"Dropped {len(bad):,} of {len(problems):,} rows, for {fault}: {locations(bad)}. {fix}")
 
     if not problems:
         raise InputError(f"data.eval_fraction leaves no row of {path} for training. Lower it.")
@@ -176,7 +176,7 @@ def _hold_out(train: list[PromptSet], fraction: float, by: str) -> list[PromptSe
     return held_out
 
 
-def _locations(problems: Sequence[Problem]) -> str:
+def locations(problems: Sequence[Problem]) -> str:
     """Where the first ten are, as in `a.jsonl, lines 3, 4`."""
     files = []
     for layout, run in groupby(problems[:10], lambda problem: problem.layout):

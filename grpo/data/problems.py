@@ -99,11 +99,14 @@ def read_problems(table: Table, source: Source, code: UserCode) -> list[Problem]
     return problems
 
 
-def find_layout(table: Table, source: Source, code: UserCode, needs_prompt: bool = True) -> TableLayout:
+def find_layout(
+    table: Table, source: Source, code: UserCode, needs_prompt: bool = True, is_scored: bool = True
+) -> TableLayout:
+    """Worked examples are not scored, so they need none of the columns that the rewards read."""
     scorer, played = code.scorer, _environment_of(source, code.environments)
     environment = played.description if played else None
     labels = _labels(source, scorer, environment)
-    signatures = scorer.signatures(labels).values()
+    signatures = list(scorer.signatures(labels).values()) if is_scored else []
     has_reset = bool(played and played.settings.factory)  # which may write the whole first message
     shown = template_columns(source.prompt_template or "")
     can_template = bool(shown) and "prompt" not in shown and not source.prompt_field
@@ -120,7 +123,7 @@ def find_layout(table: Table, source: Source, code: UserCode, needs_prompt: bool
     # A reward that asks for `solution` as a column need not be told which column the answer is.
     used = any("answer" in s.wants for s in signatures)
     used |= environment is not None and ("answer" in environment.needs or environment.form in ("skyrl", "openrlhf"))
-    answer = find_field(table, source, "answer_field", needed, used)
+    answer = find_field(table, source, "answer_field", needed, used and is_scored)
     if (
         answer
         and answer[0].casefold() == "target"
@@ -128,7 +131,8 @@ def find_layout(table: Table, source: Source, code: UserCode, needs_prompt: bool
         and not (used or source.answer_field)
     ):
         answer = None  # as in Countdown, it is part of the question
-    scorer.check_columns(labels, table.columns, table.name)
+    if is_scored:
+        scorer.check_columns(labels, table.columns, table.name)
     built_in = {reward.name for label, reward in scorer.settings.items() if label in labels}
     options = find_options(table, prompt, answer, "multiple_choice" in built_in)
     if source.prompt_template is not None and (prompt or is_templated):
@@ -136,7 +140,7 @@ def find_layout(table: Table, source: Source, code: UserCode, needs_prompt: bool
         check_template(
             source.prompt_template, columns, prompt[0] if prompt else None, answer[0] if answer else "answer"
         )
-    if answer and source.decimal_comma is None and "math" in built_in:
+    if is_scored and answer and source.decimal_comma is None and "math" in built_in:
         refuse_unclear_commas(table, answer[0])
     narrow = narrow_float_type(table.schema, answer[0]) if answer else None
     is_arrow = table.schema is not None

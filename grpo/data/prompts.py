@@ -149,11 +149,13 @@ class PromptEncoder:
             "one and leave data.chat unset, or give plain texts."
         )
 
-    def render_chat(self, problem: Problem, messages: Messages | None = None, with_tools: bool = True) -> str:
+    def render_chat(
+        self, problem: Problem, messages: Messages | None = None, with_tools: bool = True, goes_on: bool = True
+    ) -> str:
         messages, variables = messages or self.messages(problem), _template_variables(problem)
         variables = variables | {"tools": (with_tools and _row_tools(problem)) or variables.get("tools")}
         try:
-            return self.apply_template(messages, variables, self._shown_tools(problem))
+            return self.apply_template(messages, variables, self._shown_tools(problem), goes_on)
         except TEMPLATE_ERRORS as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
 

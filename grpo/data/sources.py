@@ -12,8 +12,19 @@ from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
 
-from grpo.config.data import ARITHMETIC, GYM_PREFIX, PYTHON_ROWS, ArithmeticSettings, DataSettings, Source, file_suffix
+from grpo.config.data import (
+    ARITHMETIC,
+    CHAINS,
+    GYM_PREFIX,
+    PYTHON_ROWS,
+    ArithmeticSettings,
+    ChainSettings,
+    DataSettings,
+    Source,
+    file_suffix,
+)
 from grpo.config.text_files import explain_read_errors
+from grpo.data.chains import chain_rows
 from grpo.data.columns import expected_columns
 from grpo.data.tables import MAX_DEPTH, Row, Table, make_table, read_data_set, read_file, too_deep
 from grpo.errors import InputError, logger
@@ -21,17 +32,21 @@ from grpo.errors import InputError, logger
 _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|dev)(?![a-z])", re.IGNORECASE)
 
 
-def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Table]:
-    """`source` is one of `data.sources(held_out)`."""
-    key, path = "data.eval" if held_out else "data.train", Path(source.path)
+def read_source(source: Source, data: DataSettings, held_out: bool, key: str | None = None) -> list[Table]:
+    """`source` is one of `data.sources(held_out)`, unless it comes from another `key` of the config."""
+    split_key = f"{key}.0.split" if key else f"data.{'eval' if held_out else 'train'}_split"
+    key, path = key or ("data.eval" if held_out else "data.train"), Path(source.path)
     if source.path == PYTHON_ROWS:
-        return [_read_python_rows(source, held_out)]
+        return [_read_python_rows(source, held_out, key)]
     if source.path == ARITHMETIC:
         # In a mix, the names in `data` are meant for the other sources, which must have them.
         is_mix = any(other.path != ARITHMETIC for other in (*data.train, *(data.eval or ())))
         names = (is_mix and data.prompt_field) or "prompt", (is_mix and data.answer_field) or "answer"
         rows = (dict(zip(names, pair, strict=True)) for pair in _arithmetic_problems(data.arithmetic, held_out))
         return [_generated_table(ARITHMETIC, rows, held_out)]
+    if source.path == CHAINS:
+        chains = chain_rows(ChainSettings.model_validate(source.settings), str(source.split))
+        return [_generated_table(CHAINS, chains, held_out)]
     if source.path.startswith(GYM_PREFIX):
         return [_read_gym(source.path.removeprefix(GYM_PREFIX), source.settings, held_out)]
     saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
@@ -39,7 +54,7 @@ def read_source(source: Source, data: DataSettings, held_out: bool) -> list[Tabl
         files = _parquet_files(key, path, source) if path.is_dir() else _matching_files(key, path)
         if tables := [read_file(file, source, expected_columns(source)) for file in files]:
             return tables
-    return [read_data_set(source.path, saved, source.subset, str(source.split), f"{key}_split")]
+    return [read_data_set(source.path, saved, source.subset, str(source.split), split_key)]
 
 
 def _parquet_files(key: str, folder: Path, source: Source) -> list[Path]:
@@ -53,7 +68,7 @@ def _parquet_files(key: str, folder: Path, source: Source) -> list[Path]:
         splits = datasets.load_dataset_builder(str(folder), source.subset).config.data_files
     found = [Path(file) for file in splits.get(source.split, []) if file.endswith(".parquet")]
     for_eval = [file for file in found if _HELD_OUT.search(file.name) and "train" not in file.name]
-    chosen = [file for file in found if key != "data.train" or file not in for_eval] or found
+    chosen = [file for file in found if key == "data.eval" or file not in for_eval] or found
     if chosen and (left := [str(file.relative_to(folder)) for file in files if file not in chosen]):
         logger.warning(
             f"{key} leaves out the files of {folder} that their names or its README do not put in the "
@@ -73,14 +88,14 @@ def _matching_files(key: str, path: Path) -> list[Path]:
     return files
 
 
-def _read_python_rows(source: Source, held_out: bool) -> Table:
+def _read_python_rows(source: Source, held_out: bool, key: str) -> Table:
     argument = "eval_data" if held_out else "data"
     if source.rows is None:
         raise InputError(
-            f"data.{'eval' if held_out else 'train'}: these rows came from Python, and are not saved. Pass them "
+            f"{key}: these rows came from Python, and are not saved. Pass them "
             f"again as {argument}=, or name a file here."
         )
-    name = f"{argument}[{source.label!r}]" if source.label != "data" else argument
+    name = f"{argument}[{source.label!r}]" if source.label not in (None, "data") else argument
     schema = getattr(getattr(source.rows, "data", None), "schema", None)
     has_transform = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
     return make_table(name, "row", _python_rows(name, source.rows), schema=None if has_transform else schema)

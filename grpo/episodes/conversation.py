@@ -41,9 +41,13 @@ class Codec:
         self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._anchor = tokenizer.eos_token if tokenizer.eos_token in names else ""
 
-    def escape(self, text: str) -> str:
+    def escape(self, text: str, only: Collection[str] | None = None) -> str:
         """Puts a break into each control token. `split_special_tokens` would miss those like Qwen's <tool_call>."""
-        return self._control.sub(lambda name: name[0][0] + _BREAK + name[0][1:], _NOT_TEXT.sub("\ufffd", text))
+
+        def broken(name: re.Match[str]) -> str:
+            return name[0][0] + _BREAK + name[0][1:] if only is None or name[0] in only else name[0]
+
+        return self._control.sub(broken, _NOT_TEXT.sub("\ufffd", text))
 
     def encode(self, text: str, opens_context: bool = False) -> list[int]:
         ids: list[int] = []
@@ -239,9 +243,9 @@ class Conversations:
         render = partial(self.encoder.render_chat, problem)
         return Conversation(opening, self.encoder.messages(problem), render, self.dialect(problem), stops)
 
-    def dialect(self, problem: Problem) -> Dialect:
-        """The first call for a source tries its chat template, and may refuse that."""
-        found, variables = self.encoder.tool_format(problem), problem.layout.source.chat_template_kwargs
+    def dialect(self, problem: Problem, tool_format: ToolFormat | None = None) -> Dialect:
+        """The first call for a format tries the chat template, and may refuse that. By default it is the source's."""
+        found, variables = tool_format or self.encoder.tool_format(problem), problem.layout.source.chat_template_kwargs
         assert found
         if found not in self._dialects:
             render = partial(self.encoder.apply_template, variables=variables, tool_format=found)

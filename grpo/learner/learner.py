@@ -18,7 +18,7 @@ from grpo.learner.attention import has_tree_attention
 from grpo.learner.batch import Batch
 from grpo.learner.checkpoint import load_state, save_state
 from grpo.learner.frozen import Frozen, forward
-from grpo.learner.metrics import Update, measure_drift, update_metrics
+from grpo.learner.metrics import Update, measure_drift, ratio_metrics, update_metrics
 from grpo.learner.models import LearnerSpec, Models
 from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
@@ -26,6 +26,7 @@ from grpo.learner.packing import MIN_SHARED_PREFIX, MicroBatch, Pack, plan_micro
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.reference import Reference
+from grpo.learner.supervised import Imitation, imitate
 from grpo.learner.teacher import Teacher
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, in_buckets
 from grpo.objective.kl import next_beta
@@ -56,8 +57,13 @@ class Learner:
         self.weights, self.sender = Weights(self.model), SENDERS[spec.transport]()
         self.buckets = in_buckets(self.weights.units(), spec.bucket_bytes / self.policy.dtype.itemsize)
 
-    def step(self, groups: Sequence[TrainingGroup], advantages: Tensor, step: int) -> StepResult:
-        """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group]."""
+    def step(
+        self, groups: Sequence[TrainingGroup], advantages: Tensor, step: int, examples: Sequence[Trajectory] = ()
+    ) -> StepResult:
+        """Makes one optimiser update for each minibatch and epoch. `advantages` is [groups, samples in a group].
+
+        The minibatches share out any worked `examples`, and each gets at least one.
+        """
         start = time.perf_counter()
         batch = Batch(self.algorithm, groups, advantages, self.ranks.device, (self.train.seed, step))
         count = self.train.minibatches
@@ -66,16 +72,13 @@ class Learner:
         for each in self.frozen:
             each.begin(batch)
         self._compute_old_logprobs(batch, minibatches)
-        rate = learning_rate(self.train, step)
-        for parameters in self.optimizer.param_groups:
-            parameters["lr"] = rate
-        updates = []
-        for minibatch in minibatches * self.train.epochs:
-            updates.append(self._update(batch, minibatch))
+        rate, updates = self._set_rate(step), []
+        for number, minibatch in list(enumerate(minibatches)) * self.train.epochs:
+            updates.append(self._update(batch, minibatch, examples and examples[number % len(examples) :: count]))
             if updates[-1].over_kl_limit or not updates[-1].finite:
                 break
-        metrics = update_metrics(updates) | batch.means.over(self.ranks)
-        metrics["tokens/unpacked"] = sum(branch.input_length for each in batch.trajectories for branch in each.branches)
+        metrics = update_metrics(updates) | ratio_metrics(updates) | batch.means.over(self.ranks)
+        metrics["tokens/unpacked"] = sum(each.unpacked_tokens for each in batch.trajectories)
         metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([batch.packed_tokens])[0])}
         if self.algorithm.kl.term != "none":
             metrics["kl/beta"] = self.beta
@@ -85,6 +88,21 @@ class Learner:
             each.end_step(step)
         applied, skipped = sum(u.applied for u in updates), not all(u.finite for u in updates)
         return StepResult(applied, skipped, metrics.pop("logprob_gap"), time.perf_counter() - start, metrics)
+
+    def supervised_step(self, examples: Sequence[Trajectory], step: int) -> StepResult:
+        """One optimiser update on worked examples alone."""
+        start, rate, update = time.perf_counter(), self._set_rate(step), Update(tokens=0)
+        imitation = self._imitate(update, examples, weight=1.0)
+        self._apply(update)
+        metrics = update_metrics([update]) | {"learning_rate": rate, "tokens/packed": imitation.packed_tokens}
+        metrics["tokens/unpacked"] = sum(each.unpacked_tokens for each in examples)
+        return StepResult(int(update.applied), not update.finite, 0.0, time.perf_counter() - start, metrics)
+
+    def _set_rate(self, step: int) -> float:
+        rate = learning_rate(self.train, step)
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = rate
+        return rate
 
     def _plan_minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
         """Groups without a gradient get no backward pass. At least one gets it, so gradients are zero and not None."""
@@ -146,7 +164,7 @@ class Learner:
                     each.record(pack.members if micro_batch.own else [], outputs, scores[each], sampled)
         return outputs
 
-    def _update(self, batch: Batch, minibatch: list[MicroBatch]) -> Update:
+    def _update(self, batch: Batch, minibatch: list[MicroBatch], examples: Sequence[Trajectory]) -> Update:
         members = [member for micro_batch in minibatch for member in micro_batch.members]
         weights = batch.sample_weights(members, self.spec.max_new_tokens)
         update = Update(tokens=int(batch.loss_tokens[members].sum()))
@@ -168,8 +186,20 @@ class Learner:
                 if micro_batch.has_gradient:
                     with span("backward"):
                         value.backward()
-        self._reshard()
         update.add_other_ranks(self.ranks)
+        if examples:
+            self._imitate(update, examples, self.spec.supervised_weight)
+        self._apply(update)
+        return update
+
+    def _imitate(self, update: Update, examples: Sequence[Trajectory], weight: float) -> Imitation:
+        micro_batches = self._pack(examples, [range(each, each + 1) for each in range(len(examples))])
+        prefix = shared_prefix(examples, micro_batches, MIN_SHARED_PREFIX[self.spec.device])
+        update.add_imitation(found := imitate(self.policy, examples, micro_batches, prefix, weight, self.ranks), weight)
+        return found
+
+    def _apply(self, update: Update) -> None:
+        self._reshard()
         with span("optimiser"):
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.train.max_grad_norm or torch.inf)
             update.grad_norm = float(full_tensor(norm))
@@ -177,7 +207,6 @@ class Learner:
             if update.applied:
                 self.optimizer.step()
             self.optimizer.zero_grad()
-        return update
 
     def drift(self, trajectories: Sequence[Trajectory], group_size: int, temperature: float) -> dict[str, float]:
         """The policy's entropy, and its KL to the reference of step 0, which is loaded on demand."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from grpo.learner.packing import MicroBatch
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
+from grpo.learner.supervised import Imitation
 from grpo.objective.kl import k3
 from grpo.objective.loss import Loss, PolicyOutputs, Targets
 from grpo.types import Trajectory
@@ -28,6 +29,7 @@ class Update:
     old_kl: float = 0.0
     grad_norm: float = 0.0
     over_kl_limit: bool = False
+    supervised_loss: float | None = None
 
     def add(self, loss: Loss, outputs: PolicyOutputs, targets: Targets) -> None:
         tokens = max(self.tokens, 1)
@@ -39,6 +41,11 @@ class Update:
     def add_other_ranks(self, ranks: Ranks) -> None:
         sums = [self.loss, self.clipped_below, self.clipped_above, self.old_kl]
         self.loss, self.clipped_below, self.clipped_above, self.old_kl = ranks.totals(sums)
+
+    def add_imitation(self, imitation: Imitation, weight: float) -> None:
+        """It comes after the other ranks' part, which it already holds."""
+        self.supervised_loss, self.tokens = imitation.loss, self.tokens + imitation.tokens
+        self.loss += weight * imitation.loss
 
     @property
     def applied(self) -> bool:
@@ -53,12 +60,20 @@ class Update:
 def update_metrics(updates: Sequence[Update]) -> dict[str, float]:
     applied = [update for update in updates if update.applied]
     counted = applied or updates
-    below, above = fmean(u.clipped_below for u in counted), fmean(u.clipped_above for u in counted)
+    supervised = [update.supervised_loss for update in counted if update.supervised_loss is not None]
     return {
         "loss": fmean(update.loss for update in counted),
+        **({"supervised/loss": fmean(supervised)} if supervised else {}),
         "grad_norm": fmean(update.grad_norm for update in counted),
         "updates": len(applied),
         "skipped": int(not all(update.finite for update in updates)),
+    }
+
+
+def ratio_metrics(updates: Sequence[Update]) -> dict[str, float]:
+    counted = [update for update in updates if update.applied] or updates
+    below, above = fmean(u.clipped_below for u in counted), fmean(u.clipped_above for u in counted)
+    return {
         "clip/fraction": below + above,
         "clip/low_fraction": below,
         "clip/high_fraction": above,

@@ -61,6 +61,7 @@ class LearnerSpec:
     adapter: str | None = None  # the folder of an adapter to start from
     float32_head: bool = False
     teacher: TeacherSettings | None = None  # with the teacher's folder as its name
+    supervised_weight: float = 0.0  # of the worked examples that come with a batch of RL
 
 
 class Models:

@@ -19,7 +19,13 @@ from grpo.preflight.model_files import ADAPTER_WEIGHTS
 from grpo.preflight.toolchain import faults_for_vllm
 from grpo.preflight.types import Plan, count_prompts
 from grpo.runs.files import nearest_existing
-from grpo.runs.fingerprints import TEMPLATE, data_fingerprint, model_fingerprint, template_fingerprint
+from grpo.runs.fingerprints import (
+    TEMPLATE,
+    data_fingerprint,
+    model_fingerprint,
+    template_fingerprint,
+    worked_fingerprint,
+)
 from grpo.runs.folder import RunFolder
 from rewards.records import ENVIRONMENT
 
@@ -75,7 +81,9 @@ def check_disk(plan: Plan, folder: RunFolder) -> None:
     each = model * (3 + bool(config.algorithm.reference.refresh_every))  # with Adam's two moments
     saves = config.train.steps // (config.checkpoint.every or config.train.steps + 1) + 1
     most = min(config.checkpoint.keep + 1, saves) + bool(config.checkpoint.keep_best)
-    needed = max(most - len(folder.checkpoints.steps()), 1) * each + model
+    needed = max(most - len(folder.checkpoints.steps()), 1) * each + model * (
+        1 + bool(plan.train and config.warm_up_steps)
+    )
     free = shutil.disk_usage(nearest_existing(folder.path)).free
     sizes = f"{folder.path} has {free / 1e9:.3g} GB free, and a checkpoint takes {each / 1e9:.3g} GB"
     if free < each and not folder.checkpoints.steps():  # or else pruning may make room
@@ -99,6 +107,7 @@ def run_facts(plan: Plan) -> dict[str, Any]:
         **({"teacher_revision": plan.teacher.revision} if plan.teacher else {}),
         "parameters": plan.model.count_parameters(),
         "training_prompts": count_prompts(plan.train),
+        **({"worked_examples": len(plan.worked.all)} if plan.worked.tables else {}),
         "pass_rewards": plan.pass_rewards,
         "fingerprints": fingerprints(plan),
         "versions": {"python": platform.python_version(), **installed},
@@ -116,6 +125,7 @@ def run_facts(plan: Plan) -> dict[str, Any]:
 def fingerprints(plan: Plan) -> dict[str, str]:
     """Hashes of the models, the data and the files of rewards, environments and plug-ins, by config key."""
     found = {"model.name": model_fingerprint(plan.model.folder), "data.train": data_fingerprint(plan.train)}
+    found |= {"supervised.data": worked_fingerprint(plan.worked.all)} if plan.worked.tables else {}
     found |= {"model.reference": model_fingerprint(plan.reference.folder)} if plan.reference else {}
     found |= {"teacher.name": model_fingerprint(plan.teacher.folder)} if plan.teacher else {}
     found |= {"model.adapter": model_fingerprint(plan.model.adapter)} if plan.model.adapter else {}

@@ -36,8 +36,10 @@ def find_machines(config: Config) -> tuple[list[Machine], int]:
 def choose_engine(config: Config, placement: Placement, training: bool, hypothetical: bool) -> str:
     """Refuses the settings that this engine lacks, and a machine on which it would fail only as it starts."""
     wanted = config.rollout.engine
-    engine = "vllm" if hypothetical and wanted != "transformers" else _installed_engine(wanted, placement.device)
-    _check_engine_args(config, engine, hypothetical)
+    engine = "none"
+    if placement.workers:
+        engine = "vllm" if hypothetical and wanted != "transformers" else _installed_engine(wanted, placement.device)
+        _check_engine_args(config, engine, hypothetical)
     if training and config.rollout.in_flight and engine != "vllm":
         raise InputError(
             "rollout.in_flight needs vLLM, and this run samples with transformers, which draws one group at a time. "

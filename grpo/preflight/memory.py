@@ -239,7 +239,11 @@ def _tokens_in_a_pass(plan: Plan, packs: bool, is_sparse: bool) -> tuple[int, bo
         columns = zip(*prompts[:: len(prompts) // 1000 + 1], strict=False)
         opening = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
         update = opening + groups * (max(map(len, prompts)) - opening + config.rollout.group_size * new_tokens)
-    return max(longest, min(budget, update // ranks)), ranks == 1 and update <= budget
+    worked = config.supervised.batch_size * plan.worked.longest if config.supervised else 0
+    if not plan.train and worked:
+        update, longest = worked, plan.worked.longest
+    is_one_pass = ranks == 1 and update <= budget and not (plan.train and worked)
+    return max(longest, min(budget, max(update, worked) // ranks)), is_one_pass
 
 
 def _bytes_per_token_pair(plan: Plan, model: Any, packs: bool, size: int) -> int:

@@ -21,7 +21,7 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
         return found
     if any(EVALUATED in one.dropped.values() for one in plan.train) or len(plan.train) < len(data.train):
         without_eval = config.model_copy(update={"data": data.model_copy(update={"eval": None})})
-        _, _, whole, _ = load_inputs(without_eval, plan.code, True, plan.model.pinned)
+        _, _, whole, *_ = load_inputs(without_eval, plan.code, True, plan.model.pinned)
         if same_content(earlier_data, data_fingerprint(whole)):  # or else the data itself has changed too
             found["data.train"] = "rows that are evaluated on are now taken out of training"
     rated = "a filter for difficulty no longer chooses the held-out rows"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo.cluster.placement import Machine, Resources
 from grpo.config.schema import Config
@@ -56,6 +56,15 @@ def placements(config: Config, machines: Sequence[Machine], with_learner: bool, 
     learner = config.learner.threads or max(1, cores // (ranks or 1))
     worker = rollout.threads or max(1, cores // (workers * rollout.tensor_parallel))
     return [Placement("cpu", ranks, workers, Resources(learner), Resources(worker), machines)]
+
+
+def learner_alone(config: Config, machines: Sequence[Machine], gpus: int = 0) -> Placement:
+    """For a warm-up that is not evaluated, and so samples nothing."""
+    if not (total := sum(machine.gpus for machine in machines)):
+        return replace(placements(config, machines, with_learner=True)[0], workers=0)
+    if (ranks := config.learner.workers or min(gpus or total, config.train.prompts_per_step)) > total:
+        raise InputError(f"learner.workers is {ranks}, and there are {total} GPUs. Lower it.")
+    return _with_resources(config, machines, ranks, 0, shared=False)
 
 
 def _on_cpu_cluster(config: Config, machines: Sequence[Machine], ranks: int, workers: int) -> Placement:

@@ -6,6 +6,7 @@ from pathlib import Path
 from grpo.cluster.placement import Machine
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet, check_rewarded, keep_first, prepare, read_prompt_sets, without_evaluated
+from grpo.data.problems import Problem
 from grpo.data.prompts import PromptEncoder
 from grpo.episodes.conversation import Conversations
 from grpo.errors import InputError, logger
@@ -15,9 +16,10 @@ from grpo.preflight.fitting import fitted
 from grpo.preflight.frozen_models import check_context, load_reference, load_teacher, stop_tokens
 from grpo.preflight.machines import choose_engine, find_machines
 from grpo.preflight.model_files import ModelFiles
-from grpo.preflight.placement import placements, with_transports
+from grpo.preflight.placement import learner_alone, placements, with_transports
 from grpo.preflight.shape import check_adapter, check_tensor_parallel, check_vllm_runs
 from grpo.preflight.types import Plan, count_prompts
+from grpo.preflight.worked import WorkedExamples, load_worked
 from grpo.rollout.passing import pass_labels
 from grpo.sync.check import PROBE_LENGTH
 from rewards.user_code import UserCode
@@ -32,6 +34,7 @@ def make_plan(
     code: UserCode,
     *,
     training: bool,
+    only_warm_up: bool = False,
     revisions: Mapping[str, str] | None = None,
     hypothetical: Sequence[Machine] = (),
     side_by_side: int = 0,
@@ -39,26 +42,34 @@ def make_plan(
     """`revisions` pins hub models, by config key. `grpo check --gpus` plans for `hypothetical` machines.
 
     An ablation divides the GPUs among the runs that it wants `side_by_side`. Any other run takes those that are free.
+    `training` is RL, with any warm-up before it.
     """
+    config, learns = config.for_warm_up() if only_warm_up else config, training or only_warm_up
     rollout, revisions = config.rollout, revisions or {}
     if training:
         check_plugins(config.algorithm, rollout.group_size)
     machines, free = (hypothetical, 0) if hypothetical else find_machines(config)
     gpus = max(1, sum(machine.gpus for machine in machines) // side_by_side) if side_by_side else free
-    first, *others = placements(config, machines, training or bool(config.teacher), gpus)
+    if only_warm_up and not config.data.has_held_out:
+        config, (first, *others) = config.model_copy(update={"teacher": None}), [learner_alone(config, machines, gpus)]
+    else:
+        first, *others = placements(config, machines, learns or bool(config.teacher), gpus)
     engine = choose_engine(config, first, training, bool(hypothetical))
-    possible = with_transports(config, [first, *others], engine)
-    model, encoder, train, held_out = load_inputs(config, code, training, revisions.get("model.name"))
+    possible = with_transports(config, [first, *others], engine) if first.workers else []
+    model, encoder, train, held_out, evaluated = load_inputs(config, code, training, revisions.get("model.name"))
     conversations = Conversations(encoder)
     for prompt in (each.prompts[0] for each in train + held_out if each.prompts[0].problem.layout.environment):
         conversations.dialect(prompt.problem)
-    if training:
+    if learns:
         model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     reference = load_reference(config, model, revisions.get("model.reference")) if training else None
     teacher = load_teacher(config, model, revisions.get("teacher.name"))
     sampling, eval_sampling = _samplings(config, stop_tokens(config, model, reference, teacher))
+    worked = WorkedExamples()
+    if learns and config.supervised and (config.supervised.steps or config.supervised.weight):
+        worked = load_worked(config, code, conversations, evaluated, sampling.stop_token_ids, model.context)
     lengths = [
         _longest_context(prompt_set, how.max_new_tokens, model)
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
@@ -69,7 +80,7 @@ def make_plan(
         model=str(model.folder),
         dtype=default_dtype if config.model.dtype == "auto" else config.model.dtype,
         device=first.device,
-        max_length=max(*lengths, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
+        max_length=max(*lengths, worked.longest, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
         concurrency=1,  # `fitted` sets what depends on the placement
         kv_cache_gib=rollout.kv_cache_gib,
         trust_remote_code=config.model.trust_remote_code,
@@ -100,6 +111,7 @@ def make_plan(
         conversations=conversations,
         train=train,
         held_out=held_out,
+        worked=worked,
         sampling=sampling,
         eval_sampling=eval_sampling,
         placement=first,
@@ -107,7 +119,7 @@ def make_plan(
         engine_spec=spec,
     )
     _note_undecided(plan)
-    return fitted(plan, possible)
+    return fitted(plan, possible) if possible else plan
 
 
 def _note_undecided(plan: Plan) -> None:
@@ -184,14 +196,17 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
 
 def load_inputs(
     config: Config, code: UserCode, training: bool, revision: str | None
-) -> tuple[ModelFiles, PromptEncoder, list[PromptSet], list[PromptSet]]:
-    """The model without its weights, and each source's prompts for training and for evaluation."""
+) -> tuple[ModelFiles, PromptEncoder, list[PromptSet], list[PromptSet], list[list[Problem]]]:
+    """The model without its weights, and each source's prompts for training and for evaluation.
+
+    Last come each source's held-out problems, also those past `eval.max_prompts`.
+    """
     train, held_out = read_prompt_sets(config.data, code, training)
     if not config.teacher:
         check_rewarded(train + held_out)
     if config.data.eval:
         train = without_evaluated(train, held_out, config.data.hold_out_by)
-    held_out = keep_first(held_out, config.eval.max_prompts)
+    evaluated, held_out = [one.problems for one in held_out], keep_first(held_out, config.eval.max_prompts)
     model = ModelFiles(config.model, "name", revision)
     if config.model.revision and Path(config.model.name).is_absolute():
         raise InputError(f"model.revision is for a hub model, and {config.model.name} is a folder. Remove it.")
@@ -202,7 +217,7 @@ def load_inputs(
         prepare(prompt_set, encoder, code.scorer, _prompt_limit(config, model, "rollout"))
     for prompt_set in held_out:
         prepare(prompt_set, encoder, code.scorer, _prompt_limit(config, model, "eval"))
-    return model, encoder, train, held_out
+    return model, encoder, train, held_out, evaluated
 
 
 def _prompt_limit(config: Config, model: ModelFiles, section: str) -> int | None:

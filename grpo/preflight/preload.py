@@ -21,7 +21,9 @@ HIDDEN = ("ray", "scipy", "sklearn")
 VLLM_MODULES = ("vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "rollout_workers.vllm_receiver")
 
 
-def preloading(config: Config, with_learner: bool = True) -> contextlib.AbstractContextManager[None]:
+def preloading(
+    config: Config, with_learner: bool = True, with_engines: bool = True
+) -> contextlib.AbstractContextManager[None]:
     """Runs a fork server for a private Ray on a CPU. CUDA does not survive a fork, and nor do macOS's libraries.
 
     Only torch can tell the devices and the threads, so they are guessed. After a wrong guess, actors start as usual.
@@ -32,7 +34,8 @@ def preloading(config: Config, with_learner: bool = True) -> contextlib.Abstract
     asked = os.environ.get("OMP_NUM_THREADS", "")
     cores = min(allowed_cores(), int(asked) if asked.isdecimal() else psutil.cpu_count(logical=False) or 1)
     (placement,) = placements(config, [Machine("this machine", cores, memory=0)], with_learner)
-    return fork_server(actor_environment(placement.worker), f"{__name__}:import_libraries", config.rollout.engine)
+    engine, resources = (config.rollout.engine, placement.worker) if with_engines else ("none", placement.learner)
+    return fork_server(actor_environment(resources), f"{__name__}:import_libraries", engine)
 
 
 def import_libraries(engine: str) -> None:
@@ -42,7 +45,7 @@ def import_libraries(engine: str) -> None:
         from rollout_workers.engine import vllm_device, vllm_installed
         from rollout_workers.vllm_engine import ENVIRONMENT
 
-        if engine != "transformers" and vllm_installed() and vllm_device() == "cpu":
+        if engine in ("auto", "vllm") and vllm_installed() and vllm_device() == "cpu":
             os.environ.update(ENVIRONMENT)
             for module in VLLM_MODULES:
                 importlib.import_module(module)

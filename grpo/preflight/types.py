@@ -1,7 +1,8 @@
 """The plan of a run, as plan.py makes it and the other modules read it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from grpo.config.schema import Config
 from grpo.data.loading import PromptSet
@@ -10,6 +11,7 @@ from grpo.learner.models import LearnerSpec
 from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import Placement
 from grpo.preflight.shape import Shape, measure_shape
+from grpo.preflight.worked import WorkedExamples
 from grpo.rollout.passing import pass_labels
 from grpo.sync.pool import PoolSpec
 from rewards.user_code import UserCode
@@ -29,6 +31,7 @@ class Plan:
     conversations: Conversations
     train: list[PromptSet]
     held_out: list[PromptSet]
+    worked: WorkedExamples
     sampling: Sampling
     eval_sampling: Sampling
     placement: Placement
@@ -75,12 +78,34 @@ class Plan:
             adapter=str(self.model.adapter) if self.model.adapter else None,
             float32_head=self.engine_spec.float32_head,
             teacher=teacher,
+            supervised_weight=config.supervised.weight if config.supervised else 0.0,
         )
+
+    @property
+    def warm_up_spec(self) -> LearnerSpec:
+        config = self.config.for_warm_up()
+        return replace(self.learner_spec, algorithm=config.algorithm, train=config.train, reference=None)
+
+    def warmed_up_spec(self, model: Path) -> LearnerSpec:
+        """The learner starts from what the warm-up has saved, which makes that its reference too."""
+        spec = self.learner_spec
+        return replace(spec, adapter=str(model)) if self.config.lora.rank else replace(spec, model=str(model))
+
+    def worked_summary(self) -> list[str]:
+        if not (self.worked.tables and (settings := self.config.supervised)):
+            return []
+        count, uses = len(self.worked.all), []
+        if settings.steps:
+            passes = f"{settings.steps * settings.batch_size / count:.3g} passes"
+            uses += [f"a warm-up of {settings.steps} steps ({passes}) at a rate of {settings.learning_rate:g}"]
+        uses += [f"a weight of {settings.weight:g} in each step of RL"] if settings.weight and self.train else []
+        return [f"Supervised: {count:,} worked examples in batches of {settings.batch_size}, for {' and '.join(uses)}."]
 
     def summary(self) -> str:
         counts = {"training": count_prompts(self.train), "held-out": count_prompts(self.held_out)}
-        prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        how = f"{self.engine}, {self.engine_spec.dtype}, {self.engine_spec.device}"
+        prompts = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count) or "no held-out"
+        engine = self.engine if self.placement.workers else "no engine"
+        how = f"{engine}, {self.engine_spec.dtype}, {self.engine_spec.device}"
         left_out = sum(prompt_set.left_out for prompt_set in self.train + self.held_out)
         kept = f", after data.keep left out {left_out:,} rows" if left_out else ""
         adapter = f" and the adapter {self.model.adapter}" if self.model.adapter else ""

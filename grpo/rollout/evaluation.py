@@ -123,6 +123,7 @@ def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings
             "samples": [
                 {
                     "completion": rollout.text,
+                    "passed": bool(count_passes(settings, group.prompt.problem.layout, [rollout]).passed),
                     "reward": rollout.score.total,
                     "rewards": rollout.score.parts | rollout.score.extras,
                     **secrets.reward_texts(rollout.score),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from grpo.config.schema import EvalSettings
 from grpo.data.problems import TableLayout
 from grpo.episodes.rollout import Rollout
+from grpo.intervals import mean_rate
 from grpo.rollout.groups import Group
 from grpo.types import UNSCORED, Metrics
 
@@ -47,8 +48,12 @@ def _passes(rollout: Rollout, labels: Sequence[str], required: Sequence[str], th
     return bool(values) and min(values) >= threshold
 
 
+def pass_rates(settings: EvalSettings, groups: Sequence[Group]) -> list[float | None]:
+    return [count_passes(settings, group.prompt.problem.layout, group.rollouts).rate for group in groups]
+
+
 def pass_metrics(settings: EvalSettings, groups: Sequence[Group]) -> Metrics:
-    """pass@k is the mean over the prompts that have k judged samples."""
+    """pass@k is the mean over the prompts that have k judged samples. pass@1 has an interval."""
     decided = [group for group in groups if pass_labels(settings, group.prompt.problem.layout)]
     if not (counts := [count_passes(settings, group.prompt.problem.layout, group.rollouts) for group in decided]):
         return {}
@@ -56,6 +61,9 @@ def pass_metrics(settings: EvalSettings, groups: Sequence[Group]) -> Metrics:
     for k in sorted({1, *settings.pass_at, settings.samples}):
         chances = [pass_at_k(judged, passed, k) for passed, judged in counts if judged >= k]
         metrics[f"pass@{k}"] = fmean(chances) if chances else None
+        if k == 1:
+            found = mean_rate(chances) if chances else None
+            metrics |= {"pass@1/low": found and found.low, "pass@1/high": found and found.high}
     return metrics | {UNSCORED: sum(settings.samples - count.judged for count in counts)}
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from grpo.config.data import PYTHON_ROWS
 from grpo.runs.checkpoints import ADAPTER_FILE
+from grpo.types import Trajectory
 
 if TYPE_CHECKING:  # resuming a finished run does not need the slow imports of the data readers
     from grpo.data.loading import PromptSet
@@ -54,6 +55,14 @@ def data_fingerprint(prompt_sets: Sequence["PromptSet"]) -> str:
         digest.update(b"\n")
     values = "+" + hashlib.sha256(" ".join(decimals).encode()).hexdigest() if decimals else ""
     return digest.hexdigest() + values
+
+
+def worked_fingerprint(examples: Sequence[Trajectory]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        branches = [[each.token_ids.tolist(), list(map(int, each.sampled_positions))] for each in example.branches]
+        digest.update(json.dumps(branches).encode())
+    return digest.hexdigest()
 
 
 def _content(value: object) -> object:

@@ -25,15 +25,18 @@ from grpo.runs.logs import Logs
 from grpo.runs.secrets import SavedConfig, find_secrets
 from rewards.settings import OBJECT_MARK
 
+WARM_UP = "supervised"  # within a run's folder, the run folder of its warm-up
+
 
 class RunFolder(OutputFolder):
     kind = "run"
     needs_resume = "is in use, and a run is never overwritten. Choose another, or add --resume to go on with that run."
     holds_other_files = "is in use, holds no run, and is never overwritten. Choose another."
 
-    def __init__(self, config: Config, resume: bool) -> None:
+    def __init__(self, config: Config, resume: bool, is_supervised: bool = False) -> None:
+        """A folder that `is_supervised` holds only a warm-up."""
         super().__init__(Path(config.output_dir or "runs").absolute(), bool(config.output_dir), resume)
-        self._config, self.secrets = config, find_secrets(config)
+        self._config, self.secrets, self.is_supervised = config, find_secrets(config), is_supervised
         self.facts: dict[str, Any] = {}  # the content of run.json
         self._set_path(self.path)
 
@@ -46,6 +49,12 @@ class RunFolder(OutputFolder):
         super().__enter__()
         if self.existed:
             self.facts = read_facts(self.path / "run.json")
+            if (was_supervised := bool(self.facts.get("supervised"))) != self.is_supervised:
+                self.__exit__()
+                command = "sft" if was_supervised else "train"
+                raise InputError(
+                    f"output_dir: {self.path} holds a run of `grpo {command}`. Use that, or another folder."
+                )
             self.secrets = self.logs.secrets = find_secrets(self._config, self._saved_config())
             for folder in (self.path, self.checkpoints.folder):  # before the check for free disk space
                 remove_partial_files(folder)
@@ -60,6 +69,7 @@ class RunFolder(OutputFolder):
         kept = {key: value for key, value in self.facts.items() if key not in ("ended", "error")}
         self.facts = {"format_version": FORMAT_VERSION, "started": now()} | kept
         self.facts["secret_variables"] = self.secrets.variables
+        self.facts |= {"supervised": True} if self.is_supervised else {}
         self.update(**facts, status="running")  # written first, because run.json marks a folder as a run's
         write_text(self.path / "config.yaml", dump_yaml(self.settings))
         for name in ("logs", "samples", "checkpoints"):
@@ -159,6 +169,8 @@ def comparable(config: Config) -> dict[str, Any]:
     settings = config.model_dump(exclude={"output_dir"})
     for key in ("train", "eval"):
         settings["data"][key] = [source.model_dump() for source in getattr(config.data, key) or []]
+    if config.supervised:
+        settings["supervised"]["data"] = [source.model_dump() for source in config.supervised.data]
     settings["eval"] |= {"top_p": config.eval_top_p, "top_k": config.eval_top_k}
     algorithm, kl = config.algorithm, settings["algorithm"]["kl"]
     if kl["enters"] == (algorithm.usual_order if algorithm.kl.in_reward else "after-scaling"):

@@ -1,9 +1,9 @@
-"""A run's logs: metrics.jsonl, eval.jsonl and the files in samples/."""
+"""A run's logs: metrics.jsonl, eval.jsonl, pass_rates.jsonl and the files in samples/."""
 
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from grpo.runs.secrets import Secrets
 Row = dict[str, Any]
 Rows = list[Row]
 
-NAMES = ("metrics.jsonl", "eval.jsonl")
+NAMES = ("metrics.jsonl", "eval.jsonl", "pass_rates.jsonl")
 
 
 class Logs:
@@ -23,16 +23,17 @@ class Logs:
         self.folder, self.secrets = folder, secrets
         self.metrics: Rows = []
         self.evaluations: Rows = []
+        self.pass_rates: Rows = []  # each evaluation's, by prompt
         self._unflushed: set[Path] = set()
 
     def read(self, step: int) -> list[int]:
         """Reads the logs up to `step`, and changes no file. Returns the steps that are missing."""
-        self.metrics, self.evaluations = (read_rows(self.folder / name, step) for name in NAMES)
+        self.metrics, self.evaluations, self.pass_rates = (read_rows(self.folder / name, step) for name in NAMES)
         return sorted(set(range(1, step + 1)) - {row["step"] for row in self.metrics})
 
     def drop_after(self, step: int) -> None:
         """What a run logged after its last checkpoint is about to be logged again. It is moved to logs/."""
-        for name, rows in zip(NAMES, (self.metrics, self.evaluations), strict=True):
+        for name, rows in zip(NAMES, (self.metrics, self.evaluations, self.pass_rates), strict=True):
             if (path := self.folder / name).exists():
                 kept = dict.fromkeys(map(_line, rows))
                 lines = [line + "\n" for line in path.read_text(errors="replace").splitlines()]
@@ -50,9 +51,17 @@ class Logs:
         self._write("metrics.jsonl", "a", [row])
         self.metrics.append(row)
 
-    def add_evaluation(self, step: int, metrics: Mapping[str, Any], samples: Iterable[Row]) -> None:
+    def rates_at(self, step: int) -> list[float | None]:
+        return next((row["rates"] for row in reversed(self.pass_rates) if row["step"] == step), [])
+
+    def add_evaluation(
+        self, step: int, metrics: Mapping[str, Any], samples: Iterable[Row], rates: Sequence[float | None] = ()
+    ) -> None:
         self._write(f"samples/eval-{step:06}.jsonl", "w", samples)
-        row = {"step": step, **_finite(metrics)}
+        if any(rate is not None for rate in rates) and list(rates) != self.rates_at(step):
+            self.pass_rates.append({"step": step, "rates": list(rates)})
+            self._write("pass_rates.jsonl", "a", self.pass_rates[-1:])
+        row = {"step": step, **_finite(metrics)} | {"step": step}
         self._write("eval.jsonl", "a", [row])
         self.evaluations.append(row)
 

@@ -25,6 +25,7 @@ History = Sequence[Mapping[str, Any]]  # each step's metrics so far
 EQUAL_REWARDS, ZERO_ADVANTAGES = "groups/equal_fraction", "groups/zero_advantage_fraction"
 # The loss is left out on purpose: on-policy, with centred advantages, it is near zero while all is well.
 COLUMNS = [
+    ("supervised", "supervised/loss", ".3f"),
     ("grad", "grad_norm", ".3g"),
     ("equal", EQUAL_REWARDS, ".0%"),
     ("zero", ZERO_ADVANTAGES, ".0%"),
@@ -57,7 +58,7 @@ class Display:
             refresh_per_second=2,
         )
         self.task = self.progress.add_task("", total=None, completed=done, left="")
-        self.steps = 0  # until `set_steps`
+        self.steps, self.unit = 0, "step"  # until `set_steps`
         self._header = ""
         self.phase("starting")
         self._last_output, self._closed = time.monotonic(), threading.Event()
@@ -75,9 +76,9 @@ class Display:
         if self.is_live:
             self.progress.stop()
 
-    def set_steps(self, steps: int) -> None:
-        self.steps = steps
-        self.progress.update(self.task, total=steps)
+    def set_steps(self, steps: int, done: int | None = None, unit: str = "step") -> None:
+        self.steps, self.unit, self.durations = steps, unit, []
+        self.progress.update(self.task, total=steps, completed=done)
 
     def phase(self, name: str, announce: bool = False, unfinished: Callable[[], int] = int) -> None:
         """Without a terminal, it is printed only if it takes long, unless `announce` is set. It may count samples."""
@@ -89,8 +90,9 @@ class Display:
     def step(self, step: int, metrics: Metrics) -> None:
         self.durations = [*self.durations[1 - RECENT_STEPS :], metrics["time/step"] or 0.0]
         left = timedelta(seconds=round((self.steps - step) * sum(self.durations) / len(self.durations)))
-        optional = (EQUAL_REWARDS, ZERO_ADVANTAGES, *["kl/mean"] * (TEACHER_KL in metrics))
-        columns = [column for column in COLUMNS if column[1] in metrics or column[1] not in optional]
+        optional = ("supervised/loss", EQUAL_REWARDS, ZERO_ADVANTAGES, *["kl/mean"] * (TEACHER_KL in metrics))
+        is_rl = "length/mean" in metrics
+        columns = [column for column in COLUMNS if column[1] in metrics or (is_rl and column[1] not in optional)]
         cells = _scores(metrics) + [(name, _format(metrics.get(key), style)) for name, key, style in columns]
         cells += _turns(metrics)
         cells += [("retired", _format(metrics["curriculum/retired"], ".0f"))] if "curriculum/retired" in metrics else []
@@ -98,7 +100,7 @@ class Display:
         cells += [(source, _format(own["reward/mean"], ".3f")) for source, own in sources if "reward/mean" in own]
         self.progress.update(self.task, completed=step, left=f"{left} left")
         if not self.is_live:
-            self._say("  ".join([f"step {step}/{self.steps}", *map(" ".join, cells), f"left {left}"]))
+            self._say("  ".join([f"{self.unit} {step}/{self.steps}", *map(" ".join, cells), f"left {left}"]))
             return
         cells.insert(0, ("step", str(step)))
         header = "".join(f" {name:>7}" for name, _ in cells)
@@ -107,10 +109,11 @@ class Display:
             say(header, style="bold")
         say("".join(f" {cell:>{max(7, len(name))}}" for name, cell in cells))
 
-    def evaluation(self, step: int, metrics: Metrics) -> None:
+    def evaluation(self, step: int | None, metrics: Metrics) -> None:
+        when = "" if step is None else f" at {self.unit} {step}"
         sets = {f"  {source} ({own['prompts']} prompts):": own for source, own in _sources(metrics).items()}
-        for title, own in ({f"eval at step {step}:": metrics} | sets).items():
-            cells = [(key, _format(value, ".1%")) for key, value in own.items() if key.startswith("pass@")]
+        for title, own in ({f"eval{when}:": metrics} | sets).items():
+            cells = [(key, _with_interval(own, key)) for key in own if re.fullmatch(r"pass@\d+", key)]
             cells += [("unscored", f"{own[UNSCORED]} samples")] if own.get(UNSCORED) else []
             cells += [*_scores(own), ("length", _format(own["length/mean"], ".1f")), *_turns(own)]
             self._say("  ".join([title, *map(" ".join, cells)]), style="cyan")
@@ -146,6 +149,11 @@ def _scores(metrics: Metrics) -> list[tuple[str, str]]:
     parts = [(label, f"reward/{label}") for label in labels if len(labels) > 1 or "reward/mean" not in metrics]
     keys = [("reward", "reward/mean"), *parts, ("teacher", TEACHER_KL)]
     return [(name, _format(metrics[key], ".3f")) for name, key in keys if key in metrics]
+
+
+def _with_interval(metrics: Metrics, key: str) -> str:
+    low, high = metrics.get(f"{key}/low"), metrics.get(f"{key}/high")
+    return _format(metrics[key], ".1%") + ("" if low is None else f" (95% interval {low:.1%} to {high:.1%})")
 
 
 def _turns(metrics: Metrics) -> list[tuple[str, str]]:

@@ -3,17 +3,18 @@
 import shlex
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from grpo.config.data import PYTHON_ROWS
 from grpo.config.keys import is_marked
 from grpo.config.schema import Config
+from grpo.config.supervised import SHARED_WITH_RL
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger
 from grpo.runs.fingerprints import TEMPLATE, same_content, saved_template_fingerprint
-from grpo.runs.folder import RunFolder, as_config, comparable, flatten, now
+from grpo.runs.folder import WARM_UP, RunFolder, as_config, comparable, flatten, now
 from rewards.marks import Mark
 from rewards.settings import OBJECT_MARK, Http
 
@@ -49,6 +50,7 @@ class Resume:
             hidden = folder.secrets.hide(saved) if isinstance(saved, dict) else saved  # only now secret, but the same
             self.saved_in_clear = hidden != saved
             self._accept(changed_settings(as_config(hidden), self.config))
+        self.config = self.config.for_warm_up() if folder.is_supervised else self.config
         self.checkpoint = folder.checkpoints.newest_intact() if self.has_past else None
         self.step = self.checkpoint.state.step if self.checkpoint else 0
         if self.has_past and (prompts := folder.facts.get("training_prompts")):
@@ -63,6 +65,12 @@ class Resume:
         self._check_nothing_is_lost()
 
     @property
+    def length_key(self) -> str:
+        if self.folder.is_supervised:
+            return "supervised.steps"
+        return "train.passes" if self.config.train.passes else "train.steps"
+
+    @property
     def earlier_data(self) -> str | None:
         """The fingerprint of the training data, if the run is from before run.json had `pass_rewards`."""
         facts = self.folder.facts if self.has_past and "pass_rewards" not in self.folder.facts else {}
@@ -70,14 +78,7 @@ class Resume:
 
     def pinned_revisions(self) -> dict[str, str]:
         """The hub revisions that the run began with, by config key. The hub may have newer ones by now."""
-        facts, changed = self.folder.facts if self.has_past else {}, {change.key for change in self.changes}
-        changed |= {f"{section}.name" for section in ("model", "teacher") if f"{section}.revision" in changed}
-        keys = {
-            "model.name": "model_revision",
-            "model.reference": "reference_revision",
-            "teacher.name": "teacher_revision",
-        }
-        return {key: facts[fact] for key, fact in keys.items() if facts.get(fact) and key not in changed}
+        return pinned_revisions(self.folder.facts if self.has_past else {}, self.changes)
 
     def compare(self, facts: dict[str, Any], mended: Mapping[str, str] = {}) -> None:
         """Compares what is about to go into run.json with what is there. This needs the model and data to be read.
@@ -122,6 +123,16 @@ class Resume:
                 f"{folder.path} has a final model and no whole checkpoint, so it could only start again. Train on "
                 "from its model with model.name in a new output_dir, or add --allow-changes to replace the run."
             )
+        if not self.is_finished and not self.checkpoint and (origin := folder.facts.get("fork", {}).get("checkpoint")):
+            raise InputError(
+                f"{folder.path} has no whole checkpoint. Give --from {origin} again, with a new output_dir."
+            )
+        is_rl = self.checkpoint and not (self.is_finished or folder.is_supervised)
+        if is_rl and self.config.warm_up_steps and not any((folder.path / WARM_UP / "model").glob("*.safetensors")):
+            raise InputError(
+                f"{folder.path / WARM_UP / 'model'} is missing, and a run with a warm-up needs it as its reference. "
+                "Restore it, or start a new run."
+            )
         if self.step and (missing := folder.logs.read(self.step)) and not allow_changes:
             raise InputError(
                 f"{folder.path / 'metrics.jsonl'} has lost step {missing[0]}. Restore it, or add --allow-changes."
@@ -129,7 +140,7 @@ class Resume:
 
     def _check_length(self, steps: int) -> None:
         if steps < self.step:
-            length = "train.passes comes to" if self.config.train.passes else "train.steps is"
+            length = f"{self.length_key} {'comes to' if self.config.train.passes else 'is'}"
             raise InputError(f"{length} {steps}, and the run has done {self.step}. Raise it.")
 
     def _is_finished(self) -> bool:
@@ -143,6 +154,12 @@ class Resume:
 
     def _accept(self, changes: list[Change]) -> None:
         """Records the changes, and refuses those that alter the experiment unless the user has allowed them."""
+        if self.folder.is_supervised:
+            changes = [
+                replace(change, effect="none") if change.key == "supervised.steps" else change
+                for change in changes
+                if concerns_warm_up(change.key)
+            ]
         self.changes += changes
         if (refused := [c.text for c in changes if c.effect == "experiment"]) and not self.allow_changes:
             raise InputError(
@@ -180,9 +197,21 @@ class Resume:
         if self.saved_in_clear:
             names = ", ".join(self.folder.secrets.variables)
             logger.warning(f"config.yaml held a secret, which is now taken out. To use that file, set {names}.")
+        keys = [change.key for change in self.changes]
         scheduled = self.config.train.schedule != "constant" or self.config.algorithm.kl.final_beta is not None
-        if scheduled and self.step and any(is_marked(change.key, Mark.DURATION) for change in self.changes):
-            logger.warning("train.steps has changed, so the schedules go on as if the run had always had that many.")
+        if scheduled and self.step and any(is_marked(key, Mark.DURATION) or key == self.length_key for key in keys):
+            logger.warning(f"{self.length_key} has changed, so the schedules go on as if it had always been so.")
+
+
+def pinned_revisions(facts: Mapping[str, Any], changes: Sequence[Change]) -> dict[str, str]:
+    changed = {change.key for change in changes}
+    changed |= {f"{section}.name" for section in ("model", "teacher") if f"{section}.revision" in changed}
+    keys = {"model.name": "model_revision", "model.reference": "reference_revision", "teacher.name": "teacher_revision"}
+    return {key: facts[fact] for key, fact in keys.items() if facts.get(fact) and key not in changed}
+
+
+def concerns_warm_up(key: str) -> bool:
+    return key.removeprefix("train.") in SHARED_WITH_RL or not is_marked(key, Mark.TRAINING | Mark.DURATION)
 
 
 def mended_rewards(config: Config) -> dict[str, str]:
@@ -201,11 +230,11 @@ def mended_rewards(config: Config) -> dict[str, str]:
 
 def how_to_resume(folder: RunFolder, source: Any, overrides: Sequence[str]) -> str:
     """The command that resumes the run. It uses the saved config.yaml, unless that lacks a secret or an object."""
-    start = [program(), "train"]
+    start = [program(), command := "sft" if folder.is_supervised else "train"]
     end = [f"output_dir={folder.path}", "--resume"]
     has_objects = any(mark in repr(folder.settings) for mark in (OBJECT_MARK, PYTHON_ROWS))
     if has_objects or (folder.secrets.written and not isinstance(source, str | Path)):
-        return f"the same call of grpo.train, with resume=True and the override {end[0]!r}"
+        return f"the same call of grpo.{command}, with resume=True and the override {end[0]!r}"
     if folder.secrets.written:
         rest = [override for override in overrides if not override.startswith("output_dir=")]
         return f"cd {shlex.quote(str(Path.cwd()))} && {shlex.join([*start, str(source), *rest, *end])}"

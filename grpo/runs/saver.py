@@ -4,17 +4,15 @@ import filecmp
 import re
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 from grpo.config.schema import CheckpointSettings
-from grpo.config.teacher import TEACHER_KL
 from grpo.errors import logger
 from grpo.runs.checkpoints import ADAPTER_FILE, RunState
 from grpo.runs.files import flush, free_name, staging_folder
 from grpo.runs.folder import RunFolder
-from grpo.types import UNSCORED
+from grpo.runs.outcome import best_of
 
 WEIGHTS = r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"  # after the stem
 
@@ -58,22 +56,8 @@ class Saver:
         self.folder.update(model_step=step)
 
     def _best(self, steps: list[int]) -> list[int]:
-        """The step with the best evaluation, and the earliest of equals. Empty without `checkpoint.keep_best`.
-
-        Figures from either side of a resume that altered the run cannot be compared, and nor can one that leaves
-        samples out with one that does not. So each such kind has a best of its own.
-        """
-        if not (metric := self.settings.keep_best):
-            return []
-        alterations = [entry["step"] for entry in self.folder.facts.get("resumes", []) if entry.get("altered")]
-        kinds: dict[object, dict[int, float]] = defaultdict(dict)
-        for row in (row for row in self.folder.logs.evaluations if row["step"] and row["step"] in steps):
-            key = "reward/mean" if metric.startswith("pass@") and metric not in row else metric
-            if row.get(key) is not None:
-                is_partial = bool(row.get(UNSCORED) or row.get("unscored/fraction"))
-                kinds[sum(row["step"] > at for at in alterations), is_partial][row["step"]] = row[key]
-        best = min if metric == TEACHER_KL else max
-        return [best(values, key=values.__getitem__) for values in kinds.values()]
+        metric, folder = self.settings.keep_best, self.folder
+        return [best.step for best in best_of(folder.logs.evaluations, folder.facts, metric, steps)] if metric else []
 
 
 def _replace_model(staged: Path, target: Path) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import math
 import os
 import select
 import signal
@@ -61,7 +62,7 @@ class WeightsAndBiases:
         self.samples = folder / "samples"
         self.names: dict[str, str] = {}  # each metric's name in W&B
         # What was sent before a resume cannot be taken back, and is not sent again.
-        self.sent = {prefix: self.run.summary.get(f"{prefix}step", -1) for prefix in PREFIXES.values()}
+        self.sent = {prefix: self.run.summary.get(f"{prefix}step", -math.inf) for prefix in PREFIXES.values()}
 
     def add(self, prefix: str, step: int, values: dict[str, float]) -> None:
         named = {self.define(prefix, name): value for name, value in values.items()}

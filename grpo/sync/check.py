@@ -77,7 +77,7 @@ class SyncCheck:
         if not (gap := self.probe_gap()) <= self.limit:
             raise RunError(f"{failure} Log-probs {self._describe(gap)}.")
 
-    def self_test(self, has_adapter: bool, may_repeat: bool = True) -> None:
+    def self_test(self, has_other_weights: bool, may_repeat: bool = True) -> None:
         """Changes every weight and syncs, which must change every row of every tensor in the engines.
 
         Then it restores the weights and syncs again, which must give back what the engines had before.
@@ -85,8 +85,8 @@ class SyncCheck:
         """
         if self.pool.version:  # the engines come from an earlier run
             self.push_and_probe(0, "The warm engines did not take the starting weights.")
-        elif has_adapter:  # the engines have loaded only its base
-            self.push_and_probe(0, "The engines did not take the weights with the starting adapter.")
+        elif has_other_weights:  # the engines have loaded the model without its adapter or its warm-up
+            self.push_and_probe(0, "The engines did not take the weights that training starts from.")
         probes = self._sample(self.cached_prompt)
         if not (gap := self._worst_gap(probes)) <= self.limit:
             raise RunError(
@@ -109,7 +109,7 @@ class SyncCheck:
         if not any(worker in self.pool.workers for worker in hashed):
             if not may_repeat:
                 raise RunError(f"{FAILED}: every rollout worker was lost during it, twice. See {hashed[0].log}")
-            self.self_test(has_adapter=False, may_repeat=False)  # their replacements had no fingerprints
+            self.self_test(has_other_weights=False, may_repeat=False)  # their replacements had no fingerprints
             return
         if diagnosis:
             raise RunError(f"{FAILED}: log-probs {self._describe(gap, limit)}. {diagnosis}")

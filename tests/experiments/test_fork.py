@@ -40,11 +40,11 @@ def test_an_arm_that_changes_nothing_is_the_run_that_was_never_forked(tiny, tmp_
 @pytest.mark.parametrize(
     ("arm", "message"),
     [
-        ({"model.name": "another"}, "model.name is not the base's"),
-        ({"model.reference": "another"}, "model.reference is not the base's"),
-        ({"data.shuffle": False}, "data.shuffle is not the base's"),
-        ({"lora.rank": 2, **FIXED_REFERENCE}, "lora.rank is not the base's"),
-        (FIXED_REFERENCE, "would not get the original one"),
+        ({"model.name": "another"}, "model.name is not that of the run"),
+        ({"model.reference": "another"}, "model.reference is not that of the run"),
+        ({"data.shuffle": False}, "data.shuffle is not that of the run"),
+        ({"lora.rank": 2, **FIXED_REFERENCE}, "lora.rank is not that of the run"),
+        (FIXED_REFERENCE, "would not get the original"),
         ({"train.steps": 3}, "fork_at is 3, and the run has 3 steps"),
     ],
 )

@@ -11,9 +11,10 @@ from grpo.cluster.placement import Machine
 from grpo.config.rollout import ClusterSettings
 from grpo.config.schema import Config
 from grpo.errors import InputError, public_errors
-from grpo.experiments.ablation.fork import check_prompts, check_settings, has_own_steps
+from grpo.experiments.ablation.fork import WAY_OUT, has_own_steps
 from grpo.experiments.ablation.runs import AblationFolder, PlannedRun, describe
 from grpo.experiments.report.study import read_run
+from grpo.fork import check_content, check_settings
 from grpo.preflight.checks import run_facts
 from grpo.preflight.memory import estimate, object_store_bytes, samples_bytes
 from grpo.preflight.mended import mended_faults
@@ -66,9 +67,11 @@ def check_runs(
     With `fork_at`, each seed's jobs begin with the base, if that is finished or an arm needs it.
     """
     for run in runs:
+        with _naming(run):
+            run.config.check_rl()
         if run.base and run.fork_at:
             with _naming(run):
-                check_settings(run.base.config, run.config, run.fork_at)
+                check_settings(run.base.config, run.config, run.fork_at, WAY_OUT)
     checker, jobs = _Checker(ablation, allow_changes, dry, side_by_side), list[Job]()
     for _, of_one_seed in itertools.groupby(runs, lambda run: run.seed):
         first, *rest = of_one_seed
@@ -117,7 +120,7 @@ class _Checker:
             if steps <= base.steps:
                 raise InputError(_too_short(base.steps, steps))
             if needs and base.requirements:
-                check_prompts(base.requirements.facts, needs.facts)
+                check_content(base.requirements.facts, needs.facts, WAY_OUT)
             # An arm that has lost its checkpoints starts again from the fork, and not from step 0.
             needs_fork = not resume.is_finished and (is_new or resume.step < base.steps)
             return Job(run, steps, max(resume.step, base.steps), resume.is_finished, needs, needs_fork)

@@ -13,7 +13,7 @@ from grpo.errors import InputError, RunError, logger, public_errors
 from grpo.experiments.ablation.fork import fork
 from grpo.experiments.ablation.jobs import Job, Requirements
 from grpo.experiments.ablation.runs import AblationFolder, PlannedRun
-from grpo.experiments.ablation.start import StartEvaluations
+from grpo.experiments.ablation.start import SharedStarts
 from grpo.launch import launch
 from grpo.preflight.memory import samples_room
 from grpo.runs.files import nearest_existing
@@ -61,7 +61,7 @@ class Scheduler:
         self.waiting, self.total, self.ablation = list(jobs), len(jobs), ablation
         self.allow_changes, self.keep_checkpoints, self.side_by_side = allow_changes, keep_checkpoints, side_by_side
         self.unfinished = {job.run.path for job in jobs}
-        self.starts = StartEvaluations(ablation.path / "start")
+        self.starts = SharedStarts(ablation.path / "start")
         self._queue = threading.Condition()
         self.failures: dict[str, str] = {}  # by the run's path
         self._errors: list[BaseException] = []
@@ -140,7 +140,7 @@ class Scheduler:
     def _train(self, job: Job, pools: PoolCache, interrupts: Interrupts) -> None:
         config = job.run.placed_in(self.ablation.path)
         folder, stop_at = RunFolder(config, True), job.run.stop_at
-        share = None if job.run.fork_at else self.starts.provide  # a fork's arms get the base's evaluations
+        share = None if job.run.fork_at else self.starts  # a fork's arms get the base's evaluations
         try:
             if job.needs_fork and job.run.base:
                 with public_errors():
@@ -160,7 +160,7 @@ class Scheduler:
                         display,
                         interrupts,
                         pools=pools,
-                        at_start=share,
+                        sharing=share,
                         stop_at=stop_at,
                         side_by_side=self.side_by_side,
                     )

@@ -1,0 +1,96 @@
+"""Loads a run's worked examples as token ids, without those that cannot be trained on."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from grpo.config.schema import Config
+from grpo.data.loading import EVALUATED, LONGEST_TOKEN, MEDIA, locations, show_tools
+from grpo.data.problems import Problem, texts
+from grpo.data.unseen import rows_with_media
+from grpo.data.worked import KEY, Worked, evaluated, read_worked
+from grpo.episodes.conversation import Conversations
+from grpo.episodes.replay import Replay
+from grpo.errors import InputError, logger
+from grpo.types import Trajectory
+from rewards.user_code import UserCode
+from rollout_workers.gc_pause import gc_paused
+
+BLANK = "a blank completion"
+FIXES = {
+    EVALUATED: " To draw samples for other prompts, give those to `grpo eval` as data.eval.",
+    BLANK: " Check supervised.completion_field.",
+}
+
+
+class WorkedTable(NamedTuple):
+    name: str
+    examples: list[Trajectory]
+    dropped: dict[str, int]  # by the reason
+
+
+@dataclass(frozen=True)
+class WorkedExamples:
+    tables: Sequence[WorkedTable] = ()
+
+    @property
+    def all(self) -> list[Trajectory]:
+        return [example for table in self.tables for example in table.examples]
+
+    @property
+    def longest(self) -> int:
+        return max(map(_length, self.all), default=0)
+
+
+@gc_paused()
+def load_worked(
+    config: Config,
+    code: UserCode,
+    conversations: Conversations,
+    held_out: Sequence[Sequence[Problem]],
+    stops: Collection[int],
+    context: int | None,
+) -> WorkedExamples:
+    """`held_out` has each evaluation source's problems, also those past `eval.max_prompts`."""
+    assert config.supervised
+    replay, tables, too_long = Replay(conversations, stops), [], f"more tokens than the model's context of {context}"
+    for examples in read_worked(config.supervised, config.data, code):
+        problems = [example.problem for example in examples]
+        show_tools(problems[0].layout, conversations.encoder)
+        with_media = set(rows_with_media(problems, code.scorer))
+        faults = {example: MEDIA for example in examples if example.problem in with_media}
+        faults |= {example: BLANK for example in examples if not example.rest}
+        faults |= dict.fromkeys(evaluated(examples, held_out, config.data.hold_out_by), EVALUATED)
+        kept = []
+        for example in (example for example in examples if example not in faults):
+            is_plausible = not context or _characters(example) <= LONGEST_TOKEN * context
+            trajectory = replay.trajectory(example) if is_plausible else None
+            if trajectory is None or _length(trajectory) > (context or _length(trajectory)):
+                faults[example] = too_long
+            elif trajectory.length:
+                kept.append(trajectory)
+        for note in conversations.encoder.unused_tools([each.problem for each in examples if each not in faults]):
+            logger.warning(note)
+        tables.append(WorkedTable(problems[0].layout.name, kept, _note_dropped(examples, faults)))
+    if not any(table.examples for table in tables):
+        reasons = dict.fromkeys(reason for table in tables for reason in table.dropped)
+        fixes = "".join(FIXES.get(reason, "") for reason in reasons)
+        raise InputError(f"{KEY}: no worked example is left, as each has {' or '.join(reasons)}.{fixes}")
+    return WorkedExamples(tables)
+
+
+def _note_dropped(examples: Sequence[Worked], faults: dict[Worked, str]) -> dict[str, int]:
+    counts = {}
+    for fault in dict.fromkeys(faults.values()):
+        problems = [example.problem for example in examples if faults.get(example) == fault]
+        counts[fault], where = len(problems), locations(list(dict.fromkeys(problems)))
+        logger.warning(f"Dropped {len(problems):,} of {len(examples):,} worked examples, for {fault}: {where}.")
+    return counts
+
+
+def _characters(example: Worked) -> int:
+    return sum(map(len, [*texts(example.problem.content), *texts(example.rest)]))
+
+
+def _length(trajectory: Trajectory) -> int:
+    return max((branch.input_length + 1 for branch in trajectory.branches), default=0)
