@@ -72,7 +72,7 @@ def exported_dtypes(folder):
 def test_the_tutorial_quotes_its_files_as_they_are():
     files = [path.read_text() for path in (EXAMPLES / "tutorial").iterdir() if path.is_file()]
     quoted = code_blocks("json") + code_blocks("python") + code_blocks("yaml")
-    assert len(quoted) == 4
+    assert len(quoted) == 7
     assert [block for block in quoted if not any(block in file for file in files)] == []
 
 
@@ -82,8 +82,9 @@ def test_the_tutorials_check_accepts_the_sound_reward_and_warns_of_the_flawed_on
 
 
 def test_the_tutorial_trains_evaluates_and_exports(run_command, tmp_path, warm_processes):
-    for command in tutorial_commands("train", "eval", "export"):
-        run_command(command)
+    for command in tutorial_commands("train", "eval", "export", "compare"):
+        printed = run_command(command)
+    assert "B minus A, on 2 prompts" in printed
     assert [len(row["samples"]) for row in read_jsonl(tmp_path / "largest-results.jsonl")] == [8, 8]
     assert exported_dtypes(tmp_path / "largest-model") == {torch.bfloat16}
 

@@ -23,7 +23,8 @@ LAYERS = [
     ["grpo.experiments"],
     ["grpo.launch", "grpo.fork"],
     ["grpo.stages"],
-    ["grpo.trainer", "grpo.warm_up", "grpo.processes"],
+    ["grpo.processes"],
+    ["grpo.trainer", "grpo.warm_up"],
     ["grpo.loop"],
     ["grpo.preflight"],
     ["grpo.rollout"],
@@ -33,8 +34,8 @@ LAYERS = [
     ["grpo.runs"],
     ["grpo.cluster"],
     ["grpo.data", "grpo.objective"],
-    ["grpo.config"],
-    ["grpo.types", "grpo.errors", "grpo.intervals", "grpo._siblings"],
+    ["grpo.config", "grpo.intervals"],
+    ["grpo.types", "grpo.errors", "grpo._siblings"],
     ["rewards", "rollout_workers"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -139,7 +139,7 @@ class CurriculumSettings(Section):
 
 
 class ExampleCall(Section):
-    """A call of a tool in a worked example."""
+    """A call of a tool in a few-shot example."""
 
     name: Fixed[str] = Field(min_length=1)
     """The tool's name."""
@@ -150,7 +150,7 @@ class ExampleCall(Section):
 
 
 class Example(Section):
-    """A worked example, which is shown before each prompt."""
+    """A few-shot example, which is shown before each prompt."""
 
     prompt: Fixed[str] = Field(min_length=1)
     """The example's question. `prompt_template` is applied to it, as to any other."""
@@ -268,8 +268,8 @@ class DataSettings(Section):
     system_prompt: Fixed[str | None] = None
     """A system message for the rows that have none of their own."""
     examples: list[Example] | None = None
-    """[Worked examples](data.md#worked-examples) to show before each prompt. Each is `{prompt: …, completion: …}`,
-    and may show [tool calls](environments.md#worked-examples)."""
+    """[Few-shot examples](data.md#few-shot-examples) to show before each prompt. Each is `{prompt: …, completion: …}`,
+    and may show [tool calls](environments.md#few-shot-examples)."""
     chat_template: Fixed[Files[str | None]] = Field(None, min_length=1)
     """A chat template to use in place of the tokenizer's. Give a Jinja file, or the template's text."""
     chat_template_kwargs: Fixed[TemplateKwargs] = Field({})
