@@ -4,6 +4,7 @@ from grpo import InputError
 from grpo.config.data import DataSettings
 from grpo.data.loading import prepare, read_prompt_sets
 from grpo.data.prompts import PromptEncoder
+from rewards.user_code import UserCode
 from tests.support.scoring import make_scorer, reward_input, score_groups
 from tests.support.tiny import make_tokenizer
 
@@ -13,13 +14,15 @@ def test_reasoning_gym_tasks_are_judged_by_their_own_verifiers(notes):
     tasks = [{"path": "reasoning-gym:countdown", "settings": {"size": 3}}, {"path": "reasoning-gym:leg_counting"}]
     data = DataSettings(train=tasks, eval=tasks[:1], chat=False)
     with make_scorer("reasoning_gym") as scorer:
-        (countdown, legs), (held_out,) = read_prompt_sets(data, scorer, training=True)
+        (countdown, legs), (held_out,) = read_prompt_sets(data, UserCode(scorer, []), training=True)
         prepare(countdown, PromptEncoder(data, make_tokenizer()), scorer, None)
         assert not notes
         with pytest.raises(InputError, match="nearest are: countdown"):
-            read_prompt_sets(DataSettings(train="reasoning-gym:countdwn"), scorer, training=True)
+            read_prompt_sets(DataSettings(train="reasoning-gym:countdwn"), UserCode(scorer, []), training=True)
         with pytest.raises(InputError, match="Its settings are: min_numbers"):
-            read_prompt_sets(DataSettings(train=tasks[0] | {"settings": {"sise": 1}}), scorer, training=True)
+            read_prompt_sets(
+                DataSettings(train=tasks[0] | {"settings": {"sise": 1}}), UserCode(scorer, []), training=True
+            )
         assert [len(one.problems) for one in (countdown, legs, held_out)] == [3, 2000, 3]
         entry, problem = gym.create_dataset("countdown", size=3, seed=1)[0], countdown.problems[0]
         assert problem.content == entry["question"]
