@@ -13,6 +13,7 @@ from grpo.config.loading import ConfigOverrides, ConfigSource, dotted, load_conf
 from grpo.config.schema import Config
 from grpo.errors import InputError, logger, public_errors
 from grpo.preflight.preload import preloading
+from grpo.runs.checkpoints import is_checkpoint
 from grpo.runs.folder import RunFolder, read_facts
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.outcome import best_kept
@@ -115,6 +116,10 @@ def _run(
     if resume and settings.output_dir and (facts := Path(settings.output_dir, "run.json")).is_file():
         earlier = set(read_facts(facts).get("checkpoint_overrides", []))
         settings, overridden = with_saved_defaults(settings, facts.parent, earlier - overridden), earlier | overridden
+    elif from_checkpoint is not None:  # a default may have changed since that run began
+        origin = Path(from_checkpoint).resolve()
+        saved = with_saved_defaults(settings, origin.parent.parent if is_checkpoint(origin) else origin)
+        settings = saved.model_copy(update={"checkpoint": settings.checkpoint})
     with Interrupts() as interrupts, public_errors(), RunFolder(settings, resume, is_supervised) as folder:
         past = Resume(folder, allow_changes)
         if from_checkpoint is not None:

@@ -52,7 +52,8 @@ class Fork(Resume):
         origin = {"checkpoint": str(self.origin.path)}
         copy_run(self.source, self.base, self.folder, self.config, [self.origin], facts, origin)
         self.checkpoint = Checkpoint(self.folder.checkpoints.path(self.step), self.origin.state)
-        say(f"Going on after step {self.step} of {self.source}.")
+        changes = ", ".join(self.folder.facts["fork"]["changes"]) or "nothing"
+        say(f"Going on after step {self.step} of {self.source}, with {changes} changed.")
 
 
 def _find(source: Path) -> Checkpoint:
@@ -117,14 +118,16 @@ def copy_run(
     logs.read(step)
     changes = [change for change in changed_settings(base, config) if change.effect == "experiment"]
     # A teacher, and a file of the user's code, is known by its content and not by its path.
-    both = (read_facts(source / "run.json"), facts)
+    both = (earlier := read_facts(source / "run.json"), facts)
     changes += changed_facts(*({"fingerprints": each["fingerprints"]} for each in both))
     fork = {
         "step": step,
         "evaluation": next((row for row in logs.evaluations if row["step"] == step), None),
         "changes": list(dict.fromkeys(change.key for change in changes)),
     }
-    folder.begin(step, {**facts, "fork": fork | dict(origin)})
+    fork |= {"fork": earlier["fork"]} if earlier.get("fork", {}).get("step", step) < step else {}
+    altered = [entry for entry in earlier.get("resumes", []) if entry.get("altered") and entry["step"] < step]
+    folder.begin(step, {**facts, "fork": fork | dict(origin), **({"resumes": altered} if altered else {})})
     for row in logs.metrics:
         folder.logs.add_step(row["step"], row, [])
     # The other run may have made its last evaluation only because it ended there.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.schema import Config
-from grpo.errors import logger, public_errors
+from grpo.errors import InputError, logger, public_errors
 from grpo.objective.notices import notices
 from grpo.preflight.adapters import merge_adapter
 from grpo.preflight.checks import check_disk, check_named_rewards, check_shared, run_facts
@@ -19,6 +19,7 @@ from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
 from grpo.processes import evaluating, evaluation_processes, ray_for
 from grpo.rollout.evaluation import check_out, write_pass_rates
+from grpo.runs.files import free_name
 from grpo.runs.folder import WARM_UP, RunFolder
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.outcome import conclude
@@ -65,10 +66,11 @@ def launch(
     check_disk(plan, folder)
     check_shared(plan, folder.path)
     facts, warms_up = run_facts(plan), is_rl and config.warm_up_steps and not resume.checkpoint
-    if warms_up and folder.existed:  # a refusal must come before this folder is changed
-        with _warm_up_in(folder, config, resume.allow_changes) as earlier:
-            earlier.compare(facts)
+    is_outdated = warms_up and folder.existed and _has_other_warm_up(folder, config, facts, resume.allow_changes)
     resume.begin(facts, mended_faults(plan, resume.earlier_data))
+    if is_outdated:
+        kept = (folder.path / WARM_UP).rename(free_name(folder.path / f"{WARM_UP}.before"))
+        logger.warning(f"the warm-up so far had other settings, so it starts again. The earlier one is now in {kept}.")
     advice = f"To resume: {how_to_resume()}" if how_to_resume else None
     _introduce(plan, folder, resume, advice)
     display.phase("starting Ray and loading the model", announce=True)
@@ -85,7 +87,7 @@ def launch(
                 stack.callback((pools := PoolCache(keep_warm=True)).stop)
             stages = Stages(plan, display, interrupts, pools, sharing or Sharing())
             if warms_up:
-                with _warm_up_in(folder, config, resume.allow_changes) as warm_up:
+                with _warm_up_in(folder, config) as warm_up:
                     _warm_up_for_rl(stages, warm_up, facts, folder)
             if is_rl:
                 stages.train(resume, stop_at, partial(_after_step, trackers, callbacks))
@@ -99,12 +101,24 @@ def launch(
 
 
 @contextlib.contextmanager
-def _warm_up_in(run: RunFolder, config: Config, allow_changes: bool) -> Iterator[Resume]:
+def _warm_up_in(run: RunFolder, config: Config) -> Iterator[Resume]:
     """A run's warm-up is a run of its own, in a folder within the other's."""
     logging = config.logging.model_copy(update={"name": f"{config.logging.name or run.path.name}, warm-up"})
     own = {"output_dir": str(run.path / WARM_UP), "logging": logging}
     with RunFolder(config.model_copy(update=own), resume=True, is_supervised=True) as folder:
-        yield Resume(folder, allow_changes)
+        yield Resume(folder, allow_changes=False)
+
+
+def _has_other_warm_up(run: RunFolder, config: Config, facts: dict[str, Any], allow_changes: bool) -> bool:
+    """Whether the warm-up in the folder cannot go on under this config. That is refused unless changes are allowed."""
+    try:
+        with _warm_up_in(run, config) as earlier:
+            earlier.compare(facts)
+    except InputError:
+        if not allow_changes:
+            raise
+        return True
+    return False
 
 
 def _warm_up_for_rl(stages: Stages, resume: Resume, facts: dict[str, Any], run: RunFolder) -> None:

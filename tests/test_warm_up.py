@@ -148,6 +148,11 @@ def test_a_kill_during_the_warm_up_and_a_failure_just_after_it_change_no_bit(ste
     assert "Resuming the warm-up after step 2" in capfd.readouterr().err
     with pytest.raises(grpo.InputError, match=r"supervised\.learning_rate: 0\.003 in the run"):
         grpo.train(config, {"output_dir": run.path, "supervised.learning_rate": 1}, resume=True)
+    with pytest.raises(grpo.InputError, match=r"eval\.max_new_tokens: 6 in the run"):
+        grpo.train(config, {"output_dir": run.path, "rollout.max_new_tokens": 9}, resume=True)
+    changed = {"output_dir": shutil.copytree(run.path, tmp_path / "changed"), "supervised.learning_rate": 0}
+    before, after, *_ = grpo.train(config, changed | {"train.steps": 1}, resume=True, allow_changes=True).evaluations
+    assert before | {"step": 0} == after
     monkeypatch.setattr(WarmUp, "step", lambda *_: 1 / 0)
     grpo.train(config, {"output_dir": run.path}, resume=True, callbacks=[lambda row: row["step"] == 2])
     grpo.train(config, {"output_dir": run.path}, resume=True)

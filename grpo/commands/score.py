@@ -49,7 +49,7 @@ class SavedRow:
 def run_score(config: Config, path: Path) -> list[dict[str, Any]]:
     """One result for each row of the file. Neighbouring rows with the same prompt and answer form a group."""
     if not config.rewards:
-        cannot = "replay an environment" if config.environments else "ask a teacher"
+        cannot = "replay an environment" if config.environments else "ask a teacher" if config.teacher else "do without"
         raise InputError(f"The config has no `rewards` to try, and grpo score cannot {cannot}.")
     with public_errors(), start_user_code(config, keep_going=True) as code:
         scorer = code.scorer

@@ -133,7 +133,7 @@ def non_text_part(content: Any) -> str | None:
 def _with_text(message: Any) -> Any:
     if not isinstance(message, dict) or isinstance(content := message.get("content"), str):
         return message
-    if content is None and message.get("tool_calls"):
+    if content is None and (message.get("tool_calls") or message.get("function_call")):
         return message | {"content": ""}
     if isinstance(content, list) and content and non_text_part([message]) is None:
         return message | {"content": "".join(part if isinstance(part, str) else part["text"] for part in content)}

@@ -4,11 +4,11 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpo.data.options import PLACEHOLDERS
-from grpo.data.problems import Problem, texts
+from grpo.data.problems import Problem, shown_prompt, texts
 from grpo.data.template import template_columns
 from rewards.environments.records import Description
 from rewards.records import find_column
@@ -24,9 +24,17 @@ def fingerprint(problem: Problem, by: str) -> bytes:
         problem.content if problem.layout.prompt_field or problem.layout.is_templated else repr(_own_columns(problem))
     )
     asked = [m for m in content if m["role"] != "system"] if isinstance(content, list) else content
-    text = " ".join(" ".join(texts(asked)).casefold().split())
+    text = _plain(" ".join(texts(asked)))
     if options := problem.layout.options.fields and problem.layout.options.labelled(problem.cells):
         text += " ".join(["", *sorted(options.values())]).casefold()
+    return _digest(text, by)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _digest(text: str, by: str) -> bytes:
     if by == "numbers" and (numbers := _NUMBER.findall(text)):
         text = repr(sorted(float(number.replace(",", "")) for number in numbers))
     return hashlib.blake2b(text.encode(), digest_size=12).digest()
@@ -57,6 +65,43 @@ def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], by: st
     if played and played.settings.factory and [len(rows) for rows in trained.values()] == [len(train)] != [1]:
         return []  # the rows only count the episodes, and the environment draws each task itself
     return [problem for found, rows in trained.items() for problem in _without_other_systems(rows, evaluated[found])]
+
+
+def asks_held_out(held_out: Sequence[Problem], by: str) -> Callable[[Problem], bool]:
+    """A test of whether a worked example's question is one of that source's, as in its row or as the model is shown it.
+
+    An example may have other columns than those rows. So columns count only where the prompt does not tell the task.
+    """
+    first, played, groups = held_out[0], held_out[0].layout.environment, defaultdict(list)
+    own = [name for name in _own_columns(first) if name.casefold() not in BOOKKEEPING]
+    named = sorted(
+        {*_named_columns(first), *own * _environment(first).reads_row} - set(first.layout.prompt_field or ())
+    )
+    for problem in held_out:
+        for key in {fingerprint(problem, by), _as_shown(problem, by)}:
+            groups[key].append(problem)
+
+    def is_among(question: Problem, rows: list[Problem]) -> bool:
+        if len({_values(row, named) for row in rows}) == 1:  # unless the rows only count an environment's episodes
+            return not (played and played.settings.factory and len(rows) == len(held_out) > 1)
+        layout = question.layout
+        known = [
+            name for name in named if find_column(name, layout.columns) or (name == "answer" and layout.answer_field)
+        ]
+        return bool(known) and _values(question, known) in {_values(row, known) for row in rows}
+
+    return lambda question: any(
+        is_among(question, groups[key]) for key in {fingerprint(question, by), _as_shown(question, by)} if key in groups
+    )
+
+
+def _as_shown(problem: Problem, by: str) -> bytes:
+    """The fingerprint with the prompt template and the options written out."""
+    content = problem.content
+    asked = texts([m for m in content if m["role"] != "system"] if isinstance(content, list) else content)
+    if not (problem.layout.prompt_field and asked):
+        return fingerprint(problem, by)
+    return _digest(_plain(" ".join([*asked[:-1], shown_prompt(asked[-1], problem)])), by)
 
 
 def _without_other_systems(trained: list[Problem], evaluated: list[Problem]) -> list[Problem]:

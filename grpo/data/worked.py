@@ -3,12 +3,12 @@
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 from grpo.config.data import DataSettings, Source
 from grpo.config.supervised import SupervisedSettings
 from grpo.data.call_style import as_message
+from grpo.data.chat_forms import from_alpaca, from_sharegpt, is_alpaca, tidied
 from grpo.data.columns import (
     FieldPath,
     Messages,
@@ -19,18 +19,19 @@ from grpo.data.columns import (
     value_at,
     without_nulls,
 )
-from grpo.data.overlap import RESULT_COLUMNS, evaluated_rows
+from grpo.data.overlap import RESULT_COLUMNS, asks_held_out
 from grpo.data.problems import Problem, find_layout, read_problem
 from grpo.data.sources import read_source
 from grpo.data.tables import Table
+from grpo.data.template import fill_template, template_columns
 from grpo.errors import InputError, logger
+from rewards.records import find_column
 from rewards.user_code import UserCode
 
 KEY = "supervised.data"
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 COMPLETION_COLUMNS = ("completion", "response", "output")
 _PROMPT_SETTINGS = ("prompt_template", "system_prompt", "examples", "chat_template_kwargs")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,31 +58,23 @@ def read_worked(settings: SupervisedSettings, data: DataSettings, code: UserCode
             if all(name in table.columns for name in RESULT_COLUMNS) and not settings.completion_field:
                 yield _passing_samples(table, own, code)
             else:
-                yield _given_turns(table, own, code, settings.completion_field, bool(given.prompt_field))
+                yield _given_turns(table, own, code, settings.completion_field, given)
 
 
-def evaluated(examples: Sequence[Worked], held_out: Sequence[Sequence[Problem]], by: str) -> set[Worked]:
-    """Those of one table's examples that answer a held-out prompt, in any of their turns."""
-    asked = {question: example for example in examples for question in _questions(example)}
-    return {asked[question] for problems in held_out for question in evaluated_rows(list(asked), problems, by)}
+def evaluated(examples: Sequence[Worked], held_out: Sequence[Sequence[Problem]], by: str) -> list[Worked]:
+    """Those examples that answer a held-out prompt, in any of their turns."""
+    tests = [asks_held_out(problems, by) for problems in held_out]
+    return [example for example in examples if any(test(each) for test in tests for each in _questions(example))]
 
 
 def _questions(example: Worked) -> Iterator[Problem]:
-    """The chat up to each turn, and each message of the user by itself. Another system message or gold is no excuse."""
-    problem = replace(example.problem, answer=None)
-    is_chat = isinstance(problem.content, list)
-    if not is_chat:
-        yield problem
-    if example.is_sampled and not is_chat:
-        return
+    """The prompt, each message of the user by itself, and the chat up to that message."""
+    yield (problem := example.problem)
     opening = problem.content if isinstance(problem.content, list) else [{"role": "user", "content": problem.content}]
-    chat = [message for message in (*opening, *example.rest) if message["role"] != "system"]
-    for place, message in enumerate(chat):
-        if message["role"] == "user" and (is_chat or place):
-            yield replace(problem, content=[message])
-            yield replace(problem, content=chat[: place + 1])
-    if is_chat:
-        yield replace(problem, content=[message for message in opening if message["role"] != "system"])
+    chat = [*opening, *([] if example.is_sampled else example.rest)]
+    for place in (place for place, message in enumerate(chat) if message["role"] == "user" and len(chat) > 2):
+        yield replace(problem, content=[chat[place]])
+        yield replace(problem, content=chat[: place + 1])
 
 
 def _like_the_prompts(source: Source, data: DataSettings) -> Source:
@@ -106,33 +99,70 @@ def _column_name(table: Table, data: DataSettings, key: str) -> str | None:
     return next((name for name in names if name and fields_named(table, name)), None)
 
 
-def _given_turns(table: Table, source: Source, code: UserCode, named: str | None, has_prompt: bool) -> list[Worked]:
+def _given_turns(table: Table, source: Source, code: UserCode, named: str | None, given: Source) -> list[Worked]:
+    """`given` is the source as the config has it."""
+    _refuse_rated(table, source)
     chats = [name for name in CHAT_COLUMNS if fields_named(table, name)]
-    if chats and not (named or has_prompt):
-        source = source.model_copy(update={"prompt_field": chats[0]})
+    if chats and not (named or given.prompt_field):
+        table, source = from_sharegpt(table, chats[0]), source.model_copy(update={"prompt_field": chats[0]})
+    elif is_alpaca(table, given):
+        table, source = from_alpaca(table, source), source.model_copy(update={"prompt_field": "instruction"})
     layout = find_layout(table, source, code, is_scored=False)
     names = [named] if named else COMPLETION_COLUMNS
     fields = [field for name in names for field in fields_named(table, name)]
     examples = []
     for row in table.rows:
         problem, whole = read_problem(layout, row), read_content(value_at(row[1], layout.prompt_field))
-        is_chat = isinstance(whole, list)
-        if fields and not (is_chat and source.prompt_field in chats and not named and _first_turn(whole)):
-            problem, rest = replace(problem, content=whole or problem.content), _completion(problem, fields[0])
-        elif is_chat and not named:
+        is_chat = isinstance(whole, list) and not named
+        is_whole = is_chat and source.prompt_field in chats and whole[-1]["role"] == "assistant"
+        if fields and not (is_whole or (is_chat and value_at(row[1], fields[0]) is None and _first_turn(whole))):
+            opening, rest = whole or problem.content, _completion(problem, fields[0])
+        elif is_chat:
             if not (first := _first_turn(whole)):
                 raise InputError(
                     f"{problem.origin}: the chat has no turn of the assistant after one of the user, so there is "
                     "nothing to learn from it. Add the reply, or remove the row."
                 )
-            problem, rest = replace(problem, content=whole[:first]), whole[first:]
+            opening, rest = whole[:first], whole[first:]
         else:
             raise InputError(
                 f"{table.name} has no column {names[0]!r}, with what the model should write. Set "
                 f"supervised.completion_field to one of: {', '.join(sorted(table.columns))}."
             )
-        examples.append(Worked(problem, _tidied(without_nulls(rest) if layout.is_arrow else rest, problem)))
+        problem = replace(problem, content=_without_template(opening, source))
+        examples.append(Worked(problem, tidied(without_nulls(rest) if layout.is_arrow else rest, problem.origin)))
+    if layout.environment and layout.environment.settings.factory:
+        logger.warning(
+            f"the environment's reset is not run for {table.name}. If it adds to the prompt, its rows must hold that."
+        )
     return examples
+
+
+def _refuse_rated(table: Table, source: Source) -> None:
+    """In files for KTO, a label of false marks a completion as bad. In others it may be the right answer."""
+    for field in fields_named(table, "label"):
+        labels = {str(value_at(cells, field)).casefold() for _, cells in table.rows}
+        if "false" in labels and labels <= {"true", "false"} and not find_column("label", source.keep or {}):
+            raise InputError(
+                f"{table.name} has rows whose `label` is false, which may mark bad completions. Set "
+                f"{KEY}.0.keep.label to true to leave them out, or to [true,false] to train on all."
+            )
+
+
+def _without_template(content: Any, source: Source) -> Any:
+    """A logged chat has the prompt template around its question already, and must not get it twice."""
+    template = source.prompt_template or ""
+    if isinstance(content, list):
+        last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
+        return [
+            message | {"content": _without_template(message["content"], source)} if place == last else message
+            for place, message in enumerate(content)
+        ]
+    if len(names := template_columns(template)) != 1 or not names <= {"prompt", source.prompt_field}:
+        return content
+    before, _, after = (part.strip() for part in fill_template(template, dict.fromkeys(names, "\0")).partition("\0"))
+    has_it = (before or after) and content.strip().startswith(before) and content.strip().endswith(after)
+    return content.strip().removeprefix(before).removesuffix(after).strip() if has_it else content
 
 
 def _first_turn(chat: Messages) -> int | None:
@@ -151,27 +181,6 @@ def _completion(problem: Problem, field: FieldPath) -> Messages:
             "messages that begins with the assistant's."
         )
     return [as_message("" if content is None else str(content), [])]
-
-
-def _tidied(rest: Messages, problem: Problem) -> Messages:
-    """Joins messages of the assistant that follow each other into one turn, and ends at the last turn."""
-    if unknown := [message["role"] for message in rest if message["role"] not in _ROLES]:
-        raise InputError(f"{problem.origin}: a message has the role {unknown[0]!r}. Use {', '.join(_ROLES)}.")
-    tidy: Messages = []
-    for role, run in groupby(rest, lambda message: message["role"]):
-        messages = [{key: value for key, value in message.items() if value is not None} for message in run]
-        if role == "assistant" and len(messages) > 1:
-            calls = [call for message in messages for call in message.get("tool_calls", [])]
-            content = "\n".join(filter(None, (message["content"] for message in messages)))
-            messages = [messages[0] | {"content": content} | ({"tool_calls": calls} if calls else {})]
-        tidy += messages
-    turns = [place for place, m in enumerate(tidy) if is_trained(m) and (m["content"].strip() or m.get("tool_calls"))]
-    return tidy[: turns[-1] + 1] if turns else []
-
-
-def is_trained(message: dict[str, Any]) -> bool:
-    """In OpenAI's files for fine-tuning, a weight of 0 makes a turn mere context."""
-    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def _passing_samples(table: Table, source: Source, code: UserCode) -> list[Worked]:

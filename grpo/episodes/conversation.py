@@ -24,6 +24,7 @@ from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_th
 
 Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
 CUT_MARK = " [cut]"
+THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where a message may hold its thinking
 _LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than its limit could hold.
 # Unicode keeps these code points for a program's own use, so no real text has them.
 _BREAK, _THINKING = "\ufdd0", "\ufdd1"
@@ -271,7 +272,7 @@ def _split_thinking(begun: str, text: str, markers: Markers | None) -> tuple[_Th
 
 def _find_thinking_key(tokenizer: Any, variables: dict[str, Any]) -> str | None:
     """The key of a message from which the chat template reads the model's thinking."""
-    for key in ("reasoning_content", "reasoning", "thinking"):
+    for key in THINKING_KEYS:
         chat = [QUESTION, as_message("Hello again", []) | {key: _THINKING}]
         with contextlib.suppress(*TEMPLATE_ERRORS):  # _check_second_turn reports it
             if _THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):

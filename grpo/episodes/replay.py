@@ -14,13 +14,14 @@ from itertools import takewhile
 
 import numpy as np
 
-from grpo.data.call_style import SAMPLE_TOOL, WORD, as_message, is_prefilled, written_call
+from grpo.data.call_style import QUESTION, SAMPLE_CALL, SAMPLE_TOOL, WORD, as_message, is_prefilled, written_call
+from grpo.data.chat_forms import is_trained
 from grpo.data.columns import Messages
 from grpo.data.problems import Problem
 from grpo.data.tool_calls import ToolFormat, find_format
-from grpo.data.worked import Worked, is_trained
-from grpo.episodes.conversation import Codec, Conversation, Conversations
-from grpo.errors import InputError
+from grpo.data.worked import Worked
+from grpo.episodes.conversation import THINKING_KEYS, Codec, Conversation, Conversations
+from grpo.errors import InputError, logger
 from grpo.types import Trajectory, Turn
 from rewards.environments.records import Message, plain_copy
 from rewards.reasoning import find_thoughts, opening_of
@@ -34,7 +35,8 @@ class Replay:
         self.conversations, self.encoder, self.stops = conversations, conversations.encoder, stops
         tokenizer = self.encoder.tokenizer
         self.codec, self.stop_names = Codec(tokenizer), tokenizer.convert_ids_to_tokens(list(stops))
-        self.last_resort = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stops else list(stops)[:1]
+        self.end_of_text = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stops else list(stops)[:1]
+        self.has_lost_thinking = False
 
     def trajectory(self, example: Worked) -> Trajectory:
         turns = []
@@ -85,39 +87,85 @@ class Replay:
         message = plain_copy(message | {"content": content}, partial(self.codec.escape, only=self.stop_names))
         ids = self.codec.encode(self._written(example, before, message) if before else message["content"])
         end = next((place for place, token in enumerate(ids) if token in self.stops), None)
-        return ids + self.last_resort if end is None else ids[: end + 1]
+        if end is not None:
+            return ids[: end + 1]
+        return ids + (
+            (before and self._next_header(example.problem, bool(message.get("tool_calls")))) or self.end_of_text
+        )
+
+    def _next_header(self, problem: Problem, has_calls: bool) -> list[int]:
+        """Some templates, as GLM's, end a turn only with the stop token that opens the next message."""
+        chat = [QUESTION, as_message("Hello", [SAMPLE_CALL] * has_calls)]
+        reply = {"role": "tool" if has_calls else "user", "name": SAMPLE_CALL.name, "content": WORD}
+        with contextlib.suppress(InputError):
+            shorter, longer = (
+                self.encoder.render_chat(problem, each, goes_on=False) for each in (chat, [*chat, reply])
+            )
+            ids = (self.codec.encode(text) for text in (shorter, longer.rpartition(WORD)[0]))
+            before, after = ([token for token in each if token in self.stops] for each in ids)
+            return after[len(before) :][:1]
+        return []
 
     def _written(self, example: Worked, before: Messages, message: Message) -> str:
-        """The turn as the template writes it, unless that would change a sample or lose some of the turn."""
-        render = partial(self.encoder.render_chat, example.problem)
-        prompt, content, calls = render(before), message["content"], message.get("tool_calls", [])
-        whole = "" if is_prefilled(before) else render([*before, message], goes_on=False)
-        text = whole.removeprefix(prompt)
-        is_kept = (
-            text.lstrip().startswith(content.strip()) if example.is_sampled else _squeezed(content) in _squeezed(text)
-        )
-        if not (whole.startswith(prompt) and is_kept):
+        render, calls = partial(self.encoder.render_chat, example.problem), message.get("tool_calls", [])
+        prompt = render(before)
+        message = message if opening_of(prompt) else message | {"content": _with_opening(message["content"])}
+        text = None if is_prefilled(before) else self._by_template(example, before, prompt, message)
+        if text is None:
             write = partial(written_call, lambda *chat, prompt=False: render(list(chat), goes_on=prompt))
             written, end = write(as_message("" if calls else WORD, []) | ({"tool_calls": calls} if calls else {}))
-            thought = content if example.is_sampled else _after_opening(prompt, message)
-            text = thought + (written if calls else "") + end
+            text = _after_opening(prompt, message, example.finished) + (written if calls else "") + end
         if any(str(call.get("function", call).get("name")) not in text for call in calls):
             raise InputError(
                 f"{example.problem.origin} has a tool call, which the chat template does not write. Give the tools as "
                 "environment.tools, to have them written in plain text, or another template as data.chat_template."
             )
+        if _squeezed(_thinking(message)) not in _squeezed(text) and not self.has_lost_thinking:
+            self.has_lost_thinking = True
+            logger.warning(
+                f"the chat template does not write the thinking that {example.problem.origin} and rows like it give "
+                "beside `content`, so that is not trained on. To have it trained on, put it into `content`."
+            )
         return text
 
+    def _by_template(self, example: Worked, before: Messages, prompt: str, message: Message) -> str | None:
+        """None if the template would change a sample, or lose some of the turn.
 
-def _after_opening(prompt: str, message: Message) -> str:
+        Where it rewrites the earlier turns once this one is added, it is shown the turn after a lone question.
+        """
+        render, content = partial(self.encoder.render_chat, example.problem), message["content"]
+        if not (whole := render([*before, message], goes_on=False)).startswith(prompt):
+            lone, whole = render([QUESTION]), render([QUESTION, message], goes_on=False)
+            if not whole.startswith(lone) or opening_of(lone) != opening_of(prompt):
+                return None
+            prompt = lone
+        text = whole.removeprefix(prompt)
+        if example.is_sampled:
+            return text if text.lstrip().startswith(content.strip()) else None
+        return text if _squeezed(content) in _squeezed(text) else None
+
+
+def _thinking(message: Message) -> str:
+    return next((str(message[key]) for key in THINKING_KEYS if message.get(key)), "")
+
+
+def _with_opening(content: str) -> str:
+    """A model whose template opens its reasoning writes only the closing tag."""
+    first = next(iter(find_thoughts(content)), None)
+    closing = content[first.close : first.end] if first and not first.inside else ""
+    return f"<{closing[2:]}\n{content}" if re.fullmatch(r"</\w+>", closing) else content
+
+
+def _after_opening(prompt: str, message: Message, finished: bool) -> str:
     """Where the template has opened the reasoning, the policy goes on from there, and must close it."""
     content = message["content"]
     if not (opened := opening_of(prompt).strip()):
         return content
-    content = content.lstrip().removeprefix(opened).lstrip()
-    if find_thoughts(content, prompt)[0].closed or not re.fullmatch(r"<\w+>", opened):
+    if content.lstrip().startswith(opened):
+        content = content.lstrip().removeprefix(opened).lstrip()
+    if not finished or find_thoughts(content, prompt)[0].closed or not re.fullmatch(r"<\w+>", opened):
         return content
-    return f"{message.get('reasoning_content', '')}\n</{opened[1:]}\n\n{content}"
+    return f"{_thinking(message)}\n</{opened[1:]}\n\n{content}"
 
 
 def _squeezed(text: str) -> str:

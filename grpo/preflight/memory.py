@@ -151,7 +151,7 @@ def _learner(plan: Plan) -> dict[str, float]:
     if kl.needs_reference or config.eval.drift:
         if plan.reference:
             reference = _frozen_bytes(measure_shape(plan.reference, LoraSettings()), size)
-        elif not config.lora.starts_as_its_base(plan.model.adapter):
+        elif not config.lora.starts_as_its_base(plan.model.adapter or (plan.train and config.warm_up_steps)):
             reference = weights if config.algorithm.reference.refresh_every else frozen
     teacher = measure_shape(plan.teacher, LoraSettings()) if plan.teacher else None
     frozen_ends = bool(config.lora.rank) and not config.lora.modules_to_save  # the embeddings and the head

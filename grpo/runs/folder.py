@@ -172,6 +172,8 @@ def comparable(config: Config) -> dict[str, Any]:
     if config.supervised:
         settings["supervised"]["data"] = [source.model_dump() for source in config.supervised.data]
     settings["eval"] |= {"top_p": config.eval_top_p, "top_k": config.eval_top_k}
+    for key in (key for key in ("temperature", "max_new_tokens") if settings["eval"][key] is None):
+        settings["eval"][key] = settings["rollout"][key]
     algorithm, kl = config.algorithm, settings["algorithm"]["kl"]
     if kl["enters"] == (algorithm.usual_order if algorithm.kl.in_reward else "after-scaling"):
         kl["enters"] = None

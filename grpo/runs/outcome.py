@@ -33,7 +33,7 @@ def best_of(evaluations: Rows, facts: Mapping[str, Any], metric: str | None, ste
     out with one that does not. So each such kind has a best of its own, and the latest whole kind comes last.
     """
     alterations = [entry["step"] for entry in facts.get("resumes", []) if entry.get("altered")]
-    alterations += [facts["fork"]["step"]] if _of_the_evaluation(facts.get("fork", {}).get("changes", [])) else []
+    alterations += [fork["step"] for fork in _forks(facts) if _of_the_evaluation(fork.get("changes", []))]
     wanted = metric or "pass@1"
     keys = [wanted, "reward/mean", TEACHER_KL] if wanted.startswith("pass@") else [wanted]
     kinds: dict[tuple[int, bool], list[Best]] = defaultdict(list)
@@ -59,6 +59,9 @@ def name_best(evaluations: Rows, facts: Mapping[str, Any], metric: str | None, k
     say(f"The best checkpoint is {kept.path(best.step)}, with {best}. {PICKED}")
     if of_all.value != best.value:
         say(f"Step {of_all.step} had {of_all}, and was not kept. checkpoint.keep_best={best.metric} keeps the best.")
+    start = next((row.get(best.metric) for row in evaluations if row["step"] == 0), None)
+    if start is not None and (start < best.value if best.metric == TEACHER_KL else start > best.value):
+        say(f"The model at step 0 was better still, with {Best(0, best.metric, start)}.")
     return best
 
 
@@ -74,7 +77,9 @@ def _gain(folder: RunFolder) -> dict[str, float] | None:
     logs, resumes = folder.logs, [entry for entry in folder.facts.get("resumes", []) if entry.get("altered")]
     first, last = logs.evaluations[0]["step"], logs.evaluations[-1]["step"]
     changed = [text.partition(":")[0] for entry in resumes for text in entry["changes"]]
-    if keys := _of_the_evaluation([*changed, *folder.facts.get("fork", {}).get("changes", [])]):
+    if keys := _of_the_evaluation(
+        [*changed, *(key for fork in _forks(folder.facts) for key in fork.get("changes", []))]
+    ):
         say(f"No gain is given, as {keys[0]} changed between the first evaluation and the last.")
         return None
     starts = {0: "after the warm-up", first: "before the warm-up"} if first < 0 else {0: "at the start"}
@@ -86,5 +91,12 @@ def _gain(folder: RunFolder) -> dict[str, float] | None:
     return gain and gain.as_difference()
 
 
+def _forks(facts: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A run may have been forked from one that was forked itself."""
+    return [facts["fork"], *_forks(facts["fork"])] if facts.get("fork") else []
+
+
 def _of_the_evaluation(keys: list[str]) -> list[str]:
-    return [key for key in keys if is_marked(key, Mark.EXPERIMENT) or key.startswith("data.eval")]
+    """Another seed draws other samples, but measures the same."""
+    found = (key for key in keys if is_marked(key, Mark.EXPERIMENT) or key.startswith("data.eval"))
+    return [key for key in found if key != "train.seed"]

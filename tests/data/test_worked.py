@@ -16,6 +16,7 @@ from tests.support.supervised import bracketed, warm_up_plan
 from tests.support.tiny import make_model
 
 CALL = as_message("", [ToolCall("add", {"a": 1, "b": 2})])
+FUNCTION = {"name": "add", "arguments": '{"a": 1, "b": 2}'}
 TOOLS = '''
 def add(a: int, b: int) -> int:
     """Adds two numbers.
@@ -64,6 +65,8 @@ def byte_model(tmp_path_factory):
         {"messages": [user("hi"), said("12")]},
         {"prompt": "hi", "messages": [user("hi"), said("12"), user("thanks")]},
         {"conversations": json.dumps([user("hi"), said("12")])},
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "12"}]},
+        {"instruction": "hi", "input": "", "output": "12"},
         {"prompt": "hi", "pass_rate": 0.5, "samples": [{"completion": c, "passed": c == "12"} for c in ("9", "12")]},
         {"prompt": "hi", "pass_rate": 0.5, "samples": [{"completion": c, "reward": c == "12"} for c in ("9", "12")]},
     ],
@@ -77,6 +80,12 @@ def test_other_files_give_the_same(load, tmp_path, write):
     file = tmp_path / f"worked.{write.removeprefix('to_').replace('excel', 'xlsx')}"
     getattr(pd.DataFrame({"question": ["hi"], "steps": ["007"]}), write)(file, index=False)
     assert load(file, supervised={"completion_field": "steps"}) == ["<s>user:hi<end>assistant:⟦007<end>⟧"]
+
+
+def test_no_part_of_a_row_is_passed_over(load):
+    assert load([{"instruction": "a", "input": "b", "output": "c"}]) == ["<s>user:a\n\nb<end>assistant:⟦c<end>⟧"]
+    (text,) = load([{"messages": [user("a"), said("b"), user("c")], "completion": "d"}])
+    assert text == "<s>user:a<end>assistant:b<end>user:c<end>assistant:⟦d<end>⟧"
 
 
 def test_without_a_template_it_ends_with_the_end_of_the_text(load):
@@ -129,9 +138,15 @@ def test_the_environments_tools_are_written_as_in_an_episode_and_their_replies_a
         load([row], byte_model)
 
 
-def test_a_rows_own_tools_give_what_transformers_renders(load, byte_model):
+@pytest.mark.parametrize(
+    "call",
+    [CALL, CALL | {"tool_calls": json.dumps(CALL["tool_calls"])}, {"role": "assistant", "function_call": FUNCTION}],
+)
+def test_a_rows_own_tools_give_what_transformers_renders(load, byte_model, call):
     chat, template = [user("1+2?"), CALL, tool("3"), said("It is 3.")], real_template("qwen2_5")
-    (text,) = load([{"messages": chat, "tools": [ADD]}], byte_model, data={"chat_template": template})
+    (text,) = load(
+        [{"messages": [chat[0], call, *chat[2:]], "tools": [ADD]}], byte_model, data={"chat_template": template}
+    )
     expected = byte_tokenizer(template).apply_chat_template(chat, tools=[ADD], tokenize=False)
     assert text.replace("⟦", "").replace("⟧", "") == expected.rstrip()
     assert [piece.partition("⟧")[0] for piece in text.split("⟦")[1:]] == [
@@ -183,10 +198,58 @@ def test_a_held_out_prompt_is_taken_out_wherever_a_chat_asks_it(load, tmp_path, 
     assert len(load([{"messages": chat} for chat in chats], **settings)) == (3 if held_out == "eval" else 6)
 
 
+def test_so_is_one_that_a_chat_asks_as_the_model_is_shown_it(load, tmp_path):
+    rows = [{"prompt": "sky?", "choices": ["red", "blue"], "answer": "B"}]
+    data = {"eval": str(write_jsonl(tmp_path / "prompts.jsonl", rows)), "prompt_template": "pick: {prompt}"}
+    texts = ("pick: sky?\nA. red\nB. blue", "sky?\nA. red\nB. blue", "pick: sea?")
+    chats = [{"messages": [user(text), said("x")]} for text in texts]
+    kept = load(chats, data=data, rewards=["multiple_choice"], rollout={"max_new_tokens": 5})
+    assert kept == ["<s>user:pick: sea?<end>assistant:⟦x<end>⟧"]
+
+
+@pytest.mark.parametrize(("prompts", "kept"), [("ab", "c"), ("gg", "g")])
+def test_a_column_that_the_environment_reads_tells_tasks_apart_only_if_their_prompts_do_not(
+    load, tmp_path, prompts, kept
+):
+    (tmp_path / "game.py").write_text(
+        "class Game:\n    def reset(self, answer): pass\n    def step(self, action): return None, 1.0, True\n"
+    )
+    rows = [{"prompt": prompt, "answer": n, "completion": str(n)} for n, prompt in enumerate(prompts + kept)]
+    settings = {
+        "data": {"eval": str(write_jsonl(tmp_path / "prompts.jsonl", rows[:2]))},
+        "rollout": {"max_new_tokens": 5},
+    }
+    texts = load(rows, environment={"factory": f"{tmp_path}/game.py:Game"}, **settings)
+    assert texts == [f"<s>user:{kept}<end>assistant:⟦2<end>⟧"]
+
+
+def test_a_sample_of_a_model_whose_template_opened_its_reasoning_gets_the_tag(load, byte_model):
+    row = {"prompt": "a", "pass_rate": 1, "samples": [{"completion": "hm</think>b", "passed": True}]}
+    assert load([row], byte_model)[0].endswith("assistant\n⟦<think>\nhm</think>b<|im_end|>⟧")
+
+
+def test_a_turn_ends_with_the_next_header_where_that_is_the_stop_token(load):
+    template = "{% for m in messages %}{{ '<end>' if m.role == 'user' else 'bot:' }}{{ m.content }}{% endfor %}"
+    template += "{% if add_generation_prompt %}bot:{% endif %}"
+    chat = [user("a"), said("b"), user("c"), said("d")]
+    assert load([{"messages": chat}], data={"chat_template": template}) == ["<end>abot:⟦b<end>⟧cbot:⟦d<end>⟧"]
+
+
+def test_gpt_oss_gets_its_channels_after_a_call_too(load, byte_model):
+    result = {"role": "tool", "content": "3"}
+    chat = [user("1+2?"), CALL | {"thinking": "add"}, result, said("3") | {"thinking": "so"}]
+    last = load([{"messages": chat, "tools": [ADD]}], byte_model, data={"chat_template": real_template("gptoss")})[-1]
+    assert "<|start|>functions.add to=assistant" in last
+    assert "⟦<|channel|>analysis<|message|>so<|end|><|start|>assistant<|channel|>final<|message|>3<|return|>" in last
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"messages": [user("hi")]}, "line 1: the chat has no turn of the assistant"),
+        ({"messages": [user("hi"), said("a") | {"weight": 0}, said("b")]}, "differ in `weight`"),
+        ({"messages": [user("hi"), said("a") | {"tool_calls": "add"}]}, "`tool_calls` must be a list of calls"),
+        ({"prompt": "hi", "completion": "a", "label": False}, "may mark bad completions"),
         ({"prompt": "hi", "answer": 3}, "no column 'completion'.*completion_field to one of: answer, prompt"),
         ({"prompt": "hi", "completion": "a" * 300}, "no worked example is left.*context of 256"),
         ({"prompt": "hi", "completion": {"text": "a"}}, "must be a text, or a list of messages"),

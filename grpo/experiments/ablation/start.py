@@ -43,7 +43,7 @@ class SharedStarts(Sharing):
 
     def warm_up(self, loop: WarmUp, run: Callable[[], None]) -> None:
         folder = loop.folder
-        if any(entry["altered"] for entry in folder.facts.get("resumes", [])):  # its name would not say what made it
+        if any(entry["changes"] for entry in folder.facts.get("resumes", [])):  # its name might not say what made it
             run()
             return
         with self._alone(loop, _warm_up_name(loop), "the warm-up") as kept:
