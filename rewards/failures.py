@@ -125,6 +125,8 @@ def with_fallbacks(settings: PartSettings, batch: list[Outcome], peers: Sequence
             value, failure=failed.failure, detail=_describe_failure(settings, failed), excused=failed.excused
         )
 
+    if any(outcome.value is not None for outcome in (*batch, *peers)):  # or running into a bound could dodge a cost
+        batch = [replace(outcome, value=worst) if outcome.unfinished else outcome for outcome in batch]
     return [fallback(outcome) if outcome.failure else outcome for outcome in batch]
 
 

@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from typing import Any
 
@@ -43,13 +43,26 @@ class Process:
 
     def request(self, timeout: float, task: str, *arguments: Any, handle: int | None = None) -> Any:
         """Calls that method of the process's object. If that fails, it ends the process and raises ProcessLostError."""
-        try:
+        self.send(task, *arguments, handle=handle)
+        return self.receive(timeout)
+
+    def send(self, task: str, *arguments: Any, handle: int | None = None) -> None:
+        with contextlib.suppress(OSError):  # it is gone or stopped, which `receive` finds out
             self.connection.send((task, arguments))
             if handle is not None:
                 send_handle(self.connection, handle, self.pid)
-            # In short polls, so that a suspension of the whole job uses up one second of the timeout at most.
-            polls = math.ceil(timeout)
-            if not any(self.connection.poll(timeout / polls) for _ in range(polls)):
+
+    def wait(self, timeout: float, *others: int) -> list[Any]:
+        """Returns which are readable: `connection`, and those other file descriptors.
+
+        It polls in short spells, so that a suspension of the whole job uses up one second of the timeout at most.
+        """
+        polls = max(math.ceil(timeout), 1)
+        return next(filter(None, (wait([self.connection, *others], timeout / polls) for _ in range(polls))), [])
+
+    def receive(self, timeout: float) -> Any:
+        try:
+            if not self.wait(timeout):
                 raise TimeoutError
             result, failure = self.connection.recv()
         except TimeoutError:
@@ -161,7 +174,7 @@ class Pool:
         self._parent.ends_descendants = False  # its forks are sound without it
 
     def _fork_of(self, parent: Any) -> Process:
-        def wait() -> int | None:
+        def exit_status() -> int | None:
             with self._asking_parent, contextlib.suppress(ProcessLostError):
                 return parent.request(self.timeout, "wait", pid)
             return None
@@ -169,15 +182,15 @@ class Pool:
         ours, theirs = _connect()
         with theirs:
             pid = parent.request(self.timeout, "fork", handle=theirs.fileno())
-        return self._listed(pid, ours, wait)
+        return self._listed(pid, ours, exit_status)
 
-    def _listed(self, pid: int, connection: Connection, wait: Callable[[], int | None]) -> Process:
+    def _listed(self, pid: int, connection: Connection, exit_status: Callable[[], int | None]) -> Process:
         def reap(process: Process) -> int | None:
             with self._listing:
                 self._processes.discard(process)
                 if not self._is_closed:
                     self._watchdog.watch(pid, False)
-            return wait()
+            return exit_status()
 
         with self._listing:
             self._processes.add(process := Process(pid, connection, reap))

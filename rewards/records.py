@@ -96,6 +96,7 @@ class Outcome:
     detail: str = ""  # the failure's traceback or cause
     texts: dict[str, str] = field(default_factory=dict)  # the texts that it returned
     excused: bool = False  # whether the sample cannot have caused the failure, as with a server's outage
+    unfinished: bool = False  # an agent was stopped at a bound before it could give its reward
 
 
 @dataclass(frozen=True)

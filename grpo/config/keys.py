@@ -68,7 +68,7 @@ def holds_text(key: str, text: str) -> bool:
     if ".keep." in key and key.endswith(".matches"):  # a regular expression
         return True
     field = all_keys().get(key)
-    names_code = key == "rewards.function" or key.endswith("environment.factory")
+    names_code = key == "rewards.function" or key.endswith(("environment.factory", "environment.agent"))
     return names_code or (field is not None and field.annotation in (str, str | None))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import attrgetter, getitem
@@ -186,6 +187,10 @@ def _spell_out(settings: dict[str, Any]) -> None:
     if isinstance(rewards := settings.get("rewards"), list):
         settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
     for environment in environment_sections(settings):
+        for program in (environment, *_entries(environment, "mcp")):
+            if line := _text(program, "command"):
+                with contextlib.suppress(ValueError):  # validation then asks for a list
+                    program["command"] = shlex.split(line)
         if environment.get("tools") is None:
             environment.pop("tools", None)
         elif not isinstance(environment["tools"], list):
@@ -200,11 +205,12 @@ def environment_sections(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def rename_code(settings: Mapping[str, Any], rename: Callable[[str], str]) -> None:
-    """Replaces, in place, each text that names the user's code: a reward, a tool, a factory or a plug-in."""
+    """Replaces, in place, each text that names the user's code: a reward, a tool, a factory, an agent or a plug-in."""
     environments, algorithm = environment_sections(settings), settings.get("algorithm")
     kl = algorithm.get("kl") if isinstance(algorithm, dict) else None
     plugins: list[tuple[list[Any], str]] = [([algorithm], "advantage"), ([algorithm], "surrogate"), ([kl], "term")]
-    for sections, key in ((_entries(settings, "rewards"), "function"), (environments, "factory"), *plugins):
+    own = [(_entries(settings, "rewards"), "function"), (environments, "factory"), (environments, "agent")]
+    for sections, key in (*own, *plugins):
         for section in sections:
             if name := _text(section, key):
                 section[key] = rename(name)
@@ -313,6 +319,12 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
     if _text(settings, "output_dir"):
         settings["output_dir"] = absolute(settings["output_dir"])
     rename_code(settings, absolute_code)
+    for program in (
+        each for section in environment_sections(settings) for each in (section, *_entries(section, "mcp"))
+    ):
+        if words := _entries(program, "command"):
+            is_file = [isinstance(word, str) and os.path.isfile(absolute(word)) for word in words]
+            program["command"] = [absolute(word) if found else word for word, found in zip(words, is_file, strict=True)]
 
 
 def _entries(section: Any, key: str) -> list[Any]:

@@ -62,7 +62,7 @@ def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], by: st
         if (found := task(problem)) in evaluated:
             trained[found].append(problem)
     played = train[0].layout.environment
-    if played and played.settings.factory and [len(rows) for rows in trained.values()] == [len(train)] != [1]:
+    if played and played.settings.may_set_the_task and [len(rows) for rows in trained.values()] == [len(train)] != [1]:
         return []  # the rows only count the episodes, and the environment draws each task itself
     return [problem for found, rows in trained.items() for problem in _without_other_systems(rows, evaluated[found])]
 
@@ -83,7 +83,7 @@ def asks_held_out(held_out: Sequence[Problem], by: str) -> Callable[[Problem], b
 
     def is_among(question: Problem, rows: list[Problem]) -> bool:
         if len({_values(row, named) for row in rows}) == 1:  # unless the rows only count an environment's episodes
-            return not (played and played.settings.factory and len(rows) == len(held_out) > 1)
+            return not (played and played.settings.may_set_the_task and len(rows) == len(held_out) > 1)
         layout = question.layout
         known = [
             name for name in named if find_column(name, layout.columns) or (name == "answer" and layout.answer_field)

@@ -107,7 +107,7 @@ def find_layout(
     environment = played.description if played else None
     labels = _labels(source, scorer, environment)
     signatures = list(scorer.signatures(labels).values()) if is_scored else []
-    has_reset = bool(played and played.settings.factory)  # which may write the whole first message
+    has_reset = bool(played and played.settings.may_set_the_task)  # which may write the whole first message
     shown = template_columns(source.prompt_template or "")
     can_template = bool(shown) and "prompt" not in shown and not source.prompt_field
     prompt = find_field(
@@ -116,7 +116,7 @@ def find_layout(
     is_templated = can_template and not prompt and (needs_prompt or all(find_column(n, table.columns) for n in shown))
     if needs_prompt and not prompt and not is_templated:
         logger.warning(
-            f"{table.name} has no prompt, so the model reads only what the environment's reset returns. If a column "
+            f"{table.name} has no prompt, so the model reads only what the environment gives it. If a column "
             "should be shown to it, name that as data.prompt_field."
         )
     needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
@@ -147,7 +147,10 @@ def find_layout(
     weights = {label: reward.weight for label, reward in scorer.settings.items()}
     weights |= {ENVIRONMENT: played.settings.weight} if played else {}
     is_rewarded = any(weights[label] for label in labels)
-    verifiers = find_verifiers(scorer, labels, table.columns, answer or (prompt if _is_conversation(prompt) else None))
+    deciding = [label for label in labels if label != ENVIRONMENT or (environment and environment.gives_reward)]
+    verifiers = find_verifiers(
+        scorer, deciding or labels, table.columns, answer or (prompt if _is_conversation(prompt) else None)
+    )
     return TableLayout(
         table.name,
         table.unit,
@@ -177,7 +180,7 @@ def _labels(source: Source, scorer: Scorer, environment: Description | None) -> 
     labels = tuple(source.rewards or scorer.settings)
     if environment is None:
         return labels
-    if environment.gives_reward:
+    if environment.may_reward:
         return tuple(dict.fromkeys([*labels, ENVIRONMENT]))
     return tuple(label for label in labels if label != ENVIRONMENT)
 
@@ -189,7 +192,7 @@ def _check_environment(layout: TableLayout, description: Description) -> None:
         if not (has_answer if name == "answer" else find_column(name, layout.columns)):
             fix = "Set data.answer_field to" if name == "answer" else "Name the parameter after"
             raise InputError(
-                f"The environment's reset asks for {name!r}, which {layout.name} does not have. "
+                f"The environment asks for {name!r}, which {layout.name} does not have. "
                 f"{fix} one of: {', '.join(layout.columns)}."
             )
 

@@ -62,7 +62,7 @@ def refuse_same_prompts(prompts: Sequence[Prompt], scorer: Scorer) -> None:
     """Refuses a source if most of its rows, or many with one prompt, read the same as a row that is another task."""
     layout = prompts[0].problem.layout
     played = layout.environment
-    if played and (played.settings.factory or played.description.reads or played.description.reads_row):
+    if played and (played.settings.may_set_the_task or played.description.reads or played.description.reads_row):
         return
     counts = Counter(hash(bytes(prompt.token_ids)) for prompt in prompts)
     groups: dict[tuple[bytes, str], list[Problem]] = defaultdict(list)

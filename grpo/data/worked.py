@@ -131,9 +131,9 @@ def _given_turns(table: Table, source: Source, code: UserCode, named: str | None
             )
         problem = replace(problem, content=_without_template(opening, source))
         examples.append(Worked(problem, tidied(without_nulls(rest) if layout.is_arrow else rest, problem.origin)))
-    if layout.environment and layout.environment.settings.factory:
+    if layout.environment and layout.environment.settings.may_set_the_task:
         logger.warning(
-            f"the environment's reset is not run for {table.name}. If it adds to the prompt, its rows must hold that."
+            f"the environment is not run for {table.name}. If it adds to the prompt, its rows must hold that."
         )
     return examples
 

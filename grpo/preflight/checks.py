@@ -64,7 +64,7 @@ def check_shared(plan: Plan, run: Path | None) -> None:
 def check_named_rewards(plan: Plan) -> None:
     """The config may name the environment's reward, but only the loaded environment tells whether it gives one."""
     config = plan.config
-    if not config.environments or any(each.description.gives_reward for each in plan.code.environments):
+    if not config.environments or any(each.description.may_reward for each in plan.code.environments):
         return
     for key, label in (
         ("eval.pass_reward", config.eval.pass_reward),

@@ -71,7 +71,7 @@ class Episode:
 
     def start(self, fields: dict[str, Any]) -> list[Message]:
         start = Start(**fields)
-        _seed(start.group_seed)
+        seed_all(start.group_seed)
         self._make()
         self.toolbox.begin(start)
         generators = self._generators()
@@ -81,7 +81,7 @@ class Episode:
         opening = json.dumps([{**message, "content": _text_of(message)} for message in messages])
         if len(opening) > MAX_OPENING_CHARACTERS:
             raise ValueError(f"the opening conversation has {len(opening):,} characters, which no model can read")
-        _seed(start.seed)
+        seed_all(start.seed)
         _seed_own(generators, start.seed)
         return json.loads(opening)
 
@@ -105,7 +105,7 @@ class Episode:
             file = source.rpartition(":")[0] if isinstance(source, str) else ""
             snapshot = snapshots.take(self.form.environment, file if file.endswith(".py") else None)
         self.form.close()
-        return vars(Ending(reward, snapshot)), _has_children()
+        return vars(Ending(reward, snapshot)), has_children()
 
     def _load_tools(self, source: str | bytes) -> list[Tool]:
         if source == "calculator":
@@ -146,7 +146,7 @@ class Episode:
         return vars(replace(answer, messages=messages, reward=_reward(answer.reward), cut_observations=cut))
 
 
-def _seed(seed: int) -> None:
+def seed_all(seed: int) -> None:
     seed_generators(seed)
     if torch := sys.modules.get("torch"):  # or every fork would draw the same numbers
         torch.default_generator.manual_seed(seed % 2**63)
@@ -179,7 +179,7 @@ def _reward(value: Any) -> float | None:
     return as_number(value)
 
 
-def _has_children() -> bool:
+def has_children() -> bool:
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)
         return True

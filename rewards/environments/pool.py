@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from rewards.records import RewardSetupError
 from rewards.settings import object_name
 
 SPARE_FILES = 256  # for Ray, the rewards and the logs
+FILES_OF_AN_AGENT = 8  # its process, a pipe, and a few connections to the endpoint
 
 
 class Environment:
@@ -20,14 +22,17 @@ class Environment:
 
     def __init__(self, settings: EnvironmentSettings, key: str, scrub: Callable[[str], str]) -> None:
         """`key` is where the config first gives it."""
-        _make_room_for_episodes(settings.max_concurrent)
+        _make_room_for_episodes(settings.max_concurrent, FILES_OF_AN_AGENT if settings.is_agent else 2)
         self.settings, self.key = settings, key
-        factory, *tools = (portable(s, f"environment's {object_name(s)}") for s in (settings.factory, *settings.tools))
-        request = settings.model_dump(include={"settings", "form", "max_turns", "max_observation_tokens"})
+        code = (settings.factory, settings.agent, *settings.tools)
+        factory, agent, *tools = (portable(each, f"environment's {object_name(each)}") for each in code)
+        request = settings.model_dump() | {"factory": factory, "agent": agent, "tools": tools}
         # OpenMP's threads do not survive a fork, and a pool of them for each episode would swamp the cores.
-        program, variables = "rewards.environments.episode:Episode", {**os.environ, "OMP_NUM_THREADS": "1"}
-        request |= {"factory": factory, "tools": tools}
-        self._pool = Pool("environment", settings, program, request, variables, scrub)
+        variables = {**os.environ, "OMP_NUM_THREADS": "1"}
+        if settings.command or settings.mcp:  # so that `python` in a command is the one that runs the tools
+            variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        program = "agent:Agent" if settings.is_agent else "episode:Episode"
+        self._pool = Pool("environment", settings, f"rewards.environments.{program}", request, variables, scrub)
         self._thread = ThreadPoolExecutor(1, "environment")
         self._description = self._thread.submit(self._describe)
 
@@ -40,6 +45,11 @@ class Environment:
         """Makes the environment in a new process and resets it, or raises ProcessLostError."""
         has_tools = bool(self.description.tools)
         return EpisodeProcess(self._pool.fork(), start, self.settings.timeout, has_tools)
+
+    def start_agent(self, start: Start, base_url: str, api_key: str) -> Process:
+        """The process answers once, with the fields of a `Result`."""
+        (process := self._pool.fork()).send("play", vars(start), base_url, api_key)
+        return process
 
     def close(self) -> None:
         self._pool.kill()
@@ -83,14 +93,14 @@ class EpisodeProcess:
         self.process.close()
 
 
-def _make_room_for_episodes(wanted: int) -> None:
-    """Each episode holds a file descriptor. This raises the limit on those as far as is needed."""
+def _make_room_for_episodes(wanted: int, each: int) -> None:
+    """An episode holds up to `each` file descriptors. This raises the limit on those as far as is needed."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (needed := SPARE_FILES + 2 * wanted):  # it has a second one while it starts
+    if 0 <= soft < (needed := SPARE_FILES + each * wanted):
         soft = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         if soft < needed:
             raise RewardSetupError(
                 f"environment.max_concurrent is {wanted:,}, and this process may open only {hard:,} files. Lower it to "
-                f"{max(1, (hard - SPARE_FILES) // 2):,}, or raise `ulimit -n`."
+                f"{max(1, (hard - SPARE_FILES) // each):,}, or raise `ulimit -n`."
             )

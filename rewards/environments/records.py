@@ -6,6 +6,7 @@ from typing import Any
 
 Message = dict[str, Any]  # with a `role` and a `content`, as chat templates take it
 
+AGENT = "agent"  # the form of all that talks to the endpoint
 BUILT_IN_TOOLS = ("calculator", "python")
 TAKEN_FOR_TRL = (
     "A class without `step`, or with `get_reward`, is taken to be in TRL's form, whose public methods are tools. "
@@ -25,6 +26,11 @@ class Description:
     needs: tuple[str, ...] = ()  # the columns that an episode cannot start without. "answer" is the row's answer.
     reads: tuple[str, ...] = ()  # all the columns that it asks for by name
     reads_row: bool = False  # whether it is given the others too
+
+    @property
+    def may_reward(self) -> bool:
+        """Only an agent's result tells whether it gives one, unless its annotation does."""
+        return self.gives_reward or self.form == AGENT
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,16 @@ class Reply:
 class Ending:
     reward: float | None = None  # what the environment gives at the end, besides its replies' rewards
     snapshot: bytes | None = None  # the pickled environment, if a reward asks for it
+
+
+@dataclass(frozen=True)
+class Result:
+    """What an agent has returned. With neither a text nor a reward, its last turn is its answer."""
+
+    completion: str | None = None
+    reward: float | None = None
+    line: str | None = None  # in their place: the last line that a program has printed
+    extras: dict[str, float] = field(default_factory=dict)  # further numbers, which are logged
 
 
 def plain_copy(value: Any, text: Callable[[str], str] = str, depth: int = 20) -> Any:

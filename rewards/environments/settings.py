@@ -1,13 +1,33 @@
 """A config's `environment` section."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from rewards.environments.records import BUILT_IN_TOOLS, TOOL_CONFIG_SUFFIXES
-from rewards.marks import Experiment, Rounding
+from rewards.marks import Experiment, Rounding, Unknown
 from rewards.settings import WithOwnSettings, check_source, object_name, saved_name
+
+KINDS = ("factory", "agent", "command", "verifiers", "openenv")  # a section has at most one of these
+
+
+class McpServer(BaseModel):
+    """An MCP server, whose tools the policy may call."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    command: Experiment[list[str] | None] = Field(
+        None, min_length=1, description="A program that speaks MCP over stdio. Each episode starts its own."
+    )
+    url: Unknown[str | None] = Field(None, description="In place of `command`: a server that speaks MCP over HTTP.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either a command or a url")
+        return self
 
 
 class EnvironmentSettings(WithOwnSettings):
@@ -22,10 +42,23 @@ class EnvironmentSettings(WithOwnSettings):
     factory: Experiment[Any] = Field(
         None, description="The class or function that makes an episode's environment, named as a tool is."
     )
+    agent: Experiment[Any] = Field(
+        None, description="A function that [talks to the policy through OpenAI's API](agents.md), named as a tool is."
+    )
+    command: Experiment[list[str] | None] = Field(
+        None, min_length=1, description="A program that does so, with its arguments. It gets the row on stdin."
+    )
+    verifiers: Experiment[str | None] = Field(
+        None, min_length=1, description="A [taskset of verifiers](agents.md#verifiers), whose rubric is the reward."
+    )
+    openenv: Unknown[str | None] = Field(
+        None, pattern="^wss?://", description="The WebSocket address of [an OpenEnv server](agents.md#openenv)."
+    )
+    mcp: list[McpServer] = Field([], description="[MCP servers](agents.md#mcp), whose tools join `tools`.")
     form: Experiment[Literal["auto", "own", "trl", "verl", "skyrl", "openrlhf"]] = Field(
         "auto", description="How it is [called](environments.md#from-other-trainers). `auto` goes by its methods."
     )
-    max_turns: Experiment[int] = Field(8, ge=1, description="The most turns that the policy takes in an episode.")
+    max_turns: Experiment[int] = Field(8, ge=1, description="The most turns, or calls of an agent, in an episode.")
     max_observation_tokens: Experiment[int] = Field(
         1024, ge=1, description="A longer observation is cut to this length."
     )
@@ -61,10 +94,20 @@ class EnvironmentSettings(WithOwnSettings):
             raise ValueError("must be one class. For several, give each source of the data an `environment` of its own")
         return check_source(factory)
 
+    @field_validator("agent")
+    @classmethod
+    def _check_agent(cls, agent: Any) -> Any:
+        return check_source(agent)
+
     @model_validator(mode="after")
     def _check_section(self) -> Self:
-        if self.factory is None and not self.tools:
-            raise ValueError("give tools, a factory or both")
+        kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if not (kinds or self.tools or self.mcp):
+            raise ValueError(f"give tools, a factory or both, or else one of {', '.join(KINDS[1:])} and mcp")
+        if len(kinds) > 1:
+            raise ValueError(f"{kinds[0]} and {kinds[1]} each say how an episode is played. Remove one")
+        if self.is_agent and (self.tools or self.mcp or self.form != "auto"):
+            raise ValueError(f"with {kinds[0]}, the agent brings its own tools. Remove tools, mcp and form")
         if self.factory is None and self.form in ("skyrl", "openrlhf"):
             raise ValueError(f"the form {self.form} needs a factory")
         if self.factory is not None and self.form == "verl":
@@ -75,15 +118,29 @@ class EnvironmentSettings(WithOwnSettings):
     def _serialize_tools(self, tools: list[Any]) -> list[str | None]:
         return [_saved(tool) for tool in tools]
 
-    @field_serializer("factory")
-    def _serialize_factory(self, factory: Any) -> str | None:
-        return _saved(factory)
+    @field_serializer("factory", "agent")
+    def _serialize_code(self, code: Any) -> str | None:
+        return _saved(code)
+
+    @property
+    def is_agent(self) -> bool:
+        """Whether the user's code asks for the turns, through the endpoint."""
+        return self.agent is not None or bool(self.command or self.verifiers)
+
+    @property
+    def may_set_the_task(self) -> bool:
+        """Whether it can write the first message itself, so that the data needs no prompt."""
+        return any(getattr(self, kind) is not None for kind in KINDS)
 
     def files(self) -> list[Path]:
-        """The user's files that the tools and the factory come from."""
-        names = filter(None, map(_saved, [*self.tools, self.factory]))
+        """The user's files that the tools, the factory and the programs come from."""
+        names = filter(None, map(_saved, [*self.tools, self.factory, self.agent]))
         files = (name if name.endswith(TOOL_CONFIG_SUFFIXES) else name.rpartition(":")[0] for name in names)
-        return [Path(file) for file in dict.fromkeys(files) if file.endswith((".py", *TOOL_CONFIG_SUFFIXES))]
+        code = [Path(file) for file in dict.fromkeys(files) if file.endswith((".py", *TOOL_CONFIG_SUFFIXES))]
+        commands = filter(None, [self.command, *(server.command for server in self.mcp)])
+        return code + [
+            Path(word) for words in commands for word in words if os.path.isabs(word) and os.path.isfile(word)
+        ]
 
 
 def _saved(source: Any) -> str | None:
