@@ -1,10 +1,7 @@
 """One run of the real command, with two workers, looked at from every side."""
 
-import ipaddress
 import json
 import re
-import shutil
-import subprocess
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -15,10 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo.config.loading import load_config
 from grpo.preflight.machines import why_no_vllm
-from tests.support.runs import GRPO, USERS_ENVIRONMENT, command, read_jsonl, tiny_config, unexplained
+from tests.support.loopback import assert_on_loopback, needs_strace, run_on_loopback, traced
+from tests.support.runs import command, read_jsonl, tiny_config, unexplained
 
 STEPS = 12
-STRACE = ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-e", "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"]
 
 
 def write_config(model, folder):
@@ -32,10 +29,7 @@ def run(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("command")
     write_config(tiny(), folder)
     overrides = [f"train.steps={STEPS}", "rollout.workers=2", "eval.every=5", "checkpoint.every=3", "eval.pass_at=[2]"]
-    trace = [*STRACE, "-s", "0", "-o", "trace"] if shutil.which("strace") else []
-    arguments = [*trace, GRPO, "train", "tiny.yaml", *overrides]
-    done = subprocess.run(arguments, cwd=folder, env=USERS_ENVIRONMENT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    done = traced("train", "tiny.yaml", *overrides, cwd=folder)
     logs = {name: read_jsonl(folder / "run" / f"{name}.jsonl") for name in ("metrics", "eval")}
     return SimpleNamespace(folder=folder, path=folder / "run", out=done.stdout, err=done.stderr, **logs)
 
@@ -78,27 +72,16 @@ def test_the_result_is_on_stdout_and_plain_progress_on_stderr(run):
     ]
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@needs_strace
 def test_it_listens_and_connects_on_loopback_only(run):
     assert_on_loopback((run.folder / "trace").read_text())
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@needs_strace
 def test_a_sharded_learner_stays_on_loopback_too(tiny, tmp_path):
     write_config(tiny(), tmp_path)
-    watched = [*STRACE, "-s", "0", "-o", "trace", GRPO, "train", "tiny.yaml", "learner.workers=2", "train.steps=1"]
-    subprocess.run(watched, cwd=tmp_path, env=USERS_ENVIRONMENT, capture_output=True, check=True)
-    assert_on_loopback((tmp_path / "trace").read_text())
-
-
-def assert_on_loopback(trace):
-    addresses = re.findall(r'inet_addr\("([^"]+)"|inet_pton\(AF_INET6, "([^"]+)"', trace)
-    listeners = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.*?)\]?:\d+\]>", trace)
-    assert len(addresses) > 20
-    assert len(listeners) == len(re.findall(r"listen\(\d+<TCP", trace)) >= 5
-    for text in {*(v4 or v6 for v4, v6 in addresses), *listeners}:
-        assert ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback, text
+    run_on_loopback("train", "tiny.yaml", "learner.workers=2", "train.steps=1", cwd=tmp_path)
 
 
 def test_the_metrics_agree_with_the_saved_samples(run):
