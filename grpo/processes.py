@@ -98,8 +98,14 @@ def evaluating(plan: Plan, pool: WorkerPool, sync: WeightSync | None) -> Iterato
     in_rounds = not plan.engine_spec.in_flight and (not settings or any(each.reproducible for each in settings))
     most_episodes = min((each.max_concurrent for each in settings), default=1)
     prepare = sync.prepare_to_sample if sync else pool.replace_all_lost
-    with contextlib.closing(Scheduler(pool, prepare, in_rounds, most_episodes)) as scheduler:
-        player = Player(plan.conversations, plan.engine_spec.max_length, plan.code.scorer.costly_fields)
+    with contextlib.ExitStack() as stack:
+        endpoint = None
+        if any(each.is_agent for each in settings):
+            from grpo.episodes.endpoint import Endpoint  # OpenAI's types are slow to import
+
+            endpoint = stack.enter_context(contextlib.closing(Endpoint()))
+        scheduler = stack.enter_context(contextlib.closing(Scheduler(pool, prepare, in_rounds, most_episodes)))
+        player = Player(plan.conversations, plan.engine_spec.max_length, plan.code.scorer.costly_fields, endpoint)
         scorer = GroupScorer(plan.code.scorer, plan.model.tokenizer, stops, config.train.steps)
         sampler, has_teacher = Sampler(scheduler, player), bool(plan.teacher)
         yield Evaluator(config.eval, plan.held_out, sampler, plan.eval_sampling, scorer, config.train.seed, has_teacher)

@@ -3,13 +3,13 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from pathlib import Path
 from statistics import median_low
 from typing import Any
 
 from grpo.cluster.placement import Machine
-from grpo.commands.episode_check import EpisodeCheck
+from grpo.commands.agent_check import AgentCheck
+from grpo.commands.episode_check import EpisodeCheck, bracketed
 from grpo.commands.reward_check import Finding, RewardCheck, show_prompt
 from grpo.config.schema import Config
 from grpo.data.columns import field_name
@@ -74,7 +74,11 @@ def _try_source(share: PromptSet, plan: Plan) -> tuple[list[str], list[Finding]]
     config, scorer, tokenizer, stops = plan.config, plan.code.scorer, plan.model.tokenizer, plan.sampling.stop_token_ids
     layout, lines, findings, played = share.problems[0].layout, [], [], None
     if layout.environment:
-        episode = EpisodeCheck(share, scorer, plan.conversations, stops, plan.engine_spec.max_length)
+        longest = plan.engine_spec.max_length
+        if layout.environment.settings.is_agent:
+            episode: AgentCheck | EpisodeCheck = AgentCheck(share, plan.conversations, plan.sampling, longest)
+        else:
+            episode = EpisodeCheck(share, scorer, plan.conversations, stops, longest)
         lines = list(map(find_secrets(config).scrub, episode.report()))  # a tool's error may quote its key
         findings, played = episode.findings, episode.played
         if not played or not scorer.signatures(layout.rewards):
@@ -190,12 +194,7 @@ def _describe_source(kind: str, share: PromptSet) -> list[str]:
 def _describe_worked(table: WorkedTable, plan: Plan) -> list[str]:
     lines = [f"\nWorked examples: {len(table.examples):,} from {table.name}"]
     lines += [f"  dropped: {count:,}, for {fault}" for fault, count in table.dropped.items()] or ["  dropped: none"]
-    for branch in table.examples[0].branches if table.examples else ():
-        trained, text = set(map(int, branch.sampled_positions)), ""
-        marked = [(place in trained, token) for place, token in enumerate(branch.token_ids.tolist())]
-        for is_trained, run in groupby(marked, lambda each: each[0]):
-            piece = plan.model.tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
-            text += f"⟦{piece}⟧" if is_trained else piece
+    for text in bracketed(table.examples[0], plan.model.tokenizer) if table.examples else ():
         lines += ["  the first, with the tokens that are trained on in ⟦brackets⟧:", textwrap.indent(text, "    ")]
     return lines
 

@@ -3,17 +3,20 @@
 import contextlib
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from grpo.commands import synthetic
 from grpo.commands.reward_check import Finding, Played
 from grpo.data.call_style import as_message
 from grpo.data.loading import PromptSet
-from grpo.episodes.conversation import Conversation, Conversations
+from grpo.episodes.conversation import Conversation, Conversations, Dialect
 from grpo.episodes.player import no_room_for_a_turn
 from grpo.errors import InputError, logger
+from grpo.types import Trajectory
 from rewards.environments.pool import EpisodeProcess
 from rewards.environments.records import TAKEN_FOR_TRL, Start, ToolCall
+from rewards.environments.settings import EnvironmentSettings
 from rewards.reasoning import FINAL_CHANNEL
 from rewards.records import ProcessLostError
 from rewards.scorer import Scorer
@@ -47,13 +50,17 @@ class EpisodeCheck:
             start = Start(self.encoder.messages(problem), problem.content, problem.answer, problem.columns, 0, 0)
             episode = self.environment.start(start)
         except ProcessLostError as lost:
-            raise InputError(f"The environment cannot start on {problem.origin}: {self._cause(lost)}") from None
+            raise InputError(
+                f"The environment cannot start on {problem.origin}: {cause_of(lost, self.settings)}"
+            ) from None
         try:
             with contextlib.closing(episode):
                 self._play(episode)
                 ending = episode.finish(snapshot="environment" in scorer.costly_fields(problem.layout.rewards))
         except ProcessLostError as lost:
-            detail = f"A model may write {self._last_turn!r} too, and then this happens: {self._cause(lost)}"
+            detail = (
+                f"A model may write {self._last_turn!r} too, and then this happens: {cause_of(lost, self.settings)}"
+            )
             self.findings.append(Finding(f"the environment lost a made-up episode ({lost.failure})", detail))
         else:
             self.rewards += [] if ending.reward is None else [ending.reward]
@@ -80,11 +87,11 @@ class EpisodeCheck:
             raise InputError(
                 f"The environment on {self.problem.origin}: {no_room_for_a_turn(len(conversation.context))}"
             )
-        call = self._made_up_call()
-        final, final_end = self._as_written(None)
-        turns = [self._as_written(call), (final.replace(ACTION, self._final_answer()), final_end)]
-        for number, (text, end) in enumerate(turns[: self.settings.max_turns], start=1):
-            action = conversation.add_turn(self._take_turn(conversation, text, self._stop(end)), finished=True)
+        call, dialect = made_up_call(self.description.tools, self.share), self.conversations.dialect(self.problem)
+        turns = [as_written(dialect, call, ACTION, self.stops)]
+        turns.append(as_written(dialect, None, final_answer(self.share), self.stops))
+        for number, (text, stop) in enumerate(turns[: self.settings.max_turns], start=1):
+            action = conversation.add_turn(self._take_turn(conversation, text, stop), finished=True)
             if call and number == 1 and [each.name for each in action.calls if not each.error] != [call.name]:
                 fix = "Check environment.tool_format. `plain` works with any chat template."
                 self.findings.append(Finding("a made-up tool call was not understood", f"It was {text!r}. {fix}"))
@@ -109,38 +116,49 @@ class EpisodeCheck:
         self._so_far, self._last_turn = context + ids, text
         return ids
 
-    def _made_up_call(self) -> ToolCall | None:
-        """A worked example's call if there is one, and otherwise one of the first tool."""
-        if not self.description.tools:
-            return None
-        for example in self.share.source.examples or []:
-            if example.calls:
-                return ToolCall(example.calls[0].name, example.calls[0].arguments)
-        function = _function(self.description.tools[0])
-        return ToolCall(function["name"], dict(_made_up_arguments(function.get("parameters") or {})))
-
-    def _as_written(self, call: ToolCall | None) -> tuple[str, str]:
-        """A turn of that call or else of text, as the chat template writes it, and what follows the turn."""
-        dialect = self.conversations.dialect(self.problem)
-        text, end = dialect.write_call(as_message("", [call]) if call else as_message(ACTION, []))
-        return text if call or text.startswith(FINAL_CHANNEL) else ACTION, end
-
-    def _stop(self, end: str) -> list[int]:
-        return ([token for token in self.stops if end.startswith(self._decode([token]))] or list(self.stops))[:1]
-
-    def _final_answer(self) -> str:
-        gold = synthetic.Golds(self.share.prompts[:1], []).final(self.problem.answer)
-        return f"The answer is {textwrap.shorten(gold, 200) or 1}."
-
     def _decode(self, ids: list[int]) -> str:
         return self.encoder.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _cause(self, lost: ProcessLostError) -> str:
-        limits = {
-            "timeout": f"it timed out after {self.settings.timeout:g} s (its `timeout`).",
-            "memory": f"it ran out of memory at {self.settings.memory_gib:g} GiB (its `memory_gib`).",
-        }
-        return limits.get(lost.failure, lost.detail)
+
+def made_up_call(tools: list[dict[str, Any]], share: PromptSet) -> ToolCall | None:
+    """A few-shot example's call if there is one, and otherwise one of the first tool."""
+    if not tools:
+        return None
+    for example in share.source.examples or []:
+        if example.calls:
+            return ToolCall(example.calls[0].name, example.calls[0].arguments)
+    function = _function(tools[0])
+    return ToolCall(function["name"], dict(_made_up_arguments(function.get("parameters") or {})))
+
+
+def as_written(dialect: Dialect, call: ToolCall | None, text: str, stops: Sequence[int]) -> tuple[str, list[int]]:
+    """A turn of that call or else of that text, as the chat template writes it, and its stop token."""
+    written, end = dialect.write_call(as_message("", [call]) if call else as_message(text, []))
+    stop = [token for token in stops if end.startswith(dialect.codec.decode([token]))] or list(stops)
+    return written if call or written.startswith(FINAL_CHANNEL) else text, stop[:1]
+
+
+def final_answer(share: PromptSet) -> str:
+    gold = synthetic.Golds(share.prompts[:1], []).final(share.prompts[0].problem.answer)
+    return f"The answer is {textwrap.shorten(gold, 200) or 1}."
+
+
+def cause_of(lost: ProcessLostError, settings: EnvironmentSettings) -> str:
+    limits = {
+        "timeout": f"it timed out after {settings.timeout:g} s (its `timeout`).",
+        "memory": f"it ran out of memory at {settings.memory_gib:g} GiB (its `memory_gib`).",
+    }
+    return limits.get(lost.failure, lost.detail)
+
+
+def bracketed(trajectory: Trajectory, tokenizer: Any) -> Iterator[str]:
+    """Each branch's text, with the tokens that are trained on marked."""
+    for branch in trajectory.branches:
+        trained = set(map(int, branch.sampled_positions))
+        marked = [(place in trained, token) for place, token in enumerate(branch.token_ids.tolist())]
+        runs = ((is_trained, [token for _, token in run]) for is_trained, run in groupby(marked, lambda each: each[0]))
+        texts = ((is_trained, tokenizer.decode(ids, clean_up_tokenization_spaces=False)) for is_trained, ids in runs)
+        yield "".join(TRAINED.format(text) if is_trained else text for is_trained, text in texts)
 
 
 def _function(schema: dict[str, Any]) -> dict[str, Any]:

@@ -56,19 +56,15 @@ def is_trained(message: Message) -> bool:
 def tidied(messages: Messages, origin: str) -> Messages:
     """Joins messages of the assistant that follow each other into one turn, and ends at the last that is trained on."""
     tidy: Messages = []
-    for role, run in groupby((_in_todays_form(each, origin) for each in messages), lambda message: message["role"]):
-        if role == "assistant":
-            tidy.append(_joined(list(run), origin))
-        else:
-            calls: list[dict[str, Any]] = next(
-                (message.get("tool_calls", []) for message in reversed(tidy) if message["role"] == "assistant"), []
-            )
-            tidy += [_named(message, place, calls) if role == "tool" else message for place, message in enumerate(run)]
+    named = with_tool_names([in_todays_form(message, origin) for message in messages])
+    for role, run in groupby(named, lambda message: message["role"]):
+        alike = list(run)
+        tidy += [_joined(alike, origin)] if role == "assistant" else alike
     turns = [place for place, m in enumerate(tidy) if is_trained(m) and (m["content"].strip() or m.get("tool_calls"))]
     return tidy[: turns[-1] + 1] if turns else []
 
 
-def _in_todays_form(given: Message, origin: str) -> Message:
+def in_todays_form(given: Message, origin: str) -> Message:
     """OpenAI's older files have `function_call` and the role `function`."""
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = "tool" if message["role"] == "function" else message["role"]
@@ -92,7 +88,15 @@ def _joined(messages: Messages, origin: str) -> Message:
     return messages[0] | {"content": content} | ({"tool_calls": calls} if calls else {})
 
 
-def _named(result: Message, place: int, calls: list[dict[str, Any]]) -> Message:
+def with_tool_names(messages: Messages) -> Messages:
     """Some templates write the tool's name, which a result may leave to its call."""
-    answered = [call for call in calls if call.get("id") and call["id"] == result.get("tool_call_id")] or calls[place:]
-    return {"name": answered[0].get("function", answered[0])["name"]} | result if answered else result
+    named, open_calls = [], list[dict[str, Any]]()
+    for message in messages:
+        if message["role"] != "tool":
+            open_calls = [*(open_calls if message["role"] == "assistant" else []), *message.get("tool_calls", [])]
+        elif open_calls:
+            by_id = (call for call in open_calls if call.get("id") and call["id"] == message.get("tool_call_id"))
+            open_calls.remove(call := next(by_id, open_calls[0]))
+            message = {"name": call.get("function", call)["name"]} | message
+        named.append(message)
+    return named

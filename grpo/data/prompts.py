@@ -75,6 +75,8 @@ class PromptEncoder:
         if not with_tools or "tools column" in self._noted:
             return []
         first = next((problem for problem in with_tools if not _row_tools(problem)), with_tools[0])
+        if first.layout.environment and first.layout.environment.settings.is_agent:
+            return []  # the agent may pass them on
         if self._shown_tools(first):
             cause = "it is shown the environment's tools in their place"
         elif not _row_tools(first):
@@ -104,7 +106,7 @@ class PromptEncoder:
             )
         self._formats.append((source, found))
 
-    def messages(self, problem: Problem) -> Messages:
+    def messages(self, problem: Problem, with_calls: bool = False) -> Messages:
         """The row's chat, with the system prompt, the worked examples and the prompt template."""
         given = problem.content if isinstance(problem.content, list) else [{"role": "user", "content": problem.content}]
         # Parquet gives every message the keys that any has, and a template may ask only whether a key is there.
@@ -120,7 +122,7 @@ class PromptEncoder:
         if (system := problem.layout.source.system_prompt) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         first = 1 if messages[0]["role"] == "system" else 0
-        with_calls = self._shown_tools(problem) is not None
+        with_calls = with_calls or self._shown_tools(problem) is not None
         messages[first:first] = [m for example in _examples(problem) for m in _as_turns(*example, with_calls)]
         if messages[-1]["role"] == "assistant" and messages[-1].get("tool_calls") and not messages[-1]["content"]:
             raise InputError(f"{problem.origin}: the prompt ends with a tool call. Add its result, or remove it.")
@@ -154,8 +156,17 @@ class PromptEncoder:
     ) -> str:
         messages, variables = messages or self.messages(problem), _template_variables(problem)
         variables = variables | {"tools": (with_tools and _row_tools(problem)) or variables.get("tools")}
+        return self._applied(problem, messages, variables, self._shown_tools(problem), goes_on)
+
+    def render_call(self, problem: Problem, tool_format: ToolFormat, messages: Messages) -> str:
+        """An agent's call shows only the tools that it names."""
+        return self._applied(problem, messages, _template_variables(problem), tool_format, goes_on=True)
+
+    def _applied(
+        self, problem: Problem, messages: Messages, variables: dict[str, Any], tools: ToolFormat | None, goes_on: bool
+    ) -> str:
         try:
-            return self.apply_template(messages, variables, self._shown_tools(problem), goes_on)
+            return self.apply_template(messages, variables, tools, goes_on)
         except TEMPLATE_ERRORS as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
 

@@ -213,6 +213,8 @@ def _passing(problem: Problem) -> list[dict[str, Any]]:
 
 
 def _sample(problem: Problem, sample: dict[str, Any]) -> Worked:
+    if sample.get("calls"):
+        raise InputError(f"{problem.origin} holds an agent's episodes, which cannot be trained on as worked examples.")
     finished = sample.get("finish_reason") not in ("length", "max_context")
     if not (messages := sample.get("messages")):
         return Worked(problem, [as_message(sample["completion"], [])], True, finished)

@@ -6,10 +6,12 @@ text between the placeholders is encoded, and the sampled ids are put in their p
 
 import bisect
 import contextlib
+import copy
+import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,7 +19,7 @@ import numpy
 from grpo.data.call_style import ANSWER, QUESTION, TEMPLATE_ERRORS, WORD, as_message, is_prefilled, written_call
 from grpo.data.problems import Problem
 from grpo.data.prompts import PromptEncoder
-from grpo.data.tool_calls import PLAIN_FIX, ToolFormat
+from grpo.data.tool_calls import PLAIN_FIX, Schema, ToolFormat, find_format
 from grpo.errors import InputError
 from rewards.environments.records import Action, Message, ToolCall
 from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_thoughts, opening_of
@@ -25,7 +27,7 @@ from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_th
 Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
 CUT_MARK = " [cut]"
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where a message may hold its thinking
-_LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than its limit could hold.
+LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than its limit could hold.
 # Unicode keeps these code points for a program's own use, so no real text has them.
 _BREAK, _THINKING = "\ufdd0", "\ufdd1"
 _NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{ANSWER}\ud800-\udfff]")
@@ -63,7 +65,7 @@ class Codec:
 
     def cut(self, text: str, max_tokens: int) -> str:
         """The text, or its start and a mark if it has more tokens than that."""
-        start = text[: max_tokens * _LONGEST_TOKEN]
+        start = text[: max_tokens * LONGEST_TOKEN]
         ids = self.encode(self.escape(start))
         if len(ids) <= max_tokens and start == text:
             return text
@@ -74,6 +76,11 @@ class Codec:
         index = bisect.bisect_right(range(len(ids) + 1), offset, key=lambda end: len(self.decode(ids[:end]))) - 1
         start, text = len(self.decode(ids[:index])), self.decode(ids[: index + 1])
         return self.encode(text[offset:]) + ids[index + 1 :] if text[start:offset].strip() else ids[index:]
+
+    def ids_until(self, ids: list[int], offset: int) -> list[int]:
+        """The ids whose text ends before that character, with the start of a token that lies across it."""
+        index = bisect.bisect_right(range(len(ids) + 1), offset, key=lambda end: len(self.decode(ids[:end]))) - 1
+        return ids[:index] + self.encode(self.decode(ids)[len(self.decode(ids[:index])) : offset])
 
 
 class _Thinking(NamedTuple):
@@ -122,6 +129,18 @@ class Conversation:
         self._encoded: dict[tuple[str, int | None], list[int]] = {}
         self._remainders: dict[tuple[int, int], list[int]] = {}
         self._build_context()
+
+    def fork(self, render: Render | None = None, dialect: Dialect | None = None) -> "Conversation":
+        """A copy to go on with, perhaps with other tools. Without any, earlier calls are still written as they were."""
+        other = copy.copy(self)
+        other.messages, other._outline, other._turns = list(self.messages), list(self._outline), list(self._turns)
+        other._calls, other._render = dict(self._calls), render or self._render
+        if dialect:
+            other._format, other._dialect = (
+                dialect.tool_format,
+                dialect if dialect.tool_format.schemas else self._dialect,
+            )
+        return other
 
     def add_turn(self, token_ids: Sequence[int], finished: bool) -> Action:
         """Records what was sampled from `context`. `finished` is whether it ended before the limit."""
@@ -237,7 +256,12 @@ class Conversations:
     """Starts the conversations of the sources that `encoder.use_tools` was told of."""
 
     def __init__(self, encoder: PromptEncoder) -> None:
-        self.encoder, self.tokenizer, self._dialects = encoder, encoder.tokenizer, dict[ToolFormat, Dialect]()
+        self.encoder, self.tokenizer = encoder, encoder.tokenizer
+        self._dialect, self._format = lru_cache(256)(self._make_dialect), lru_cache(256)(self._make_format)
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(self.tokenizer)
 
     def start(self, problem: Problem, opening: list[Message], stops: Collection[int]) -> Conversation:
         """`opening` is the row's `messages`, as the environment's reset has left them."""
@@ -246,16 +270,25 @@ class Conversations:
 
     def dialect(self, problem: Problem, tool_format: ToolFormat | None = None) -> Dialect:
         """The first call for a format tries the chat template, and may refuse that. By default it is the source's."""
-        found, variables = tool_format or self.encoder.tool_format(problem), problem.layout.source.chat_template_kwargs
-        assert found
-        if found not in self._dialects:
-            render = partial(self.encoder.apply_template, variables=variables, tool_format=found)
-            write = partial(written_call, lambda *chat, prompt=False: render(list(chat), goes_on=prompt))
-            markers = described_markers(getattr(self.tokenizer, "response_template", None))
-            key, template = _find_thinking_key(self.tokenizer, variables), str(self.tokenizer.chat_template)
-            dialect = Dialect(Codec(self.tokenizer), found, template, markers, key, write)
-            self._dialects[found] = _check_second_turn(render, dialect)
-        return self._dialects[found]
+        found = tool_format or self.encoder.tool_format(problem)
+        return self._dialect(found, json.dumps(problem.layout.source.chat_template_kwargs))
+
+    def agents_dialect(self, problem: Problem, tools: list[Schema]) -> Dialect:
+        """An agent names its tools in each call."""
+        assert problem.layout.environment
+        variables = json.dumps(problem.layout.source.chat_template_kwargs)
+        found = self._format(problem.layout.environment.settings.tool_format, json.dumps(tools), variables)
+        return self._dialect(found, variables)
+
+    def _make_format(self, name: str, tools: str, variables: str) -> ToolFormat:
+        return find_format(name, json.loads(tools), self.tokenizer, json.loads(variables))
+
+    def _make_dialect(self, found: ToolFormat, variables: str) -> Dialect:
+        render = partial(self.encoder.apply_template, variables=json.loads(variables), tool_format=found)
+        write = partial(written_call, lambda *chat, prompt=False: render(list(chat), goes_on=prompt))
+        markers = described_markers(getattr(self.tokenizer, "response_template", None))
+        key, template = _find_thinking_key(self.tokenizer, json.loads(variables)), str(self.tokenizer.chat_template)
+        return _check_second_turn(render, Dialect(self.codec, found, template, markers, key, write))
 
 
 def _split_thinking(begun: str, text: str, markers: Markers | None) -> tuple[_Thinking | None, int]:

@@ -1,10 +1,9 @@
-"""The drivers, which ask for a rollout's turns. A prompt asks once, and an environment until it is done."""
+"""The drivers, which ask for a rollout's turns. A prompt asks once, and an environment or an agent until it is done."""
 
-import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from grpo.data.order import derive_seed
 from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from grpo.episodes.conversation import Conversations
-from grpo.episodes.rollout import FinishReason, Rollout
+from grpo.episodes.rollout import Draw, Driver, FinishReason, Rollout, timed
 from grpo.errors import InputError
 from grpo.types import Turn
 from rewards.environments.pool import EpisodeProcess
@@ -20,14 +19,8 @@ from rewards.environments.records import Start
 from rewards.records import ProcessLostError
 from rollout_workers.types import Request, Sampling
 
-
-class Draw(NamedTuple):
-    request: Request
-    sampling: Sampling
-
-
-# A driver yields a draw or a call that blocks, and is sent the samples or the result.
-Driver = Generator[Draw | Callable[[], Any], Any, None]
+if TYPE_CHECKING:
+    from grpo.episodes.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -35,13 +28,22 @@ class Player:
     conversations: Conversations
     max_length: int  # of a context and its turn, in the engines
     costly_fields: Callable[[tuple[str, ...]], Any]  # what the rewards with these labels read
+    endpoint: "Endpoint | None" = None  # for agents
 
     def drivers(self, prompt: Prompt, seed: int, sampling: Sampling, rollouts: list[Rollout]) -> list[Driver]:
         """Those that fill in a group's rollouts."""
         if not prompt.problem.layout.environment:
             return [_ask_once(prompt, seed, sampling, rollouts)]
         seeds = ((derive_seed(seed, "reset"), derive_seed(seed, "episode", n)) for n in range(len(rollouts)))
-        return [self._play(prompt.problem, each, sampling, *own) for each, own in zip(rollouts, seeds, strict=True)]
+        play = self._play_agent if prompt.problem.layout.environment.settings.is_agent else self._play
+        return [play(prompt.problem, each, sampling, *own) for each, own in zip(rollouts, seeds, strict=True)]
+
+    def _play_agent(self, problem: Problem, rollout: Rollout, sampling: Sampling, group_seed: int, seed: int) -> Driver:
+        from grpo.episodes.agent import AgentEpisode  # OpenAI's types are slow to import
+
+        assert self.endpoint
+        episode = AgentEpisode(self.endpoint, self.conversations, problem, sampling, self.max_length, rollout)
+        yield from episode.play(group_seed, seed)
 
     def _play(self, problem: Problem, rollout: Rollout, sampling: Sampling, group_seed: int, seed: int) -> Driver:
         environment = problem.layout.environment
@@ -52,9 +54,9 @@ class Player:
         rollout.opening_length, process = len(rollout.messages), list[EpisodeProcess]()
         try:
             # The call itself keeps the process, so that it is closed even if the episode is given up meanwhile.
-            yield _timed(rollout, lambda: process.append(environment.start(start)))
+            yield timed(rollout, lambda: process.append(environment.start(start)))
             rollout.finish_reason = yield from self._take_turns(problem, rollout, process[0], sampling, seed)
-            ending = yield _timed(rollout, partial(process[0].finish, wants_snapshot))
+            ending = yield timed(rollout, partial(process[0].finish, wants_snapshot))
             rollout.rewards += [] if ending.reward is None else [ending.reward]
             rollout.snapshot = ending.snapshot
         except ProcessLostError as lost:
@@ -88,7 +90,7 @@ class Player:
             if not reads_text and not (action.calls and sample.finished):
                 return as_last
             rollout.tool_calls += len(action.calls) * bool(environment.description.tools)
-            reply = yield _timed(rollout, partial(process.act, action))
+            reply = yield timed(rollout, partial(process.act, action))
             rollout.rewards += [] if reply.reward is None else [reply.reward]
             rollout.tool_errors += reply.tool_errors
             if reply.done:
@@ -112,14 +114,3 @@ def _ask_once(prompt: Prompt, seed: int, sampling: Sampling, rollouts: list[Roll
 
 def no_room_for_a_turn(tokens: int) -> str:
     return f"Its opening has {tokens:,} tokens, which leaves no room for a turn. Raise environment.max_context_tokens."
-
-
-def _timed(rollout: Rollout, call: Callable[[], Any]) -> Callable[[], Any]:
-    def timed() -> Any:
-        start = time.perf_counter()
-        try:
-            return call()
-        finally:
-            rollout.waited += time.perf_counter() - start
-
-    return timed

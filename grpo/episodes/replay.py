@@ -20,7 +20,7 @@ from grpo.data.columns import Messages
 from grpo.data.problems import Problem
 from grpo.data.tool_calls import ToolFormat, find_format
 from grpo.data.worked import Worked
-from grpo.episodes.conversation import THINKING_KEYS, Codec, Conversation, Conversations
+from grpo.episodes.conversation import THINKING_KEYS, Conversation, Conversations
 from grpo.errors import InputError, logger
 from grpo.types import Trajectory, Turn
 from rewards.environments.records import Message, plain_copy
@@ -34,7 +34,7 @@ class Replay:
     def __init__(self, conversations: Conversations, stops: Collection[int]) -> None:
         self.conversations, self.encoder, self.stops = conversations, conversations.encoder, stops
         tokenizer = self.encoder.tokenizer
-        self.codec, self.stop_names = Codec(tokenizer), tokenizer.convert_ids_to_tokens(list(stops))
+        self.codec, self.stop_names = conversations.codec, tokenizer.convert_ids_to_tokens(list(stops))
         self.end_of_text = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stops else list(stops)[:1]
         self.has_lost_thinking = False
 

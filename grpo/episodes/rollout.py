@@ -1,21 +1,32 @@
 """The record of a rollout, and what rewards, the learner and the logs are given of it."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Turn
 from rewards.environments.records import Message, plain_copy
+from rewards.reasoning import opening_of
 from rewards.records import Outcome, ProcessLostError, RewardInput, Score, written_out
-from rollout_workers.types import Ints
+from rollout_workers.types import Ints, Request, Sampling
 
 FinishReason = Literal["stop", "length", "max_turns", "max_context", "failed"]
+
+
+class Draw(NamedTuple):
+    request: Request
+    sampling: Sampling
+
+
+# A driver yields a draw or a call that blocks, and is sent the samples or the result.
+Driver = Generator[Draw | Callable[[], Any], Any, None]
 
 
 @dataclass(eq=False)
@@ -37,6 +48,11 @@ class Rollout:
     tool_errors: int = 0
     cut_observations: int = 0
     waited: float = 0.0  # seconds, for the environment
+    # And what an agent has.
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    returned: str | None = None  # the text that rewards get in place of the last turn
+    extras: dict[str, float] = field(default_factory=dict)
+    lacks_reward: bool = False  # as it was stopped at a bound
 
     @property
     def token_ids(self) -> Ints:
@@ -68,10 +84,10 @@ class Rollout:
         if (transcript := last_turn.transcript) and self.turns:
             ids = [*self.turns[-1].context.tolist(), *self.turns[-1].sample.token_ids.tolist()]
             transcript = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        outcome = Outcome(math.fsum(self.rewards) if self.rewards else None)
+        outcome = Outcome(math.fsum(self.rewards) if self.rewards else None, self.extras, unfinished=self.lacks_reward)
         if self.lost:
             outcome = Outcome(failure=self.lost.failure, detail=self.lost.detail, excused=not self.turns)
-        return replace(
+        seen = replace(
             last_turn,
             completion_ids=self.token_ids,
             finished=self.finish_reason == "stop",
@@ -82,6 +98,16 @@ class Rollout:
             environment=self.snapshot,
             environment_key=environment,
             episode=outcome,
+        )
+        if self.returned is None or self.returned.strip() == seen.completion.strip():
+            return seen
+        return replace(
+            seen,
+            completion=self.returned,
+            plain_completion=self.returned,
+            messages=[*self.messages, {"role": "assistant", "content": self.returned}],
+            # This text is no part of any reasoning that the chat template has opened.
+            rendered_prompt=seen.rendered_prompt.removesuffix(opening_of(seen.rendered_prompt, seen.reasoning_markers)),
         )
 
     def _after_prompt(self, tokenizer: Any) -> str:
@@ -108,6 +134,7 @@ class Rollout:
             "turns": len(self.turns),
             "tool_calls": self.tool_calls,
             "tool_errors": self.tool_errors,
+            **({"calls": plain_copy(self.calls, secrets.scrub)} if self.calls else {}),
         }
 
     def add_turn(self, turn: Turn) -> None:
@@ -132,3 +159,14 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> Metrics:
         "finish/max_turns": fmean(episode.finish_reason == "max_turns" for episode in episodes),
         "finish/max_context": fmean(episode.finish_reason == "max_context" for episode in episodes),
     }
+
+
+def timed(rollout: Rollout, call: Callable[[], Any]) -> Callable[[], Any]:
+    def timing() -> Any:
+        start = time.perf_counter()
+        try:
+            return call()
+        finally:
+            rollout.waited += time.perf_counter() - start
+
+    return timing

@@ -76,6 +76,7 @@ def make_plan(
         for prompt_set in prompt_sets
     ]
     default_dtype = "bfloat16" if all(machine.has_bfloat16 for machine in machines) else "float32"
+    has_agent = any(each.is_agent for each in config.environments.values())
     spec = EngineSpec(
         model=str(model.folder),
         dtype=default_dtype if config.model.dtype == "auto" else config.model.dtype,
@@ -85,7 +86,7 @@ def make_plan(
         kv_cache_gib=rollout.kv_cache_gib,
         trust_remote_code=config.model.trust_remote_code,
         tensor_parallel=rollout.tensor_parallel,
-        needs_tokenizer=bool(rollout.stop),
+        needs_tokenizer=bool(rollout.stop) or has_agent,
         arguments=rollout.engine_args,
         chooses_threads=first.device == "cuda" and not rollout.threads,
         float32_head=config.model.float32_head,

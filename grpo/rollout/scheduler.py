@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from grpo.cluster.actors import Call, as_completed, first_completed
-from grpo.episodes.player import Draw, Driver
+from grpo.episodes.rollout import Draw, Driver
 from grpo.errors import ActorError, ActorLostError
 from grpo.sync.pool import Worker, WorkerPool
 from rollout_workers.engine import Engine

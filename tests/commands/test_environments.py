@@ -74,7 +74,7 @@ def test_what_no_episode_could_start_on_or_earn_from_is_refused(config):
     with pytest.raises(InputError, match="pass_reward is environment, but the environment gives no reward"):
         check(config, environment=CALCULATOR, rewards=["exact_match"], eval={"pass_reward": "environment"})
     write_jsonl(Path("rows.jsonl"), [{"prompt": "a"}])
-    with pytest.raises(InputError, match=r"reset asks for 'secret', which .*rows.jsonl does not have"):
+    with pytest.raises(InputError, match=r"environment asks for 'secret', which .*rows.jsonl does not have"):
         plan_for(config | {"environment": GAME})
 
 

@@ -10,10 +10,10 @@ from grpo.config.data import ChainSettings
 from grpo.data.call_style import as_message
 from grpo.data.chains import chain_rows
 from rewards.environments.records import ToolCall
+from tests.support import chats
 from tests.support.chats import ADD, CHATML, byte_tokenizer, real_template, tool, user
 from tests.support.runs import plan_for, write_jsonl
 from tests.support.supervised import bracketed, warm_up_plan
-from tests.support.tiny import make_model
 
 CALL = as_message("", [ToolCall("add", {"a": 1, "b": 2})])
 FUNCTION = {"name": "add", "arguments": '{"a": 1, "b": 2}'}
@@ -46,12 +46,7 @@ def load(tiny, tmp_path):
 
 @pytest.fixture(scope="module")
 def byte_model(tmp_path_factory):
-    """It can write any text, and its turns end with <|im_end|>."""
-    tokenizer, folder = byte_tokenizer(), tmp_path_factory.mktemp("bytes")
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "eos_token_id": tokenizer.eos_token_id}
-    make_model("qwen3", **sizes).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return chats.byte_model(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.mark.parametrize(
@@ -189,21 +184,21 @@ def test_a_held_out_prompt_is_taken_out_wherever_a_chat_asks_it(load, tmp_path, 
     prompts = str(write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "one"}, {"prompt": "two"}]))
     data = {"eval": prompts} if held_out == "eval" else {"train": prompts, "eval_fraction": 0.5}
     system = {"role": "system", "content": "s"}
-    chats = [
+    asked = [
         [*before, user(text), said("x")]
         for text in ("One ", "two", "three")
         for before in ([], [system], [user("hello"), said("hi")])
     ]
     settings = {"data": data, "rewards": ["repetition"], "eval": {"max_prompts": 1}, "rollout": {"max_new_tokens": 5}}
-    assert len(load([{"messages": chat} for chat in chats], **settings)) == (3 if held_out == "eval" else 6)
+    assert len(load([{"messages": chat} for chat in asked], **settings)) == (3 if held_out == "eval" else 6)
 
 
 def test_so_is_one_that_a_chat_asks_as_the_model_is_shown_it(load, tmp_path):
     rows = [{"prompt": "sky?", "choices": ["red", "blue"], "answer": "B"}]
     data = {"eval": str(write_jsonl(tmp_path / "prompts.jsonl", rows)), "prompt_template": "pick: {prompt}"}
     texts = ("pick: sky?\nA. red\nB. blue", "sky?\nA. red\nB. blue", "pick: sea?")
-    chats = [{"messages": [user(text), said("x")]} for text in texts]
-    kept = load(chats, data=data, rewards=["multiple_choice"], rollout={"max_new_tokens": 5})
+    asked = [{"messages": [user(text), said("x")]} for text in texts]
+    kept = load(asked, data=data, rewards=["multiple_choice"], rollout={"max_new_tokens": 5})
     assert kept == ["<s>user:pick: sea?<end>assistant:⟦x<end>⟧"]
 
 

@@ -11,6 +11,7 @@ from grpo.config.data import DataSettings
 from grpo.data.problems import TableLayout, read_problem
 from grpo.data.prompts import PromptEncoder
 from grpo.episodes.conversation import Conversations
+from tests.support.tiny import make_model
 
 END_OF_TURN = "<|im_end|>"
 CHATML = (
@@ -51,6 +52,15 @@ def byte_tokenizer(template=CHATML):
     core.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     special = {"bos_token": "<s>", "eos_token": END_OF_TURN, "extra_special_tokens": ["<|im_start|>"]}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def byte_model(folder):
+    """It can write any text, and its turns end with <|im_end|>."""
+    tokenizer = byte_tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "eos_token_id": tokenizer.eos_token_id}
+    make_model("qwen3", **sizes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def encoder_for(tokenizer, tools=(), tool_format="auto", prompt="hi", **settings):

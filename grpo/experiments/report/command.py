@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -194,7 +194,8 @@ def _read_samples(path: Path | None) -> Iterator[Completion]:
     with path.open("rb") as file:
         for line in file:
             try:
-                yield _completion(json.loads(line))
+                found = _completion(row := json.loads(line))
+                yield _with_calls(found, row["calls"]) if row.get("calls") else found
             except (ValueError, KeyError, TypeError, AttributeError):
                 continue
 
@@ -214,6 +215,18 @@ def _completion(row: dict[str, Any]) -> Completion:
         ending=ENDINGS.get(row["finish_reason"]),
         turns=[(_speaker(message), _shortened(_message_text(message))) for message in messages[opening:]],
     )
+
+
+def _with_calls(completion: Completion, calls: list[dict[str, Any]]) -> Completion:
+    """An agent's episode is shown call by call, each with what is new in it, and then what the agent returned."""
+    turns: list[tuple[str, str]] = []
+    for number, call in enumerate(calls, start=1):
+        after = "" if call["extends"] in (None, number - 2) else f", after call {call['extends'] + 1}"
+        after = ", a new chat" if call["extends"] is None and number > 1 else after
+        shown = call["messages"][-1:] if number == 1 else call["messages"]
+        turns += [(f"call {number}{after}: {_speaker(each)}", _shortened(_message_text(each))) for each in shown]
+    prompt = _shortened(_chat_text(calls[0]["messages"][:-1]))
+    return replace(completion, prompt=prompt, turns=[*turns, ("completion", completion.text)])
 
 
 def _chat_text(messages: list[dict[str, Any]]) -> str:

@@ -116,6 +116,10 @@ def _scoring(config: Config) -> Iterator[str]:
         saved = environment.model_dump()
         code = [name.rpartition("/")[2].rpartition(":")[2] for name in (saved["factory"] or "", *saved["tools"])]
         parts = [f"the environment {code[0]}"] * bool(code[0]) + [f"the tool {name}" for name in code[1:]]
+        parts += [f"the agent {(saved['agent'] or '').rpartition(':')[2]}"] * bool(saved["agent"])
+        parts += ["an agent"] * bool(saved["command"])
+        parts += [f"the verifiers taskset {(saved['verifiers'] or '').rpartition('/')[2]}"] * bool(saved["verifiers"])
+        parts += ["an OpenEnv server"] * bool(saved["openenv"]) + ["the tools of MCP servers"] * bool(saved["mcp"])
         sources = config.data.sources(False) + config.data.sources(True)
         own = [source for source in sources if (source.environment or config.environment) == environment]
         where = f" from {listed(dict.fromkeys(s.title for s in own))}" if 0 < len(own) < len(sources) else ""

@@ -17,7 +17,7 @@ from rewards.marks import Mark
 _CHOICE = re.compile(r"(algorithm|train|lora|model|teacher)\..*|control|supervised\.schedule|eval\.pass_reward")
 _IDENTITY = re.compile(
     r"(rewards\.\d+|(data\.\w+\.\d+\.)?environment|data\.\w+\.\d+|supervised\.data\.\d+)"
-    r"\.(name|label|function|factory|tools|path|subset|split|weight)"
+    r"\.(name|label|function|factory|agent|verifiers|tools|path|subset|split|weight)"
 )
 _USERS_CODE = re.compile(r"rewards\.|(.*\.)?environment\.")
 # These have a place in the paragraph's sentences, or do not bear on training.
