@@ -30,6 +30,8 @@ from rewards.watchdog import ROOT, Watchdog, kill_process_tree
 logger = logging.getLogger("grpo")
 
 EXIT_SECONDS = 10
+# A kill reads the machine's list of processes. Hundreds at once would keep the driver's other threads from running.
+_KILLING = threading.Lock()
 # Our folder goes first on the import path, as a `rewards` module of the user's own may be on it too.
 _SCRIPT = "import sys; sys.path.insert(0, sys.argv.pop()); from rewards.worker import main; main(int(sys.argv.pop()))"
 
@@ -88,7 +90,8 @@ class Process:
     def kill(self) -> None:
         """May be called while another thread waits in `request`, which then ends."""
         if self._identity.is_running() or not psutil.pid_exists(self.pid):  # or else another process has its id
-            kill_process_tree(self.pid, self.ends_descendants)
+            with _KILLING:
+                kill_process_tree(self.pid, self.ends_descendants)
 
     def close(self) -> int | None:
         """Returns its exit status, if that can be had."""

@@ -99,7 +99,7 @@ class AgentEpisode:
         shown = [(reply.messages[-1], sample.finished) for reply, sample in zip(replies, samples, strict=True)]
         written = sum(len(sample.token_ids) for sample in samples)
         call.answer(completion(request, f"{seed:x}", shown, len(context), written))
-        if not (yield lambda: _is_delivered(call)):  # its client may ask again, and then gets the same
+        if not (yield call.delivered.result):  # its client may ask again, and then gets the same
             return
         self.times_asked[what] += 1
         self.answered, self.bound, self.seconds_left = self.answered + 1, None, self.settings.timeout
@@ -191,9 +191,3 @@ class AgentEpisode:
         if isinstance(value, int | float) and abs(value) < 1e300:
             return Result(reward=float(value))
         return Result(completion=value if value is None or isinstance(value, str) else line)
-
-
-def _is_delivered(call: Call) -> bool:
-    with contextlib.suppress(TimeoutError):  # the endpoint has closed
-        return call.delivered.result(timeout=60)
-    return False

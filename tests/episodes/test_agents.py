@@ -140,7 +140,8 @@ import json, os, sys, urllib.request
 row = json.load(sys.stdin)
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
 body = json.dumps({"messages": row["messages"]}).encode()
-reply = json.load(urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)))
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+reply = json.load(urllib.request.urlopen(request))
 print("a log")
 print(reply["choices"][0]["message"]["content"] if row["prompt"] == "echo" else row["prompt"])
 """

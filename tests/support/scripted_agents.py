@@ -145,7 +145,7 @@ def returns_a_list():
 
 def leaves_a_child():
     ask(user("go"))
-    return str(subprocess.Popen(["sleep", "999"], start_new_session=True).pid)
+    return subprocess.check_output("setsid sleep 999 >/dev/null & echo $!", shell=True, text=True).strip()
 
 
 def toy():
