@@ -23,7 +23,7 @@ from rewards.marks import Files, Fixed, Training
 
 ARITHMETIC, CHAINS = "arithmetic", "arithmetic-chains"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
-GYM_PREFIX = "reasoning-gym:"
+GYM_PREFIX, TASKSET_PREFIX = "reasoning-gym:", "verifiers:"
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FILE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow", ".xlsx")
 _COMPRESSED = tuple(text + codec for text in TEXT_SUFFIXES for codec in (".gz", ".zst", ".bz2", ".xz"))
@@ -173,7 +173,7 @@ class Source(Section):
     rewards: Fixed[list[str] | None] = Field(None, min_length=1)
     """The labels of the rewards that score this source. By default, all of them do."""
     settings: Fixed[dict[str, JsonValue]] = Field({})
-    """The settings of `arithmetic-chains` or of a reasoning-gym task, such as `size`."""
+    """The settings of `arithmetic-chains` or of a reasoning-gym task, such as `size`, or of a verifiers taskset."""
     subset: Fixed[str | None] = Field(None, description=_OVERRIDE)
     split: Fixed[str | None] = None
     """The split to read, in place of `data.train_split` or `data.eval_split`."""
@@ -195,8 +195,11 @@ class Source(Section):
     def _consistent(self) -> Self:
         if self.path == CHAINS:
             ChainSettings.model_validate(self.settings)
+        elif self.path.startswith(TASKSET_PREFIX):
+            if type(limit := self.settings.get("limit", 1)) is not int or limit < 1:
+                raise ValueError(f"settings.limit is the most tasks to take, and must be at least 1, not {limit!r}")
         elif self.settings and not self.path.startswith(GYM_PREFIX):
-            raise ValueError(f"only {CHAINS} and a {GYM_PREFIX} task have settings. Remove them")
+            raise ValueError(f"only {CHAINS} and a {GYM_PREFIX} task have settings, besides a taskset. Remove them")
         return self
 
     @property
@@ -213,6 +216,8 @@ class Source(Section):
         if self.path == PYTHON_ROWS:
             return self.label or "data"
         path = PurePath(self.path.removeprefix(GYM_PREFIX))
+        if self.path.startswith(TASKSET_PREFIX):
+            path = PurePath(self.path.removeprefix(TASKSET_PREFIX).removesuffix(".py").removesuffix("/__init__"))
         name = path.name[: len(path.name) - len(file_suffix(path.name))]
         return self.label or name.strip("*?-_.") or path.parent.name
 

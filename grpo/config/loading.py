@@ -16,6 +16,7 @@ from grpo.config.data import (
     CHAINS,
     GYM_PREFIX,
     PYTHON_ROWS,
+    TASKSET_PREFIX,
     file_suffix,
     is_template_text,
     spell_out_sources,
@@ -210,6 +211,7 @@ def rename_code(settings: Mapping[str, Any], rename: Callable[[str], str]) -> No
     kl = algorithm.get("kl") if isinstance(algorithm, dict) else None
     plugins: list[tuple[list[Any], str]] = [([algorithm], "advantage"), ([algorithm], "surrogate"), ([kl], "term")]
     own = [(_entries(settings, "rewards"), "function"), (environments, "factory"), (environments, "agent")]
+    own += [(environments, "verifiers")]
     for sections, key in (*own, *plugins):
         for section in sections:
             if name := _text(section, key):
@@ -298,6 +300,14 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
                 return f"{absolute(file)}:{function}"
         return name
 
+    def absolute_taskset(name: str) -> str:
+        """A file, a package or a project's folder there takes precedence over an installed taskset."""
+        path = Path(absolute(name))
+        module = path.name.replace("-", "_")
+        files = [path / "__init__.py"]
+        files += [folder / file for folder in (path, path.parent) for file in (f"{module}/__init__.py", f"{module}.py")]
+        return str(path) if name.endswith(".py") else next(map(str, filter(os.path.isfile, files)), name)
+
     data = settings.get("data")
     sections = (each.split(".") for each in SOURCE_KEYS)
     sources = [source for name, key in sections for source in _entries(settings.get(name), key)]
@@ -311,9 +321,13 @@ def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
     for section, key in places:
         name = _text(section, key)
         explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
-        generated = name in (ARITHMETIC, CHAINS) or name.startswith(GYM_PREFIX)
+        generated = name in (ARITHMETIC, CHAINS) or name.startswith((GYM_PREFIX, TASKSET_PREFIX))
         if name and not generated and (explicit or os.path.exists(base / name)):  # any other name is a hub id
             section[key] = absolute(name)
+    for source in (source for source in sources if _text(source, "path").startswith(TASKSET_PREFIX)):
+        source["path"] = TASKSET_PREFIX + absolute_taskset(source["path"].removeprefix(TASKSET_PREFIX))
+    for section in (section for section in environment_sections(settings) if _text(section, "verifiers")):
+        section["verifiers"] = absolute_taskset(section["verifiers"])
     if (template := _text(data, "chat_template")) and not is_template_text(template):
         settings["data"]["chat_template"] = absolute(template)
     if _text(settings, "output_dir"):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 
 from grpo.config import Section
 from grpo.config.algorithm import AlgorithmSettings, KLSettings
-from grpo.config.data import CurriculumSettings, DataSettings, Source
+from grpo.config.data import TASKSET_PREFIX, CurriculumSettings, DataSettings, Source
 from grpo.config.presets import PRESET_UPDATES, with_defaults
 from grpo.config.rollout import MIN_TEMPERATURE, ClusterSettings, RecoverySettings, RolloutSettings
 from grpo.config.supervised import SupervisedSettings
@@ -245,6 +245,17 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
+    def _default_tasks(cls, given: Any) -> Any:
+        """A taskset of verifiers brings its own."""
+        match given:
+            case {"data": {"train": train}} if train is not None:
+                return given
+            case {"environment": {"verifiers": str(name)}} if isinstance(data := given.get("data") or {}, dict):
+                return {**given, "data": data | {"train": TASKSET_PREFIX + name}}
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
     def _default_mismatch_correction(cls, given: Any) -> Any:
         """Stale samples are off-policy, so `max_staleness` turns importance weights on by default."""
         if isinstance(given, dict) and given.get("max_staleness"):
@@ -289,6 +300,7 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not self.data.train and (self.data.eval_fraction or not self.supervised):
             raise ValueError("data.train: required, and not given")
+        self._check_tasksets()
         labels = self._reward_labels()
         if self.eval.pass_reward not in (None, *labels):
             raise ValueError(f"eval.pass_reward must name one of the rewards: {', '.join(labels) or 'there are none'}")
@@ -361,6 +373,16 @@ class Config(Section):
                 f"with an environment, the metric reward/{ENVIRONMENT} is taken. Give that reward another label"
             )
         return [*labels, ENVIRONMENT] if self.environments else labels
+
+    def _check_tasksets(self) -> None:
+        for key, source in self._sources():
+            environment, name = source.environment or self.environment, source.path.removeprefix(TASKSET_PREFIX)
+            taskset = environment.verifiers if environment else None
+            if source.path.startswith(TASKSET_PREFIX) and name != taskset:
+                raise ValueError(f"{key}: only its own taskset can play these tasks. Set environment.verifiers={name}")
+            for setting in ("system_prompt", "prompt_template", "examples") if taskset else ():
+                if getattr(source, setting) or getattr(self.data, setting):
+                    raise ValueError(f"data.{setting} has no effect, as the taskset writes its prompts. Remove it")
 
     def _check_in_flight(self) -> None:
         if not self.max_staleness:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice, zip_longest
 
-from grpo.config.data import DataSettings, Source, is_rating
+from grpo.config.data import TASKSET_PREFIX, DataSettings, Source, is_rating
 from grpo.data.columns import keep_rows
 from grpo.data.overlap import evaluated_rows, fingerprint
-from grpo.data.problems import Problem, TableLayout, read_problems, texts
+from grpo.data.problems import Problem, TableLayout, _environment_of, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
-from grpo.data.sources import read_source
+from grpo.data.sources import read_source, read_taskset
 from grpo.data.unseen import refuse_same_prompts, rows_with_media
 from grpo.errors import InputError, logger
 from rewards.scorer import Scorer
@@ -133,7 +133,11 @@ def show_tools(layout: TableLayout, encoder: PromptEncoder) -> None:
 
 
 def _read(source: Source, data: DataSettings, code: UserCode, held_out: bool) -> PromptSet:
-    tables = read_source(source, data, held_out)
+    environment = _environment_of(source, code.environments)
+    if environment and source.path.startswith(TASKSET_PREFIX):
+        tables = [read_taskset(source, environment, held_out)]
+    else:
+        tables = read_source(source, data, held_out)
     rows = sum(len(table.rows) for table in tables)
     ratings = {name: rule for name, rule in (source.keep or {}).items() if is_rating(name) and not held_out}
     if others := {name: rule for name, rule in (source.keep or {}).items() if name not in ratings}:

@@ -17,6 +17,7 @@ from grpo.config.data import (
     CHAINS,
     GYM_PREFIX,
     PYTHON_ROWS,
+    TASKSET_PREFIX,
     ArithmeticSettings,
     ChainSettings,
     DataSettings,
@@ -28,6 +29,7 @@ from grpo.data.chains import chain_rows
 from grpo.data.columns import expected_columns
 from grpo.data.tables import MAX_DEPTH, Row, Table, make_table, read_data_set, read_file, too_deep
 from grpo.errors import InputError, logger
+from rewards.environments.pool import Environment
 
 _HELD_OUT = re.compile(r"(?<![a-z])(h[eo]ld.?out|test|eval|val|valid|validation|dev)(?![a-z])", re.IGNORECASE)
 
@@ -49,12 +51,19 @@ def read_source(source: Source, data: DataSettings, held_out: bool, key: str | N
         return [_generated_table(CHAINS, chains, held_out)]
     if source.path.startswith(GYM_PREFIX):
         return [_read_gym(source.path.removeprefix(GYM_PREFIX), source.settings, held_out)]
+    if source.path.startswith(TASKSET_PREFIX):
+        raise InputError(f"{key}: a taskset has no worked examples. Name a file, such as one of `grpo eval --out`.")
     saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     if path.is_absolute() and not saved:
         files = _parquet_files(key, path, source) if path.is_dir() else _matching_files(key, path)
         if tables := [read_file(file, source, expected_columns(source)) for file in files]:
             return tables
     return [read_data_set(source.path, saved, source.subset, str(source.split), split_key)]
+
+
+def read_taskset(source: Source, environment: Environment, held_out: bool) -> Table:
+    """A taskset is the user's code, so its environment's process lists the tasks."""
+    return _generated_table(source.path, environment.tasks(dict(source.settings)), held_out)
 
 
 def _parquet_files(key: str, folder: Path, source: Source) -> list[Path]:

@@ -28,6 +28,7 @@ from rewards.records import RewardSetupError
 from rewards.worker import limit_memory
 
 GIVEN = ("prompt", "messages", "base_url", "api_key")
+PR_SET_CHILD_SUBREAPER = 36
 LONGEST_RESULT = 2**20  # characters
 NOWHERE = "http://127.0.0.1:9/v1"  # until an episode begins
 # The library would send every episode to its makers. Others trace only when they are told to.
@@ -45,8 +46,7 @@ class Agent:
         os.environ.update(QUIET | dict(os.environ))
         for name in ("NO_PROXY", "no_proxy"):  # or a proxy would be sent the calls
             os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
-        _point_at(NOWHERE, "none")
-        _import_libraries_of(self._load)
+        self._prepare()
 
     def describe(self) -> dict[str, Any]:
         form = SampleForm(function := self._load())
@@ -59,7 +59,7 @@ class Agent:
     def play(self, fields: dict[str, Any], base_url: str, api_key: str) -> tuple[dict[str, Any], bool]:
         """Its result, and whether this process has children."""
         start = Start(**fields)
-        _point_at(base_url, api_key)
+        self._point_at(base_url, api_key)
         seed_all(start.group_seed)  # so that a group's episodes draw the same task
         function = self._load()
         limit_memory(self.request["memory"])
@@ -67,6 +67,14 @@ class Agent:
         form, address = SampleForm(function), {"base_url": base_url, "api_key": api_key}
         own |= {name: value for name, value in address.items() if form.asks_for(name)}
         return vars(_as_result(awaited(form.call_with(start.columns, own)))), has_children()
+
+    def _prepare(self) -> None:
+        """What the parent does once for all episodes."""
+        self._point_at(NOWHERE, "none")
+        _import_libraries_of(self._load)
+
+    def _point_at(self, base_url: str, api_key: str) -> None:
+        os.environ.update(OPENAI_BASE_URL=base_url, OPENAI_API_BASE=base_url, OPENAI_API_KEY=api_key)
 
     def _load(self) -> Callable[..., Any]:
         if command := self.request["command"]:
@@ -80,10 +88,6 @@ class Agent:
         except TypeError as error:
             raise RewardSetupError(f"its `settings` do not fit the agent: {error}") from error
         return partial(function, **self.settings)
-
-
-def _point_at(base_url: str, api_key: str) -> None:
-    os.environ.update(OPENAI_BASE_URL=base_url, OPENAI_API_BASE=base_url, OPENAI_API_KEY=api_key)
 
 
 def _import_libraries_of(load: Callable[[], Callable[..., Any]]) -> None:
@@ -106,10 +110,10 @@ def _import_libraries_of(load: Callable[[], Callable[..., Any]]) -> None:
             with contextlib.suppress(Exception):  # some modules have names by which they cannot be imported
                 importlib.import_module(name)
     if "openai" in sys.modules:
-        _warm_openai()
+        warm_openai()
 
 
-def _warm_openai() -> None:
+def warm_openai() -> None:
     """Its client imports modules and builds its types at the first call, which would take each episode a second."""
     import httpx2
     import openai
@@ -118,10 +122,14 @@ def _warm_openai() -> None:
     choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "tool_calls": [call]}}
     reply = {"id": "1", "created": 0, "model": "m", "object": "chat.completion", "choices": [choice], "usage": {}}
     with contextlib.suppress(Exception):  # another version may differ, and is then only slower
-        openai.OpenAI().close()
+        openai.OpenAI(api_key="none").close()
         transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=reply))
-        with openai.OpenAI(http_client=httpx2.Client(transport=transport)) as client:
-            client.chat.completions.create(model="m", messages=[{"role": "user", "content": ""}])
+        with openai.OpenAI(api_key="none", http_client=httpx2.Client(transport=transport)) as client:
+            chat: list[Any] = [{"role": "user", "content": ""}]
+            tools: Any = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+            for _ in range(2):
+                message = client.chat.completions.create(model="m", messages=chat, tools=tools).choices[0].message
+                chat += [message, {"role": "tool", "tool_call_id": "1", "content": ""}]
 
 
 def _run(command: list[str], row: dict[str, Any]) -> Result:

@@ -1,16 +1,18 @@
 """The driver's side of an environment. With a process to itself, an episode shares no state and no fault."""
 
+import contextlib
 import math
 import os
 import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from rewards.environments.records import Action, Description, Ending, Message, Reply, Start
 from rewards.environments.settings import EnvironmentSettings
 from rewards.pool import Pool, Process, portable
-from rewards.records import RewardSetupError
+from rewards.records import ProcessLostError, RewardSetupError
 from rewards.settings import object_name
 
 SPARE_FILES = 256  # for Ray, the rewards and the logs
@@ -32,6 +34,7 @@ class Environment:
         if settings.command or settings.mcp:  # so that `python` in a command is the one that runs the tools
             variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
         program = "agent:Agent" if settings.is_agent else "episode:Episode"
+        program = "tasksets:Taskset" if settings.verifiers else program
         self._pool = Pool("environment", settings, f"rewards.environments.{program}", request, variables, scrub)
         self._thread = ThreadPoolExecutor(1, "environment")
         self._description = self._thread.submit(self._describe)
@@ -50,6 +53,18 @@ class Environment:
         """The process answers once, with the fields of a `Result`."""
         (process := self._pool.fork()).send("play", vars(start), base_url, api_key)
         return process
+
+    def tasks(self, settings: dict[str, Any]) -> list[dict[str, Any]]:
+        """The rows of a taskset of verifiers, under a source's settings. Raises RewardSetupError."""
+        self._description.result()
+        try:
+            with contextlib.closing(self._pool.fork()) as process:
+                rows, refusal = process.request(self.settings.start_timeout, "rows", settings)
+        except ProcessLostError as lost:
+            rows, refusal = [], f"listing its tasks failed:\n{lost.detail or 'It took longer than start_timeout.'}"
+        if refusal:
+            raise RewardSetupError(f"The environment: {self._pool.scrub(refusal)}")
+        return rows
 
     def close(self) -> None:
         self._pool.kill()
