@@ -124,7 +124,8 @@ def warm_openai() -> None:
     with contextlib.suppress(Exception):  # another version may differ, and is then only slower
         openai.OpenAI(api_key="none").close()
         transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=reply))
-        with openai.OpenAI(api_key="none", http_client=httpx2.Client(transport=transport)) as client:
+        http: Any = httpx2.Client(transport=transport)  # the older openai that verifiers installs declares another type
+        with openai.OpenAI(api_key="none", http_client=http) as client:
             chat: list[Any] = [{"role": "user", "content": ""}]
             tools: Any = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
             for _ in range(2):
