@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from grpo.config.data import Source
 from grpo.config.keys import REWARD_KINDS, SOURCE_KEYS, all_keys, choices, description, marks, section_type
 from grpo.config.schema import Config
+from rewards.environments.settings import McpServer
 from rewards.settings import RewardSettings
 
 MARKER = "<!-- What follows is written by `python bin/config_reference.py docs/config.md`. -->\n"
@@ -20,7 +21,7 @@ SOURCE_HEADING = """
 These are the keys of an entry of `data.train`, `data.eval` or `supervised.data`.
 An entry that is only a text is taken as its `path`.
 """
-LISTS = (*SOURCE_KEYS, "data.examples")
+LISTS = (*SOURCE_KEYS, "data.examples", "environment.mcp")
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
@@ -41,6 +42,8 @@ def with_tables(page: str) -> str:
         if key == "data":
             lines += [SOURCE_HEADING, HEADER]
             lines += [_row(f"data.train.N.{name}", inner) for name, inner in Source.model_fields.items()]
+        if key == "environment":
+            lines += [_row(f"environment.mcp.N.{name}", inner) for name, inner in McpServer.model_fields.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -94,7 +94,8 @@ def find_secrets(config: Config, earlier: SavedConfig | None = None) -> Secrets:
         if not is_written_out(value):
             continue
         key, inner = dotted_keys(place), _inner(place)
-        declared = any(lies_in(inner, name) for name in _secret_fields(config, place[: -len(inner)]))
+        names = _secret_fields(config, place[: -len(inner)])  # one with a position is for that item of a list alone
+        declared = ".".join(map(str, inner)) in names or any(lies_in(inner, name) for name in names)
         declared |= inner[0] in FREE_FORM and is_credential(inner[1:], value)
         # A built-in's value that config.yaml already holds stays there, or that file could not resume the run again.
         is_saved = (key, value) in saved and not (declared and inner[0] in FREE_FORM)

@@ -14,7 +14,7 @@ from typing import Any
 
 from rewards.environments import snapshots, stand_ins
 from rewards.environments.builtin_tools import calculator, python_tool
-from rewards.environments.forms import make_form
+from rewards.environments.forms import Form, make_form
 from rewards.environments.records import (
     TAKEN_FOR_TRL,
     TOOL_CONFIG_SUFFIXES,
@@ -26,7 +26,7 @@ from rewards.environments.records import (
     ToolCall,
     plain_copy,
 )
-from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_of
+from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_message, tool_of
 from rewards.forms import as_number
 from rewards.importing import find_function, release_package_name, with_variables
 from rewards.records import RewardSetupError
@@ -42,30 +42,47 @@ class Episode:
     def __init__(self, request: dict[str, Any]) -> None:
         for name in ("asyncio", "cloudpickle", "numpy.random"):  # once, and numpy in time to be seeded
             importlib.import_module(name)
+        # MCP's library takes a second to import, so only a section that needs a client pays for it.
+        self.mcp: Any = request["mcp"] and importlib.import_module("rewards.environments.mcp_tools")
+        self.openenv: Any = request["openenv"] and importlib.import_module("rewards.environments.openenv")
+        for name in ("httpcore2", "jsonschema") if self.mcp or self.openenv else ():
+            importlib.import_module(name)  # or the clients would, at their first use in every fork
         stand_ins.install()
         release_package_name()
         self.request, self.settings = request, with_variables(request["settings"])
+        self.url = with_variables(request["openenv"])
+        self.servers = [s | with_variables({"url": s["url"], "headers": s["headers"]}) for s in request["mcp"]]
+        self.connections, self.is_over = contextlib.ExitStack(), False
         self.factory = request["factory"] and find_function(request["factory"])
         self.tools = [tool for source in request["tools"] for tool in self._load_tools(source)]
-        if self.settings and not self.factory and not any(isinstance(tool, VerlTool) for tool in self.tools):
+        if (
+            self.settings
+            and not (self.factory or self.url)
+            and not any(isinstance(tool, VerlTool) for tool in self.tools)
+        ):
             raise RewardSetupError("its `settings` are for a factory, and it has none. Plain tools take no settings")
 
     def describe(self) -> dict[str, Any]:
-        self._make()
+        with contextlib.closing(self.connections):  # an error that passed through MCP would come out in a group
+            self._make()
         form, tools = self.form, self.toolbox.tools.values()
+        if not tools and not self.factory and self.servers and not self.url:
+            raise RewardSetupError("its MCP servers list no tools")
         if not tools and not form.reads_text and not form.gives_reward:
             raise RewardSetupError("it has no `step`, no `get_reward` and no public method to offer as a tool")
         of_tools = "verl" if any(tool.form == "verl" for tool in tools) else "own"
         gives_reward = form.gives_reward or any(tool.gives_reward for tool in tools)
         # This fork ends here. To describe a tool, transformers imports torch, which may exceed the user's allowance.
         limit_memory(2**60)
+        if self.url:
+            self.openenv.check_capacity(self.url, self.request["max_concurrent"])
         try:
             schemas = json.loads(json.dumps([tool.schema() for tool in tools]))
         except RewardSetupError as error:
             if form.name == "trl" and self.request["form"] == "auto":
                 raise RewardSetupError(f"{error}\n{TAKEN_FOR_TRL}") from error
             raise
-        name = form.name if self.factory else "trl" if self.request["form"] == "trl" else of_tools
+        name = form.name if self.factory or self.url else "trl" if self.request["form"] == "trl" else of_tools
         reads_row = form.reads_row or of_tools == "verl"
         return vars(Description(name, schemas, form.reads_text, gives_reward, form.needs(), form.reads(), reads_row))
 
@@ -86,7 +103,11 @@ class Episode:
         return json.loads(opening)
 
     def call(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return self._bounded(self.toolbox.answer(ToolCall(**fields)))
+        if self.is_over:  # an earlier call has ended it, and a further one must not earn its reward again
+            return self._bounded(Reply([tool_message(fields["name"], "The episode is over.")], done=True))
+        answer = self.toolbox.answer(ToolCall(**fields))
+        self.is_over = answer.done
+        return self._bounded(answer)
 
     def step(self, text: str) -> dict[str, Any]:
         answer = self.form.step(text)
@@ -105,6 +126,7 @@ class Episode:
             file = source.rpartition(":")[0] if isinstance(source, str) else ""
             snapshot = snapshots.take(self.form.environment, file if file.endswith(".py") else None)
         self.form.close()
+        self.connections.close()
         return vars(Ending(reward, snapshot)), has_children()
 
     def _load_tools(self, source: str | bytes) -> list[Tool]:
@@ -118,8 +140,13 @@ class Episode:
 
     def _make(self) -> None:
         limit_memory(self.request["memory"])
-        self.form = make_form(self.factory, self.request["form"], self.settings, self.request["max_turns"])
-        self.toolbox = Toolbox([*self.tools, *self.form.tools()])
+        self.form: Form = (
+            self.openenv.OpenEnvForm(self.url, self.settings, self.connections)
+            if self.url
+            else make_form(self.factory, self.request["form"], self.settings, self.request["max_turns"])
+        )
+        served = self.mcp.connect(self.servers, self.connections) if self.servers else []
+        self.toolbox = Toolbox([*self.tools, *served, *self.form.tools()])
 
     def _generators(self) -> list[Any]:
         """Those that the user's files and the new environment hold. Every fork would find them in the same state."""

@@ -84,7 +84,7 @@ class OwnForm(Form):
             return first or start.messages
         if not isinstance(first, str):
             raise TypeError(f"reset returned {reprlib.repr(first)}, and must return a text, a list of messages or None")
-        return _with_question(start.messages, "\n\n".join(filter(None, [_question(start.messages), first])))
+        return with_task(start.messages, first)
 
     def step(self, text: str) -> Reply:
         result = awaited(self.environment.step(text))
@@ -97,7 +97,7 @@ class OwnForm(Form):
         if done not in (True, False, None):
             raise TypeError(f"step returned {reprlib.repr(done)} for done. The order is (observation, reward, done)")
         are_messages = isinstance(observation, list) and all(isinstance(item, Mapping) for item in observation)
-        return Reply(observation if are_messages else _from_user(observation), reward, bool(done))
+        return Reply(observation if are_messages else from_user(observation), reward, bool(done))
 
 
 class TrlForm(Form):
@@ -194,7 +194,7 @@ class OpenRlhfForm(Form):
         result = awaited(self.environment.step(states | {"sampling_params": SimpleNamespace()}))
         feedback, reward = result["environment_feedback"], result["rewards"]
         self.text += text + feedback
-        return Reply(_from_user(feedback), reward.item() if hasattr(reward, "item") else reward, bool(result["done"]))
+        return Reply(from_user(feedback), reward.item() if hasattr(reward, "item") else reward, bool(result["done"]))
 
 
 def make_form(factory: Callable[..., Any] | None, form: str, settings: dict[str, Any], max_turns: int) -> Form:
@@ -243,6 +243,11 @@ def _with_question(messages: list[Message], text: str) -> list[Message]:
     return [*before, {"role": "user", "content": text}]
 
 
-def _from_user(observation: Any) -> list[Message]:
+def with_task(messages: list[Message], text: str) -> list[Message]:
+    """Adds a paragraph to the user's last message."""
+    return _with_question(messages, "\n\n".join(filter(None, [_question(messages), text])))
+
+
+def from_user(observation: Any) -> list[Message]:
     text = "" if observation is None else as_text(observation)
     return [{"role": "user", "content": text}] if text else []

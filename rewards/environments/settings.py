@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_valid
 
 from rewards.environments.records import BUILT_IN_TOOLS, TOOL_CONFIG_SUFFIXES
 from rewards.marks import Experiment, Rounding, Unknown
+from rewards.secret_fields import is_written_out, url_credentials
 from rewards.settings import WithOwnSettings, check_source, object_name, saved_name
 
 KINDS = ("factory", "agent", "command", "verifiers", "openenv")  # a section has at most one of these
@@ -21,12 +22,21 @@ class McpServer(BaseModel):
     command: Experiment[list[str] | None] = Field(
         None, min_length=1, description="A program that speaks MCP over stdio. Each episode starts its own."
     )
-    url: Unknown[str | None] = Field(None, description="In place of `command`: a server that speaks MCP over HTTP.")
+    url: Unknown[str | None] = Field(
+        None,
+        pattern=r"^(https?://|\$\{)",
+        description="In place of `command`: a server that speaks MCP over HTTP. Its login and query are secret.",
+    )
+    headers: Unknown[dict[str, str]] = Field(
+        {}, description="For `url`, such as `{Authorization: 'Bearer ${MY_KEY}'}`. They are secret."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.command is None) == (self.url is None):
             raise ValueError("give either a command or a url")
+        if self.command and self.headers:
+            raise ValueError("headers are for a url. A command gets the trainer's environment variables")
         return self
 
 
@@ -52,7 +62,9 @@ class EnvironmentSettings(WithOwnSettings):
         None, min_length=1, description="A [taskset of verifiers](agents.md#verifiers), whose rubric is the reward."
     )
     openenv: Unknown[str | None] = Field(
-        None, pattern="^wss?://", description="The WebSocket address of [an OpenEnv server](agents.md#openenv)."
+        None,
+        pattern=r"^(wss?://|\$\{)",
+        description="The WebSocket address of [an OpenEnv server](agents.md#openenv). Its login and query are secret.",
     )
     mcp: list[McpServer] = Field([], description="[MCP servers](agents.md#mcp), whose tools join `tools`.")
     form: Experiment[Literal["auto", "own", "trl", "verl", "skyrl", "openrlhf"]] = Field(
@@ -132,10 +144,16 @@ class EnvironmentSettings(WithOwnSettings):
         """Whether it can write the first message itself, so that the data needs no prompt."""
         return any(getattr(self, kind) is not None for kind in KINDS)
 
+    def secret_fields(self) -> list[str]:
+        urls = {"openenv": self.openenv} | {f"mcp.{number}.url": server.url for number, server in enumerate(self.mcp)}
+        with_keys = [key for key, url in urls.items() if any(map(is_written_out, url_credentials(url or "")))]
+        return [*super().secret_fields(), "mcp.headers", *with_keys]
+
     def files(self) -> list[Path]:
         """The user's files that the tools, the factory and the programs come from."""
         names = filter(None, map(_saved, [*self.tools, self.factory, self.agent]))
-        files = (name if name.endswith(TOOL_CONFIG_SUFFIXES) else name.rpartition(":")[0] for name in names)
+        files = [name if name.endswith(TOOL_CONFIG_SUFFIXES) else name.rpartition(":")[0] for name in names]
+        files.append(self.verifiers or "")
         code = [Path(file) for file in dict.fromkeys(files) if file.endswith((".py", *TOOL_CONFIG_SUFFIXES))]
         commands = filter(None, [self.command, *(server.command for server in self.mcp)])
         return code + [

@@ -11,12 +11,16 @@ from typing import Any
 
 from rewards.builtin.sandbox import SandboxError
 from rewards.environments.builtin_tools import ToolError
-from rewards.environments.records import Reply, Start, ToolCall
+from rewards.environments.records import Message, Reply, Start, ToolCall
 from rewards.importing import find_function, put_on_path
 from rewards.records import RewardSetupError
 from rewards.worker import as_failure, event_loop
 
 MAX_LIST_TEXT = 2**20  # characters, up to which a list that a tool returns is kept for rewards beside its text
+
+
+class ServerError(RewardSetupError):
+    """A server cannot be used. That stops a run at its start, and later loses an episode."""
 
 
 def awaited(result: Any) -> Any:
@@ -29,6 +33,10 @@ def as_text(result: Any) -> str:
     if isinstance(result, list) and result and all(isinstance(b, dict) and b.get("type") == "text" for b in result):
         return "".join(str(block.get("text", "")) for block in result)
     return str(result)
+
+
+def tool_message(name: str, text: str) -> Message:
+    return {"role": "tool", "name": name, "content": text}
 
 
 class Tool:
@@ -57,6 +65,12 @@ class Tool:
     def run(self, arguments: dict[str, Any], session: SimpleNamespace) -> tuple[Any, Any]:
         """The observation, and the reward or None."""
         return awaited(self.function(**arguments)), None
+
+    def answer(self, arguments: dict[str, Any], session: SimpleNamespace) -> Reply:
+        result, reward = self.run(arguments, session)
+        text = as_text(result)
+        returned = {"returned": result} if isinstance(result, list) and len(text) <= MAX_LIST_TEXT else {}
+        return Reply([tool_message(self.name, text) | returned], reward)
 
 
 class VerlFunction(Tool):
@@ -168,19 +182,16 @@ class Toolbox:
 
     def answer(self, call: ToolCall) -> Reply:
         """Whatever the model may have caused goes back to it as an observation."""
-        result, reward, errors = None, None, 0
         try:
             if call.error is not None:
                 raise ToolError(f"Error: {call.error}")
             if call.name not in self.tools:
                 raise ToolError(f"Error: there is no tool {call.name!r}. The tools are: {', '.join(self.tools)}.")
-            result, reward = self.tools[call.name].run(call.arguments, self.session)
-            text = as_text(result)
+            return self.tools[call.name].answer(call.arguments, self.session)
         except ToolError as error:
-            text, errors = str(error), 1
+            text = str(error)
         except Exception as error:
-            if isinstance(error, SandboxError) or as_failure(error).failure == "memory":
+            if isinstance(error, SandboxError | ServerError) or as_failure(error).failure == "memory":
                 raise
-            text, errors = f"Error: {type(error).__name__}: {error}", 1
-        returned = {"returned": result} if isinstance(result, list) and len(text) <= MAX_LIST_TEXT else {}
-        return Reply([{"role": "tool", "name": call.name, "content": text} | returned], reward, tool_errors=errors)
+            text = f"Error: {type(error).__name__}: {error}"
+        return Reply([tool_message(call.name, text)], tool_errors=1)
