@@ -7,7 +7,7 @@ from itertools import chain, groupby, islice, zip_longest
 from grpo.config.data import TASKSET_PREFIX, DataSettings, Source, is_rating
 from grpo.data.columns import keep_rows
 from grpo.data.overlap import evaluated_rows, fingerprint
-from grpo.data.problems import Problem, TableLayout, _environment_of, read_problems, texts
+from grpo.data.problems import Problem, TableLayout, environment_of, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source, read_taskset
 from grpo.data.unseen import refuse_same_prompts, rows_with_media
@@ -133,7 +133,7 @@ def show_tools(layout: TableLayout, encoder: PromptEncoder) -> None:
 
 
 def _read(source: Source, data: DataSettings, code: UserCode, held_out: bool) -> PromptSet:
-    environment = _environment_of(source, code.environments)
+    environment = environment_of(source, code.environments)
     if environment and source.path.startswith(TASKSET_PREFIX):
         tables = [read_taskset(source, environment, held_out)]
     else:

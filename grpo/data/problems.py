@@ -103,7 +103,7 @@ def find_layout(
     table: Table, source: Source, code: UserCode, needs_prompt: bool = True, is_scored: bool = True
 ) -> TableLayout:
     """Worked examples are not scored, so they need none of the columns that the rewards read."""
-    scorer, played = code.scorer, _environment_of(source, code.environments)
+    scorer, played = code.scorer, environment_of(source, code.environments)
     environment = played.description if played else None
     labels = _labels(source, scorer, environment)
     signatures = list(scorer.signatures(labels).values()) if is_scored else []
@@ -169,7 +169,7 @@ def find_layout(
     )
 
 
-def _environment_of(source: Source, environments: list[Environment]) -> Environment | None:
+def environment_of(source: Source, environments: list[Environment]) -> Environment | None:
     """A source's own environment takes the place of the config's."""
     if source.environment is None:
         return next((each for each in environments if each.key == ENVIRONMENT), None)

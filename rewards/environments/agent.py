@@ -5,6 +5,7 @@ each episode, and the parent imports only the libraries that they use.
 """
 
 import contextlib
+import ctypes
 import importlib
 import inspect
 import json
@@ -60,6 +61,8 @@ class Agent:
         """Its result, and whether this process has children."""
         start = Start(**fields)
         self._point_at(base_url, api_key)
+        if sys.platform == "linux":  # so that a daemon which a program leaves behind is still found, and killed
+            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         seed_all(start.group_seed)  # so that a group's episodes draw the same task
         function = self._load()
         limit_memory(self.request["memory"])

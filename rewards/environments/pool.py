@@ -94,6 +94,7 @@ class EpisodeProcess:
         return Reply(
             messages=[message for reply in replies for message in reply.messages],
             reward=math.fsum(rewards) if rewards else None,
+            done=any(reply.done for reply in replies),
             tool_errors=sum(reply.tool_errors for reply in replies),
             cut_observations=sum(reply.cut_observations for reply in replies),
         )
