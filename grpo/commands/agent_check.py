@@ -1,6 +1,7 @@
 """The part of `grpo check` that runs an agent for one episode, and answers its calls with made-up replies."""
 
 import contextlib
+import re
 import textwrap
 from typing import Any
 
@@ -40,6 +41,12 @@ class AgentCheck:
             raise InputError(f"The agent gets no reply from the model on {problem.origin}: {cause_of(lost, settings)}")
         detail = f"A model may reply so too, and then this happens: {cause_of(lost, settings)}" if lost else ""
         self.findings = [Finding(f"the agent lost a made-up episode ({lost.failure})", detail)] if lost else []
+        said = [float(number) for number in re.findall(r"-?\d+(?:\.\d+)?", final_answer(share))]
+        if any(reward in said and reward not in (0, 1) for reward in self.rollout.rewards):
+            detail = (
+                "A number that it returns is a reward, so the model could name its own. Return an answer as a text."
+            )
+            self.findings.append(Finding("the agent's reward is the number in a made-up reply", detail))
         self.played = None if lost else Played(self.rollout.messages[: self.rollout.opening_length], None)
 
     def report(self) -> list[str]:

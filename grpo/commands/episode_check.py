@@ -168,5 +168,6 @@ def _function(schema: dict[str, Any]) -> dict[str, Any]:
 def _made_up_arguments(parameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, schema in (parameters.get("properties") or {}).items():
         if name in (parameters.get("required") or ()):
+            schema = schema if isinstance(schema, dict) else {}
             kind = schema.get("type")
             yield name, (schema.get("enum") or [ARGUMENTS.get(str(kind[0] if isinstance(kind, list) else kind), 1)])[0]

@@ -186,6 +186,8 @@ class PlainFormat(ToolFormat):
                 shown.append({"role": "user", "content": "\n".join(f"result: {m['content']}" for m in run)})
             else:
                 shown += map(self._with_calls_as_text, run)
+        if not self.schemas:
+            return shown, None
         if shown[0]["role"] == "system":
             shown[0] = shown[0] | {"content": f"{shown[0]['content']}\n{self._instructions()}"}
         elif self._has_system_role:
@@ -207,7 +209,8 @@ class PlainFormat(ToolFormat):
         return content + text[position:], calls
 
     def _parameters(self, name: str) -> dict[str, Any]:
-        return (self.functions.get(name, {}).get("parameters") or {}).get("properties") or {}
+        found = (self.functions.get(name, {}).get("parameters") or {}).get("properties") or {}
+        return {key: schema if isinstance(schema, dict) else {} for key, schema in found.items()}  # `true` is one too
 
     def _instructions(self) -> str:
         lines = ["To use a tool, write call: name(arguments) and wait for the result. Tools:"]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Generator
@@ -17,9 +18,9 @@ from grpo.episodes.chat_api import ChatRequest, RefusalError, completion
 from grpo.episodes.conversation import LONGEST_TOKEN, Conversations
 from grpo.episodes.endpoint import Call, Endpoint, Session
 from grpo.episodes.rollout import Draw, Driver, FinishReason, Rollout, timed
-from grpo.errors import InputError
 from grpo.types import Turn
 from rewards.environments.records import Result, Start
+from rewards.forms import as_number
 from rewards.pool import Process
 from rewards.records import ENVIRONMENT, ProcessLostError
 from rollout_workers.types import Request, Sampling
@@ -46,6 +47,7 @@ class AgentEpisode:
         self.times_asked, self.answered, self.drawn = Counter[bytes](), 0, 0
         self.bound: FinishReason | None = None  # what its latest call has run into, if that was refused for it
         self.seconds_left = self.settings.timeout
+        self.whole, self.cut_off = set[str](), set[str]()  # the replies' texts
 
     def play(self, group_seed: int, seed: int) -> Driver:
         problem, rollout, process = self.problem, self.rollout, list[Process]()
@@ -109,6 +111,10 @@ class AgentEpisode:
             rollout.tool_calls += len(reply.messages[-1].get("tool_calls", []))
         rollout.messages, rollout.opening_length = replies[-1].conversation.messages, asked.opening_length
         is_whole = samples[-1].finished or limit == own_limit  # the agent's own limit is part of its way of working
+        for reply, sample in zip(replies, samples, strict=True):
+            (self.whole if sample.finished or limit == own_limit else self.cut_off).add(
+                reply.messages[-1]["content"].strip()
+            )
         rollout.finish_reason = "stop" if is_whole else "max_context" if limit == room else "length"
 
     def _admit(self, request: ChatRequest) -> Exchange:
@@ -121,8 +127,10 @@ class AgentEpisode:
         if tokens < self.max_length:  # or else it is not worth encoding
             try:
                 self.asked = self.calls.ask(request.messages, request.tools)
-            except InputError as error:
-                raise RefusalError(str(error), "invalid_value", "messages") from None
+            except Exception as error:  # a chat template fails in its own way on what it does not expect
+                raise RefusalError(
+                    f"The messages or tools cannot be laid out: {error}", "invalid_value", "messages"
+                ) from None
             if (tokens := len(self.asked.conversation.context)) < self.max_length:
                 return self.asked
         self.bound = "max_context"
@@ -152,9 +160,16 @@ class AgentEpisode:
         if result.reward is None and self._needs_reward and not self.bound:
             raise ProcessLostError("value", "It returned no number, and the config has no `rewards` to score a text.")
         rollout.returned, rollout.extras = result.completion, result.extras
-        if self.bound and result.completion is None:
-            rollout.finish_reason = self.bound
+        if result.completion is None:
+            rollout.finish_reason = self.bound or rollout.finish_reason
+        elif result.completion.strip() in self.cut_off - self.whole:
+            rollout.finish_reason = "length" if rollout.finish_reason == "stop" else rollout.finish_reason
+        elif self.whole:  # it need not come from the last reply, as after a vote
+            rollout.finish_reason = "stop"
         if result.reward is not None:
+            if not (self._needs_reward or self.environment.description.gives_reward or self.settings.command):
+                advice = "If that is an answer for the `rewards`, return it as a text. Else annotate it `-> float`."
+                self.endpoint.note("a number", f"the agent returns a number, which is added to the reward. {advice}")
             rollout.rewards.append(result.reward)
         elif self.bound:
             self._end_unfinished()
@@ -180,14 +195,15 @@ class AgentEpisode:
         value: Any = line if line.strip() else None
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(line)
-        is_echo = any(line.strip() in each.messages[-1]["content"] for each in self.calls.replies)
-        if isinstance(value, dict) and value.keys() == {"reward"} and not is_echo:
-            value = value["reward"]
-        elif not (value is None or isinstance(value, str) or self._needs_reward):
-            if isinstance(value, int | float):
-                advice = 'For a reward beside those, print {"reward": NUMBER}.'
-                self.endpoint.note("a number", f"a number that the agent prints is a text for the `rewards`. {advice}")
-            value = line
-        if isinstance(value, int | float) and abs(value) < 1e300:
-            return Result(reward=float(value))
+        if isinstance(value, dict) and "reward" in value:
+            if any(re.search(r"""reward["']?\s*:""", text) for text in self.whole | self.cut_off):
+                raise ProcessLostError("value", "It printed a reward, and the model had written one too.")
+            if len(value) > 1 or as_number(value["reward"]) is None:
+                raise ProcessLostError("value", f'It printed {line[:100]}, and not {{"reward": NUMBER}}.')
+            return Result(reward=as_number(value["reward"]))
+        if isinstance(value, int | float) and self._needs_reward:
+            return Result(reward=as_number(value))
+        if isinstance(value, int | float):
+            advice = 'For a reward beside those, print {"reward": NUMBER}.'
+            self.endpoint.note("a number", f"a number that the agent prints is a text for the `rewards`. {advice}")
         return Result(completion=value if value is None or isinstance(value, str) else line)

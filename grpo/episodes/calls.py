@@ -38,10 +38,14 @@ class Calls:
     def ask(self, messages: Messages, tools: list[dict[str, Any]]) -> Exchange:
         """Raises InputError if the chat template refuses it."""
         messages, tools = self._as_text(messages), self._as_text(tools)
-        dialect = self.conversations.agents_dialect(self.problem, tools)
+        dialect = self.conversations.agents_dialect(
+            self.problem, tools, any(each["role"] == "tool" for each in messages)
+        )
         render = partial(self.conversations.encoder.render_call, self.problem, dialect.tool_format)
         asked = list(map(_meaning, messages))
-        extended = [each for each in self.replies if list(map(_meaning, each.messages)) == asked[: len(each.messages)]]
+        extended = [
+            each for each in self.replies if list(map(_meaning, each.messages)) == asked[:-1][: len(each.messages)]
+        ]
         if earlier := max(reversed(extended), key=lambda each: len(each.messages), default=None):
             conversation = earlier.conversation.fork(render, dialect)
             conversation.add_replies(messages[len(earlier.messages) :], sys.maxsize)
@@ -57,7 +61,7 @@ class Calls:
             ids = self.codec.ids_until(ids, min(ends))
         action = conversation.add_turn(ids, sample.finished)
         reply = conversation.messages[-1]
-        if not (reply.get("tool_calls") and may_call and sample.finished):
+        if not (reply.get("tool_calls") and may_call and asked.dialect.tool_format.schemas and sample.finished):
             reply = as_message(action.text, [])
         messages = [*asked.messages, self._as_text(reply)]
         return Exchange(messages, conversation, asked.dialect, asked.opening_length, asked.earlier)

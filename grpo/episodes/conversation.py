@@ -16,10 +16,19 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from grpo.data.call_style import ANSWER, QUESTION, TEMPLATE_ERRORS, WORD, as_message, is_prefilled, written_call
+from grpo.data.call_style import (
+    ANSWER,
+    QUESTION,
+    SAMPLE_TOOL,
+    TEMPLATE_ERRORS,
+    WORD,
+    as_message,
+    is_prefilled,
+    written_call,
+)
 from grpo.data.problems import Problem
 from grpo.data.prompts import PromptEncoder
-from grpo.data.tool_calls import PLAIN_FIX, Schema, ToolFormat, find_format
+from grpo.data.tool_calls import PLAIN_FIX, PlainFormat, Schema, ToolFormat, find_format
 from grpo.errors import InputError
 from rewards.environments.records import Action, Message, ToolCall
 from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_thoughts, opening_of
@@ -33,14 +42,17 @@ _BREAK, _THINKING = "\ufdd0", "\ufdd1"
 _NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{ANSWER}\ud800-\udfff]")
 _PLACEHOLDER = re.compile(rf"(?P<thinking>{_THINKING}[^{ANSWER}]*)?{ANSWER}(?P<turn>\d+){ANSWER}")
 _AFTER_THOUGHT = re.compile(rf"(?:(?:<\|start\|>assistant)?{re.escape(FINAL_CHANNEL)})?\s*")
+_PLAIN_WITHOUT_TOOLS = PlainFormat([])
 
 
 class Codec:
     """Encodes the pieces of a context. It can keep a control token's name, such as `<|im_end|>`, as plain text."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, only_special: bool = False) -> None:
+        """With `only_special`, tags such as Qwen's <think> stay tokens, and only those that lay out a chat do not."""
         self._tokenizer = tokenizer
-        names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()[1:]]
+        tokens = (token for token in tokenizer.added_tokens_decoder.values() if token.special or not only_special)
+        names = [token.content for token in tokens if token.content.strip()[1:]]
         self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._anchor = tokenizer.eos_token if tokenizer.eos_token in names else ""
 
@@ -134,7 +146,11 @@ class Conversation:
         """A copy to go on with, perhaps with other tools. Without any, earlier calls are still written as they were."""
         other = copy.copy(self)
         other.messages, other._outline, other._turns = list(self.messages), list(self._outline), list(self._turns)
-        other._calls, other._render = dict(self._calls), render or self._render
+        other._calls, other._remainders, other._render = (
+            dict(self._calls),
+            dict(self._remainders),
+            render or self._render,
+        )
         if dialect:
             other._format, other._dialect = (
                 dialect.tool_format,
@@ -263,6 +279,11 @@ class Conversations:
     def codec(self) -> Codec:
         return Codec(self.tokenizer)
 
+    @cached_property
+    def agents_codec(self) -> Codec:
+        """An agent writes the model's own tags into its prompts, and a server would give the model those tokens."""
+        return Codec(self.tokenizer, only_special=True)
+
     def start(self, problem: Problem, opening: list[Message], stops: Collection[int]) -> Conversation:
         """`opening` is the row's `messages`, as the environment's reset has left them."""
         render = partial(self.encoder.render_chat, problem)
@@ -273,12 +294,18 @@ class Conversations:
         found = tool_format or self.encoder.tool_format(problem)
         return self._dialect(found, json.dumps(problem.layout.source.chat_template_kwargs))
 
-    def agents_dialect(self, problem: Problem, tools: list[Schema]) -> Dialect:
-        """An agent names its tools in each call."""
+    def agents_dialect(self, problem: Problem, tools: list[Schema], has_calls: bool) -> Dialect:
+        """An agent names its tools in each call. One that names none may still have earlier calls in its chat."""
         assert problem.layout.environment
-        variables = json.dumps(problem.layout.source.chat_template_kwargs)
-        found = self._format(problem.layout.environment.settings.tool_format, json.dumps(tools), variables)
-        return self._dialect(found, variables)
+        name, variables = problem.layout.environment.settings.tool_format, problem.layout.source.chat_template_kwargs
+        found = self._format(name, json.dumps(tools), json.dumps(variables))
+        if (
+            has_calls
+            and not tools
+            and self._format(name, json.dumps([SAMPLE_TOOL]), json.dumps(variables)).name == "plain"
+        ):
+            found = _PLAIN_WITHOUT_TOOLS
+        return replace(self._dialect(found, json.dumps(variables)), codec=self.agents_codec)
 
     def _make_format(self, name: str, tools: str, variables: str) -> ToolFormat:
         return find_format(name, json.loads(tools), self.tokenizer, json.loads(variables))

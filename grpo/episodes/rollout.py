@@ -134,8 +134,12 @@ class Rollout:
             "turns": len(self.turns),
             "tool_calls": self.tool_calls,
             "tool_errors": self.tool_errors,
-            **({"calls": plain_copy(self.calls, secrets.scrub)} if self.calls else {}),
-        }
+        } | (
+            {key: plain_copy(getattr(self, key), secrets.scrub) for key in ("messages", "calls")} if self.calls else {}
+        )
+
+    def text_for_logs(self, secrets: Secrets) -> str:
+        return self.text if self.returned is None else secrets.scrub(self.text)
 
     def add_turn(self, turn: Turn) -> None:
         """Where the new context extends the earlier ones, they become views of it, so each token is held once."""

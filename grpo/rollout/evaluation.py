@@ -122,7 +122,7 @@ def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings
             "pass_rate": count_passes(settings, group.prompt.problem.layout, group.rollouts).rate,
             "samples": [
                 {
-                    "completion": rollout.text,
+                    "completion": rollout.text_for_logs(secrets),
                     "passed": bool(count_passes(settings, group.prompt.problem.layout, [rollout]).passed),
                     "reward": rollout.score.total,
                     "rewards": rollout.score.parts | rollout.score.extras,

@@ -161,7 +161,7 @@ def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Itera
             "row": group.prompt.problem.number,
             "prompt": group.prompt.problem.content,
             "answer": group.prompt.problem.answer,
-            "completion": rollout.text,
+            "completion": rollout.text_for_logs(secrets),
             "reward": rollout.score.total,
             "rewards": rollout.score.parts | rollout.score.extras,
             "failures": {label: secrets.scrub(text) for label, text in rollout.score.failures.items()},

@@ -94,24 +94,32 @@ class Agent:
 
 
 def _import_libraries_of(load: Callable[[], Callable[..., Any]]) -> None:
-    """A fork loads the agent, and lists the installed modules that this has brought in, without the agent's own."""
+    """A fork loads the agent, and lists the installed modules that this has brought in, without the agent's own.
+
+    It also gives the variables that the agent has set. A library may read those as it is imported, as for its tracing.
+    """
     with tempfile.TemporaryFile("w+") as listing:
         if (pid := os.fork()) == 0:
             try:
                 function = load()
                 own = str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0]
                 installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-                for name, module in list(sys.modules.items()):
-                    file = str(getattr(module, "__dict__", {}).get("__file__"))
-                    if name.partition(".")[0] != own and (file.startswith(installed) or "site-packages" in file):
-                        print(name, file=listing, flush=True)
+                files = {
+                    name: str(getattr(each, "__dict__", {}).get("__file__"))
+                    for name, each in sys.modules.copy().items()
+                }
+                names = [name for name, file in files.items() if file.startswith(installed) or "site-packages" in file]
+                json.dump([dict(os.environ), [name for name in names if name.partition(".")[0] != own]], listing)
+                listing.flush()
             finally:
                 os._exit(0)  # `describe` reports any error
         os.waitpid(pid, 0)
         listing.seek(0)
-        for name in listing.read().split():
-            with contextlib.suppress(Exception):  # some modules have names by which they cannot be imported
-                importlib.import_module(name)
+        variables, names = json.loads(listing.read() or "[{}, []]")
+    os.environ.update(variables)
+    for name in names:
+        with contextlib.suppress(Exception):  # some modules have names by which they cannot be imported
+            importlib.import_module(name)
     if "openai" in sys.modules:
         warm_openai()
 

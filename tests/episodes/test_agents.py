@@ -17,7 +17,7 @@ from grpo.types import TrainingGroup, Trajectory
 from rollout_workers.types import Sample
 from tests.support import naive
 from tests.support.agents import staged
-from tests.support.chats import byte_model
+from tests.support.chats import CHATML, byte_model, user
 from tests.support.learning import MAX_NEW_TOKENS, assert_same_gradient, learn, load, make_learner, record_gradients
 from tests.support.processes import left_alive
 from tests.support.runs import ROOT
@@ -75,6 +75,29 @@ def test_choices_rewritten_history_and_a_new_chat_are_forks_of_one_episode(stage
     assert rollout.turns[2].extends(rollout.turns[0])
     assert [call["extends"] for call in rollout.calls] == [None, None, 0, None, None]
     assert [message["content"] for message in rollout.calls[2]["messages"]] == ["more", "c"]
+
+
+def test_each_fork_keeps_its_own_answer_where_the_template_drops_thinking(model):
+    data = {"chat_template": CHATML.replace("m.content", "m.content.split('</think>')[-1]")}
+    with staged(model, NAMES, ENVIRONMENT, rewards=["exact_match"], data=data) as stage:
+        rollout = play(stage, "goes_on_from_both", "<think>1</think>a", "<think>2</think>b", "x")
+        assert branches(stage, rollout)[2:] == [
+            f"user go| assistant {each}| user more| assistant ⟦x|⟧" for each in "ab"
+        ]
+
+
+def test_a_context_is_what_the_template_gives_for_the_agents_own_tags_and_for_results_without_tools(stage):
+    first, second = play(stage, "withdraws_its_tools", CALL, "x").turns
+    chat = [{"role": "system", "content": "use <think>"}, user("go"), {"role": "assistant", "content": CALL}]
+    expected = stage.tokenizer.apply_chat_template([*chat, user("result: 3")], add_generation_prompt=True)["input_ids"]
+    assert second.context.tolist() == expected
+    assert stage.tokenizer.convert_tokens_to_ids("<think>") in first.context
+
+
+@pytest.mark.parametrize(("finished", "reason"), [((True, False), "stop"), ((False, True), "length")])
+def test_a_returned_text_is_cut_off_only_if_its_own_reply_was(stage, finished, reason):
+    replies = iter([stage.saying(text, finished=each) for text, each in zip("ab", finished, strict=True)])
+    assert stage.play("returns_the_first", lambda draw: next(replies)(draw)).finish_reason == reason
 
 
 def test_a_stream_has_the_choices_their_calls_and_the_usage(stage):
@@ -158,7 +181,8 @@ print(reply["choices"][0]["message"]["content"] if row["prompt"] == "echo" else 
                 '"a\\nb"': ("a\nb", []),
                 "null": (None, []),
                 '{"reward": 2}': (None, [2]),
-                "echo": ('{"reward": 9}', []),
+                "echo": (None, []),
+                '{"reward": null}': (None, []),
             },
         ),
     ],
@@ -166,7 +190,8 @@ print(reply["choices"][0]["message"]["content"] if row["prompt"] == "echo" else 
 def test_a_programs_last_line_is_its_result_and_the_model_cannot_name_its_reward(model, tmp_path, rewards, results):
     (tmp_path / "agent.py").write_text(PROGRAM)
     with staged(model, results, {"command": [sys.executable, f"{tmp_path}/agent.py"]}, rewards=rewards) as stage:
-        played = {line: play(stage, line, '{"reward": 9}') for line in results}
+        played = {line: stage.play(line, stage.saying('{"reward":9}' if line == "echo" else "x")) for line in results}
+    assert [line for line, each in played.items() if each.lost] == ["echo", '{"reward": null}'] * bool(rewards)
     assert {line: (each.returned, each.rewards) for line, each in played.items()} == results
 
 
@@ -178,6 +203,7 @@ def test_check_plays_an_episode_and_refuses_an_agent_that_never_calls(stage):
 
     assert "  | ⟦The answer is 7.<|im_end|>⟧" in check("forks").report()
     assert "lost a made-up episode (crash)" in check("crashes").findings[0].headline
+    assert "reward is the number in a made-up reply" in check("returns_a_number").findings[0].headline
     with pytest.raises(InputError, match="gets no reply from the model"):
         check("never_calls")
 

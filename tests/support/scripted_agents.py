@@ -50,6 +50,26 @@ def forks():
     ask(user("anew"))
 
 
+def goes_on_from_both():
+    for choice in create(user("go"), n=2).choices:
+        ask(user("go"), choice.message, user("more"))
+
+
+def withdraws_its_tools():
+    chat = [{"role": "system", "content": "use <think>"}, user("go")]
+    first = ask(*chat, tools=TOOLS)
+    ask(*chat, first, {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "3"})
+
+
+def returns_the_first():
+    first, _ = ask(user("go")), ask(user("go"))
+    return first.content
+
+
+def returns_a_number():
+    return int(ask(user("go")).content.strip(".").split()[-1])
+
+
 def streams():
     with client.chat.completions.stream(
         model="any", messages=[user("go")], n=2, stream_options={"include_usage": True}, extra_body={"tools": TOOLS}
@@ -82,7 +102,13 @@ def is_refused():
         404,
     ]
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
-    for messages, options in ([image], {}), ([], {}), ([user("go")], {"logprobs": True}), ([user("go")], {"n": 0}):
+    for messages, options in (
+        ([image], {}),
+        ([user("go") | {"name": 3}], {}),
+        ([], {}),
+        ([user("go")], {"logprobs": True}),
+        ([user("go")], {"n": 0}),
+    ):
         with pytest.raises(openai.BadRequestError):
             create(*messages, **options)
     for length in (1000, 10**6):
