@@ -41,7 +41,7 @@ def test_it_learns(run):
 
 def test_the_result_is_on_stdout_and_plain_progress_on_stderr(run):
     expected = {"output_dir": str(run.path), "model_dir": str(run.path / "model"), "steps": STEPS, "eval": run.eval[-1]}
-    assert json.loads(run.out) == expected
+    assert json.loads(run.out) == expected | {"best_checkpoint": str(run.path / "checkpoints" / f"step-{STEPS:06}")}
     assert re.search(r"^step 1/12 +reward .* grad .* equal .* kl .* entropy .* length .* clip .* left ", run.err, re.M)
     known = (
         "Training ",

@@ -138,6 +138,7 @@ def test_from_a_checkpoint_a_new_run_ends_as_the_old_one_did_and_leaves_it_alone
     assert {path: path.stat().st_mtime_ns for path in old.rglob("*") if path.name != ".lock"}.items() <= files.items()
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_warm_up_and_a_failure_just_after_it_change_no_bit(steady, tmp_path, monkeypatch, capfd):
     config, result = steady
     with Run(config, tmp_path, program=PAUSING_IN_SAVES) as run:

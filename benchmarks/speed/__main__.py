@@ -12,14 +12,15 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.speed.jobs import LEARNING, SHORT, Job, ask, long_work, supervised_run
+from benchmarks.speed.jobs import LEARNING, SHORT, STILL, Job, ask, long_work, supervised_run
 from benchmarks.speed.turns import in_turns, ratio
-from benchmarks.speed.watch import Goal, Run, Watched, gpu_readings, later_mean, rows_of
+from benchmarks.speed.watch import Goal, Run, Watched, gpu_readings, later_mean, rows_of, train
 from grpo.preflight.toolchain import has_visible_gpu
 
 app = typer.Typer(help="Speed and memory beside TRL, on the CPU except for `gpu`. Without a command, `steps`.")
 TRAINERS = ("grpo", "TRL")
 MOST_AHEAD = 12  # how many steps one trainer may need in order to outlast a step of the other
+AGENT = f"{Path(__file__).parents[2]}/examples/agents/calculator.py:solve"
 PHASES = ("step", "sample", "reward", "learn", "sync")
 # A phase, and what is switched off in it.
 SWITCHES = {
@@ -169,6 +170,23 @@ def sft(
         row("each step's loss", *(", ".join(f"{s['loss']:.5f}" for s in side[0].steps) for side in sides.values()), "")
         tokens = (round(later_mean(sides["grpo"], f"tokens/{kind}")) for kind in ("packed", "unpacked"))
         row("tokens computed, without padding", *tokens, "")
+
+
+@app.command()
+def agent(
+    mawps: Annotated[Path, typer.Option(exists=True, help="The data of `calculator`: see docs/recipes.md.")],
+    steps: Annotated[int, typer.Option(min=2, help="Of the agent's run, after a first that is left out.")] = 5,
+) -> None:
+    """The recipe `calculator` with the built-in loop, and as an agent behind the endpoint."""
+    work = ["calculator", f"data.train={mawps}", "data.eval_fraction=null", STILL, f"train.steps={MOST_AHEAD * steps}"]
+    as_agent = ["environment.tools=null", f"environment.agent={AGENT}", "environment.max_observation_tokens=128"]
+    with tempfile.TemporaryDirectory(prefix="grpo-bench-") as folder, contextlib.ExitStack() as stack:
+        runs = (train([*work, *more], Path(folder, name), True) for name, more in (("own", []), ("agent", as_agent)))
+        own, other = (stopped(stack, run) for run in runs)
+        _, _, *sides = in_turns(own, other, steps)
+    header("calculator", "built in", "agent", "the agent over the built-in loop, with a 95% interval")
+    for key in ("time/sample", "time/step", "tokens/packed", "length/mean", "turns/mean"):
+        compared(key, *([step[key] for step in side] for side in sides))
 
 
 @app.command()

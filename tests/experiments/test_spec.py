@@ -36,8 +36,11 @@ def configs(runs):
 def test_the_shipped_specs_are_fair(name, notes):
     runs = plan_runs(load_spec(name, []))
     assert not notes
-    assert fairness_notes(configs(runs)) == []
-    assert all(key.startswith("algorithm.") or key == "control" for key in differences(configs(runs)))
+    compared = ("supervised",) if name == "warm-up" else ("algorithm.", "control")
+    assert [
+        note for note in fairness_notes(configs(runs)) if name != "warm-up" or "their supervised training" not in note
+    ] == []
+    assert all(key.startswith(compared) for key in differences(configs(runs)))
     seeds = 2 if name == "word-problems-controls" else 3
     assert len({run.path for run in runs}) == len(runs) == seeds * len(configs(runs))
 
