@@ -23,7 +23,8 @@ def value_of(node: Any) -> Fraction:
 
 def calculate(arguments: str) -> str:
     try:
-        value = value_of(ast.parse(json.loads(arguments)["expression"].strip(), mode="eval").body)
+        expression = json.loads(arguments)["expression"].replace(",", "").strip().removesuffix("=")
+        value = value_of(ast.parse(expression, mode="eval").body)
         return str(value) if value.denominator == 1 else f"{float(value):.12g}"
     except (ArithmeticError, LookupError, SyntaxError, ValueError, AttributeError):
         return "Error: that is no arithmetic expression."
