@@ -63,7 +63,8 @@ def changed_settings(before: Config, after: Config, supervised: bool) -> list[st
         if old.get(key) == new.get(key) or (supervised and NOT_SUPERVISED.fullmatch(key)):
             continue
         if key not in new:
-            found.append(f"no {_missing_section(key, new)}")
+            section = _missing_section(key, new)
+            found.append("no supervised training" if section == "supervised" else f"no {section}")
         elif key in old or not _USERS_CODE.match(key) or ".settings." in key or (_IDENTITY.fullmatch(key) and new[key]):
             found.append(_setting(key, new[key]))
     return list(dict.fromkeys(found))
