@@ -51,6 +51,8 @@ def test_the_result_is_on_stdout_and_plain_progress_on_stderr(run):
         "To resume: ",
         "step ",
         "eval at ",
+        "Gain in pass@1 ",
+        "The best checkpoint is ",
         "note: ",
         "a reward may print",
     )

@@ -46,7 +46,7 @@ class Comparison:
         for title, sign in (("Won", 1), ("Lost", -1)):
             gaps = [(sign * (b["pass_rate"] - a["pass_rate"]), a, b) for a, b in self.pairs]
             changed = sorted((each for each in gaps if each[0] > 0), key=lambda each: -each[0])
-            lines += ["", f"{title} by B: {len(changed):,} prompts"]
+            lines += ["", f"{title} by B: {len(changed):,} prompt{'s' * (len(changed) != 1)}"]
             for _, a, b in changed[:SHOWN]:
                 lines += [f"  {_prompt(a)}", _sample("A", a, passed=sign < 0), _sample("B", b, passed=sign > 0)]
         return list(map(printable, lines))
