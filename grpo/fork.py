@@ -12,7 +12,7 @@ from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError
 from grpo.learner.checkpoint import SCALARS
-from grpo.runs.checkpoints import STATE, SUMS, Checkpoint, Checkpoints, DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.checkpoints import STATE, SUMS, Checkpoint, Checkpoints, DamageError, find_checkpoint
 from grpo.runs.files import LOCK, atomic_folder
 from grpo.runs.folder import WARM_UP, RunFolder, as_config, read_facts
 from grpo.runs.logs import Logs
@@ -58,9 +58,7 @@ class Fork(Resume):
 
 def _find(source: Path) -> Checkpoint:
     try:
-        found = (
-            read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_intact()
-        )
+        found = find_checkpoint(source)
     except DamageError as damage:
         raise InputError(f"--from: the checkpoint {source} is damaged: {damage}.") from damage
     if not found:

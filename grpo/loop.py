@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, TypedDict
+from typing import Any
 
 from grpo.cluster.timeline import span
 from grpo.config.schema import LoggingSettings
@@ -55,7 +55,8 @@ class PhaseTimer:
         return {"time/step": time.perf_counter() - self.step_start} | self.seconds
 
 
-class LoopParts(TypedDict):
+@dataclass
+class LoopParts:
     """What every loop is built with."""
 
     train: TrainSettings
@@ -72,19 +73,7 @@ class LoopParts(TypedDict):
 
 
 @dataclass
-class Loop:
-    train: TrainSettings
-    logging: LoggingSettings
-    learner: LearnerActors
-    sync: WeightSync
-    sync_check: SyncCheck
-    evaluator: Evaluator
-    saver: Saver
-    folder: RunFolder
-    display: Display
-    timer: PhaseTimer
-    interrupts: Interrupts
-
+class Loop(LoopParts):
     def __post_init__(self) -> None:
         self.logs = self.folder.logs
         self.state = RunState(0, [], weights_version=0)  # after the last whole step

@@ -61,25 +61,22 @@ class Stages:
         with self._parts(config, spec, resume.folder) as parts:
             if precedes_rl:  # which measures its drift from the warmed-up model
                 settings = config.eval.model_copy(update={"drift": False})
-                parts["evaluator"] = replace(parts["evaluator"], settings=settings)
-            loop = WarmUp(**parts, spec=spec, worked=self._worked(after=0), precedes_rl=precedes_rl)
+                parts.evaluator = replace(parts.evaluator, settings=settings)
+            loop = WarmUp(**vars(parts), spec=spec, worked=self._worked(after=0), precedes_rl=precedes_rl)
             samples = bool(self.plan.held_out) and not (precedes_rl and loop.logs.evaluations)
             self._begin(loop, resume, samples, has_other_weights=bool(self.plan.model.adapter))
             self.sharing.warm_up(loop, lambda: loop.run(after_step))
         self.started = time.perf_counter()
 
     def train(self, resume: Resume, stop_at: int | None, after_step: AfterStep) -> None:
-        plan, config, folder = (
-            self.plan,
-            self.plan.config.with_steps(stop_at or self.plan.config.train.steps),
-            resume.folder,
-        )
+        plan, folder = self.plan, resume.folder
+        config = plan.config.with_steps(stop_at or plan.config.train.steps)
         self.display.set_steps(config.train.steps, resume.step)
         spec = plan.warmed_up_spec(folder.path / WARM_UP / "model") if config.warm_up_steps else plan.learner_spec
         with self._parts(config, spec, folder) as parts:
-            batches = self._batches(parts["evaluator"], parts["timer"], folder)
+            batches = self._batches(parts.evaluator, parts.timer, folder)
             worked = self._worked(after=config.warm_up_steps) if spec.supervised_weight else None
-            trainer = Trainer(**parts, algorithm=config.algorithm, batches=batches, worked=worked)
+            trainer = Trainer(**vars(parts), algorithm=config.algorithm, batches=batches, worked=worked)
             self._begin(
                 trainer, resume, samples=True, has_other_weights=bool(plan.model.adapter or config.warm_up_steps)
             )

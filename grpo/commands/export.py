@@ -11,7 +11,7 @@ from pathlib import Path
 from grpo.config.schema import ModelSettings
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger, public_errors
-from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, is_checkpoint, read_checkpoint
+from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, find_checkpoint
 from grpo.runs.files import atomic_folder
 from grpo.runs.folder import as_config, read_facts
 from grpo.runs.logs import read_rows
@@ -59,9 +59,7 @@ def _best_in(run: Path) -> Path:
 
 def _find(source: Path) -> tuple[Path, int | None]:
     try:
-        found = (
-            read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_intact()
-        )
+        found = find_checkpoint(source)
     except DamageError as damage:
         raise InputError(f"The checkpoint {source} is damaged: {damage}.") from damage
     if found:

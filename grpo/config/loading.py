@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -12,21 +12,15 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from grpo.config.data import (
-    ARITHMETIC,
-    CHAINS,
-    GYM_PREFIX,
     PYTHON_ROWS,
-    TASKSET_PREFIX,
-    file_suffix,
-    is_template_text,
     spell_out_sources,
 )
 from grpo.config.error_messages import explain, explain_flag, nearest
 from grpo.config.keys import SOURCE_KEYS, all_keys, holds_text, section_type
+from grpo.config.paths import entries_at, environment_sections, make_paths_absolute, text_at
 from grpo.config.schema import Config
 from grpo.config.yaml_text import parse_yaml, read_yaml
 from grpo.errors import InputError, logger
-from rewards.environments.records import TOOL_CONFIG_SUFFIXES
 from rewards.settings import spell_out_reward
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -150,7 +144,7 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any], folder
         _spell_out(result)
         if key in _REPLACES and value is not None and f"train.{_REPLACES[key]}" not in overrides:
             result["train"].pop(_REPLACES[key], None)
-    _make_paths_absolute(result, folder)
+    make_paths_absolute(result, folder)
     return result
 
 
@@ -188,37 +182,14 @@ def _spell_out(settings: dict[str, Any]) -> None:
     if isinstance(rewards := settings.get("rewards"), list):
         settings["rewards"] = [spell_out_reward(entry) for entry in rewards]
     for environment in environment_sections(settings):
-        for program in (environment, *_entries(environment, "mcp")):
-            if line := _text(program, "command"):
+        for program in (environment, *entries_at(environment, "mcp")):
+            if line := text_at(program, "command"):
                 with contextlib.suppress(ValueError):  # validation then asks for a list
                     program["command"] = shlex.split(line)
         if environment.get("tools") is None:
             environment.pop("tools", None)
         elif not isinstance(environment["tools"], list):
             environment["tools"] = [environment["tools"]]
-
-
-def environment_sections(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The config's `environment` and those of its sources, as the mappings themselves."""
-    sources = (source for key in ("train", "eval") for source in _entries(settings.get("data"), key))
-    sections = (holder.get("environment") for holder in (settings, *sources) if isinstance(holder, Mapping))
-    return [section for section in sections if isinstance(section, dict)]
-
-
-def rename_code(settings: Mapping[str, Any], rename: Callable[[str], str]) -> None:
-    """Replaces, in place, each text that names the user's code: a reward, a tool, a factory, an agent or a plug-in."""
-    environments, algorithm = environment_sections(settings), settings.get("algorithm")
-    kl = algorithm.get("kl") if isinstance(algorithm, dict) else None
-    plugins: list[tuple[list[Any], str]] = [([algorithm], "advantage"), ([algorithm], "surrogate"), ([kl], "term")]
-    own = [(_entries(settings, "rewards"), "function"), (environments, "factory"), (environments, "agent")]
-    own += [(environments, "verifiers")]
-    for sections, key in (*own, *plugins):
-        for section in sections:
-            if name := _text(section, key):
-                section[key] = rename(name)
-    for section in environments:
-        if tools := _entries(section, "tools"):
-            section["tools"] = [rename(tool) if isinstance(tool, str) else tool for tool in tools]
 
 
 def _copy(value: Any) -> Any:
@@ -281,71 +252,3 @@ def _check_python_rows(rows: Any, argument: str) -> None:
     else:
         fix = "A file's path goes into the config, as data.train or data.eval."
     raise InputError(f"{argument} must be a datasets.Dataset or a list of rows, and is a {type(rows).__name__}. {fix}")
-
-
-def _make_paths_absolute(settings: dict[str, Any], base: Path) -> None:
-    """The settings are not validated yet, so a value of the wrong type is left for validation to explain."""
-
-    def absolute(path: str) -> str:
-        return os.path.abspath(base / os.path.expanduser(path))
-
-    def absolute_code(name: str) -> str:
-        if name.endswith(TOOL_CONFIG_SUFFIXES) and ".py:" not in name:
-            return absolute(name)
-        module, _, function = name.rpartition(":")
-        # A module in the base folder takes precedence over an installed one of the same name.
-        stem = module.replace(".", "/")
-        for file in [module] if module.endswith(".py") else [f"{stem}/__init__.py", f"{stem}.py"]:
-            if module and (file == module or os.path.isfile(base / file)):
-                return f"{absolute(file)}:{function}"
-        return name
-
-    def absolute_taskset(name: str) -> str:
-        """A file, a package or a project's folder there takes precedence over an installed taskset."""
-        path = Path(absolute(name))
-        module = path.name.replace("-", "_")
-        files = [path / "__init__.py"]
-        files += [folder / file for folder in (path, path.parent) for file in (f"{module}/__init__.py", f"{module}.py")]
-        return str(path) if name.endswith(".py") else next(map(str, filter(os.path.isfile, files)), name)
-
-    data = settings.get("data")
-    sections = (each.split(".") for each in SOURCE_KEYS)
-    sources = [source for name, key in sections for source in _entries(settings.get(name), key)]
-    rewards = _entries(settings, "rewards")
-    places: list[tuple[Any, str]] = [
-        *((settings.get("model"), key) for key in ("name", "reference", "adapter")),
-        (settings.get("teacher"), "name"),
-        *((s, "path") for s in sources),
-        *((r, "model") for r in rewards if _text(r, "name") == "reward_model"),  # a judge's is a name on its server
-    ]
-    for section, key in places:
-        name = _text(section, key)
-        explicit = name.startswith((".", "~")) or "*" in name or file_suffix(name)
-        generated = name in (ARITHMETIC, CHAINS) or name.startswith((GYM_PREFIX, TASKSET_PREFIX))
-        if name and not generated and (explicit or os.path.exists(base / name)):  # any other name is a hub id
-            section[key] = absolute(name)
-    for source in (source for source in sources if _text(source, "path").startswith(TASKSET_PREFIX)):
-        source["path"] = TASKSET_PREFIX + absolute_taskset(source["path"].removeprefix(TASKSET_PREFIX))
-    for section in (section for section in environment_sections(settings) if _text(section, "verifiers")):
-        section["verifiers"] = absolute_taskset(section["verifiers"])
-    if (template := _text(data, "chat_template")) and not is_template_text(template):
-        settings["data"]["chat_template"] = absolute(template)
-    if _text(settings, "output_dir"):
-        settings["output_dir"] = absolute(settings["output_dir"])
-    rename_code(settings, absolute_code)
-    for program in (
-        each for section in environment_sections(settings) for each in (section, *_entries(section, "mcp"))
-    ):
-        if words := _entries(program, "command"):
-            is_file = [isinstance(word, str) and os.path.isfile(absolute(word)) for word in words]
-            program["command"] = [absolute(word) if found else word for word, found in zip(words, is_file, strict=True)]
-
-
-def _entries(section: Any, key: str) -> list[Any]:
-    value = section.get(key) if isinstance(section, dict) else None
-    return value if isinstance(value, list) else []
-
-
-def _text(section: Any, key: str) -> str:
-    value = section.get(key) if isinstance(section, dict) else None
-    return value if isinstance(value, str) else ""

@@ -109,12 +109,9 @@ class AgentEpisode:
         for reply, sample in zip(replies, samples, strict=True):
             rollout.add_turn(Turn(context, sample))
             rollout.tool_calls += len(reply.messages[-1].get("tool_calls", []))
+            is_whole = sample.finished or limit == own_limit  # the agent's own limit is part of its way of working
+            (self.whole if is_whole else self.cut_off).add(reply.messages[-1]["content"].strip())
         rollout.messages, rollout.opening_length = replies[-1].conversation.messages, asked.opening_length
-        is_whole = samples[-1].finished or limit == own_limit  # the agent's own limit is part of its way of working
-        for reply, sample in zip(replies, samples, strict=True):
-            (self.whole if sample.finished or limit == own_limit else self.cut_off).add(
-                reply.messages[-1]["content"].strip()
-            )
         rollout.finish_reason = "stop" if is_whole else "max_context" if limit == room else "length"
 
     def _admit(self, request: ChatRequest) -> Exchange:

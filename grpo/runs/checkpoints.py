@@ -113,6 +113,11 @@ def is_checkpoint(path: Path) -> bool:
     return (path / STATE).is_file() or (path / SUMS).is_file()
 
 
+def find_checkpoint(source: Path) -> Checkpoint | None:
+    """`source` is a checkpoint, or a run, which stands for its newest whole one. Raises DamageError for the first."""
+    return read_checkpoint(source) if is_checkpoint(source) else Checkpoints(source / "checkpoints").newest_intact()
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     """Verifies every checksum. Raises DamageError, or InputError if a later release wrote the checkpoint."""
     try:

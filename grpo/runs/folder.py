@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
-from grpo.config.loading import rename_code
+from grpo.config.paths import rename_code
 from grpo.config.rollout import USUAL_CONCURRENCY
 from grpo.config.schema import Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
