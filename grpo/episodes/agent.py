@@ -15,7 +15,8 @@ from grpo.data.order import derive_seed
 from grpo.data.problems import Problem
 from grpo.episodes.calls import Calls, Exchange
 from grpo.episodes.chat_api import ChatRequest, RefusalError, completion
-from grpo.episodes.conversation import LONGEST_TOKEN, Conversations
+from grpo.episodes.codec import LONGEST_TOKEN
+from grpo.episodes.conversation import Conversations
 from grpo.episodes.endpoint import Call, Endpoint, Session
 from grpo.episodes.rollout import Draw, Driver, FinishReason, Rollout, timed
 from grpo.types import Turn

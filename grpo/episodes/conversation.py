@@ -4,7 +4,6 @@ The chat template never sees what the policy wrote. It renders an outline, in wh
 text between the placeholders is encoded, and the sampled ids are put in their places.
 """
 
-import bisect
 import contextlib
 import copy
 import json
@@ -29,70 +28,16 @@ from grpo.data.call_style import (
 from grpo.data.problems import Problem
 from grpo.data.prompts import PromptEncoder
 from grpo.data.tool_calls import PLAIN_FIX, PlainFormat, Schema, ToolFormat, find_format
+from grpo.episodes.codec import NOT_TEXT, THINKING, Codec
 from grpo.errors import InputError
 from rewards.environments.records import Action, Message, ToolCall
 from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_thoughts, opening_of
 
 Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
-CUT_MARK = " [cut]"
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where a message may hold its thinking
-LONGEST_TOKEN = 64  # in characters. No more of an observation is encoded than its limit could hold.
-# Unicode keeps these code points for a program's own use, so no real text has them.
-_BREAK, _THINKING = "\ufdd0", "\ufdd1"
-_NOT_TEXT = re.compile(f"[{_BREAK}{_THINKING}{ANSWER}\ud800-\udfff]")
-_PLACEHOLDER = re.compile(rf"(?P<thinking>{_THINKING}[^{ANSWER}]*)?{ANSWER}(?P<turn>\d+){ANSWER}")
+_PLACEHOLDER = re.compile(rf"(?P<thinking>{THINKING}[^{ANSWER}]*)?{ANSWER}(?P<turn>\d+){ANSWER}")
 _AFTER_THOUGHT = re.compile(rf"(?:(?:<\|start\|>assistant)?{re.escape(FINAL_CHANNEL)})?\s*")
 _PLAIN_WITHOUT_TOOLS = PlainFormat([])
-
-
-class Codec:
-    """Encodes the pieces of a context. It can keep a control token's name, such as `<|im_end|>`, as plain text."""
-
-    def __init__(self, tokenizer: Any, only_special: bool = False) -> None:
-        """With `only_special`, tags such as Qwen's <think> stay tokens, and only those that lay out a chat do not."""
-        self._tokenizer = tokenizer
-        tokens = (token for token in tokenizer.added_tokens_decoder.values() if token.special or not only_special)
-        names = [token.content for token in tokens if token.content.strip()[1:]]
-        self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._anchor = tokenizer.eos_token if tokenizer.eos_token in names else ""
-
-    def escape(self, text: str, only: Collection[str] | None = None) -> str:
-        """Puts a break into each control token. `split_special_tokens` would miss those like Qwen's <tool_call>."""
-
-        def broken(name: re.Match[str]) -> str:
-            return name[0][0] + _BREAK + name[0][1:] if only is None or name[0] in only else name[0]
-
-        return self._control.sub(broken, _NOT_TEXT.sub("\ufffd", text))
-
-    def encode(self, text: str, opens_context: bool = False) -> list[int]:
-        ids: list[int] = []
-        for index, part in enumerate(text.split(_BREAK)):
-            # SentencePiece puts a space in front of a text, but not after a special token.
-            anchor = "" if opens_context and index == 0 else self._anchor
-            ids += self._tokenizer.encode(anchor + part, add_special_tokens=False, verbose=False)[bool(anchor) :]
-        return ids
-
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def cut(self, text: str, max_tokens: int) -> str:
-        """The text, or its start and a mark if it has more tokens than that."""
-        start = text[: max_tokens * LONGEST_TOKEN]
-        ids = self.encode(self.escape(start))
-        if len(ids) <= max_tokens and start == text:
-            return text
-        return self.decode(ids[: max(max_tokens - len(self.encode(CUT_MARK)), 0)]).rstrip("\ufffd") + CUT_MARK
-
-    def ids_from(self, ids: list[int], offset: int) -> list[int]:
-        """The ids whose text starts at that character. Only a token that lies across it is replaced, by its rest."""
-        index = bisect.bisect_right(range(len(ids) + 1), offset, key=lambda end: len(self.decode(ids[:end]))) - 1
-        start, text = len(self.decode(ids[:index])), self.decode(ids[: index + 1])
-        return self.encode(text[offset:]) + ids[index + 1 :] if text[start:offset].strip() else ids[index:]
-
-    def ids_until(self, ids: list[int], offset: int) -> list[int]:
-        """The ids whose text ends before that character, with the start of a token that lies across it."""
-        index = bisect.bisect_right(range(len(ids) + 1), offset, key=lambda end: len(self.decode(ids[:end]))) - 1
-        return ids[:index] + self.encode(self.decode(ids)[len(self.decode(ids[:index])) : offset])
 
 
 class _Thinking(NamedTuple):
@@ -188,7 +133,7 @@ class Conversation:
         if self._dialect.needs_calls and (results := [message for message in messages if message["role"] == "tool"]):
             self._outline_calls(results)
         for message, content in zip(messages, contents, strict=True):
-            self.messages.append(message | {"content": _NOT_TEXT.sub("\ufffd", content)})
+            self.messages.append(message | {"content": NOT_TEXT.sub("\ufffd", content)})
             self._outline.append(self._escaped(self.messages[-1], []))
         self._build_context()
         return sum(content != message["content"] for message, content in zip(messages, contents, strict=True))
@@ -215,7 +160,7 @@ class Conversation:
         answer = f"{ANSWER}{len(self._turns)}{ANSWER}"
         if not thought:
             return as_message(begun + answer, [])
-        thinking, key = _THINKING if thought.thinking else "", self._dialect.thinking_key
+        thinking, key = THINKING if thought.thinking else "", self._dialect.thinking_key
         if key and not prefilled and thought.close.strip() in self._dialect.template:  # and not tags of the prompt's
             return as_message(answer, []) | {key: thinking}
         return as_message(begun + thought.open + thinking + thought.close + thought.space + answer, [])
@@ -333,9 +278,9 @@ def _split_thinking(begun: str, text: str, markers: Markers | None) -> tuple[_Th
 def _find_thinking_key(tokenizer: Any, variables: dict[str, Any]) -> str | None:
     """The key of a message from which the chat template reads the model's thinking."""
     for key in THINKING_KEYS:
-        chat = [QUESTION, as_message("Hello again", []) | {key: _THINKING}]
+        chat = [QUESTION, as_message("Hello again", []) | {key: THINKING}]
         with contextlib.suppress(*TEMPLATE_ERRORS):  # _check_second_turn reports it
-            if _THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):
+            if THINKING in tokenizer.apply_chat_template(chat, tokenize=False, **variables):
                 return key
     return None
 

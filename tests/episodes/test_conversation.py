@@ -6,7 +6,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grpo import InputError
-from grpo.episodes.conversation import Codec, Conversations
+from grpo.episodes.codec import Codec
+from grpo.episodes.conversation import Conversations
 from rewards.environments.records import ToolCall
 from tests.support.chats import ADD, END_OF_TURN, byte_tokenizer, encoder_for, real_template, start, tool, user
 from tests.support.tiny import END, EOS, TOKENS, make_tokenizer
