@@ -25,7 +25,7 @@ import psutil
 
 from rewards.records import ProcessLostError, RewardSetupError
 from rewards.settings import PartSettings
-from rewards.watchdog import ROOT, Watchdog, kill_process_tree
+from rewards.watchdog import CAN_ADOPT, ROOT, Watchdog, kill_process_tree
 
 logger = logging.getLogger("grpo")
 
@@ -179,13 +179,18 @@ class Pool:
     def _fork_of(self, parent: Any) -> Process:
         def exit_status() -> int | None:
             with self._asking_parent, contextlib.suppress(ProcessLostError):
-                return parent.request(self.timeout, "wait", pid)
+                return parent.request(self.timeout, "wait", keeper)
             return None
 
         ours, theirs = _connect()
         with theirs:
-            pid = parent.request(self.timeout, "fork", handle=theirs.fileno())
-        return self._listed(pid, ours, exit_status)
+            keeper = parent.request(self.timeout, "fork", handle=theirs.fileno())
+        with contextlib.suppress(EOFError, OSError):
+            if ours.poll(self.timeout):
+                process = self._listed(ours.recv(), ours, exit_status)
+                process.ends_descendants = not CAN_ADOPT  # its keeper does that
+                return process
+        raise ProcessLostError("crash", "Its process ended as it started.")
 
     def _listed(self, pid: int, connection: Connection, exit_status: Callable[[], int | None]) -> Process:
         def reap(process: Process) -> int | None:

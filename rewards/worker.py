@@ -20,13 +20,16 @@ from pathlib import Path
 from typing import Any
 
 from rewards.records import BUSY_STATUSES, OutageError, Outcome, RewardSetupError
+from rewards.watchdog import adopt_orphans, fork_from_keeper, kept_status, kill_descendants
 
 
 def main(channel: int) -> None:
     for stream in (sys.stdout, sys.stderr):  # whole lines, as all these processes write to one place
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    adopt_orphans()  # the user's files may start a daemon as they load
     connection = Connection(channel)
     _serve(connection, Parent(connection))
+    kill_descendants(os.getpid())  # once this has ended, the watchdog cannot find them
 
 
 def _serve(connection: Connection, target: object) -> None:
@@ -63,21 +66,22 @@ class Parent:
         gc.freeze()  # or a collection in a fork would copy every page that holds an object
 
     def fork(self) -> int:
-        """Starts a process on the connection that the driver sends, and returns its id."""
+        """Starts a process on the connection that the driver sends, and returns the id of its keeper."""
         channel = recv_handle(self.connection)
         os.set_blocking(self.connection.fileno(), True)  # that call undoes it, if sockets have a default timeout
         if (pid := os.fork()) == 0:
             try:
-                os.setsid()
                 self.connection.close()
-                _serve(Connection(channel), self.target)
+                fork_from_keeper(channel)
+                (connection := Connection(channel)).send(os.getpid())
+                _serve(connection, self.target)
             finally:
                 os._exit(1)  # never back into the parent's loop
         os.close(channel)
         return pid
 
-    def wait(self, pid: int) -> int:
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    def wait(self, keeper: int) -> int:
+        return kept_status(os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1]))
 
 
 def limit_memory(allowance: int) -> None:

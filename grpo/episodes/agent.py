@@ -75,7 +75,7 @@ class AgentEpisode:
         while True:
             start, ready = time.monotonic(), process.wait(max(self.seconds_left, 0), session.bell)
             if ready != [session.bell] or self.seconds_left < 0:
-                fields, process.ends_descendants = process.receive(0)
+                fields = process.receive(0)
                 process.close()
                 return Result(**fields)
             self.seconds_left -= time.monotonic() - start

@@ -5,7 +5,6 @@ each episode, and the parent imports only the libraries that they use.
 """
 
 import contextlib
-import ctypes
 import importlib
 import inspect
 import json
@@ -20,7 +19,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rewards.environments.episode import has_children, seed_all
+from rewards.environments.episode import seed_all
 from rewards.environments.records import AGENT, Description, Result, Start
 from rewards.environments.tools import awaited
 from rewards.forms import SampleForm, as_number
@@ -29,7 +28,6 @@ from rewards.records import RewardSetupError
 from rewards.worker import limit_memory
 
 GIVEN = ("prompt", "messages", "base_url", "api_key")
-PR_SET_CHILD_SUBREAPER = 36
 LONGEST_RESULT = 2**20  # characters
 NOWHERE = "http://127.0.0.1:9/v1"  # until an episode begins
 # The library would send every episode to its makers. Others trace only when they are told to.
@@ -57,19 +55,16 @@ class Agent:
         gives_reward = getattr(returns, "__name__", returns) in ("float", "int", "bool")
         return vars(Description(AGENT, [], False, gives_reward, needs, tuple(p.name for p in named), form.takes_all))
 
-    def play(self, fields: dict[str, Any], base_url: str, api_key: str) -> tuple[dict[str, Any], bool]:
-        """Its result, and whether this process has children."""
+    def play(self, fields: dict[str, Any], base_url: str, api_key: str) -> dict[str, Any]:
         start = Start(**fields)
         self._point_at(base_url, api_key)
-        if sys.platform == "linux":  # so that a daemon which a program leaves behind is still found, and killed
-            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         seed_all(start.group_seed)  # so that a group's episodes draw the same task
         function = self._load()
         limit_memory(self.request["memory"])
         own = {"prompt": start.prompt, "answer": start.answer, "messages": start.messages}
         form, address = SampleForm(function), {"base_url": base_url, "api_key": api_key}
         own |= {name: value for name, value in address.items() if form.asks_for(name)}
-        return vars(_as_result(awaited(form.call_with(start.columns, own)))), has_children()
+        return vars(_as_result(awaited(form.call_with(start.columns, own))))
 
     def _prepare(self) -> None:
         """What the parent does once for all episodes."""

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import json
-import os
 import random
 import reprlib
 import sys
@@ -115,8 +114,7 @@ class Episode:
             answer = replace(answer, messages=[{"role": "user", "content": ""}])
         return self._bounded(answer)
 
-    def finish(self, wants_snapshot: bool) -> tuple[dict[str, Any], bool]:
-        """The ending, and whether this process has children."""
+    def finish(self, wants_snapshot: bool) -> dict[str, Any]:
         reward, snapshot = _reward(self.form.final_reward()), None
         # An episode that earns nothing has earned 0. With None it would be left out of its group's comparison.
         if reward is None and (self.form.reads_text or any(t.gives_reward for t in self.toolbox.tools.values())):
@@ -127,7 +125,7 @@ class Episode:
             snapshot = snapshots.take(self.form.environment, file if file.endswith(".py") else None)
         self.form.close()
         self.connections.close()
-        return vars(Ending(reward, snapshot)), has_children()
+        return vars(Ending(reward, snapshot))
 
     def _load_tools(self, source: str | bytes) -> list[Tool]:
         if source == "calculator":
@@ -204,10 +202,3 @@ def _reward(value: Any) -> float | None:
     if value is not None and as_number(value) is None:
         raise ValueError(f"it gave the reward {reprlib.repr(value)}, which must be a finite number or None")
     return as_number(value)
-
-
-def has_children() -> bool:
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(-1, os.WNOHANG)
-        return True
-    return False

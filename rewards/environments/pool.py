@@ -101,7 +101,7 @@ class EpisodeProcess:
 
     def finish(self, snapshot: bool) -> Ending:
         """Asks for the last reward, and ends the process."""
-        ending, self.process.ends_descendants = self.process.request(self._timeout, "finish", snapshot)
+        ending = self.process.request(self._timeout, "finish", snapshot)
         self.close()
         return Ending(**ending)
 

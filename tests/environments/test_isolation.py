@@ -31,6 +31,17 @@ def draw():
     return random.random(), numpy.random.random()
 def spawn(**options):
     return subprocess.Popen(["sleep", "1000"], **options).pid
+def daemon():
+    """It leaves its session and its parent. As it is only forked, it holds all that this process has open."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        os.setsid()
+        if not os.fork():
+            os.write(writing, str(os.getpid()).encode())
+            time.sleep(1000)
+        os._exit(0)
+    os.waitpid(child, 0)
+    return int(os.read(reading, 20))
 def run(code: str):
     """Runs it.
 
@@ -45,6 +56,7 @@ class Game:
         result = eval(action)
         return result if isinstance(result, tuple) else (str(result), 1, False)
 '''
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
 FAULTS = {
     "sys.exit(3)": ("crash", "SystemExit: 3"),
     "os._exit(4)": ("crash", "with status 4"),
@@ -171,17 +183,54 @@ def test_finishing_ends_what_the_episode_started(game):
     assert left_alive(started) == []
 
 
+@on_linux
+@pytest.mark.parametrize("fault", [None, *(fault for fault, (kind, _) in FAULTS.items() if kind == "crash")])
+def test_a_daemon_ends_with_its_own_episode_and_no_other(game, fault):
+    ending, other = game.start(problem()), game.start(problem())
+    own, others = (process(each, "daemon()") for each in (ending, other))
+    if fault:
+        with pytest.raises(ProcessLostError, match=FAULTS[fault][1]):
+            ending.act(Action(fault))
+    else:
+        ending.finish(snapshot=False)
+    assert not own.is_running()  # not even as a zombie
+    assert left_alive([others], seconds=0) == [others]
+    other.close()
+    assert not others.is_running()
+
+
+@on_linux
+@pytest.mark.parametrize("end", ["environment.close()", "os.kill(os.getpid(), 9)"])
+def test_a_daemon_from_the_import_outlasts_a_crash_and_ends_with_the_run(written, end):
+    script = f"""
+import contextlib, os
+from rewards.environments.records import Action
+from tests.support.environments import make_environment, problem, said
+environment = make_environment(factory="{written(DOES_AS_TOLD + "shared = daemon()")}:Game").thing
+with contextlib.suppress(Exception):
+    environment.start(problem()).act(Action("os._exit(1)"))
+print(said((episode := environment.start(problem())).act(Action("f'{{shared}} {{daemon()}}'"))), flush=True)
+input()
+{end}
+"""
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdin=-1, stdout=-1, text=True) as driver:
+        daemons = [psutil.Process(int(pid)) for pid in driver.stdout.readline().split()]
+        assert len(left_alive(daemons, seconds=0)) == 2
+        print(file=driver.stdin, flush=True)
+        assert left_alive(daemons) == []
+
+
 def test_a_lost_loader_is_replaced_and_closing_ends_every_wait(file, notes, tmp_path):
     with ThreadPoolExecutor(1) as thread, make_environment(factory=f"{file}:Game", timeout=1000) as environment:
         old = environment.start(problem())
-        loader = process(old, "os.getppid()")
+        loader = process(old, "os.getppid()").parent()
         started = [loader, *loader.children(), process(old, "spawn(start_new_session=True)")]
         loader.kill()
         assert left_alive([loader]) == []
         new = environment.start(problem())
         assert [said(each.act(Action("1"))) for each in (old, new)] == ["1", "1"]
         assert "Another loads its files anew" in notes[0]
-        started += [process(new), process(new, "os.getppid()")]
+        started += [process(new), *process(new).parents()[:2]]
         waiting = thread.submit(old.act, Action(f"os.mkdir('{tmp_path}/waits') or time.sleep(1e6)"))
         while not (tmp_path / "waits").exists():
             time.sleep(0.01)
@@ -206,7 +255,7 @@ episode.act(Action("print('waiting', flush=True) or 9**9**9"))
         assert driver.stderr.readline() == "waiting\n"
         started = psutil.Process(driver.pid).children(recursive=True)
         os.kill(driver.pid, signal.SIGKILL)
-        assert len(started) == 4  # the loader, its watchdog, the episode and its child
+        assert len(started) == 5  # the loader, its watchdog, the episode, its keeper and its child
         assert left_alive(started) == []
 
 

@@ -165,10 +165,9 @@ def play(policy):
         url = f"http://127.0.0.1:{policy.server_port}/v1"
         process = environment.start_agent(problem(columns={"task": task}), url, "secret")
         try:
-            fields, has_children = process.receive(60)
+            fields = process.receive(60)
         finally:
             process.close()
-        assert not has_children
         return Result(**fields)
 
     return episode

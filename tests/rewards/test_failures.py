@@ -162,7 +162,7 @@ def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_p
             time.sleep(0.05)
         family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
-    assert len(family) == 4  # with the parent and the watchdog
+    assert len(family) == 5  # with the keeper, the parent and the watchdog
     assert left_alive(family) == []
 
 
@@ -170,7 +170,8 @@ def test_a_sample_is_not_charged_when_a_process_is_killed_with_its_parent(tmp_pa
     def once_killed(completion):
         if not (mark := tmp_path / "killed").exists():
             mark.touch()
-            os.kill(os.getppid(), signal.SIGTERM)
+            for ancestor in psutil.Process().parents()[:2]:  # its keeper, and the parent
+                ancestor.terminate()
             os.kill(os.getpid(), signal.SIGTERM)
         return 1
 
