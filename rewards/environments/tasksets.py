@@ -7,7 +7,6 @@ library's own servers do.
 import importlib
 import importlib.metadata
 import importlib.util
-import inspect
 import math
 import os
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from rewards.environments import shell_signs
 from rewards.environments.agent import Agent, warm_openai
 from rewards.environments.episode import seed_all
 from rewards.environments.records import Result
@@ -65,6 +65,8 @@ class Taskset(Agent):
             data = task.data
             if data.image or data.network_block or "*" not in data.network_allow or data.agent_user:
                 raise self.local.needs_sandbox(f"gives task {data.idx} an image, a user or a network policy")
+            if self.lacks_shell:
+                shell_signs.check_data(data)
             again = self._task(fields := data.model_dump(mode="json"))
             has_own_config = task.config not in (again.config, task.config_type()())
             if type(task) is not type(again) or data != again.data or has_own_config:
@@ -91,13 +93,15 @@ class Taskset(Agent):
         if "runtime" in role.model_fields_set:
             self.local.runtime_class(role.runtime)
         harness = role.harness or self.vf.default_agent_harness(self.name)
-        if not role.harness and harness.id == "bash":  # the default, which would give the model this machine's shell
+        self.lacks_shell = not role.harness and harness.id == "bash"  # the default, here this machine's own shell
+        if self.lacks_shell:
             harness = self.vf.harness_config_type("null")(id="null")
-            _warn_of_missing_shell(self.vf.task_type(self.name))
         # After a retry, the calls of the attempt that failed would be trained on too.
         changes = {"runtime": self.vf.SubprocessConfig(), "harness": harness, "retries": self.vf.RetryConfig()}
         self.env = self.vf.load_environment(config.model_copy(update={name: role.model_copy(update=changes)}))
         self._refuse_hosted(self.vf.load_harness(harness))
+        if self.lacks_shell:
+            shell_signs.check_code(self.env)
         _warm_up()
 
     def _point_at(self, base_url: str, api_key: str) -> None:
@@ -162,17 +166,6 @@ def _scored(episode: Any) -> Result:
     parts = trace.metrics | {name: reward.score for name, reward in trace.rewards.items()}
     extras = {name: value for name, value in parts.items() if value is not None and math.isfinite(value)}
     return Result(reward=float(trace.reward), extras=extras)
-
-
-def _warn_of_missing_shell(kind: type) -> None:
-    """A taskset does not say whether it counts on the default harness. This is the only sign."""
-    for name, hook in inspect.getmembers(kind, lambda member: getattr(member, "reward", None) is True):
-        if "runtime" in inspect.signature(hook).parameters:
-            print(
-                f"Warning: the taskset's reward `{name}` uses the runtime, and the model has no shell there. If it "
-                "must write files, give the taskset a tool for that.",
-                file=sys.stderr,
-            )
 
 
 def _importable(name: str) -> str:

@@ -29,6 +29,7 @@ TRIALS = '''
 import asyncio, os
 import verifiers.v1 as vf
 from mcp.server.mcpserver.exceptions import ToolError
+from verifiers.v1.harnesses.null import NullHarness
 
 class Count(vf.State):
     total: int = 0
@@ -73,7 +74,7 @@ class Trials(vf.Taskset[Trial]):
     def load(self):
         return []
 
-__all__ = ["Trials"]
+__all__ = ["Trials", "NullHarness"]
 '''
 
 GAME = """
@@ -115,6 +116,7 @@ class Jobs(vf.Taskset[Job]):
 
 DATA, __all__ = {}, ["Jobs"]
 """
+JUDGED = {"task": {"judges": [{"id": "reference", "base_url": "/nowhere"}]}}
 WITH_ROLES = """
 class Roles(vf.EnvConfig):
     {}
@@ -279,11 +281,28 @@ def test_refusals(written, addition, settings, message):
 
 
 @needs_verifiers
-def test_a_rubric_that_may_expect_a_shell_gets_a_warning(written, capfd):
-    reward = "Job.wrote = vf.reward(lambda self, runtime: 0.0)"
-    with make_environment(verifiers=written(PLAIN + reward)) as environment:
+@pytest.mark.parametrize(
+    ("addition", "sign"),
+    [
+        ("Job.wrote = vf.reward(lambda self, runtime: runtime.read('a'))", "uses `runtime`"),
+        ("Job.setup = lambda self, trace, runtime: runtime.write('a', b'')", "uses `runtime`"),
+        ("Job.finalize = lambda self, trace, runtime: [runtime.read(a) for a in 'ab']", "uses `runtime`"),
+        ("Job.ran = vf.reward(lambda self, trace: any(m.tool_calls for m in trace.messages))", "uses `tool_calls`"),
+        ("DATA = {'workdir': '/app'}", "task 0 has `workdir`"),
+    ],
+    ids=["reward", "setup", "finalize", "calls", "workdir"],
+)
+def test_a_taskset_that_may_count_on_a_shell_is_refused(written, addition, sign):
+    started = make_environment(verifiers=written(PLAIN + addition))
+    with started as environment, pytest.raises(RewardSetupError, match=f"default shell, as .*{sign}.*NullHarness"):
         environment.tasks({})
-    assert "reward `wrote` uses the runtime, and the model has no shell" in capfd.readouterr().err
+
+
+@needs_verifiers
+def test_a_runtime_that_is_only_taken_is_no_sign_of_a_shell(written):
+    addition = "Job.setup = lambda self, trace, runtime: print('runtime')"
+    with make_environment(verifiers=written(PLAIN + addition), settings=JUDGED) as environment:
+        assert len(environment.tasks({})) == 1
 
 
 def test_what_is_not_installed_is_refused():
