@@ -31,6 +31,7 @@ from rewards.user_code import UserCode
 KEY = "supervised.data"
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 COMPLETION_COLUMNS = ("completion", "response", "output")
+OPENING_COLUMN = "opening_messages"  # as in a saved episode
 _PROMPT_SETTINGS = ("prompt_template", "system_prompt", "examples", "chat_template_kwargs")
 
 
@@ -89,6 +90,8 @@ def _like_the_prompts(source: Source, data: DataSettings) -> Source:
                 f"the sources of data.train differ in {name}, so {source.title} takes that of `data`. To choose "
                 f"another, set it in {KEY}."
             )
+    if others and all(other.environment == others[0].environment for other in others):
+        found["environment"] = others[0].environment
     found.setdefault("chat_template_kwargs", data.chat_template_kwargs | source.chat_template_kwargs)
     return source.model_copy(update=found)
 
@@ -115,7 +118,9 @@ def _given_turns(table: Table, source: Source, code: UserCode, named: str | None
         problem, whole = read_problem(layout, row), read_content(value_at(row[1], layout.prompt_field))
         is_chat = isinstance(whole, list) and not named
         is_whole = is_chat and source.prompt_field in chats and whole[-1]["role"] == "assistant"
-        if fields and not (is_whole or (is_chat and value_at(row[1], fields[0]) is None and _first_turn(whole))):
+        if size := _opening_size(problem, whole):
+            opening, rest = whole[:size], whole[size:]
+        elif fields and not (is_whole or (is_chat and value_at(row[1], fields[0]) is None and _first_turn(whole))):
             opening, rest = whole or problem.content, _completion(problem, fields[0])
         elif is_chat:
             if not (first := _first_turn(whole)):
@@ -129,13 +134,24 @@ def _given_turns(table: Table, source: Source, code: UserCode, named: str | None
                 f"{table.name} has no column {names[0]!r}, with what the model should write. Set "
                 f"supervised.completion_field to one of: {', '.join(sorted(table.columns))}."
             )
-        problem = replace(problem, content=_without_template(opening, source))
-        examples.append(Worked(problem, tidied(without_nulls(rest) if layout.is_arrow else rest, problem.origin)))
-    if layout.environment and layout.environment.settings.may_set_the_task:
-        logger.warning(
-            f"the environment is not run for {table.name}. If it adds to the prompt, its rows must hold that."
-        )
+        problem = replace(problem, content=without_template(opening, source))
+        rest = tidied(without_nulls(rest) if layout.is_arrow else rest, problem.origin)
+        seen = without_nulls(opening) if size and layout.is_arrow else opening
+        examples.append(Worked(problem, rest, opening=seen if size else None))
     return examples
+
+
+def _opening_size(problem: Problem, chat: Any) -> int | None:
+    """A row that gives it says that its chat is all that the model reads."""
+    if (size := value_at(problem.cells, [OPENING_COLUMN])) in (None, ""):
+        return None
+    turns = [place for place, m in enumerate(chat if isinstance(chat, list) else []) if m["role"] == "assistant"]
+    if (text := str(size).removesuffix(".0")) == "0" or text not in map(str, turns):
+        raise InputError(
+            f"{problem.origin}: {OPENING_COLUMN} is {reprlib.repr(size)}. It must be the number of the row's "
+            "`messages` that come before the model's first turn."
+        )
+    return int(text)
 
 
 def _refuse_rated(table: Table, source: Source) -> None:
@@ -149,13 +165,13 @@ def _refuse_rated(table: Table, source: Source) -> None:
             )
 
 
-def _without_template(content: Any, source: Source) -> Any:
+def without_template(content: Any, source: Source) -> Any:
     """A logged chat has the prompt template around its question already, and must not get it twice."""
     template = source.prompt_template or ""
     if isinstance(content, list):
         last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
         return [
-            message | {"content": _without_template(message["content"], source)} if place == last else message
+            message | {"content": without_template(message["content"], source)} if place == last else message
             for place, message in enumerate(content)
         ]
     if len(names := template_columns(template)) != 1 or not names <= {"prompt", source.prompt_field}:

@@ -69,7 +69,8 @@ def make_plan(
     sampling, eval_sampling = _samplings(config, stop_tokens(config, model, reference, teacher))
     worked = WorkedExamples()
     if learns and config.supervised and (config.supervised.steps or config.supervised.weight):
-        worked = load_worked(config, code, conversations, evaluated, sampling.stop_token_ids, model.context)
+        trained, stops = [one.problems for one in train], sampling.stop_token_ids
+        worked = load_worked(config, code, conversations, trained, evaluated, stops, model.context)
     lengths = [
         _longest_context(prompt_set, how.max_new_tokens, model)
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from grpo.config.schema import Config
 from grpo.data.loading import EVALUATED, LONGEST_TOKEN, MEDIA, locations, show_tools
+from grpo.data.openings import Openings
 from grpo.data.problems import Problem, texts
 from grpo.data.unseen import rows_with_media
 from grpo.data.worked import KEY, Worked, evaluated, read_worked
@@ -47,6 +48,7 @@ def load_worked(
     config: Config,
     code: UserCode,
     conversations: Conversations,
+    train: Sequence[Sequence[Problem]],
     held_out: Sequence[Sequence[Problem]],
     stops: Collection[int],
     context: int | None,
@@ -54,9 +56,12 @@ def load_worked(
     """`held_out` has each evaluation source's problems, also those past `eval.max_prompts`."""
     assert config.supervised
     replay, tables, too_long = Replay(conversations, stops), [], f"more tokens than the model's context of {context}"
-    for examples in read_worked(config.supervised, config.data, code):
+    are_chats = any(isinstance(problems[0].content, list) for problems in train or held_out if problems)
+    openings = Openings(conversations.encoder, config.data, are_chats)
+    for given in read_worked(config.supervised, config.data, code):
+        show_tools(given[0].problem.layout, conversations.encoder)
+        examples = openings.added_to(given)
         problems = [example.problem for example in examples]
-        show_tools(problems[0].layout, conversations.encoder)
         with_media = set(rows_with_media(problems, code.scorer))
         faults = {example: MEDIA for example in examples if example.problem in with_media}
         faults |= {example: BLANK for example in examples if not example.rest}
