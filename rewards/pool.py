@@ -25,7 +25,7 @@ import psutil
 
 from rewards.records import ProcessLostError, RewardSetupError
 from rewards.settings import PartSettings
-from rewards.watchdog import CAN_ADOPT, ROOT, Watchdog, kill_process_tree
+from rewards.watchdog import CAN_ADOPT, ROOT, Watchdog, kept_status, kill_process_tree
 
 logger = logging.getLogger("grpo")
 
@@ -55,12 +55,8 @@ class Process:
                 send_handle(self.connection, handle, self.pid)
 
     def wait(self, timeout: float, *others: int) -> list[Any]:
-        """Returns which are readable: `connection`, and those other file descriptors.
-
-        It polls in short spells, so that a suspension of the whole job uses up one second of the timeout at most.
-        """
-        polls = max(math.ceil(timeout), 1)
-        return next(filter(None, (wait([self.connection, *others], timeout / polls) for _ in range(polls))), [])
+        """Returns which are readable: `connection`, and those other file descriptors."""
+        return _wait([self.connection, *others], timeout)
 
     def receive(self, timeout: float) -> Any:
         try:
@@ -171,8 +167,13 @@ class Pool:
                 env=self._variables,
                 start_new_session=True,  # which Ctrl-C does not reach
             )
-        self._parent = self._listed(started.pid, ours, started.wait)
         with self._loading():
+            try:
+                self._parent = self._listed(ours, lambda: kept_status(started.wait()))
+            except ProcessLostError:  # none of the user's code has run yet
+                started.kill()
+                started.wait()
+                raise
             self._parent.request(self.timeout, "load", *self._load)
         self._parent.ends_descendants = False  # its forks are sound without it
 
@@ -185,14 +186,13 @@ class Pool:
         ours, theirs = _connect()
         with theirs:
             keeper = parent.request(self.timeout, "fork", handle=theirs.fileno())
-        with contextlib.suppress(EOFError, OSError):
-            if ours.poll(self.timeout):
-                process = self._listed(ours.recv(), ours, exit_status)
-                process.ends_descendants = not CAN_ADOPT  # its keeper does that
-                return process
-        raise ProcessLostError("crash", "Its process ended as it started.")
+        process = self._listed(ours, exit_status)
+        process.ends_descendants = not CAN_ADOPT  # its keeper does that
+        return process
 
-    def _listed(self, pid: int, connection: Connection, exit_status: Callable[[], int | None]) -> Process:
+    def _listed(self, connection: Connection, exit_status: Callable[[], int | None]) -> Process:
+        """The process sends its id first. If it is given up before that, it finds its connection closed, and ends."""
+
         def reap(process: Process) -> int | None:
             with self._listing:
                 self._processes.discard(process)
@@ -200,6 +200,13 @@ class Pool:
                     self._watchdog.watch(pid, False)
             return exit_status()
 
+        try:
+            if not _wait([connection], self.timeout):
+                connection.close()
+                raise ProcessLostError("timeout", "")
+            pid = connection.recv()
+        except (EOFError, OSError):
+            raise ProcessLostError("crash", _describe_exit(exit_status())) from None
         with self._listing:
             self._processes.add(process := Process(pid, connection, reap))
             if self._is_closed:
@@ -226,6 +233,12 @@ def portable(source: Any, name: str) -> str | bytes | None:
             f"The {name} cannot be sent to another process: {error}. Open its files, locks and connections when it is "
             "made or called, or name it as file.py:name."
         ) from error
+
+
+def _wait(sources: list[Any], timeout: float) -> list[Any]:
+    """It polls in short spells, so that a suspension of the whole job uses up one second of the timeout at most."""
+    polls = max(math.ceil(timeout), 1)
+    return next(filter(None, (wait(sources, timeout / polls) for _ in range(polls))), [])
 
 
 def _describe_exit(status: int | None) -> str:

@@ -15,11 +15,11 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 ROOT = str(Path(__file__).parent.parent)
 CAN_ADOPT = sys.platform == "linux"
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+KEEPER = "grpo-keeper"
 SIGNALLED = 128  # as in a shell, a keeper's status is this plus the signal that ended its child
 
 
@@ -42,32 +42,24 @@ class Watchdog:
             self._process.kill()
 
 
-def adopt_orphans() -> None:
-    """A descendant whose parent ends becomes a child of this process, and not of init."""
-    if CAN_ADOPT:
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
 def fork_from_keeper(channel: int) -> None:
     """Returns in a fork that leads a session, and alone has that file descriptor.
 
     This process stays as its keeper: however the fork ends, it kills all that is left below it, and exits. One
     ancestor for all forks could not tell whose orphan it has adopted.
     """
-    os.setsid()
-    adopt_orphans()
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
     if (child := os.fork()) == 0:
         os.setsid()
         return
+    _prctl(PR_SET_NAME, KEEPER.encode())
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a scheduler may signal every process
     os.close(channel)
     while (ended := os.wait())[0] != child:
         pass
     with contextlib.suppress(ChildProcessError):  # nothing is left, which saves the slow search
         os.waitpid(-1, os.WNOHANG)
-        import psutil
-
-        psutil.wait_procs(kill_descendants(os.getpid()), timeout=5)
+        _kill_adopted()
     status = os.waitstatus_to_exitcode(ended[1])
     os._exit(status if status >= 0 else SIGNALLED - status)
 
@@ -77,43 +69,49 @@ def kept_status(keepers: int) -> int:
     return SIGNALLED - keepers if SIGNALLED < keepers < SIGNALLED + signal.NSIG else keepers
 
 
-def kill_descendants(ancestor: int) -> set[Any]:
-    """Returns them. It searches again until it finds no more, as one may have forked meanwhile."""
+def _prctl(option: int, value: int | bytes) -> None:
+    if CAN_ADOPT:
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _kill_adopted() -> None:
+    """Each one that ends leaves its own children to this process. Another keeper is spared, as its fork is sound."""
     import psutil
 
-    killed = set[psutil.Process]()
-    with contextlib.suppress(psutil.Error):
-        while found := [each for each in psutil.Process(ancestor).children(recursive=True) if each not in killed]:
-            killed.update(found)
-            for process in found:
-                with contextlib.suppress(psutil.Error):
+    seen = set[psutil.Process]()
+    while found := set(psutil.Process().children()) - seen:
+        seen, killed = seen | found, []
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                if process.name() != KEEPER:
                     process.kill()
-    return killed
+                    killed.append(process)
+        psutil.wait_procs(killed, timeout=5)
 
 
 def kill_process_tree(leader: int | str, with_children: bool = True) -> None:
-    """Kills a session and its descendants. An orphan that has left the session is found if the leader has adopted it.
+    """Kills a session and its descendants. An orphan that has left the session is for its keeper to find.
 
     The search for the leader's children reads every process of the machine, which is too slow for each episode.
     """
     import psutil
 
-    leader, roots = int(leader), [int(leader)] * with_children
+    leader, members = int(leader), set[int]()
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
             if os.getsid(pid) == leader != pid:
-                roots.append(pid)
-    _signal(os.killpg, leader, signal.SIGSTOP)  # so that it starts no more, and is there to adopt until the end
-    for pid in roots:
-        _signal(os.kill, pid, signal.SIGSTOP)
-        kill_descendants(pid)
-        _signal(os.kill, pid, signal.SIGKILL)
-    _signal(os.killpg, leader, signal.SIGKILL)
-
-
-def _signal(send: Callable[[int, int], None], target: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended already
-        send(target, number)
+                members.add(pid)
+    found: dict[int, psutil.Process] = {}
+    for pid in [*[leader] * with_children, *members]:
+        if pid not in found:  # the leader, or an orphan, which it may have become only now
+            with contextlib.suppress(psutil.Error):
+                root = psutil.Process(pid)
+                found |= {process.pid: process for process in [root, *root.children(recursive=True)]}
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # its group has ended already
+        os.killpg(leader, signal.SIGKILL)
+    for process in found.values():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 if __name__ == "__main__":

@@ -20,16 +20,22 @@ from pathlib import Path
 from typing import Any
 
 from rewards.records import BUSY_STATUSES, OutageError, Outcome, RewardSetupError
-from rewards.watchdog import adopt_orphans, fork_from_keeper, kept_status, kill_descendants
+from rewards.watchdog import fork_from_keeper, kept_status
 
 
 def main(channel: int) -> None:
     for stream in (sys.stdout, sys.stderr):  # whole lines, as all these processes write to one place
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-    adopt_orphans()  # the user's files may start a daemon as they load
-    connection = Connection(channel)
+    connection = _go_on_in_kept_fork(channel)  # the user's files may start a daemon as they load
     _serve(connection, Parent(connection))
-    kill_descendants(os.getpid())  # once this has ended, the watchdog cannot find them
+
+
+def _go_on_in_kept_fork(channel: int) -> Connection:
+    fork_from_keeper(channel)
+    connection = Connection(channel)
+    with contextlib.suppress(ConnectionError):  # the driver is gone
+        connection.send(os.getpid())
+    return connection
 
 
 def _serve(connection: Connection, target: object) -> None:
@@ -71,10 +77,9 @@ class Parent:
         os.set_blocking(self.connection.fileno(), True)  # that call undoes it, if sockets have a default timeout
         if (pid := os.fork()) == 0:
             try:
+                os.setsid()
                 self.connection.close()
-                fork_from_keeper(channel)
-                (connection := Connection(channel)).send(os.getpid())
-                _serve(connection, self.target)
+                _serve(_go_on_in_kept_fork(channel), self.target)
             finally:
                 os._exit(1)  # never back into the parent's loop
         os.close(channel)

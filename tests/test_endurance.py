@@ -28,7 +28,7 @@ def role(run, process):
                 return name
     command = " ".join(process.cmdline())
     if "rewards.worker" in command:
-        return ("reward's parent", "reward's keeper", "reward")[min(process.parents().index(run.driver), 2)]
+        return ("keeper", "reward's parent", "keeper", "reward")[min(process.parents().index(run.driver), 3)]
     known = ("watchdog.py", "dashboard/agent.py", "gcs_server")
     return process.name() if process.name() == "raylet" else next((k for k in known if k in command), process.name())
 

@@ -220,6 +220,14 @@ input()
         assert left_alive(daemons) == []
 
 
+@on_linux
+def test_a_daemon_ends_with_an_import_that_crashes(written, tmp_path):
+    file = written(f"{DOES_AS_TOLD}open('{tmp_path}/pid', 'w').write(str(daemon())); os._exit(5)")
+    with make_environment(factory=f"{file}:Game") as environment, pytest.raises(RewardSetupError, match="status 5"):
+        environment.start(problem())
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
 def test_a_lost_loader_is_replaced_and_closing_ends_every_wait(file, notes, tmp_path):
     with ThreadPoolExecutor(1) as thread, make_environment(factory=f"{file}:Game", timeout=1000) as environment:
         old = environment.start(problem())
@@ -255,7 +263,7 @@ episode.act(Action("print('waiting', flush=True) or 9**9**9"))
         assert driver.stderr.readline() == "waiting\n"
         started = psutil.Process(driver.pid).children(recursive=True)
         os.kill(driver.pid, signal.SIGKILL)
-        assert len(started) == 5  # the loader, its watchdog, the episode, its keeper and its child
+        assert len(started) == 6  # the loader, its watchdog, the episode, its child, and two keepers
         assert left_alive(started) == []
 
 

@@ -162,7 +162,7 @@ def test_a_hung_reward_and_its_children_end_when_the_driver_is_killed(own, tmp_p
             time.sleep(0.05)
         family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
-    assert len(family) == 5  # with the keeper, the parent and the watchdog
+    assert len(family) == 6  # with the parent, two keepers and the watchdog
     assert left_alive(family) == []
 
 
