@@ -31,7 +31,7 @@ from grpo.runs.trackers import Trackers
 from grpo.stages import Sharing, Stages
 from grpo.sync.pool import PoolCache
 from grpo.types import Callback, Metrics
-from rewards.controls import of_unknown_form
+from rewards.controls import SHUFFLED, of_unknown_form
 from rewards.user_code import UserCode
 
 
@@ -175,7 +175,9 @@ def _introduce(plan: Plan, folder: RunFolder, resume: Resume, advice: str | None
     say("\n".join([*lines, f"Run folder: {folder.path}"]))
     if plan.placement.gpus:
         say(plan.gpu_summary())
-    if config.control:
+    if config.control == SHUFFLED:
+        say("Control: it is trained with other rows' images, and evaluated with the right ones.")
+    elif config.control:
         say(f"Control: it is trained on the {config.control} reward, and evaluated on the real ones.")
     if config.control == "format" and (labels := of_unknown_form(config.rewards)):
         logger.warning(

@@ -112,7 +112,7 @@ class Stages:
                 learner=sync.learner,
                 sync=sync,
                 sync_check=SyncCheck(
-                    sync, config.sync, plan.sampling.temperature, vocabulary, config.max_staleness > 0
+                    sync, config.sync, plan.sampling.temperature, vocabulary, config.max_staleness > 0, plan.image_probe
                 ),
                 evaluator=evaluator,
                 saver=Saver(config.checkpoint, folder, write_checkpoint),
@@ -131,7 +131,7 @@ class Stages:
     def _batches(self, evaluator: Evaluator, timer: PhaseTimer, folder: RunFolder) -> BatchSource:
         plan, config = self.plan, self.plan.config
         weights = [prompt_set.source.weight for prompt_set in plan.train]
-        order = PromptOrder([each.prompts for each in plan.train], weights, config.train.seed, config.data.shuffle)
+        order = PromptOrder([each.trained_on for each in plan.train], weights, config.train.seed, config.data.shuffle)
         curriculum = None
         if config.data.curriculum.retire_above is not None:
             data = folder.facts["fingerprints"]["data.train"]
@@ -143,7 +143,7 @@ class Stages:
             scorer=evaluator.scorer,
             algorithm=config.algorithm,
             train=config.train,
-            control=config.control,
+            control=config.reward_control,
             max_staleness=config.max_staleness,
             has_several_sources=len(plan.train) > 1,
             timed=timer.timed,

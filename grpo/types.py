@@ -1,7 +1,7 @@
 """The few records that cross folders."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rollout_workers.types import Floats, Ints, KeptSets, Sample
+from rollout_workers.types import Floats, Image, Ints, KeptSets, Sample
 
 Metrics = dict[str, float | None]
 UNSCORED = "pass/unscored"  # the metric that counts the samples which pass@k leaves out
@@ -22,11 +22,19 @@ class Turn:
 
     context: Ints
     sample: Sample
+    images: tuple[Image, ...] = ()  # in the context
+
+    @property
+    def seen(self) -> tuple[Image, ...]:
+        """The images, with any features that the engine has returned."""
+        pairs = zip(self.images, self.sample.features, strict=False)
+        return tuple(replace(image, features=features) for image, features in pairs) or self.images
 
     def extends(self, earlier: "Turn") -> bool:
         """Whether this turn's context begins with the earlier turn's context and sample."""
         whole = np.concatenate([earlier.context, earlier.sample.token_ids])
-        return np.array_equal(self.context[: len(whole)], whole)
+        same_images = all(a.digest == b.digest for a, b in zip(self.images, earlier.images, strict=False))
+        return same_images and np.array_equal(self.context[: len(whole)], whole)
 
 
 @dataclass(eq=False)
@@ -39,6 +47,7 @@ class Branch:
     rest: Ints
     sampled_positions: range | Ints  # in the whole sequence: ascending, and never 0
     prefix: Ints
+    images: tuple[Image, ...] = field(default=(), kw_only=True)
 
     @property
     def token_ids(self) -> Ints:
@@ -76,17 +85,20 @@ class Trajectory(Branch):
         prefix: ArrayLike = (),
         forks: Sequence[Branch] = (),
         turns: int = 1,
+        images: tuple[Image, ...] = (),
     ) -> None:
         self.prefix, self.rest = np.asarray(prefix, np.int32), np.asarray(rest, np.int32)
         positions = sampled_positions
         self.sampled_positions = positions if isinstance(positions, range) else np.asarray(positions, np.int32)
         self.sampler_logprobs, self.kept = np.asarray(sampler_logprobs, np.float32), KeptSets.of(kept)
-        self.forks, self.turns = tuple(forks), turns
+        self.forks, self.turns, self.images = tuple(forks), turns, images
 
     @classmethod
-    def from_sample(cls, prompt_ids: Sequence[int] | Ints, sample: Sample) -> "Trajectory":
+    def from_sample(
+        cls, prompt_ids: Sequence[int] | Ints, sample: Sample, images: tuple[Image, ...] = ()
+    ) -> "Trajectory":
         positions = range(len(prompt_ids), len(prompt_ids) + len(sample.token_ids))
-        return cls(sample.token_ids, positions, sample.logprobs, sample.kept, prefix=prompt_ids)
+        return cls(sample.token_ids, positions, sample.logprobs, sample.kept, prefix=prompt_ids, images=images)
 
     @classmethod
     def from_turns(cls, turns: Sequence[Turn]) -> "Trajectory":
@@ -95,12 +107,12 @@ class Trajectory(Branch):
         if not turns:
             return cls((), (), (), turns=0)
         if len(turns) == 1:  # which needs no copy
-            return cls.from_sample(turns[0].context, turns[0].sample)
+            return cls.from_sample(turns[0].context, turns[0].sample, turns[0].seen)
         starts = [0, *(number for number in range(1, len(turns)) if not turns[number].extends(turns[number - 1]))]
         first, *forks = (_merged(turns[start:stop]) for start, stop in pairwise([*starts, len(turns)]))
         logprobs, sets = np.concatenate([turn.sample.logprobs for turn in turns]), [turn.sample.kept for turn in turns]
         kept = KeptSets(np.concatenate([each.ids for each in sets]), np.concatenate([each.sizes for each in sets]))
-        return cls(first.rest, first.sampled_positions, logprobs, kept, first.prefix, forks, len(turns))
+        return cls(first.rest, first.sampled_positions, logprobs, kept, first.prefix, forks, len(turns), first.images)
 
     @property
     def length(self) -> int:
@@ -123,17 +135,24 @@ class Trajectory(Branch):
         branches, left = [], length
         for branch in self.branches:
             if left > 0:
-                branches.append(Branch(branch.rest, branch.sampled_positions[:left], branch.prefix))
+                branches.append(
+                    Branch(branch.rest, branch.sampled_positions[:left], branch.prefix, images=branch.images)
+                )
             left -= len(branch.sampled_positions)
         (first, *forks), logprobs, sizes = branches, self.sampler_logprobs[:length], self.kept.sizes[:length]
         kept = KeptSets(self.kept.ids[: sizes.sum()], sizes)
-        return Trajectory(first.rest, first.sampled_positions, logprobs, kept, first.prefix, forks, self.turns)
+        return Trajectory(
+            first.rest, first.sampled_positions, logprobs, kept, first.prefix, forks, self.turns, first.images
+        )
 
 
 def _merged(turns: Sequence[Turn]) -> Branch:
     """Each of these turns extends the one before, so the last one holds all the tokens, and no context is copied."""
     positions = [len(turn.context) + np.arange(len(turn.sample.token_ids), dtype=np.int32) for turn in turns]
-    return Branch(turns[-1].sample.token_ids, np.concatenate(positions), np.asarray(turns[-1].context, np.int32))
+    last = turns[-1]
+    return Branch(
+        last.sample.token_ids, np.concatenate(positions), np.asarray(last.context, np.int32), images=last.seen
+    )
 
 
 @dataclass(frozen=True)

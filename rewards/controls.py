@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Final, Literal
 
 from rewards.builtin.conclusion import question_of
 from rewards.builtin.final_answer import final_answer
@@ -16,12 +16,16 @@ from rewards.builtin.text import Regex
 from rewards.records import ENVIRONMENT, RewardInput, Score
 from rewards.settings import RewardSettings
 
-Control = Literal["random", "format"]
+RewardControl = Literal["random", "format"]
+Control = Literal["random", "format", "shuffled-images"]
+SHUFFLED: Final = "shuffled-images"  # it keeps the rewards, and changes the prompts
 LABEL = "control"
 ANSWER_BLIND = ("format", "length", "repetition")  # built-ins that never look at the answer
 
 
-def under_control(control: Control, rewards: Mapping[str, RewardSettings], sample: RewardInput, score: Score) -> Score:
+def under_control(
+    control: RewardControl, rewards: Mapping[str, RewardSettings], sample: RewardInput, score: Score
+) -> Score:
     """The score with the control's reward as its total. The real rewards stay among its parts, to be logged."""
     if control == "random":
         total = float(random.Random(f"{LABEL} {sample.seed}").random() < 0.5)

@@ -65,6 +65,8 @@ class SampleForm:
         for name in BY_NAME_ONLY:
             if self.asks_for(name) and not find_column(name, sample.columns):
                 own[name] = getattr(sample, name)
+        if sample.images:  # an episode's are more than a column of that name has
+            own["images"] = sample.images
         if sample.messages is not None:
             own["messages"] = sample.messages
         elif any(p.name == "messages" and p.default is p.empty for p in self.named) and not find_column(
@@ -101,7 +103,8 @@ class ChatForm(SampleForm):
 
     def call(self, samples: Sequence[RewardInput], progress: Progress) -> Any:
         (sample,) = samples
-        own = {name: getattr(sample, name) for name in FIELDS}
+        own = {name: getattr(sample, name) for name in FIELDS if name != "images" or sample.images}
+        own |= {} if find_column("images", sample.columns) else {"images": sample.images}
         if (messages := sample.messages) is not None:
             own |= {"prompt": messages[: sample.opening_length], "completion": messages[sample.opening_length :]}
         return self.call_with(sample.columns, own)
@@ -131,6 +134,8 @@ class TrlForm(SampleForm):
             columns.pop(taken, None)
         if "answer" not in columns and any(s.answer is not None for s in samples):
             columns["answer"] = [s.answer for s in samples]
+        if self.asks_for("images") and (any(s.images for s in samples) or "images" not in columns):
+            columns["images"] = [s.images for s in samples]
         if self.asks_for("finished"):
             columns["finished"] = [s.finished for s in samples]
         if any(s.environment is not None for s in samples):
@@ -193,7 +198,10 @@ class VerlForm(SampleForm):
         own = ("default" if source is None else source, sample.plain_completion, sample.answer, extra)
         # verl passes no columns, so one that is called `score` or `method` must not replace a default.
         required = (find_column(p.name, sample.columns) for p in self.named if p.default is p.empty)
-        return {name: sample.columns[name] for name in required if name}, dict(zip(self.made_from, own, strict=True))
+        columns = {name: sample.columns[name] for name in required if name}
+        if self.asks_for("images") and (sample.images or "images" not in sample.columns):
+            columns["images"] = sample.images
+        return columns, dict(zip(self.made_from, own, strict=True))
 
 
 class VerlBatchForm(VerlForm):

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewards.reasoning import without_reasoning
 
 # What a reward of our own form may ask for by name, besides the data's columns.
-BY_NAME_ONLY = ("rendered_prompt", "without_reasoning", "all_columns")  # not for **kwargs, and a column comes first
+# These are not for **kwargs, and a column of that name comes first.
+BY_NAME_ONLY = ("rendered_prompt", "without_reasoning", "all_columns", "images")
 FIELDS = ("completion", "completion_ids", "finished", "prompt", "answer", *BY_NAME_ONLY)
 # The fields of `RewardInput` that take time to make. They are empty unless a reward reads them.
 COSTLY_FIELDS = ("completion_ids", "plain_completion", "transcript", "environment")
@@ -37,6 +38,7 @@ class RewardInput:
     rewards: tuple[str, ...]  # the labels of the rewards that score it
     seed: int = 0
     reasoning_markers: tuple[str, str] | None = None  # the patterns that the tokenizer gives for them
+    images: Sequence[Any] = ()  # all that the model was shown; in a reward's process, as Pillow images
     # The rest is for an episode, whose `completion` is its last turn.
     messages: list[dict[str, Any]] | None = None  # the whole conversation
     opening_length: int = 0  # how many of those messages came before the policy's first turn

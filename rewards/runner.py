@@ -137,6 +137,7 @@ class RewardRunner:
             fields["environment"] = None
         if not (signature.wants_all or signature.form == "trl" or "messages" in signature.wants):
             fields["messages"] = None
+        fields["images"] = list(sample.images) if "images" in signature.wants else []
         if signature.wants_all:
             return fields
         wanted = filter(None, (find_column(name, sample.columns) for name in signature.wants))

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -110,14 +111,16 @@ class AttentionGroup:
 
 
 def plain_attention_groups(worker: Any) -> list[AttentionGroup]:
-    """Returns none unless the model gets just token ids, and they meet only in the CPU's plain causal attention."""
+    """Returns none unless each token has just one input, and they meet only in the CPU's plain causal attention."""
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
     runner = worker.model_runner
     if type(runner) is not CPUModelRunner:
         return []
-    if runner.supports_mm_inputs or runner.enable_prompt_embeds or runner.lookback_token_ids is not None:
+    if runner.enable_prompt_embeds or runner.lookback_token_ids is not None:
+        return []
+    if runner.supports_mm_inputs and (runner.is_mm_prefix_lm or getattr(runner.get_model(), "use_deepstack", False)):
         return []
     groups = [group for of_one_cache in runner.attn_groups for group in of_one_cache]
     if any(group.backend is not CPUAttentionBackend for group in groups):
@@ -211,5 +214,39 @@ def allow_chunked_prefill(worker: Any) -> None:
     runner.sample_tokens = sample_tokens
 
 
+def attend_within_images(worker: Any) -> None:
+    """For a CPU, whose attention ignores that Gemma 3's image tokens see all of their image, and raises no error.
+
+    The kernel takes causal and other sequences side by side. So each image, and each text around it, becomes one.
+    """
+
+    def build(original: Callable[..., Any], common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
+        batch, stretches = common_attn_metadata, []
+        for sample, (first, last) in enumerate(pairwise(batch.query_start_loc.tolist())):
+            length = int(batch.seq_lens[sample])
+            cached, images = length - (last - first), (batch.mm_req_doc_ranges or {}).get(sample, [])
+            ends = {end + 1 for _, end in images}
+            cuts = {cut for cut in (*ends, *(start for start, _ in images)) if cached < cut < length}
+            stretches += [(sample, first + end - cached, end, end not in ends) for end in sorted({*cuts, length})]
+        samples, query_ends, lengths, is_causal = map(torch.tensor, zip(*stretches, strict=True))
+        if not is_causal.all():
+            starts = torch.nn.functional.pad(query_ends, (1, 0)).int()
+            batch = replace(
+                batch,
+                query_start_loc=starts,
+                query_start_loc_cpu=starts,
+                seq_lens=lengths.int(),
+                num_reqs=len(samples),
+                block_table_tensor=batch.block_table_tensor[samples],
+                causal=is_causal,
+            )
+        return original(common_prefix_len, batch, **options)
+
+    if getattr(worker.model_runner, "is_mm_prefix_lm", False):
+        for group in (group for of_one_cache in worker.model_runner.attn_groups for group in of_one_cache):
+            builder = group.get_metadata_builder()
+            builder.build = partial(build, builder.build)
+
+
 PATCHES = (ignore_absent_head, reload_gpt_oss)
-CPU_PATCHES = (repack_experts, rotate_latent_queries_in_torch, allow_chunked_prefill)
+CPU_PATCHES = (repack_experts, rotate_latent_queries_in_torch, allow_chunked_prefill, attend_within_images)

@@ -6,7 +6,7 @@ values are written into the cache of every sample that has this prefix, and each
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,11 +29,15 @@ def share_prefixes(worker: Any) -> None:
 
 def _distinct_logits(compute_logits: Callable[[Tensor], Tensor | None], states: Tensor) -> Tensor | None:
     """Rows that came from one prefix are equal to the bit."""
-    firsts, copies = _distinct(row.tobytes() for row in states.contiguous().view(torch.uint8).numpy())
+    firsts, copies = _distinct(_as_bytes(states))
     if len(firsts) == len(copies):
         return compute_logits(states)
     logits = compute_logits(states[firsts])
     return None if logits is None else logits.index_select(0, copies)  # with tensor parallelism, one rank has them
+
+
+def _as_bytes(rows: Tensor) -> list[bytes]:
+    return [row.tobytes() for row in rows.contiguous().view(torch.uint8).numpy()]
 
 
 def _distinct(keys: Iterable[Hashable]) -> tuple[Tensor, Tensor]:
@@ -58,23 +62,26 @@ class DistinctRows:
         from vllm.forward_context import get_forward_context
 
         batches = get_forward_context().attn_metadata
-        firsts, copies = _distinct(self._prefixes(batches[self.groups[0].layers[0]], inputs["input_ids"].tolist()))
+        embedded = inputs.get("inputs_embeds")  # in a run with images, whose tokens all have one id
+        tokens = inputs["input_ids"].tolist() if embedded is None else _as_bytes(embedded)
+        firsts, copies = _distinct(self._prefixes(batches[self.groups[0].layers[0]], tokens))
         self.copies = None
         if len(firsts) == len(copies):
             return None
         self.copies = copies
         for group in self.groups:
             batches.update(dict.fromkeys(group.layers, _with_queries(firsts, batches[group.layers[0]], group)))
-        return positional, inputs | {name: inputs[name][..., firsts] for name in ("input_ids", "positions")}
+        chosen = {n: inputs[n][..., firsts] for n in ("input_ids", "positions") if inputs[n] is not None}
+        return positional, inputs | chosen | ({} if embedded is None else {"inputs_embeds": embedded[firsts]})
 
     def spread(self, rows: Tensor) -> Tensor:
         return rows if self.copies is None else rows.index_select(0, self.copies)
 
-    def _prefixes(self, batch: Any, tokens: list[int]) -> list[int]:
+    def _prefixes(self, batch: Any, tokens: Sequence[Hashable]) -> list[int]:
         size, tables, ends = self.groups[0].block_size, batch.block_table.numpy(), batch.query_start_loc.tolist()
         rows = [range(start, end) for start, end in itertools.pairwise(ends)]
         cached = [length - len(own) for length, own in zip(batch.seq_lens.tolist(), rows, strict=True)]
-        prefixes, known = [0] * len(tokens), dict[tuple[int | None, int], int]()
+        prefixes, known = [0] * len(tokens), dict[tuple[int | None, Hashable], int]()
         # A sample's cached blocks may be ones that a sample with fewer fills in this very pass.
         for sample in sorted(range(len(rows)), key=cached.__getitem__):
             blocks = tables[sample, : (cached[sample] + len(rows[sample]) - 1) // size + 1].tolist()

@@ -7,6 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rollout_workers.types import Trained
+from rollout_workers.vision import is_trained
+
 DEQUANTISED = ("fp8", "mxfp4")  # the methods that transformers can undo as it loads
 
 
@@ -45,11 +48,12 @@ def text_part(model: Any) -> Any:
     return model.get_decoder() if is_multimodal(model.config) else model
 
 
-def text_tensors(model: Any) -> dict[str, Tensor]:
-    """The model's state without the parts that read images or sound. Those are neither trained nor synced."""
+def synced_tensors(model: Any, vision: Trained = "none") -> dict[str, Tensor]:
+    """The model's state without the parts that read images or sound, except for those that are trained."""
     parts = text_part(model), model.get_output_embeddings()
     used = {tensor for part in parts for tensor in part.state_dict(keep_vars=True).values()}
-    return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if tensor in used}
+    state = model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if tensor in used or is_trained(name, vision)}
 
 
 def needs_long_rope(config: Any, max_length: int) -> bool:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from rollout_workers.buckets import Bucket
 from rollout_workers.fingerprints import Changes, Fingerprints
-from rollout_workers.models import auto_class, dequantised, fix_long_rope, text_tensors
-from rollout_workers.types import Advanced, EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.models import auto_class, dequantised, fix_long_rope, synced_tensors
+from rollout_workers.types import BANNED_LOGIT, Advanced, EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.vision import Processor
 
 
 def sampling_logprobs(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -48,6 +49,8 @@ class TransformersEngine:
         self.concurrency, self.device = spec.concurrency, spec.device
         if spec.needs_tokenizer:
             self.tokenizer = AutoTokenizer.from_pretrained(spec.model, trust_remote_code=spec.trust_remote_code)
+        self.processor, self.trained_vision = spec.vision and Processor(spec.vision), spec.trained_vision
+        self.banned = torch.tensor(spec.vision.banned if spec.vision else (), dtype=torch.long, device=spec.device)
         self.version = self.tokens_drawn = self._unfinished = 0
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
@@ -56,8 +59,8 @@ class TransformersEngine:
             self._unfinished = (len(requests) - len(groups)) * sampling.samples
             seeds = range(request.seed, request.seed + sampling.samples)
             batches = [seeds[i : i + self.concurrency] for i in range(0, len(seeds), self.concurrency)]
-            prompt_ids = tuple(map(int, request.prompt_ids))
-            groups.append([s for batch in batches for s in self._draw(prompt_ids, batch, sampling)])
+            prompt_ids, images = tuple(map(int, request.prompt_ids)), self._image_inputs(request)
+            groups.append([s for batch in batches for s in self._draw(prompt_ids, images, batch, sampling)])
         self._unfinished = 0
         return groups
 
@@ -69,6 +72,17 @@ class TransformersEngine:
 
     def unfinished(self) -> int:
         return self._unfinished
+
+    def _image_inputs(self, request: Request) -> dict[str, Tensor]:
+        if not (self.processor and request.images):
+            return {}
+        pixels, family = list(map(self.processor.pixels, request.images)), self.processor.family
+        axis = int(pixels[0]["pixel_values"].ndim == 5)  # SmolVLM's have one for the prompts of a batch
+        inputs = {name: torch.cat([each[name] for each in pixels], axis) for name in pixels[0]}
+        if family.has_grid or family.sees_ahead:
+            kinds = (torch.tensor(request.prompt_ids)[None] == self.processor.spec.placeholder).long()
+            inputs["mm_token_type_ids" if family.has_grid else "token_type_ids"] = kinds
+        return {name: tensor.to(self.model.device) for name, tensor in inputs.items()}
 
     def _has_stopped(self, prompt_ids: tuple[int, ...], ids: list[int], sampling: Sampling) -> bool:
         if ids[-1] in sampling.stop_token_ids or not sampling.stop:
@@ -82,18 +96,22 @@ class TransformersEngine:
         return any(stop in text.removeprefix(opening) for stop in sampling.stop)
 
     @torch.no_grad()
-    def _draw(self, prompt_ids: tuple[int, ...], seeds: range, sampling: Sampling) -> list[Sample]:
+    def _draw(
+        self, prompt_ids: tuple[int, ...], images: dict[str, Tensor], seeds: range, sampling: Sampling
+    ) -> list[Sample]:
         device = self.model.device
         generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
         tokens: list[list[int]] = [[] for _ in seeds]
         logprobs: list[list[float]] = [[] for _ in seeds]
         kept: list[list[Sequence[int]]] = [[] for _ in seeds]
         stopped = set()
-        output = self.model(torch.tensor([prompt_ids], device=device), use_cache=True, logits_to_keep=1)
+        if self.processor and self.processor.family.has_grid:
+            self.model.base_model.rope_deltas = None  # or a prompt without an image would get the last one's
+        output = self.model(torch.tensor([prompt_ids], device=device), use_cache=True, logits_to_keep=1, **images)
         # Each unfinished sample, and the row of `output` that continues it. At first all share the prompt's.
         rows = dict.fromkeys(range(len(seeds)), 0)
         while True:
-            distributions = sampling_logprobs(output.logits[:, -1], sampling)
+            distributions = sampling_logprobs(output.logits[:, -1].index_fill(1, self.banned, BANNED_LOGIT), sampling)
             for i, row in rows.items():
                 if sampling.temperature == 0:
                     token = int(distributions[row].argmax())
@@ -122,7 +140,7 @@ class TransformersEngine:
         ]
 
     def begin_weights(self) -> None:
-        self.awaited = text_tensors(self.model)
+        self.awaited = synced_tensors(self.model, self.trained_vision)
 
     def receive_weights(self, bucket: Bucket) -> None:
         for name, tensor in bucket.open().items():
@@ -142,7 +160,8 @@ class TransformersEngine:
         return self.fingerprints.compare(self._weights())
 
     def _weights(self) -> list[tuple[str, Tensor]]:
-        return [(name, tensor) for name, tensor in text_tensors(self.model).items() if tensor.is_floating_point()]
+        tensors = synced_tensors(self.model, self.trained_vision)
+        return [(name, tensor) for name, tensor in tensors.items() if tensor.is_floating_point()]
 
     def set_phase(self, phase: Phase) -> None:
         self.model.to("cpu" if phase == Phase.LEARN else self.device)

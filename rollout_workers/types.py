@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsBytes
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,9 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Transport = Literal["object-store", "cuda-ipc", "nccl"]
+Trained = Literal["none", "projector", "all"]  # of the parts of a model that read images
 
 # The tokens that top-p and top-k keep travel to the learner with each sampled token, so their number is bounded.
 MAX_TOP_K = 4096
+BANNED_LOGIT = -1e9  # Its probability is exactly 0. Minus infinity would make the entropy and the KL NaN.
 
 
 class Phase(IntEnum):
@@ -44,6 +46,7 @@ class Sampling:
     top_k: int = 0
     stop: tuple[str, ...] = ()  # a sample ends with the token that completes one of these texts
     returns_kept: bool = False  # whether samples say which tokens `top_k` and `top_p` kept
+    returns_features: bool = False  # whether they bring the features of the request's images
 
     @property
     def bytes_per_group(self) -> int:
@@ -51,10 +54,24 @@ class Sampling:
         return self.samples * self.max_new_tokens * 4 * (2 + self.returns_kept * (self.top_k + 1))
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Image:
+    """An image at its place in a sequence. Two of one size have the same tokens, so `digest` tells them apart."""
+
+    digest: str
+    file: SupportsBytes  # in the driver, it is read only when it is sent
+    size: tuple[int, int]
+    start: int  # the position of its first placeholder
+    stop: int  # and that after its last. The tokens that mark its tiles lie in between.
+    origin: str = "a prompt"  # for messages
+    features: Floats | None = None  # [placeholders, width], if an engine has computed them
+
+
 @dataclass(frozen=True)
 class Request:
     prompt_ids: tuple[int, ...] | Ints
     seed: int  # sample i is drawn with seed + i
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +104,7 @@ class Sample:
     kept: KeptSets  # empty unless `Sampling.returns_kept`
     # With `EngineSpec.in_flight`: each version of the weights in turn, and the number of tokens that it drew.
     version_spans: tuple[tuple[int, int], ...]
+    features: tuple[Floats, ...]  # with `Sampling.returns_features`. A group's samples share the arrays.
 
     def __init__(
         self,
@@ -96,10 +114,11 @@ class Sample:
         weights_version: int,
         kept: KeptSets | Sequence[Sequence[int]] = (),
         version_spans: tuple[tuple[int, int], ...] = (),
+        features: tuple[Floats, ...] = (),
     ) -> None:
         self.token_ids, self.logprobs = np.asarray(token_ids, np.int32), np.asarray(logprobs, np.float32)
         self.finish_reason, self.weights_version, self.kept = finish_reason, weights_version, KeptSets.of(kept)
-        self.version_spans = version_spans
+        self.version_spans, self.features = version_spans, features
 
     @property
     def finished(self) -> bool:
@@ -111,6 +130,18 @@ class Advanced(NamedTuple):
 
     ended: dict[int, list[Sample]]  # the groups, by the numbers of their requests
     unfinished: int  # the samples that the engine still holds
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    """How a run's model is shown images."""
+
+    folder: str  # of the processor
+    family: str
+    processor_kwargs: dict[str, Any]
+    placeholder: int  # the token whose embedding a row of an image's features replaces
+    banned: tuple[int, ...]  # it and its like, which are never sampled
+    trained: Trained = "none"
 
 
 @dataclass(frozen=True)
@@ -134,3 +165,8 @@ class EngineSpec:
     arguments: dict[str, Any] = field(default_factory=dict)  # the user's, for vLLM
     float32_head: bool = False  # the head's weights and inputs are in `dtype`, and their product is in float32
     in_flight: bool = False  # whether the requests of `Engine.advance` outlast a sync and a call of `generate`
+    vision: VisionSpec | None = None  # None in a run without images
+
+    @property
+    def trained_vision(self) -> Trained:
+        return self.vision.trained if self.vision else "none"

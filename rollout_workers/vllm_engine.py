@@ -22,7 +22,9 @@ from rollout_workers.distinct_prefixes import share_prefixes
 from rollout_workers.fingerprints import Changes, Fingerprints
 from rollout_workers.gc_pause import gc_paused
 from rollout_workers.models import is_multimodal
-from rollout_workers.types import MAX_TOP_K, Advanced, EngineSpec, Phase, Request, Sample, Sampling
+from rollout_workers.types import MAX_TOP_K, Advanced, EngineSpec, Phase, Request, Sample, Sampling, Trained
+from rollout_workers.vision import Processor, is_trained, part_of
+from rollout_workers.vllm_images import image_arguments, image_features, prompt_with_images, read_image_files
 from rollout_workers.vllm_sampling import TIES, read_group, sampling_parameters
 
 # Only whole blocks are shared between samples, so the CPU's default of 128 never shares a short prompt.
@@ -101,12 +103,13 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
         # Without stop strings it sees only token ids, but a multimodal model insists on a tokenizer.
         "skip_tokenizer_init": is_text_only and not spec.needs_tokenizer,
-        "language_model_only": is_multimodal(whole),
+        "language_model_only": is_multimodal(whole) and not spec.vision,
         "tensor_parallel_size": spec.tensor_parallel,
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
         "enable_sleep_mode": bool(spec.turns) and not on_cpu,
         "weight_transfer_config": {"backend": BACKENDS[spec.transport]},
         "worker_extension_cls": "rollout_workers.vllm_receiver.WorkerExtension",
+        **(image_arguments(spec.vision) if spec.vision else {}),
         **({"hf_overrides": {"head_dtype": "float32"}} if spec.float32_head else {}),
         **({"scheduling_policy": "priority"} if spec.in_flight else {}),
         **({"attention_backend": "FLASH_ATTN"} if needs_backend else {}),  # its second choice
@@ -133,9 +136,12 @@ class VllmEngine:
             self.llm = LLM(**engine_arguments(spec))
         for patch in compat.PATCHES + ((*compat.CPU_PATCHES, share_prefixes) if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
+        self.processor, self.trained_vision = spec.vision and Processor(spec.vision), spec.trained_vision
+        if spec.vision:
+            self.llm.collective_rpc(read_image_files, args=(spec.vision,))
         self.tokens_drawn = 0
         self.in_flight = spec.in_flight
-        self.advancing: dict[str, tuple[int, Sampling]] = {}  # the unfinished requests of `advance`, by vLLM's id
+        self.advancing: dict[str, tuple[int, Request, Sampling]] = {}  # the unfinished ones of `advance`, by vLLM's id
         self.ended: dict[int, list[Sample]] = {}  # and the groups that it has yet to return
         compat.report_tokens(self.llm, self._count)
         if spec.tensor_parallel > 1:
@@ -146,9 +152,8 @@ class VllmEngine:
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         # A cached prompt's last bits differ from a computed one's, and a worker that was replaced has cached nothing.
         self.reset_cache()
-        vocabulary = self.llm.model_config.get_vocab_size()
-        parameters = [sampling_parameters(request, sampling, vocabulary) for request in requests]
-        prompts = [_prompt(request) for request in requests]
+        parameters = [self._parameters(request, sampling) for request in requests]
+        prompts = list(map(self._prompt, requests))
         # Not `llm.generate`, which would hold every group's output as Python lists until the last one ends.
         self.llm.enqueue(prompts, parameters, use_tqdm=False)
         groups: dict[int, list[Sample]] = {}
@@ -163,17 +168,26 @@ class VllmEngine:
         if is_first:  # an episode's later turns find their earlier ones in the cache
             self._drop_advancing()
             self.reset_cache()
-        engine, vocabulary = self.llm.llm_engine, self.llm.model_config.get_vocab_size()
         for number, (request, sampling) in requests.items():
-            name, parameters = f"advance-{number}", sampling_parameters(request, sampling, vocabulary)
-            self.advancing[name] = number, sampling
-            engine.add_request(name, _prompt(request), parameters, priority=1 + number)  # `generate` has 0
+            name, parameters = f"advance-{number}", self._parameters(request, sampling)
+            self.advancing[name] = number, request, sampling
+            # The priority of `generate` is 0.
+            self.llm.llm_engine.add_request(name, self._prompt(request), parameters, priority=1 + number)
         end, drawn = time.monotonic() + (math.inf if seconds is None else seconds), self.tokens_drawn
         # It never returns without a token, so that an engine which is stuck runs into its deadline.
         while self.advancing and (time.monotonic() < end or self.tokens_drawn == drawn):
             self._step()
         ended, self.ended = self.ended, {}
         return Advanced(ended, self.unfinished())
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        if self.processor and request.images:
+            return prompt_with_images(request, self.processor)
+        return {"type": "token", "prompt_token_ids": np.asarray(request.prompt_ids).tolist()}
+
+    def _parameters(self, request: Request, sampling: Sampling) -> Any:
+        banned = self.processor.spec.banned if self.processor else ()
+        return sampling_parameters(request, sampling, self.llm.model_config.get_vocab_size(), banned)
 
     def _step(self) -> list[Any]:
         """One pass of the model. Returns the results that end with it, but keeps those that belong to `advance`."""
@@ -182,8 +196,11 @@ class VllmEngine:
             if result.request_id not in self.advancing:
                 others.append(result)
                 continue
-            number, sampling = self.advancing.pop(result.request_id)
+            number, request, sampling = self.advancing.pop(result.request_id)
             group = read_group(result, sampling, self.version)
+            if sampling.returns_features and request.images:
+                features = self.llm.collective_rpc(image_features, args=(request.images,))[0]
+                group = [replace(sample, features=features) for sample in group]
             self.ended[number] = _with_version_spans(group, result) if self.in_flight else group
         return others
 
@@ -211,10 +228,10 @@ class VllmEngine:
         self.version = version
 
     def take_fingerprints(self) -> None:
-        self.llm.collective_rpc(_take_fingerprints)
+        self.llm.collective_rpc(_take_fingerprints, args=(self.trained_vision,))
 
     def changes(self) -> Changes:
-        return Changes.join(self.llm.collective_rpc(_changes))
+        return Changes.join(self.llm.collective_rpc(_changes, args=(self.trained_vision,)))
 
     def set_phase(self, phase: Phase) -> None:
         if phase > self.phase == Phase.SAMPLE:
@@ -250,10 +267,8 @@ class VllmEngine:
         # A reload keeps the keys and values of cached prompts, and a failed reset only returns False.
         if not self.llm.reset_prefix_cache(reset_running_requests=self.in_flight):
             raise RuntimeError("vLLM could not clear its prefix cache, which holds the old weights' results")
-
-
-def _prompt(request: Request) -> dict[str, Any]:
-    return {"type": "token", "prompt_token_ids": np.asarray(request.prompt_ids).tolist()}
+        if self.processor:  # it keeps the features of images too
+            self.llm.llm_engine.reset_encoder_cache()
 
 
 def _with_version_spans(group: list[Sample], result: Any) -> list[Sample]:
@@ -265,12 +280,16 @@ def _with_version_spans(group: list[Sample], result: Any) -> list[Sample]:
     return [replace(sample, weights_version=spans[i][0][0], version_spans=spans[i]) for i, sample in enumerate(group)]
 
 
-def _take_fingerprints(worker: Any) -> None:
-    worker.fingerprints = Fingerprints(compat.weights_in_use(worker))
+def _take_fingerprints(worker: Any, vision: Trained) -> None:
+    worker.fingerprints = Fingerprints(_synced_weights(worker, vision))
 
 
-def _changes(worker: Any) -> Changes:
-    return worker.fingerprints.compare(compat.weights_in_use(worker))
+def _changes(worker: Any, vision: Trained) -> Changes:
+    return worker.fingerprints.compare(_synced_weights(worker, vision))
+
+
+def _synced_weights(worker: Any, vision: Trained) -> compat.Named:
+    return (each for each in compat.weights_in_use(worker) if not part_of(each[0]) or is_trained(each[0], vision))
 
 
 def _watch_children() -> None:

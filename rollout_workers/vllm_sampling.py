@@ -1,15 +1,16 @@
 """From a request to vLLM's sampling parameters, and from vLLM's output to a sample."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rollout_workers.types import KeptSets, Request, Sample, Sampling
+from rollout_workers.types import BANNED_LOGIT, KeptSets, Request, Sample, Sampling
 
 TIES = 16  # top-k also keeps the tokens that tie with the kth, which is common in bfloat16
 
 
-def sampling_parameters(request: Request, sampling: Sampling, vocabulary: int) -> Any:
+def sampling_parameters(request: Request, sampling: Sampling, vocabulary: int, banned: Sequence[int] = ()) -> Any:
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -20,6 +21,7 @@ def sampling_parameters(request: Request, sampling: Sampling, vocabulary: int) -
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k,
+        logit_bias=dict.fromkeys(banned, BANNED_LOGIT) or None,
         ignore_eos=True,  # only the listed tokens stop a sample, as in every engine
         stop_token_ids=list(sampling.stop_token_ids),
         stop=list(sampling.stop),

@@ -49,6 +49,14 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The same for a model that reads images."""
+    from tests.support.seeing import save_model
+
+    return functools.cache(lambda family, **settings: save_model(tmp_path_factory.mktemp(family), family, **settings))
+
+
 @pytest.fixture
 def notes():
     """The notes and warnings that are logged during the test, as a list of texts."""

@@ -11,6 +11,7 @@ from grpo.commands.reward_check import Finding, Played
 from grpo.data.call_style import as_message
 from grpo.data.loading import PromptSet
 from grpo.episodes.conversation import Conversation, Conversations, Dialect
+from grpo.episodes.gallery import take_images, with_own_pictures
 from grpo.episodes.player import no_room_for_a_turn
 from grpo.errors import InputError, logger
 from grpo.types import Trajectory
@@ -82,7 +83,10 @@ class EpisodeCheck:
         return [*lines, f"The environment's reward: {reward}"]
 
     def _play(self, episode: EpisodeProcess) -> None:
-        conversation = self.conversations.start(self.problem, episode.opening, self.stops)
+        problem = with_own_pictures(self.problem)
+        conversation = self.conversations.start(
+            problem, take_images(self.encoder, problem, episode.opening), self.stops
+        )
         if len(conversation.context) >= self._max_length:
             raise InputError(
                 f"The environment on {self.problem.origin}: {no_room_for_a_turn(len(conversation.context))}"
@@ -101,7 +105,9 @@ class EpisodeCheck:
                 logger.warning(f"the made-up call {text!r} gave a tool error, which the episode below shows.")
             if reply.done or number == self.settings.max_turns:
                 return
-            conversation.add_replies(reply.messages, self.settings.max_observation_tokens)
+            conversation.add_replies(
+                take_images(self.encoder, problem, reply.messages), self.settings.max_observation_tokens
+            )
 
     def _take_turn(self, conversation: Conversation, text: str, stop: list[int]) -> list[int]:
         """Returns the ids that stand for sampled ones, and adds them to the report with what the model read first."""

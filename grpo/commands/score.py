@@ -21,6 +21,7 @@ from grpo.data.tables import Row, Table, read_file
 from grpo.data.template import template_columns
 from grpo.errors import InputError, logger, public_errors
 from grpo.rollout.reward_inputs import reward_inputs
+from grpo.runs.logs import PICTURES
 from grpo.runs.secrets import Secrets, find_secrets, start_user_code
 from grpo.runs.terminal import say
 from rewards.reasoning import Markers, described_markers
@@ -150,6 +151,8 @@ def _file_reader(table: Table, source: Source, code: UserCode) -> ProblemReader:
         source = source.model_copy(update={"prompt_template": None})
     signatures = code.scorer.signatures(source.rewards).values()
     needed = any("prompt" in signature.needs for signature in signatures)
+    if source.image_field and not find_column(source.image_field, table.columns):
+        source = source.model_copy(update={"image_field": None})
     layout = find_layout(table, source, code, needs_prompt=needed)
     used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
     without = replace(layout, prompt_field=None)
@@ -182,7 +185,10 @@ def _run_reader(config: Config, table: Table, code: UserCode) -> ProblemReader:
     """A sample holds its prompt and answer. Its other columns are looked up in the config's data, if need be."""
     mixed = any(s.rewards or s.environment for held_out in (False, True) for s in config.data.sources(held_out))
     signatures = code.scorer.signatures().values()
-    needs_data = any(s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures)
+    has_images = PICTURES in table.columns and any("images" in s.wants for s in signatures)
+    needs_data = has_images or any(
+        s.wants_all or set(s.wants) - set(FIELDS) or "rendered_prompt" in s.needs for s in signatures
+    )
     if not mixed and not needs_data:
         return _file_reader(table, Source(path=table.name, prompt_field="prompt", answer_field="answer"), code)
     train, held_out = read_prompt_sets(config.data, code, training=True)
@@ -237,7 +243,7 @@ class _InputBuilder:
         bare = RewardInput(
             text, (), finished, problem.content, problem.answer, problem.columns, text, "", text, "", labels
         )
-        bare = replace(bare, reasoning_markers=self.markers)
+        bare = replace(bare, reasoning_markers=self.markers, images=problem.shown)
         if self.encoder is None:
             return bare
         if problem.layout not in self.layouts:

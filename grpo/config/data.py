@@ -19,7 +19,7 @@ from pydantic import (
 
 from grpo.config import Section
 from rewards.environments.settings import EnvironmentSettings
-from rewards.marks import Files, Fixed, Training
+from rewards.marks import Files, Fixed, Nothing, Training
 
 ARITHMETIC, CHAINS = "arithmetic", "arithmetic-chains"
 PYTHON_ROWS = "<python rows>"  # the path of a source that was passed to grpo.train
@@ -94,10 +94,11 @@ def _check_rules(column: str, rules: dict[str, Any]) -> None:
 
 Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
 TemplateKwargs = Annotated[dict[str, JsonValue], AfterValidator(check_template_kwargs)]
+ImageField = str | Literal[False] | None
 Conditions = Annotated[dict[str, JsonValue] | None, AfterValidator(_check_conditions)]
 # A source takes these settings from the `data` section, unless it gives its own.
 INHERITED = (
-    *("subset", "encoding", "decimal_comma", "prompt_field", "answer_field"),
+    *("subset", "encoding", "decimal_comma", "prompt_field", "answer_field", "image_field", "fetch_images"),
     *("prompt_template", "system_prompt", "examples", "keep"),
 )
 _OVERRIDE = "Overrides the key of the same name under `data`, for this source."
@@ -181,6 +182,8 @@ class Source(Section):
     decimal_comma: Fixed[bool | None] = Field(None, description=_OVERRIDE)
     prompt_field: Fixed[str | None] = Field(None, description=_OVERRIDE)
     answer_field: Fixed[str | None] = Field(None, description=_OVERRIDE)
+    image_field: Fixed[ImageField] = Field(None, description=_OVERRIDE)
+    fetch_images: Nothing[bool | None] = Field(None, description=_OVERRIDE)
     prompt_template: Fixed[str | None] = Field(None, description=_OVERRIDE)
     system_prompt: Fixed[str | None] = Field(None, description=_OVERRIDE)
     examples: list[Example] | None = Field(None, description=_OVERRIDE)
@@ -268,6 +271,11 @@ class DataSettings(Section):
     answer_field: Fixed[str | None] = None
     """The column that rewards receive as `answer`. Write `a.b` for the key `b` inside the column `a`. By default, it is
     found by its name."""
+    image_field: Fixed[ImageField] = None
+    """The column with the row's [images](data.md#images). By default, it is `image` or `images`. With `false`, the
+    model is shown none, and rewards get that column as it is."""
+    fetch_images: Nothing[bool] = False
+    """Download the images that rows give as `http` or `https` addresses, as the data loads."""
     prompt_template: Fixed[str | None] = None
     """Text to put around the prompt, or around a chat's last user message, such as `Solve this. {prompt}`."""
     system_prompt: Fixed[str | None] = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from grpo.config import Section
 from grpo.config.algorithm import AlgorithmSettings, KLSettings
@@ -14,7 +14,7 @@ from grpo.config.supervised import SupervisedSettings
 from grpo.config.teacher import TEACHER_KL, TeacherSettings
 from grpo.config.training import LearnerSettings, LoraSettings, TrainSettings
 from grpo.errors import InputError
-from rewards.controls import LABEL, Control
+from rewards.controls import LABEL, SHUFFLED, Control, RewardControl
 from rewards.environments.settings import EnvironmentSettings
 from rewards.marks import Experiment, Files, Fixed, Nothing, Rounding, Training
 from rewards.records import ENVIRONMENT
@@ -43,6 +43,10 @@ class ModelSettings(Section):
     float32 elsewhere. The master weights and the optimiser's state are always float32."""
     float32_head: Experiment[bool] = False
     """Under bfloat16, [compute the logits in float32](scaling.md#a-float32-head), in the learner and in the engines."""
+    processor_kwargs: Fixed[dict[str, JsonValue]] = Field({})
+    """Settings of the processor that resizes and tiles [images](data.md#images), such as `{max_pixels: 200704}`."""
+    train_vision: Fixed[Literal["none", "projector", "all"]] = "none"
+    """Which of the parts that read images are trained: none, the projector, or the tower too."""
 
 
 class EvalSettings(Section):
@@ -159,7 +163,7 @@ class Config(Section):
     recovery: RecoverySettings = Field(default_factory=RecoverySettings)
     logging: LoggingSettings = Field(default_factory=LoggingSettings)
     control: Training[Control | None] = None
-    """Make this a control run, which trains on [a reward that is blind to the answer](ablations.md#controls) and is
+    """Make this a control run, which trains on [a blind reward or the wrong images](ablations.md#controls) and is
     evaluated on the real rewards."""
     max_staleness: Training[int] = Field(0, ge=0)
     """How many steps sampling [works ahead](scaling.md#overlap) of learning, so that the two overlap. With 0, every
@@ -168,6 +172,10 @@ class Config(Section):
     """Write [a timeline](performance.md#profiling) of what every process of the run does."""
     output_dir: Nothing[str | None] = Field(None, min_length=1)
     """The run folder. It must be new or empty, unless the run is resumed. By default, one is made under `runs/`."""
+
+    @property
+    def reward_control(self) -> RewardControl | None:
+        return None if self.control == SHUFFLED else self.control
 
     @property
     def environments(self) -> dict[str, EnvironmentSettings]:
@@ -320,7 +328,7 @@ class Config(Section):
                 f"algorithm.pass_k ({algorithm.pass_k}) must be below rollout.group_size ({size}), or every advantage "
                 "is zero. Lower the one or raise the other"
             )
-        if self.control and LABEL in labels:
+        if self.reward_control and LABEL in labels:
             raise ValueError(f"with `control`, the metric reward/{LABEL} is taken. Give that reward another label")
         if self.rollout.engine_args and self.rollout.engine == "transformers":
             raise ValueError("rollout.engine_args are for vLLM, and rollout.engine is transformers. Remove one")
@@ -335,7 +343,7 @@ class Config(Section):
         if self.rollout.in_flight:
             self._check_in_flight()
         if self.teacher:
-            self.teacher.check(algorithm, self._has_weighted_reward, self._lacks_peers, bool(self.control))
+            self.teacher.check(algorithm, self._has_weighted_reward, self._lacks_peers, bool(self.reward_control))
         if self.data.curriculum.retire_above is not None and not labels:
             raise ValueError(
                 "data.curriculum needs a reward to tell which prompts are solved. Add one, which may have a weight of 0"

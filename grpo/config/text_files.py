@@ -12,6 +12,7 @@ import fsspec
 from grpo.errors import InputError, logger
 
 VALUE_BYTES = 64  # about what a line or a value takes in memory, besides its text
+GUESSED_BYTES = 2**24
 # With Windows-1250 or Windows-1251 among them, chardet misreads Western files that have few accents.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp932", "gb18030")
 
@@ -36,17 +37,19 @@ def open_text(path: Path, given: str | None, fix: str) -> Iterator[IO[str]]:
 
 
 def _guess_encoding(data: bytearray) -> str:
-    guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    guess = chardet.detect(
+        data, max_bytes=min(len(data) + 1, GUESSED_BYTES - 1), include_encodings=_ENCODINGS, compat_names=False
+    )
     return guess["encoding"] or "utf-8"
 
 
 def _bounded_bytes(path: Path, file: IO[bytes]) -> bytearray:
-    """Refuses an oversized file before it is parsed."""
+    """Refuses an oversized file before it is parsed. Returns its start and what is not ASCII, to tell the encoding."""
     data, size = bytearray(), 0
     while chunk := file.read(2**20):
         size += len(chunk) + VALUE_BYTES * (chunk.count(b"\n") or chunk.count(b"\r"))
         check_unpacked(path, size, most=2**30 if fsspec.utils.infer_compression(str(path)) else 2**63)
-        data += chunk
+        data += chunk if not data or (len(data) < GUESSED_BYTES and not (chunk + data[-1:]).isascii()) else b""
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PAR1")):
         raise InputError(f"{path} is a spreadsheet, a Parquet file or compressed, whatever its name says. Rename it.")
     return data

@@ -32,6 +32,11 @@ class PromptSet:
     dropped: dict[Problem, str] = field(default_factory=dict)  # the others, each with the reason
     left_out: int = 0  # the number of rows that `data.keep` removed
     unrated: set[Problem] = field(default_factory=set)  # the problems that fail its conditions on a pass rate
+    shuffled: list[Prompt] = field(default_factory=list)  # for the control: the prompts, with other rows' images
+
+    @property
+    def trained_on(self) -> list[Prompt]:
+        return self.shuffled or self.prompts
 
 
 @gc_paused()
@@ -99,7 +104,7 @@ def prepare(prompt_set: PromptSet, encoder: PromptEncoder, scorer: Scorer, max_t
     if not problems:
         raise InputError(f"data.eval_fraction leaves no row of {path} for training. Lower it.")
     rewards = problems[0].layout.rewards
-    fix = "Only text is trained on. If the task can be done without it, remove its column and its placeholder."
+    fix = "Name a column of images as data.image_field. If the task needs none, make that false and remove any marker."
     drop(rows_with_media(problems, scorer), MEDIA, fix)
     unreadable = scorer.unreadable(rewards, [(problem.answer, problem.cells, problem.content) for problem in problems])
     if (environment := problems[0].layout.environment) and "answer" in environment.description.needs:

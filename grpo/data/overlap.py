@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpo.data.options import PLACEHOLDERS
+from grpo.data.pictures import Picture
 from grpo.data.problems import Problem, shown_prompt, texts
 from grpo.data.template import template_columns
 from rewards.environments.records import Description
+from rewards.image_marks import MARK
 from rewards.records import find_column
 
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
@@ -19,7 +21,7 @@ BOOKKEEPING = ("id", "idx", "index", "uid", "uuid", "split", "source")  # these 
 
 
 def fingerprint(problem: Problem, by: str) -> bytes:
-    """Hashes a prompt without its case, spacing and system message or, `by` numbers, only its sorted numbers."""
+    """Hashes a prompt without its case, spacing and system message or, `by` numbers, only its numbers and images."""
     content = (
         problem.content if problem.layout.prompt_field or problem.layout.is_templated else repr(_own_columns(problem))
     )
@@ -36,7 +38,7 @@ def _plain(text: str) -> str:
 
 def _digest(text: str, by: str) -> bytes:
     if by == "numbers" and (numbers := _NUMBER.findall(text)):
-        text = repr(sorted(float(number.replace(",", "")) for number in numbers))
+        text = repr(sorted(float(number.replace(",", "")) for number in numbers)) + "".join(MARK.findall(text))
     return hashlib.blake2b(text.encode(), digest_size=12).digest()
 
 
@@ -144,9 +146,13 @@ def _values(problem: Problem, names: Sequence[str]) -> str:
     return "\n".join(map(_spelled, cells))
 
 
+def _name(value: Any) -> str:
+    return value.digest if isinstance(value, Picture) else str(value)
+
+
 def _spelled(value: Any) -> str:
     """The same for the 3 of a JSONL file and the "3" of a CSV file."""
     if isinstance(value, dict):  # such as verl's extra_info
         value = {name: item for name, item in value.items() if name not in BOOKKEEPING}
-    text = value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True, ensure_ascii=False)
+    text = value if isinstance(value, str) else json.dumps(value, default=_name, skipkeys=True, ensure_ascii=False)
     return " ".join(text.split())

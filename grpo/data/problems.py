@@ -2,7 +2,11 @@
 
 import re
 import reprlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from types import MappingProxyType
 from typing import Any
 
 from grpo.config.data import Source
@@ -18,17 +22,31 @@ from grpo.data.columns import (
 )
 from grpo.data.numbers import narrow_float_type, refuse_unclear_commas, shortest_decimal, with_decimal_point
 from grpo.data.options import PLACEHOLDERS, Options, find_options, has_letters, lists
+from grpo.data.pictures import (
+    Picture,
+    PictureReader,
+    Pictures,
+    find_image_column,
+    listed,
+    pictures_in,
+    placed,
+    with_marked_parts,
+)
+from grpo.data.spool import Spool
 from grpo.data.tables import Row, Table
 from grpo.data.template import check_template, fill_template, template_columns
 from grpo.data.verifiers import Verifiers, find_verifiers
 from grpo.errors import InputError, logger
 from rewards.environments.pool import Environment
 from rewards.environments.records import Description
+from rewards.image_marks import MARK
 from rewards.records import ENVIRONMENT, find_column
 from rewards.scorer import Scorer
 from rewards.user_code import UserCode
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an unpaired surrogate
+_OPENING_MARKS = re.compile(f"(?:{MARK.pattern})+")
+NO_PICTURES: Pictures = MappingProxyType({})
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +67,11 @@ class TableLayout:
     verifiers: Verifiers = Verifiers()  # noqa: RUF009 (it is a tuple)
     options: Options = Options()  # noqa: RUF009
     is_templated: bool = False  # whether the template makes the whole prompt, as no column holds one
+    images: PictureReader | None = None
+
+    @property
+    def image_column(self) -> str | None:
+        return self.images.column if self.images else None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,10 +83,15 @@ class Problem:
     content: str | Messages | None  # the prompt, which only a row given to `grpo score` may lack
     answer: Any
     cells: dict[str, Any]
+    pictures: Pictures = field(default_factory=lambda: NO_PICTURES)  # those that `content` has marks for
 
     @property
     def origin(self) -> str:
         return f"{self.layout.name}, {self.layout.unit} {self.number}"
+
+    @property
+    def shown(self) -> list[Picture]:
+        return pictures_in(texts(self.content), self.pictures)
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -76,11 +104,15 @@ def read_problems(table: Table, source: Source, code: UserCode) -> list[Problem]
     if layout.environment:
         _check_environment(layout, layout.environment.description)
     if _is_conversation(layout.prompt_field) and any(
-        _has_reply(read_content(value_at(c, layout.prompt_field))) for _, c in table.rows
+        _has_reply(read_content(with_marked_parts(value_at(c, layout.prompt_field))[0])) for _, c in table.rows
     ):
         use = "left out" if layout.answer_field else "taken as the answer"
         logger.warning(f"in {table.name}, a conversation's last reply is {use}, and is not shown to the model.")
-    problems = [read_problem(layout, row) for row in table.rows]
+    if layout.image_column:
+        with ThreadPool() as threads:  # Pillow decodes without the interpreter's lock
+            problems = list(threads.imap(partial(read_problem, layout), table.rows, 16))
+    else:
+        problems = [read_problem(layout, row) for row in table.rows]
     may_show = layout.options.fields or layout.environment or source.system_prompt or source.prompt_template
     if layout.options.is_choice and not may_show:
         shown = (" ".join(texts(problem.content)) for problem in problems[:100])
@@ -109,7 +141,10 @@ def find_layout(
     signatures = list(scorer.signatures(labels).values()) if is_scored else []
     has_reset = bool(played and played.settings.may_set_the_task)  # which may write the whole first message
     shown = template_columns(source.prompt_template or "")
-    can_template = bool(shown) and "prompt" not in shown and not source.prompt_field
+    images = find_image_column(table, source, [*shown, *filter(None, [source.answer_field, source.prompt_field])])
+    can_template = (
+        bool(shown or (images and source.prompt_template)) and "prompt" not in shown and not source.prompt_field
+    )
     prompt = find_field(
         table, source, "prompt_field", needs_prompt and not has_reset and not can_template, needs_prompt
     )
@@ -143,7 +178,7 @@ def find_layout(
     if is_scored and answer and source.decimal_comma is None and "math" in built_in:
         refuse_unclear_commas(table, answer[0])
     narrow = narrow_float_type(table.schema, answer[0]) if answer else None
-    is_arrow = table.schema is not None
+    is_arrow, fetches = table.schema is not None, bool(source.fetch_images)
     weights = {label: reward.weight for label, reward in scorer.settings.items()}
     weights |= {ENVIRONMENT: played.settings.weight} if played else {}
     is_rewarded = any(weights[label] for label in labels)
@@ -166,6 +201,7 @@ def find_layout(
         verifiers,
         options,
         is_templated,
+        None if source.image_field is False else PictureReader(images, table.folder, Spool(source), fetches),
     )
 
 
@@ -199,21 +235,24 @@ def _check_environment(layout: TableLayout, description: Description) -> None:
 
 def read_problem(layout: TableLayout, row: Row) -> Problem:
     number, cells = row[0], _with_answer_normalised(layout, row[1])
-    content, answer = read_content(value_at(cells, layout.prompt_field)), value_at(cells, layout.answer_field)
+    origin = f"{layout.name}, {layout.unit} {number}"
+    cells = layout.images.read(cells, next(iter(layout.prompt_field or ()), None), origin) if layout.images else cells
+    (content, pictures), answer = whole_prompt(layout, cells, origin), value_at(cells, layout.answer_field)
     if _is_conversation(layout.prompt_field) and _has_reply(content):
         *content, reply = content
         if not layout.answer_field:
             answer = reply["content"] or None
     if layout.options.is_choice and isinstance(answer, str) and answer.isdecimal():
         answer = layout.options.letters(cells).get(answer, answer)  # some of ARC's rows count in numbers
-    problem = Problem(layout, number, "" if layout.environment and not layout.prompt_field else content, answer, cells)
+    content = content or "" if layout.environment and not layout.prompt_field else content
+    problem = Problem(layout, number, content, answer, cells, pictures)
     if layout.is_templated:
-        problem = replace(problem, content=shown_prompt("", problem))
+        problem = replace(problem, content=shown_prompt(content or "", problem))
     if layout.prompt_field and not is_prompt(content):
         if part := non_text_part(content):
             raise InputError(
-                f"{problem.origin}: a message has a part of type {part!r} without text, and only text can be "
-                "trained on. Remove the part or the row."
+                f"{problem.origin}: a message has a part of type {part!r} without text, and only text and images can "
+                "be trained on. Remove the part or the row."
             )
         found = "empty" if content is None else reprlib.repr(content)
         raise InputError(
@@ -223,6 +262,29 @@ def read_problem(layout: TableLayout, row: Row) -> Problem:
     if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts(content)):
         raise InputError(f"{problem.origin}: the prompt holds half a character, such as \\ud83d. Mend or remove it.")
     return problem
+
+
+def whole_prompt(layout: TableLayout, cells: dict[str, Any], origin: str) -> tuple[Any, Pictures]:
+    """The prompt's cell as a text or as messages, with any replies in it, and with a mark for each image."""
+    cell = value_at(cells, layout.prompt_field)
+    if not layout.images:
+        return read_content(cell), NO_PICTURES
+    (marked, in_parts), in_column = with_marked_parts(cell), listed(cells.get(layout.image_column or ""))
+    content = read_content(marked)
+    if not (in_column or marked is not cell):
+        return content, NO_PICTURES
+    known = {picture.digest: picture for picture in in_parts + in_column}
+    if in_column and [picture.digest for picture in in_column] == [picture.digest for picture in in_parts]:
+        in_column = []  # some files have them twice
+    if is_prompt(content) or not content:
+        roles = [message["role"] for message in content] if isinstance(content, list) else []
+        written = iter(placed(texts(content), roles.index("user") if "user" in roles else 0, in_column, origin))
+        content = with_texts(content or "", lambda _: next(written))
+    return content, known
+
+
+def with_texts(content: Any, change: Callable[[str], str]) -> Any:
+    return [m | {"content": change(m["content"])} for m in content] if isinstance(content, list) else change(content)
 
 
 def texts(content: str | Messages | None) -> list[str]:
@@ -251,6 +313,10 @@ def shown_prompt(text: str, problem: Problem) -> str:
     """The prompt's text in the template, with the row's options where that puts them, or else after the text."""
     layout, values = problem.layout, dict(problem.cells)
     template = layout.source.prompt_template or "{prompt}"
+    if problem.pictures or layout.image_column:  # images that open the text go where the template says, or first
+        opening = found[0] if (found := _OPENING_MARKS.match(text)) else ""
+        before, has_place, after = template.partition("<image>")
+        text, template = text.removeprefix(opening), before + opening + after if has_place else opening + template
     if layout.options.fields:
         names, written = template_columns(template), layout.options.written(values)
         listed = [*PLACEHOLDERS, *(layout.options.columns if len(layout.options.fields) == 1 else [])]

@@ -5,7 +5,7 @@ import functools
 import re
 import reprlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,14 @@ from typing import Any
 from grpo.config.data import DataSettings, Example, Source, check_template_kwargs, is_template_text
 from grpo.data.call_style import TEMPLATE_ERRORS, WORD, CallStyle, as_message, find_style, is_prefilled
 from grpo.data.columns import Messages, parse_cell, without_nulls
+from grpo.data.image_tokens import ImageTokens, shown_in
 from grpo.data.problems import Problem, shown_prompt
 from grpo.data.template import fill_template
 from grpo.data.tool_calls import Schema, ToolFormat, find_format
 from grpo.errors import InputError
 from rewards.environments.records import ToolCall
 from rewards.records import find_column
+from rollout_workers.types import Image, Ints
 
 _VARIABLES_COLUMN = "chat_template_kwargs"
 _BATCH = 512  # problems that are tokenized at once
@@ -29,12 +31,14 @@ _MARKER = re.compile(r"<(?!/?think>)[^<>\s]+>|\[/?[A-Z_]+\]")
 class Prompt:
     problem: Problem
     token_ids: Sequence[int]  # four bytes each, as a million prompts may be held
+    images: tuple[Image, ...] = ()
 
 
 class PromptEncoder:
-    def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
+    def __init__(self, settings: DataSettings, tokenizer: Any, images: ImageTokens | None = None) -> None:
+        """`images` is None in a run without any."""
         _use_own_template(settings, tokenizer)
-        self.tokenizer = tokenizer
+        self.tokenizer, self.images = tokenizer, images
         self._variables = settings.chat_template_kwargs
         self._noted: set[str] = set()
         self._formats: list[tuple[Source, ToolFormat]] = []  # for the sources that have an environment
@@ -58,8 +62,17 @@ class PromptEncoder:
             options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
             encoded = self.tokenizer([self._render(problem) for problem in batch], **options)["input_ids"]
             for problem, ids in zip(batch, encoded, strict=True):
-                has_bos = ids[: len(self._bos_ids)] == self._bos_ids
-                yield Prompt(problem, array("I", ids if has_bos else self._bos_ids + ids))
+                ids = ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
+                yield Prompt(problem, array("I", ids), self.images_in(problem, ids))
+
+    def images_in(
+        self, problem: Problem, token_ids: Sequence[int] | Ints, messages: Messages | None = None
+    ) -> tuple[Image, ...]:
+        """The places of the images in a context, which is the problem's prompt or has those `messages`."""
+        if not self.images:
+            return ()
+        shown = shown_in(messages or self.messages(problem), problem.pictures) if problem.pictures else []
+        return self.images.place(token_ids, shown, problem.origin)
 
     def unused_variables(self, problems: Sequence[Problem]) -> list[str]:
         """One note for each variable that the template never reads, as a misspelt one would go unnoticed."""
@@ -143,12 +156,12 @@ class PromptEncoder:
     def _render(self, problem: Problem) -> str:
         if self.chat:
             return self.render_chat(problem)
-        if isinstance(problem.content, str):
+        if isinstance(problem.content, str) and not problem.pictures:
             shown = (f"{question}{example.completion}\n\n" for question, example in _examples(problem))
             return "".join(shown) + _apply_prompt_template(problem.content, problem)
         raise InputError(
-            f"{problem.origin} holds chat messages, but no chat template is in use. Choose a model that has "
-            "one and leave data.chat unset, or give plain texts."
+            f"{problem.origin} holds {'an image' if problem.pictures else 'chat messages'}, but no chat template is in "
+            "use. Choose a model that has one and leave data.chat unset, or give plain texts."
         )
 
     def render_chat(
@@ -166,12 +179,21 @@ class PromptEncoder:
         self, problem: Problem, messages: Messages, variables: dict[str, Any], tools: ToolFormat | None, goes_on: bool
     ) -> str:
         try:
-            return self.apply_template(messages, variables, tools, goes_on)
+            if not (self.images and (shown := shown_in(messages, problem.pictures))):
+                return self.apply_template(messages, variables, tools, goes_on)
+            with_parts = functools.partial(self.images.with_parts, known=problem.pictures)
+            rendered = self.apply_template(messages, variables, tools, goes_on, with_parts)
+            return self.images.expand(rendered, shown, problem.origin)
         except TEMPLATE_ERRORS as error:
             raise InputError(f"{problem.origin}: the model's chat template refuses these messages: {error}") from error
 
     def apply_template(
-        self, messages: Messages, variables: dict[str, Any], tool_format: ToolFormat | None, goes_on: bool = True
+        self,
+        messages: Messages,
+        variables: dict[str, Any],
+        tool_format: ToolFormat | None,
+        goes_on: bool = True,
+        with_parts: Callable[[Messages], Messages] = list,
     ) -> str:
         tools = variables.get("tools") or None
         if tool_format:
@@ -184,7 +206,7 @@ class PromptEncoder:
             "add_generation_prompt": goes_on and not prefilled,
             "continue_final_message": prefilled,
         }
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | options)
+        return self.tokenizer.apply_chat_template(with_parts(messages), tokenize=False, **variables | options)
 
 
 def _use_own_template(settings: DataSettings, tokenizer: Any) -> None:
@@ -231,6 +253,7 @@ def _examples(problem: Problem) -> list[tuple[str, Example]]:
     source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
     template, examples = source.prompt_template or "{prompt}", source.examples or []
     template = "{prompt}" if problem.layout.is_templated else re.sub(r"\n?\{(?:choices|options)\}", "", template)
+    template = template.replace("<image>", "") if problem.layout.image_column else template
     try:
         return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e) for e in examples]
     except KeyError as error:

@@ -27,6 +27,7 @@ from grpo.config.data import (
 from grpo.config.text_files import explain_read_errors
 from grpo.data.chains import chain_rows
 from grpo.data.columns import expected_columns
+from grpo.data.spool import Spool
 from grpo.data.tables import MAX_DEPTH, Row, Table, make_table, read_data_set, read_file, too_deep
 from grpo.errors import InputError, logger
 from rewards.environments.pool import Environment
@@ -53,12 +54,13 @@ def read_source(source: Source, data: DataSettings, held_out: bool, key: str | N
         return [_read_gym(source.path.removeprefix(GYM_PREFIX), source.settings, held_out)]
     if source.path.startswith(TASKSET_PREFIX):
         raise InputError(f"{key}: a taskset has no worked examples. Name a file, such as one of `grpo eval --out`.")
+    spool = Spool(source)
     saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     if path.is_absolute() and not saved:
         files = _parquet_files(key, path, source) if path.is_dir() else _matching_files(key, path)
-        if tables := [read_file(file, source, expected_columns(source)) for file in files]:
+        if tables := [read_file(file, source, expected_columns(source), spool) for file in files]:
             return tables
-    return [read_data_set(source.path, saved, source.subset, str(source.split), split_key)]
+    return [read_data_set(source.path, saved, source.subset, str(source.split), split_key, spool)]
 
 
 def read_taskset(source: Source, environment: Environment, held_out: bool) -> Table:
@@ -107,7 +109,9 @@ def _read_python_rows(source: Source, held_out: bool, key: str) -> Table:
     name = f"{argument}[{source.label!r}]" if source.label not in (None, "data") else argument
     schema = getattr(getattr(source.rows, "data", None), "schema", None)
     has_transform = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
-    return make_table(name, "row", _python_rows(name, source.rows), schema=None if has_transform else schema)
+    return make_table(
+        name, "row", _python_rows(name, source.rows), Spool(source), schema=None if has_transform else schema
+    )
 
 
 def _python_rows(name: str, rows: Any) -> Iterator[Row]:

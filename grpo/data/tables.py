@@ -9,7 +9,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,7 @@ from zipfile import ZipFile
 
 from grpo.config.data import FILE_SUFFIXES, Source, file_suffix
 from grpo.config.text_files import VALUE_BYTES, check_unpacked, explain_read_errors, open_text
+from grpo.data.spool import Spool
 from grpo.errors import InputError, logger
 from rewards.records import find_column
 
@@ -40,14 +41,18 @@ class Table:
     columns: tuple[str, ...]  # a row may leave some out
     delimiter: str  # of a CSV file
     schema: Any  # of Arrow data
+    folder: Path = Path()  # from which its paths count
 
 
-def make_table(name: str, unit: str, rows: Iterable[Row], delimiter: str = "", schema: Any = None) -> Table:
+def make_table(
+    name: str, unit: str, rows: Iterable[Row], spool: Spool | None = None, delimiter: str = "", schema: Any = None
+) -> Table:
     """Raises InputError at the first row that breaks a limit, without reading the rest."""
     columns: dict[str, str] = {}
     kept = []
     for number, cells in rows:
-        _check_row(cells, where := f"{name}, {unit} {number}")
+        where = f"{name}, {unit} {number}"
+        _check_row(spool.row(cells, where) if spool else cells, where)
         # All rows share one string for each column's name, to save memory.
         kept.append((number, {columns.setdefault(key, key): value for key, value in cells.items()}))
         if len(columns) > MAX_COLUMNS:
@@ -57,20 +62,25 @@ def make_table(name: str, unit: str, rows: Iterable[Row], delimiter: str = "", s
     return Table(name, unit, kept, tuple(columns), delimiter, schema)
 
 
-def read_file(path: Path, source: Source, expected: Collection[str]) -> Table:
+def read_file(path: Path, source: Source, expected: Collection[str], spool: Spool | None = None) -> Table:
+    return replace(_read_file(path, source, expected, spool or Spool(source)), folder=path.parent)
+
+
+def _read_file(path: Path, source: Source, expected: Collection[str], spool: Spool) -> Table:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path.")
     if not (suffix := file_suffix(path.name)):
         raise InputError(f"Cannot read {path}. Save it as one of: {', '.join(FILE_SUFFIXES)}.")
     if suffix.startswith((".parquet", ".arrow")):
-        return _read_arrow_file(path)
+        return _read_arrow_file(path, spool)
     if suffix == ".xlsx":
-        return _read_csv(str(path), _sheet_lines(path, str(source.split)), ",", expected)
+        return _read_csv(str(path), _sheet_lines(path, str(source.split)), ",", expected, spool)
     with open_text(path, source.encoding, "Save it as UTF-8, or name its encoding in data.encoding.") as file:
         if "json" in suffix:
-            return _read_json(str(path), file, suffix.startswith((".jsonl", ".ndjson")), expected, str(source.split))
+            by_line = suffix.startswith((".jsonl", ".ndjson"))
+            return _read_json(str(path), file, by_line, expected, str(source.split), spool)
         delimiters = "\t,;|" if suffix.startswith(".tsv") else ",;\t|"
-        return _read_csv(str(path), _bounded_lines(file, str(path)), delimiters, expected)
+        return _read_csv(str(path), _bounded_lines(file, str(path)), delimiters, expected, spool)
 
 
 def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
@@ -106,18 +116,19 @@ def _check_row(cells: Any, where: str) -> None:
     raise too_deep(where)
 
 
-def _read_json(name: str, file: IO[str], by_line: bool, expected: Collection[str], split: str) -> Table:
+def _read_json(name: str, file: IO[str], by_line: bool, expected: Collection[str], split: str, spool: Spool) -> Table:
     """The `expected` columns tell a row from an object that merely wraps the rows."""
     is_array_or_indented = re.match(r"\s*(\[\s*\{|\{\s*\n)", file.read(4096))
     file.seek(0)
     if by_line and not is_array_or_indented:
         lines = enumerate(_bounded_lines(file, name), start=1)
-        return make_table(name, "line", (row for n, line in lines for row in _json_values(name, line.rstrip("\n"), n)))
+        rows = (row for number, line in lines for row in _json_values(name, line.rstrip("\n"), number))
+        return make_table(name, "line", rows, spool)
     _refuse_huge_rows(name, text := file.read(), expected)
     values = list(_json_values(name, text, 1))
     if len(values) == 1 and (records := _unwrap(name, values[0][1], expected, split)) is not None:
-        return make_table(name, "row", enumerate(records, start=1))
-    return make_table(name, "line", values)
+        return make_table(name, "row", enumerate(records, start=1), spool)
+    return make_table(name, "line", values, spool)
 
 
 def _refuse_huge_rows(name: str, text: str, expected: Collection[str]) -> None:
@@ -178,7 +189,7 @@ def _unwrap(name: str, value: Any, expected: Collection[str], split: str) -> lis
     return None
 
 
-def _read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collection[str]) -> Table:
+def _read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collection[str], spool: Spool) -> Table:
     """The header is the first line that names one of the `expected` columns. Whatever is above it is a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     top = list(islice(lines, HEADER_LINES))
@@ -189,7 +200,7 @@ def _read_csv(name: str, lines: Iterator[str], delimiters: str, expected: Collec
     if any(text.strip(" \t\n,;") and "sep=" not in text for text in top[: line - 1]):
         logger.warning(f"the header of {name} is on line {line}. What is above it is taken for a title.")
     rows = _csv_rows(name, line, top[line - 1], delimiter, chain(top[line:], lines))
-    table = make_table(name, "line", rows, delimiter)
+    table = make_table(name, "line", rows, spool, delimiter)
     line, last = table.rows[-1]
     if re.fullmatch(r"(grand )?totals?:?|sum:?", str(next(iter(last.values()), "")).strip(), re.IGNORECASE):
         logger.warning(
@@ -279,22 +290,23 @@ def _sheet_lines(path: Path, split: str) -> Iterator[str]:
             yield quoted + "," * (width - len(cells)) if quoted else ""
 
 
-def _read_arrow_file(path: Path) -> Table:
+def _read_arrow_file(path: Path, spool: Spool) -> Table:
     from pyarrow import OSFile, ipc, parquet
 
     with explain_read_errors(path), OSFile(str(path)) as file:
         if path.suffix.lower() == ".parquet":
-            reader = parquet.ParquetFile(file)
+            reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # or it reads whole row groups
             parts = (part for group in reader.metadata.to_dict()["row_groups"] for part in group["columns"])
             check_unpacked(path, sum(p["total_uncompressed_size"] + VALUE_BYTES * p["num_values"] for p in parts))
-            return _arrow_table(str(path), _bounded_batches(path, reader.iter_batches(BATCH_ROWS)), reader.schema_arrow)
+            batches = _bounded_batches(path, reader.iter_batches(BATCH_ROWS))
+            return _arrow_table(str(path), batches, reader.schema_arrow, spool)
         is_stream = file.read(6) != b"ARROW1"
         reader = ipc.open_stream(str(path)) if is_stream else ipc.open_file(file)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        return _arrow_table(str(path), _bounded_batches(path, batches), reader.schema)
+        return _arrow_table(str(path), _bounded_batches(path, batches), reader.schema, spool)
 
 
-def read_data_set(name: str, saved: bool, subset: str | None, split: str, split_key: str) -> Table:
+def read_data_set(name: str, saved: bool, subset: str | None, split: str, split_key: str, spool: Spool) -> Table:
     """Reads a hub data set or, if `saved`, a folder that `save_to_disk` wrote."""
     import datasets
 
@@ -302,11 +314,13 @@ def read_data_set(name: str, saved: bool, subset: str | None, split: str, split_
         loaded = datasets.load_from_disk(name) if saved else {split: datasets.load_dataset(name, subset, split=split)}
     except Exception as error:
         raise InputError(f"Cannot load the data set {name}: {error}\nCheck it, data.subset and {split_key}.") from error
+    folder = Path(name) if Path(name).is_dir() else Path()
     if isinstance(loaded, dict):
         if split not in loaded:
             raise InputError(f"{name} has no split {split!r}. Set {split_key} to one of: {', '.join(loaded)}.")
         name, loaded = f"{name} ({split})", loaded[split]
-    return _arrow_table(name, loaded.with_format("arrow").iter(BATCH_ROWS), loaded.data.schema)
+    table = _arrow_table(name, loaded.with_format("arrow").iter(BATCH_ROWS), loaded.data.schema, spool)
+    return replace(table, folder=folder)
 
 
 def _bounded_batches(path: Path, batches: Iterable[Any]) -> Iterator[Any]:
@@ -320,6 +334,6 @@ def _bounded_batches(path: Path, batches: Iterable[Any]) -> Iterator[Any]:
             yield part
 
 
-def _arrow_table(name: str, batches: Iterable[Any], schema: Any) -> Table:
+def _arrow_table(name: str, batches: Iterable[Any], schema: Any, spool: Spool) -> Table:
     rows = (row for batch in batches for row in batch.to_pylist())
-    return make_table(name, "row", enumerate(rows, start=1), schema=schema)
+    return make_table(name, "row", enumerate(rows, start=1), spool, schema=schema)

@@ -1,4 +1,4 @@
-"""Finds the rows whose task the model would not be shown: it is in a picture, or in a column that is not the prompt."""
+"""Finds the rows whose task the model would not be shown: it is in other media, or in another column."""
 
 import mimetypes
 import re
@@ -9,9 +9,11 @@ from typing import Any
 from grpo.data.overlap import BOOKKEEPING, RESULT_COLUMNS
 from grpo.data.problems import Problem, texts
 from grpo.data.prompts import Prompt
+from grpo.data.spool import Spooled
 from grpo.data.template import template_columns
 from grpo.errors import InputError
 from rewards.builtin.final_answer import boxed_answer
+from rewards.image_marks import MARK
 from rewards.records import find_column
 from rewards.scorer import Scorer
 
@@ -31,10 +33,14 @@ def rows_with_media(problems: Sequence[Problem], scorer: Scorer) -> list[Problem
         name: next((p.cells[name] for p in problems if p.cells.get(name) is not None), None) for name in layout.columns
     }
     columns = [name for name in layout.columns if _MEDIA_COLUMN.search(name) or _is_media(first[name], named=False)]
-    columns = [name for name in columns if not find_column(name, taken)]
+    columns = [name for name in columns if not find_column(name, taken) and layout.images]
+    moving = [name for name in columns if re.search("(?i)video|audio", name)]
 
     def has_media(problem: Problem) -> bool:
+        if problem.pictures:  # other columns may well name them again
+            return any(_is_media(problem.cells.get(name), named=True) for name in moving)
         marked = any(_has_placeholder(text) for text in texts(problem.content) if "<" in text or "![" in text)
+        marked = marked or any(map(MARK.search, texts(problem.content)))  # a saved sample, without its image
         return marked or any(_is_media(problem.cells.get(name), named=True) for name in columns)
 
     return list(filter(has_media, problems))
@@ -48,7 +54,7 @@ def _is_media(cell: Any, named: bool) -> bool:
         is_feature = cell.keys() == {"bytes", "path"}  # as `datasets` stores an image
         return any(item if is_feature else _is_media(item, named) for item in cell.values())
     if not isinstance(cell, str):
-        return (named and isinstance(cell, bytes) and bool(cell)) or type(cell).__module__.startswith("PIL.")
+        return (named and isinstance(cell, bytes | Spooled) and bool(cell)) or type(cell).__module__.startswith("PIL.")
     kind = mimetypes.guess_type(cell[:1000].strip("[]'\" "))[0] if named or cell.startswith("data:") else None
     is_file = kind is not None and kind.startswith(("image/", "video/", "audio/"))
     return is_file or (named and bool(re.match(r"https?://|[A-Za-z0-9+/]{80}|.*\.webp\W*$", cell)))

@@ -20,7 +20,7 @@ from grpo.data.columns import (
     without_nulls,
 )
 from grpo.data.overlap import RESULT_COLUMNS, asks_held_out
-from grpo.data.problems import Problem, find_layout, read_problem
+from grpo.data.problems import Problem, find_layout, read_problem, whole_prompt
 from grpo.data.sources import read_source
 from grpo.data.tables import Table
 from grpo.data.template import fill_template, template_columns
@@ -54,8 +54,8 @@ def read_worked(settings: SupervisedSettings, data: DataSettings, code: UserCode
         if not any(table.rows for table in tables):
             raise InputError(f"{KEY}: no row of {source.path} meets {source.keep}. Change its `keep`.")
         for table in (table for table in tables if table.rows):
-            names = {key: _column_name(table, data, key) for key in ("prompt_field", "answer_field")}
-            own = source.model_copy(update={key: getattr(source, key) or name for key, name in names.items()})
+            names = {key: _column_name(table, data, key) for key in ("prompt_field", "answer_field", "image_field")}
+            own = source.model_copy(update={key: name for key, name in names.items() if getattr(source, key) is None})
             if all(name in table.columns for name in RESULT_COLUMNS) and not settings.completion_field:
                 yield _passing_samples(table, own, code)
             else:
@@ -82,6 +82,7 @@ def _like_the_prompts(source: Source, data: DataSettings) -> Source:
     """The model must read an example's prompt as it will in RL, so the source gets the settings of those prompts."""
     others = data.sources(False) or data.sources(True)
     found: dict[str, Any] = {"split": source.split or data.train_split, "encoding": source.encoding or data.encoding}
+    found["fetch_images"] = data.fetch_images if source.fetch_images is None else source.fetch_images
     for name in (name for name in _PROMPT_SETTINGS if getattr(source, name) in (None, {})):
         values = [getattr(other, name) for other in others]
         found[name] = values[0] if values and values.count(values[0]) == len(values) else getattr(data, name)
@@ -92,6 +93,8 @@ def _like_the_prompts(source: Source, data: DataSettings) -> Source:
             )
     if others and all(other.environment == others[0].environment for other in others):
         found["environment"] = others[0].environment
+    if source.image_field is None and data.image_field is False:
+        found["image_field"] = False
     found.setdefault("chat_template_kwargs", data.chat_template_kwargs | source.chat_template_kwargs)
     return source.model_copy(update=found)
 
@@ -115,7 +118,8 @@ def _given_turns(table: Table, source: Source, code: UserCode, named: str | None
     fields = [field for name in names for field in fields_named(table, name)]
     examples = []
     for row in table.rows:
-        problem, whole = read_problem(layout, row), read_content(value_at(row[1], layout.prompt_field))
+        problem = read_problem(layout, row)
+        whole: Any = whole_prompt(layout, problem.cells, problem.origin)[0] if layout.prompt_field else None
         is_chat = isinstance(whole, list) and not named
         is_whole = is_chat and source.prompt_field in chats and whole[-1]["role"] == "assistant"
         if size := _opening_size(problem, whole):

@@ -11,6 +11,7 @@ from grpo.data.order import derive_seed
 from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from grpo.episodes.conversation import Conversations
+from grpo.episodes.gallery import take_images, with_own_pictures
 from grpo.episodes.rollout import Draw, Driver, FinishReason, Rollout, timed
 from grpo.errors import InputError
 from grpo.types import Turn
@@ -73,7 +74,9 @@ class Player:
         environment = problem.layout.environment
         assert environment
         settings, reads_text = environment.settings, environment.description.reads_text
-        conversation = self.conversations.start(problem, process.opening, sampling.stop_token_ids)
+        problem, encoder = with_own_pictures(problem), self.conversations.encoder
+        rollout.pictures, opening = problem.pictures, take_images(encoder, problem, process.opening)
+        conversation = self.conversations.start(problem, opening, sampling.stop_token_ids)
         rollout.messages, rollout.opening_length = conversation.messages, len(process.opening)
         for number in range(settings.max_turns):
             context = conversation.context
@@ -82,9 +85,13 @@ class Player:
                 raise ProcessLostError("value", no_room_for_a_turn(len(context)))
             if room < 1:
                 return "max_context"
-            request, limit = Request(context, derive_seed(seed, "turn", number)), min(room, sampling.max_new_tokens)
+            images, limit = (
+                encoder.images_in(problem, context, conversation.messages),
+                min(room, sampling.max_new_tokens),
+            )
+            request = Request(context, derive_seed(seed, "turn", number), images)
             (sample,) = yield Draw(request, replace(sampling, samples=1, max_new_tokens=limit))
-            rollout.add_turn(Turn(context, sample))
+            rollout.add_turn(Turn(context, sample, images))
             action = conversation.add_turn(sample.token_ids, sample.finished)
             as_last: FinishReason = "stop" if sample.finished else "max_context" if limit == room else "length"
             if not reads_text and not (action.calls and sample.finished):
@@ -95,10 +102,11 @@ class Player:
             rollout.tool_errors += reply.tool_errors
             if reply.done:
                 return as_last
+            replies = take_images(encoder, problem, reply.messages)
             if number + 1 < settings.max_turns:
-                cut = conversation.add_replies(reply.messages, settings.max_observation_tokens)
+                cut = conversation.add_replies(replies, settings.max_observation_tokens)
             else:  # only rewards and logs will read them
-                rollout.messages, cut = conversation.messages + reply.messages, 0
+                rollout.messages, cut = conversation.messages + replies, 0
             rollout.cut_observations += max(cut, reply.cut_observations)
         return "max_turns"
 
@@ -106,9 +114,9 @@ class Player:
 def _ask_once(prompt: Prompt, seed: int, sampling: Sampling, rollouts: list[Rollout]) -> Driver:
     """One request serves the whole group, so that the engine computes the prompt once."""
     context = np.array(prompt.token_ids, np.int32)
-    samples = yield Draw(Request(context, seed), sampling)
+    samples = yield Draw(Request(context, seed, prompt.images), sampling)
     for rollout, sample in zip(rollouts, samples, strict=True):
-        rollout.add_turn(Turn(context, sample))
+        rollout.add_turn(Turn(context, sample, prompt.images))
         rollout.finish_reason = sample.finish_reason
 
 

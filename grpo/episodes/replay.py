@@ -40,19 +40,21 @@ class Replay:
 
     def trajectory(self, example: Worked) -> Trajectory:
         turns = []
-        for context, ids, message in self._turns(example):
+        for context, before, ids, message in self._turns(example):
             if message is example.rest[-1] and not example.finished:
                 ids = ids[:-1]
             if is_trained(message):
-                turns.append(Turn(context, Sample(ids, np.zeros(len(ids)), "stop", weights_version=0)))
+                images = self.encoder.images_in(example.problem, np.concatenate([context, ids]), before)
+                turns.append(Turn(context, Sample(ids, np.zeros(len(ids)), "stop", weights_version=0), images))
         return Trajectory.from_turns(turns)
 
-    def _turns(self, example: Worked) -> Iterator[tuple[Ints, list[int], Message]]:
+    def _turns(self, example: Worked) -> Iterator[tuple[Ints, Messages, list[int], Message]]:
+        """Each turn's context as ids and as messages, and the turn likewise."""
         problem, rest = example.problem, example.rest
         if len(rest) == 1 and not example.opening:
             (prompt,) = self.encoder.encode([problem])
             before = self.encoder.messages(problem) if self.encoder.chat else []
-            yield np.array(prompt.token_ids, np.int32), self._ids(example, before, rest[0]), rest[0]
+            yield np.array(prompt.token_ids, np.int32), before, self._ids(example, before, rest[0]), rest[0]
             return
         if not self.encoder.chat:
             raise InputError(f"{problem.origin} has several turns, which need a chat template, and none is in use.")
@@ -62,7 +64,7 @@ class Replay:
         conversation = Conversation(opening, self.encoder.messages(problem), render, dialect, self.stops)
         for place in (place for place, message in enumerate(rest) if message["role"] == "assistant"):
             ids = self._ids(example, [*opening, *rest[:place]], rest[place])
-            yield conversation.context, ids, rest[place]
+            yield conversation.context, conversation.messages, ids, rest[place]
             conversation.add_turn(ids, finished=True)
             if replies := list(takewhile(lambda message: message["role"] != "assistant", rest[place + 1 :])):
                 conversation.add_replies(replies, max_tokens=sys.maxsize)

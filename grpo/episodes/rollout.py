@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from grpo.data.image_tokens import shown_in
+from grpo.data.pictures import Pictures
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Turn
 from rewards.environments.records import Message, plain_copy
@@ -40,6 +42,7 @@ class Rollout:
     score: Score = field(default_factory=lambda: Score(None, {}))
     # The rest is what an environment has added.
     messages: list[Message] = field(default_factory=list)
+    pictures: Pictures = field(default_factory=dict)  # those that the messages have marks for
     opening_length: int = 0  # the messages before the first turn
     rewards: list[float] = field(default_factory=list)
     lost: ProcessLostError | None = None
@@ -94,6 +97,7 @@ class Rollout:
             transcript=transcript,
             plain_completion=self._after_prompt(tokenizer) if "plain_completion" in wanted else "",
             messages=self.messages,
+            images=shown_in(self.messages, self.pictures) if self.pictures else last_turn.images,
             opening_length=self.opening_length,
             environment=self.snapshot,
             environment_key=environment,
@@ -148,7 +152,7 @@ class Rollout:
         for number in reversed(range(len(self.turns) - 1)):
             if not turn.extends(earlier := self.turns[number]):
                 break
-            self.turns[number] = Turn(turn.context[: len(earlier.context)], earlier.sample)
+            self.turns[number] = replace(earlier, context=turn.context[: len(earlier.context)])
 
 
 def episode_metrics(rollouts: Sequence[Rollout]) -> Metrics:

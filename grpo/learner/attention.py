@@ -32,15 +32,15 @@ FLEX_TOLERANCE = 0.05  # of a tensor's norm. Rounding to bfloat16 gives about 0.
 QKV = tuple[Tensor, Tensor, Tensor]
 
 
-def tree_masks(pack: Pack, model: Any, dtype: torch.dtype) -> dict[str, Any]:
-    """Returns the keyword arguments that make the model attend along the tree."""
-    is_sparse = has_tree_attention(model)
+def tree_masks(pack: Pack, model: Any, dtype: torch.dtype, spans: Tensor | None = None) -> dict[str, Any]:
+    """Returns the keyword arguments that make the model attend along the tree, and within `Vision.spans`."""
+    is_sparse = has_tree_attention(model) and spans is None
     if is_sparse and not _uses_flex_attention(model):
         keys, bias = path_mask(pack, dtype)
         return {"attention_mask": bias, "path_keys": keys}
     if is_sparse and len(pack.token_ids) > DENSE_UP_TO:
         return {"attention_mask": block_mask(pack, model.device)}
-    return {"attention_mask": dense_mask(pack, dtype, model.device)}
+    return {"attention_mask": dense_mask(pack, dtype, model.device, spans)}
 
 
 def has_tree_attention(model: Any) -> bool:
@@ -84,10 +84,14 @@ def _set_attention(model: Any, name: str, function: Callable[..., Any]) -> None:
     set_attention_implementation(model, name)
 
 
-def dense_mask(pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
+def dense_mask(pack: Pack, dtype: torch.dtype, device: torch.device, spans: Tensor | None = None) -> Tensor:
     """The mask is additive, as eager attention needs that and SDPA would otherwise convert it in every layer."""
     mask = torch.zeros(len(pack.token_ids), len(pack.token_ids), dtype=dtype, device=device)
-    return mask.masked_fill_(~pack.visibility(device), torch.finfo(dtype).min)[None, None]
+    visible = pack.visibility(device)
+    if spans is not None:
+        spans = spans.to(device)
+        visible |= (spans == spans[:, None]) & (spans > 0)
+    return mask.masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
 
 
 def block_mask(pack: Pack, device: torch.device) -> BlockMask:

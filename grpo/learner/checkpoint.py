@@ -89,7 +89,7 @@ def load_adapter(folder: Path, model: Any) -> None:
 
 def _save_model(folder: Path, model: Any, ranks: Ranks) -> None:
     """Writes what `save_pretrained` would, without ever holding the full model on one rank."""
-    weights = Weights(model, text_only=False)
+    weights = Weights(model, whole=True)
     units = [([name for name in names if weights.owner[name] == name], size) for names, size in weights.units()]
     _write_units(folder / "model", units, lambda names: weights.gather(names, torch.float32, on_disk_names=True), ranks)
     if ranks.rank == 0:

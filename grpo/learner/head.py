@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from grpo.learner.cpu_kernels import add_product, product
+from rollout_workers.types import BANNED_LOGIT
 
 CPU_TILE_ELEMENTS = 2**20
 
@@ -24,6 +25,7 @@ class Head:
     scale: float
     max_logits: int  # in one tile
     float32_logits: bool = False  # their product is then in float32 too, though its factors are rounded
+    banned: tuple[int, ...] = ()  # the tokens that are never sampled
 
     def width(self, hidden: Tensor) -> int:
         most = min(self.max_logits, CPU_TILE_ELEMENTS) if hidden.is_cpu else self.max_logits
@@ -33,9 +35,11 @@ class Head:
     def tiles(self, hidden: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each tile's weights and its logits."""
         inputs = hidden.float() if self.float32_logits else hidden
-        for tile in self.weight.split(self.width(hidden)):
+        for number, tile in enumerate(self.weight.split(width := self.width(hidden))):
             tile = tile.to(hidden.dtype)
             logits = product(inputs, tile.to(inputs.dtype)).float()
+            for token in (token for token in self.banned if token // width == number):
+                logits[:, token % width] = BANNED_LOGIT
             yield tile, logits if self.scale == 1 else logits.mul_(self.scale)
 
     def choices_by_tile(self, hidden: Tensor, rows: Tensor, choices: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -54,7 +54,7 @@ class Learner:
         self.beta = self.algorithm.kl.beta
         self.perturbation: Perturbation | None = None
         self.offloader = Offloader(self.ranks.device)
-        self.weights, self.sender = Weights(self.model), SENDERS[spec.transport]()
+        self.weights, self.sender = Weights(self.model, spec.trained_vision), SENDERS[spec.transport]()
         self.buckets = in_buckets(self.weights.units(), spec.bucket_bytes / self.policy.dtype.itemsize)
 
     def step(
@@ -305,7 +305,7 @@ class Learner:
         return [found.get(member, []) for member in members]
 
     def perturb(self, size: float) -> None:
-        self.perturbation = self.perturbation or Perturbation(self.model)
+        self.perturbation = self.perturbation or Perturbation(self.model, self.spec.trained_vision)
         self.perturbation.apply(size)
 
     def restore(self) -> None:

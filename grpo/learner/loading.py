@@ -19,7 +19,9 @@ from grpo.cluster.host import note_progress
 from grpo.learner.compat import allow_compiled_variants, without_device_hooks
 from grpo.learner.precision import needs_float32
 from grpo.learner.ranks import Ranks
-from rollout_workers.models import auto_class, dequantised, text_part, text_tensors
+from rollout_workers.models import auto_class, dequantised, synced_tensors, text_part
+from rollout_workers.types import Trained
+from rollout_workers.vision import part_of
 
 PART_ELEMENTS = 2**29  # 2 GiB in float32
 COMPILED_VARIANTS = 64  # Each model, each kind of mask and a pass without a gradient have their own.
@@ -36,9 +38,10 @@ class Backbone(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, **inputs: Any) -> Tensor:
+    def forward(self, read_images: Callable[[], dict[str, Any]] = dict, **inputs: Any) -> Tensor:
+        """`read_images` gives further inputs. It is called here, where the tower's weights have been gathered."""
         note_progress()
-        return self.model.base_model(**inputs, use_cache=False)[0]
+        return self.model.base_model(**inputs | read_images(), use_cache=False)[0]
 
     def reshard(self) -> None:
         """Does nothing on one rank. `fully_shard` overrides it to free the parameters that the last pass gathered."""
@@ -49,7 +52,7 @@ def caps_attention_logits(config: Any) -> bool:
     return bool(getattr(config, "attn_logit_softcapping", None))
 
 
-def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts]:
+def open_model(folder: str, trust_remote_code: bool = False, vision: Trained = "none") -> tuple[Any, Parts]:
     """Returns the model with its first part loaded, and an iterator that reads the other parts."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     options = {"attn_implementation": "eager"} if caps_attention_logits(config) else {}
@@ -72,7 +75,7 @@ def open_model(folder: str, trust_remote_code: bool = False) -> tuple[Any, Parts
     model = next(parts)
     # Some generation configs load but fail validation on saving, so the driver copies that file instead.
     model.generation_config = GenerationConfig()
-    for parameter in set(model.parameters()) - set(text_tensors(model).values()):
+    for parameter in set(model.parameters()) - set(synced_tensors(model, vision).values()):
         parameter.requires_grad_(False)
     # It stays in evaluation mode. With dropout, policy, old and reference would differ on equal weights.
     return model.eval(), map(loaded_tensors, parts)
@@ -102,8 +105,9 @@ def place_model(model: Any, parts: Parts, ranks: Ranks, dtype: torch.dtype, keep
         if ranks.mesh:
             fully_shard(unit, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=unit is not backbone)
             # Otherwise an expert that only some ranks used would have its gradient added to another expert's.
-            # The switch exists from torch 2.13 on.
-            if unit is not backbone and (include_unused := getattr(unit, "set_reduce_scatter_unused_params", None)):
+            # So would a tower, on the ranks whose trees have an image. The switch exists from torch 2.13 on.
+            may_idle = unit is not backbone or any(p.requires_grad and part_of(n) for n, p in model.named_parameters())
+            if may_idle and (include_unused := getattr(unit, "set_reduce_scatter_unused_params", None)):
                 include_unused(True)
     return backbone
 

@@ -32,9 +32,11 @@ from grpo.learner.lora import add_adapter
 from grpo.learner.packing import build_pack
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks, local_shard
+from grpo.learner.vision import Vision, make_cache
 from grpo.types import Trajectory
 from rollout_workers.models import fix_long_rope
-from rollout_workers.types import Transport
+from rollout_workers.types import Trained, Transport, VisionSpec
+from rollout_workers.vision import Processor
 
 TOLERANCE = 1e-3  # on logits and log-probs, in float32
 
@@ -62,6 +64,11 @@ class LearnerSpec:
     float32_head: bool = False
     teacher: TeacherSettings | None = None  # with the teacher's folder as its name
     supervised_weight: float = 0.0  # of the worked examples that come with a batch of RL
+    vision: VisionSpec | None = None
+
+    @property
+    def trained_vision(self) -> Trained:
+        return self.vision.trained if self.vision else "none"
 
 
 class Models:
@@ -70,6 +77,7 @@ class Models:
         self.no_packing_reason: str | None = None
         self.no_sparse_reason: str | None = None  # why a model's trees fall back to the dense mask
         self._is_sparse: dict[str, bool] = {}  # for each folder whose model has been checked
+        self._processor, self._kept_images = Processor(spec.vision) if spec.vision else None, make_cache()
         if spec.reference:  # It is checked now, even if only an evaluation will load it.
             self._open(spec.reference)
         model, parts = self._open(spec.model)
@@ -79,7 +87,7 @@ class Models:
             compile_layers(model)
         if spec.settings.recomputes(spec.device):
             recompute_activations(model)
-        self.policy = self._policy(place_model(model, parts, ranks, self.dtype))
+        self.policy = self._policy(place_model(model, parts, ranks, self.dtype), spec.model)
         if spec.adapter:
             load_adapter(Path(spec.adapter), model)
         embeddings = model.get_input_embeddings()
@@ -90,7 +98,7 @@ class Models:
         """Returns the reference as it was at step 0. For a new adapter, that is the policy with the adapter off."""
         spec = self.spec
         if spec.lora.starts_as_its_base(spec.adapter) and not spec.reference:
-            return self._policy(self.policy.backbone, without_adapter=True)
+            return self._policy(self.policy.backbone, spec.model, without_adapter=True)
         adapter, is_refreshed = None if spec.reference else spec.adapter, bool(spec.algorithm.reference.refresh_every)
         return self.load_frozen(spec.reference or spec.model, adapter, keep_float32=is_refreshed)
 
@@ -115,11 +123,11 @@ class Models:
         backbone = place_model(model.requires_grad_(False), parts, self.ranks, self.dtype, keep_float32)
         if adapter:
             load_adapter(Path(adapter), model)
-        return self._policy(backbone)
+        return self._policy(backbone, folder)
 
     def _open(self, folder: str) -> tuple[Any, Parts]:
         spec = self.spec
-        model, parts = open_model(folder, spec.trust_remote_code)
+        model, parts = open_model(folder, spec.trust_remote_code, spec.trained_vision)
         fix_long_rope(model, spec.max_length)
         if folder not in self._is_sparse:
             small_copy = two_layer_copy(model, spec.device)
@@ -134,14 +142,17 @@ class Models:
             allow_sparse_attention(model)
         return model, parts
 
-    def _policy(self, backbone: Backbone, without_adapter: bool = False) -> Policy:
+    def _policy(self, backbone: Backbone, folder: str, without_adapter: bool = False) -> Policy:
         # torch.compile takes oneDNN's product only with weights that never change.
         if self.spec.device == "cpu" and self.dtype == torch.float32 and not self.spec.settings.compile:
             use_onednn(backbone)
         if fuses(self.spec.settings, self.spec.device, self.spec.dtype):
             fuse_layers(backbone)
         chunk = self.spec.settings.logit_chunk_tokens
-        return Policy(backbone, self.spec.temperature, self.dtype, chunk, without_adapter, self.spec.float32_head)
+        kept = self._kept_images if folder == self.spec.model else None
+        vision = Vision(backbone.model, self._processor, kept) if self._processor else None
+        temperature, float32_head = self.spec.temperature, self.spec.float32_head
+        return Policy(backbone, temperature, self.dtype, chunk, without_adapter, float32_head, vision)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import functools
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from grpo.config.training import LearnerSettings
 from grpo.types import Branch, Trajectory
-from rollout_workers.types import Ints, KeptSets
+from rollout_workers.types import Image, Ints, KeptSets
 
 # Groups are divided among ranks only if that shrinks the trees below this fraction of their size. A divided group's
 # prompt is computed twice, and a KL penalty in its reward needs one more pass.
@@ -51,6 +51,7 @@ class Pack:
     rows: int  # 1, unless the N tokens are an episode's branches as rows of equal width
     needs_tree_mask: bool
     kept: Tensor | None = None  # [M, K] the tokens that each choice was made among: itself, the others, then −1
+    images: tuple[Image, ...] = ()  # in order, at their places among the N tokens
 
     @property
     def is_dummy(self) -> bool:
@@ -172,13 +173,14 @@ def plan_trees(
 
 
 def shared_prefix(trajectories: Sequence[Trajectory], micro_batches: Sequence[MicroBatch], at_least: int) -> Tensor:
-    """The tokens that all these trees begin with, before any that predicts a choice, if they are worth a pass."""
+    """The tokens that all these trees begin with, before any image or choice, if they are worth a pass."""
     if len(micro_batches) < 2 or not all(each.as_tree for each in micro_batches):
         return _NO_TOKENS
     branches = [branch for each in micro_batches for member in each.members for branch in trajectories[member].branches]
     length = branches[0].input_length
     for branch in branches:
         length = min(length, _shared_length(branches[0], branch), int(branch.sampled_positions[0]) - 1)
+        length = min(length, branch.images[0].start) if branch.images else length
         if length < at_least:
             return _NO_TOKENS
     return torch.from_numpy(branches[0].tokens(0, length).astype(np.int64))
@@ -201,6 +203,7 @@ def build_pack(trajectories: Sequence[Trajectory], members: Iterable[int], as_tr
         rows=1 if as_tree else len(branches),
         needs_tree_mask=as_tree and len(branches) > 1,
         kept=_padded([trajectory.kept for trajectory in packed]) if packed[0].kept else None,
+        images=_placed_images(branches, as_tree),
     )
 
 
@@ -236,6 +239,19 @@ def _rows(branches: Sequence[Branch]) -> tuple[np.ndarray, ...]:
     return token_ids.ravel(), positions, (rows + 1) * width, np.concatenate(predictors, dtype=np.int64)
 
 
+def _placed_images(branches: Sequence[Branch], as_tree: bool) -> tuple[Image, ...]:
+    """A tree never forks within an image, so each has adjacent nodes."""
+    if not any(branch.images for branch in branches):
+        return ()
+    placed, end, width = [], 0, max(branch.input_length for branch in branches)
+    for number, shared in _shared_in_order(branches) if as_tree else ((row, 0) for row in range(len(branches))):
+        branch, shift = branches[number], end - shared
+        new = (image for image in branch.images if shared <= image.start < branch.input_length)
+        placed += [replace(image, start=image.start + shift, stop=image.stop + shift) for image in new]
+        end += branch.input_length - shared if as_tree else width
+    return tuple(placed)
+
+
 def _shared_in_order(branches: Sequence[Branch]) -> list[tuple[int, int]]:
     """The branches' indices in depth-first order, each with the number of its tokens that those before it hold."""
     # In sorted order, a sequence shares with the tree so far exactly what it shares with the one before it.
@@ -263,14 +279,17 @@ def _as_array(positions: range | Ints) -> Ints:
 
 
 def _by_inputs(branches: Sequence[Branch]) -> Callable[[int], Any]:
-    """A key that sorts indices by the tokens that the model reads, as tuples of them would be sorted."""
+    """A key that sorts indices by the tokens and images that the model reads, as tuples of them would be sorted."""
 
     def compare(first: int, second: int) -> int:
         a, b = branches[first], branches[second]
         shared = _shared_length(a, b)
         if shared in (a.input_length, b.input_length):
             return a.input_length - b.input_length
-        return int(a.tokens(shared, shared + 1)[0] - b.tokens(shared, shared + 1)[0])
+        ours, theirs = (
+            (int(each.tokens(shared, shared + 1)[0]), [image.digest for image in each.images]) for each in (a, b)
+        )
+        return -1 if ours < theirs else 1
 
     return functools.cmp_to_key(compare)
 
@@ -278,6 +297,9 @@ def _by_inputs(branches: Sequence[Branch]) -> Callable[[int], Any]:
 def _shared_length(a: Branch, b: Branch) -> int:
     """The length of their inputs' common prefix. Samples soon differ, so it compares stretches that double in size."""
     start, length = 0, min(a.input_length, b.input_length)
+    for ours, theirs in zip(a.images, b.images, strict=False):
+        if ours.digest != theirs.digest:
+            length = min(length, ours.start)
     while start < length:
         stop = min(2 * start + 256, length)
         differs = a.tokens(start, stop) != b.tokens(start, stop)

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,10 @@ from grpo.learner.loading import Backbone
 from grpo.learner.lora import adapter_off
 from grpo.learner.packing import Pack
 from grpo.learner.shared_prefix import SharedPrefix
+from grpo.learner.vision import Vision
 from grpo.objective.kl import exact_kl
 from grpo.objective.loss import PolicyOutputs
-
-MASKED_LOGIT = -1e9  # Its probability is exactly 0. Minus infinity would make the entropy and the KL NaN.
+from rollout_workers.types import BANNED_LOGIT
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Policy:
     chunk: int  # the most positions whose logits are held at once
     without_adapter: bool = False
     float32_head: bool = False  # whether the logits escape being rounded to `dtype`
+    vision: Vision | None = None  # in a run with images
 
     def __post_init__(self) -> None:
         self.model: Any = self.backbone.model
@@ -41,6 +43,7 @@ class Policy:
         factors = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
         self.scale = math.prod((getattr(config, name, None) or 1) ** power for name, power in factors.items())
         self.cap = getattr(config, "final_logit_softcapping", None)
+        self.banned = self.vision.banned if self.vision else ()
         self.prefix: SharedPrefix | None = None
 
     @contextlib.contextmanager
@@ -108,7 +111,7 @@ class Policy:
 
     def _head(self) -> Head:
         weight = self.model.get_output_embeddings().weight
-        return Head(weight, self.scale / self.temperature, self.chunk * len(weight), self.float32_head)
+        return Head(weight, self.scale / self.temperature, self.chunk * len(weight), self.float32_head, self.banned)
 
     def _in_tiles(self, pack: Pack, width: int, hidden: Tensor) -> list[Tensor]:
         nodes, rows = pack.predictors.to(hidden.device).unique(return_inverse=True)
@@ -137,10 +140,13 @@ class Policy:
         skipped = len(self.prefix.token_ids) if self.prefix and not pack.is_dummy else 0
         inputs: dict[str, Any] = {"input_ids": pack.token_ids[skipped:].view(pack.rows, -1).to(device)}
         if pack.needs_tree_mask or skipped:
-            inputs |= tree_masks(pack, self.model, self.dtype)
+            inputs |= tree_masks(pack, self.model, self.dtype, self.vision.spans(pack) if self.vision else None)
             inputs["position_ids"] = pack.positions[None, skipped:].to(device)
         if self.prefix and skipped:
             inputs["edit_qkv"] = self.prefix.prepend
+        if pack.images:
+            assert self.vision
+            inputs["read_images"] = partial(self.vision.inputs, pack, skipped)
         with self._autocast(), adapter_off(self.model) if self.without_adapter else contextlib.nullcontext():
             if self.prefix:  # on an idle rank too, as all ranks make the same passes
                 self.prefix.compute(self.backbone, device)
@@ -157,7 +163,10 @@ class Policy:
             with self._autocast():
                 logits = head(hidden).float()
         logits = logits if self.scale == 1 else logits * self.scale
-        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+        logits = self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+        if self.banned:
+            return logits.index_fill(-1, torch.tensor(self.banned, device=logits.device), BANNED_LOGIT)
+        return logits
 
     def distributions(self, hidden: Tensor) -> Tensor:
         logits = self.logits(hidden)
@@ -173,7 +182,7 @@ class Policy:
             return self.distributions(hidden), rows, choices
         logits = self.logits(hidden)[rows[:, None], choices.clamp(min=0)] / self.temperature
         own_rows = torch.arange(len(rows), device=rows.device)
-        return logits.masked_fill(choices < 0, MASKED_LOGIT).log_softmax(-1), own_rows, torch.zeros_like(own_rows)
+        return logits.masked_fill(choices < 0, BANNED_LOGIT).log_softmax(-1), own_rows, torch.zeros_like(own_rows)
 
     def _autocast(self) -> torch.autocast:
         """Autocast's cache is off, as it would hold a second copy of every weight throughout a pass."""

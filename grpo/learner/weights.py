@@ -5,6 +5,7 @@ for the rollout workers. `blend` and `Perturbation` change each rank's shard whe
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -19,8 +20,9 @@ from grpo.learner.lora import adapted_layers, merged_weight
 from grpo.learner.precision import needs_float32, round_unbiased
 from grpo.learner.ranks import full_tensor, local_shard
 from rollout_workers.buckets import Bucket, IpcBucket, RawBucket, gpu_id
-from rollout_workers.models import text_tensors
-from rollout_workers.types import Transport
+from rollout_workers.models import synced_tensors
+from rollout_workers.types import Trained, Transport
+from rollout_workers.vision import part_of
 
 Name = TypeVar("Name")
 # For each dtype, an integer type of its size, and the bit that stands for a sixteenth of a number's power of two.
@@ -30,11 +32,12 @@ FLIPPED_BIT = {torch.float32: (torch.int32, 1 << 19), torch.bfloat16: (torch.int
 class Weights:
     """A model's weights under the names of the plain model, with any adapter merged in."""
 
-    def __init__(self, model: Any, text_only: bool = True) -> None:
+    def __init__(self, model: Any, vision: Trained = "none", whole: bool = False) -> None:
+        """They are those that a sync sends, unless the `whole` model is asked for."""
         self.model = model
         self.adapted = {f"{name}.weight": layer for name, layer in adapted_layers(model).items()}
         # Not `named_parameters()`: it leaves out a tied head, and vLLM on a CPU would keep its old copy of it.
-        tensors = text_tensors(model) if text_only else model.state_dict(keep_vars=True)
+        tensors = model.state_dict(keep_vars=True) if whole else synced_tensors(model, vision)
         self.tensors = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
         owners: dict[Tensor, str] = {}  # Tied tensors have several names, of which the first is their owner.
         self.owner = {name: owners.setdefault(tensor, name) for name, tensor in self.tensors.items()}
@@ -49,6 +52,7 @@ class Weights:
         units: dict[str, list[str]] = {}
         for name, owner in self.owner.items():
             key = owner.removeprefix(prefix).partition(".")[0] if owner.startswith(prefix) else owner
+            key = re.sub(r"(\.\d+)\..*", r"\1", key) if part_of(key) else key  # a layer of the tower
             units.setdefault(key, []).append(name)
         return [(names, sum(self.tensors[n].numel() for n in names if self.owner[n] == n)) for names in units.values()]
 
@@ -91,14 +95,15 @@ def blend(reference: Any, policy: Any, mix: float) -> None:
 
 
 class Perturbation:
-    """A change to every number in the model, frozen or not, that survives rounding and can be undone exactly.
+    """A change to every number that a sync sends, frozen or not, that survives rounding and can be undone exactly.
 
     In a matrix, one bit of each number is flipped, which changes it by 3 to 6% and needs no copy. That would leave a
     zero next to nothing, so vectors and matrices of zeros are copied, and get noise.
     """
 
-    def __init__(self, model: Any) -> None:
-        tensors = [local_shard(t) for t in dict.fromkeys(text_tensors(model).values()) if t.is_floating_point()]
+    def __init__(self, model: Any, vision: Trained = "none") -> None:
+        synced = dict.fromkeys(synced_tensors(model, vision).values())
+        tensors = [local_shard(tensor) for tensor in synced if tensor.is_floating_point()]
         # A matrix's first row nearly always shows that it is not zero, which saves reading the whole model.
         self.originals = {t: t.clone() for t in tensors if t.ndim < 2 or not (t[:1].any() or t.any())}
         self.matrices = [t for t in tensors if t not in self.originals]

@@ -78,6 +78,8 @@ class ModelFiles:
             raise InputError(f"{self.key}: {name} has no tokenizer files. Save the tokenizer beside the model.")
         self.whole_config, self.config = config, config.get_text_config()
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.processor_folder = own if any(own.glob("*processor_config.json")) else self.folder
+        self.processor: Any = None  # in a run with images
 
     @property
     def is_local(self) -> bool:
@@ -158,9 +160,11 @@ class ModelFiles:
 
     def save_beside_weights(self, folder: Path, stops: Sequence[int] = ()) -> None:
         """Adds all else that the model came with. `stops` are the tokens at which it was trained to stop."""
-        self.tokenizer.save_pretrained(folder)
-        for file in self.folder.glob("*processor_config.json"):
+        if self.processor:  # with the run's settings, so that the model is served the images that it was trained on
+            self.processor.save_pretrained(folder)
+        for file in () if self.processor else self.processor_folder.glob("*processor_config.json"):
             shutil.copyfile(file, folder / file.name)
+        self.tokenizer.save_pretrained(folder)
         if (adapter := folder / ADAPTER_FILE).exists():  # the learner knows the base only as a folder on this machine
             base = {"base_model_name_or_path": self.name, "revision": self.revision}
             adapter.write_text(json.dumps(json.loads(adapter.read_bytes()) | base, indent=2) + "\n")

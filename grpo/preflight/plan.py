@@ -1,13 +1,16 @@
 """Plans a run: its config is checked against the model, data, rewards and machines before any weights load."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from grpo.cluster.placement import Machine
 from grpo.config.schema import Config
+from grpo.data.image_tokens import ImageTokens
 from grpo.data.loading import PromptSet, check_rewarded, keep_first, prepare, read_prompt_sets, without_evaluated
 from grpo.data.problems import Problem
 from grpo.data.prompts import PromptEncoder
+from grpo.data.worked import Worked, read_worked
 from grpo.episodes.conversation import Conversations
 from grpo.errors import InputError, logger
 from grpo.objective.plugin_check import check_plugins
@@ -19,14 +22,23 @@ from grpo.preflight.model_files import ModelFiles
 from grpo.preflight.placement import learner_alone, placements, with_transports
 from grpo.preflight.shape import check_adapter, check_tensor_parallel, check_vllm_runs
 from grpo.preflight.types import Plan, count_prompts
+from grpo.preflight.vision import (
+    check_sees_alike,
+    find_image_tokens,
+    refuse_agents,
+    shuffle_images,
+    with_vision_in_adapter,
+)
 from grpo.preflight.worked import WorkedExamples, load_worked
 from grpo.rollout.passing import pass_labels
 from grpo.sync.check import PROBE_LENGTH
+from rewards.controls import SHUFFLED
 from rewards.user_code import UserCode
 from rollout_workers.models import needs_long_rope
 from rollout_workers.types import EngineSpec, Sampling
 
 TURN_MARKERS = 64  # the tokens that a chat template may put around a turn and its observation
+OBSERVED_IMAGE = (1024, 1024)  # the size of the one image for which an observation has room
 
 
 def make_plan(
@@ -56,23 +68,34 @@ def make_plan(
         first, *others = placements(config, machines, learns or bool(config.teacher), gpus)
     engine = choose_engine(config, first, training, bool(hypothetical))
     possible = with_transports(config, [first, *others], engine) if first.workers else []
-    model, encoder, train, held_out, evaluated = load_inputs(config, code, training, revisions.get("model.name"))
-    conversations = Conversations(encoder)
+    examples: list[list[Worked]] = []
+    if learns and config.supervised and (config.supervised.steps or config.supervised.weight):
+        examples = list(read_worked(config.supervised, config.data, code))
+    pinned = revisions.get("model.name")
+    model, encoder, train, held_out, evaluated = load_inputs(config, code, training, pinned, examples)
+    conversations, images = Conversations(encoder), encoder.images
+    vision = images.spec if images else None
+    if config.control == SHUFFLED:
+        shuffle_images(train, encoder, config.train.seed, model.context and model.context - rollout.max_new_tokens)
     for prompt in (each.prompts[0] for each in train + held_out if each.prompts[0].problem.layout.environment):
         conversations.dialect(prompt.problem)
     if learns:
         model.check_trainable(in_vllm=engine == "vllm")
         config = _with_adapter(_resolve_steps(config, count_prompts(train)), model)
+        config = with_vision_in_adapter(config, model, vision)
     check_tensor_parallel(model, rollout.tensor_parallel, engine)
     reference = load_reference(config, model, revisions.get("model.reference")) if training else None
     teacher = load_teacher(config, model, revisions.get("teacher.name"))
     sampling, eval_sampling = _samplings(config, stop_tokens(config, model, reference, teacher))
-    worked = WorkedExamples()
-    if learns and config.supervised and (config.supervised.steps or config.supervised.weight):
+    if vision and vision.trained == "none" and first.device == "cpu":  # a GPU computes them faster than they travel
+        sampling = replace(sampling, returns_features=True)
+        eval_sampling = replace(eval_sampling, returns_features=learns and config.eval.drift)
+    worked, probe = WorkedExamples(), PROBE_LENGTH + (len(images.probe().prompt_ids) if images else 0)
+    if examples:
         trained, stops = [one.problems for one in train], sampling.stop_token_ids
-        worked = load_worked(config, code, conversations, trained, evaluated, stops, model.context)
+        worked = load_worked(config, examples, code, conversations, trained, evaluated, stops, model.context)
     lengths = [
-        _longest_context(prompt_set, how.max_new_tokens, model)
+        _longest_context(prompt_set, how.max_new_tokens, model, images)
         for prompt_sets, how in ((train, sampling), (held_out, eval_sampling))
         for prompt_set in prompt_sets
     ]
@@ -82,7 +105,7 @@ def make_plan(
         model=str(model.folder),
         dtype=default_dtype if config.model.dtype == "auto" else config.model.dtype,
         device=first.device,
-        max_length=max(*lengths, worked.longest, min(PROBE_LENGTH, model.context or PROBE_LENGTH)),
+        max_length=max(*lengths, worked.longest, min(probe, model.context or probe)),
         concurrency=1,  # `fitted` sets what depends on the placement
         kv_cache_gib=rollout.kv_cache_gib,
         trust_remote_code=config.model.trust_remote_code,
@@ -92,6 +115,7 @@ def make_plan(
         chooses_threads=first.device == "cuda" and not rollout.threads,
         float32_head=config.model.float32_head,
         in_flight=training and rollout.in_flight,
+        vision=vision,
     )
     if engine == "vllm" and not hypothetical:
         check_vllm_runs(model, spec)
@@ -104,6 +128,8 @@ def make_plan(
         check_adapter(model, config.lora)
     for other in filter(None, [reference, teacher]):
         check_context(other, spec.max_length)
+        if vision:
+            check_sees_alike(other, model, vision)
     plan = Plan(
         config=config,
         model=model,
@@ -138,9 +164,9 @@ def _note_undecided(plan: Plan) -> None:
             )
 
 
-def _longest_context(prompt_set: PromptSet, max_new_tokens: int, model: ModelFiles) -> int:
+def _longest_context(prompt_set: PromptSet, max_new_tokens: int, model: ModelFiles, images: ImageTokens | None) -> int:
     """An episode has room for one observation before each turn, unless `environment.max_context_tokens` is given."""
-    prompt = max(len(prompt.token_ids) for prompt in prompt_set.prompts)
+    prompt = max(len(prompt.token_ids) for prompt in prompt_set.prompts + prompt_set.shuffled)
     if not (environment := prompt_set.prompts[0].problem.layout.environment):
         return prompt + max_new_tokens
     settings = environment.settings
@@ -149,7 +175,8 @@ def _longest_context(prompt_set: PromptSet, max_new_tokens: int, model: ModelFil
             f"environment.max_context_tokens is {limit:,}. It must be above the longest prompt of "
             f"{prompt_set.source.path}, which has {prompt:,} tokens, and within the model's context."
         )
-    limit = limit or prompt + settings.max_turns * (settings.max_observation_tokens + TURN_MARKERS + max_new_tokens)
+    observation = settings.max_observation_tokens + (images.count(OBSERVED_IMAGE) if images else 0)
+    limit = limit or prompt + settings.max_turns * (observation + TURN_MARKERS + max_new_tokens)
     return min(limit, model.context or limit)
 
 
@@ -197,7 +224,7 @@ def _samplings(config: Config, stops: tuple[int, ...]) -> tuple[Sampling, Sampli
 
 
 def load_inputs(
-    config: Config, code: UserCode, training: bool, revision: str | None
+    config: Config, code: UserCode, training: bool, revision: str | None, worked: Sequence[list[Worked]] = ()
 ) -> tuple[ModelFiles, PromptEncoder, list[PromptSet], list[PromptSet], list[list[Problem]]]:
     """The model without its weights, and each source's prompts for training and for evaluation.
 
@@ -212,7 +239,9 @@ def load_inputs(
     model = ModelFiles(config.model, "name", revision)
     if config.model.revision and Path(config.model.name).is_absolute():
         raise InputError(f"model.revision is for a hub model, and {config.model.name} is a folder. Remove it.")
-    encoder = PromptEncoder(config.data, model.tokenizer)
+    refuse_agents(problems := [problem for one in train + held_out for problem in one.problems])
+    problems += [example.problem for table in worked for example in table]
+    encoder = PromptEncoder(config.data, model.tokenizer, find_image_tokens(config, model, problems))
     if config.model.adapter and model.name != config.model.name:
         logger.warning("model.name is an adapter too. Only its base is used, with model.adapter on it.")
     for prompt_set in train:

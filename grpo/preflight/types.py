@@ -15,7 +15,7 @@ from grpo.preflight.worked import WorkedExamples
 from grpo.rollout.passing import pass_labels
 from grpo.sync.pool import PoolSpec
 from rewards.user_code import UserCode
-from rollout_workers.types import EngineSpec, Phase, Sampling
+from rollout_workers.types import EngineSpec, Phase, Request, Sampling
 
 ENGINE_FREES = {Phase.SYNC: "frees its cache", Phase.LEARN: "is offloaded"}
 LEARNER_FREES = {Phase.LEARN: "stays", Phase.SYNC: "keeps only its weights", Phase.SAMPLE: "is offloaded"}
@@ -79,7 +79,12 @@ class Plan:
             float32_head=self.engine_spec.float32_head,
             teacher=teacher,
             supervised_weight=config.supervised.weight if config.supervised else 0.0,
+            vision=self.engine_spec.vision,
         )
+
+    @property
+    def image_probe(self) -> Request | None:
+        return images.probe() if (images := self.conversations.encoder.images) else None
 
     @property
     def warm_up_spec(self) -> LearnerSpec:

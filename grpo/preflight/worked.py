@@ -9,11 +9,12 @@ from grpo.data.loading import EVALUATED, LONGEST_TOKEN, MEDIA, locations, show_t
 from grpo.data.openings import Openings
 from grpo.data.problems import Problem, texts
 from grpo.data.unseen import rows_with_media
-from grpo.data.worked import KEY, Worked, evaluated, read_worked
+from grpo.data.worked import KEY, Worked, evaluated
 from grpo.episodes.conversation import Conversations
 from grpo.episodes.replay import Replay
 from grpo.errors import InputError, logger
 from grpo.types import Trajectory
+from rewards.image_marks import FILES, MARK
 from rewards.user_code import UserCode
 from rollout_workers.gc_pause import gc_paused
 
@@ -46,6 +47,7 @@ class WorkedExamples:
 @gc_paused()
 def load_worked(
     config: Config,
+    read: Sequence[Sequence[Worked]],
     code: UserCode,
     conversations: Conversations,
     train: Sequence[Sequence[Problem]],
@@ -53,17 +55,17 @@ def load_worked(
     stops: Collection[int],
     context: int | None,
 ) -> WorkedExamples:
-    """`held_out` has each evaluation source's problems, also those past `eval.max_prompts`."""
-    assert config.supervised
+    """`read` has each table's examples, and `held_out` each evaluation source's problems, even past `max_prompts`."""
     replay, tables, too_long = Replay(conversations, stops), [], f"more tokens than the model's context of {context}"
     are_chats = any(isinstance(problems[0].content, list) for problems in train or held_out if problems)
     openings = Openings(conversations.encoder, config.data, are_chats)
-    for given in read_worked(config.supervised, config.data, code):
+    for given in read:
         show_tools(given[0].problem.layout, conversations.encoder)
         examples = openings.added_to(given)
         problems = [example.problem for example in examples]
         with_media = set(rows_with_media(problems, code.scorer))
         faults = {example: MEDIA for example in examples if example.problem in with_media}
+        faults |= {example: MEDIA for example in examples if _lacks_an_image(example)}
         faults |= {example: BLANK for example in examples if not example.rest}
         faults |= dict.fromkeys(evaluated(examples, held_out, config.data.hold_out_by), EVALUATED)
         kept = []
@@ -91,6 +93,15 @@ def _note_dropped(examples: Sequence[Worked], faults: dict[Worked, str]) -> dict
         counts[fault], where = len(problems), locations(list(dict.fromkeys(problems)))
         logger.warning(f"Dropped {len(problems):,} of {len(examples):,} worked examples, for {fault}: {where}.")
     return counts
+
+
+def _lacks_an_image(example: Worked) -> bool:
+    """An environment's images are not in an evaluation's file."""
+    said = [
+        message["content"] for message in [*(example.opening or []), *example.rest] if message["role"] != "assistant"
+    ]
+    marks = {digest for text in said for digest in MARK.findall(text)}
+    return bool(marks - example.problem.pictures.keys()) or any(FILES in each for each in example.opening or [])
 
 
 def _characters(example: Worked) -> int:

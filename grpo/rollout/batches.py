@@ -29,7 +29,7 @@ from grpo.runs.checkpoints import CurriculumState, RunState
 from grpo.runs.secrets import Secrets
 from grpo.sync.weights import WorkerOutdatedError
 from grpo.types import Metrics, StepResult, TrainingGroup
-from rewards.controls import Control
+from rewards.controls import RewardControl
 from rollout_workers.types import Sampling
 
 
@@ -59,7 +59,7 @@ class BatchSource:
     scorer: GroupScorer
     algorithm: AlgorithmSettings
     train: TrainSettings
-    control: Control | None
+    control: RewardControl | None
     max_staleness: int
     has_several_sources: bool
     timed: Callable[[str], AbstractContextManager[None]]

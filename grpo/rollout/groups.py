@@ -13,10 +13,10 @@ from grpo.episodes.player import Player
 from grpo.episodes.rollout import Rollout, episode_metrics
 from grpo.rollout.reward_inputs import reward_inputs
 from grpo.rollout.scheduler import Job, Scheduler
-from grpo.runs.logs import key_in
+from grpo.runs.logs import PICTURES, key_in
 from grpo.runs.secrets import Secrets
 from grpo.types import Metrics, Trajectory
-from rewards.controls import LABEL, Control, under_control
+from rewards.controls import LABEL, RewardControl, under_control
 from rewards.failures import WHOLE_BATCH
 from rewards.records import ENVIRONMENT, Progress, RewardInput
 from rewards.scorer import Scorer
@@ -79,7 +79,11 @@ class GroupScorer:
     total_steps: int
 
     def score(
-        self, groups: Sequence[Group], steps_done: int, control: Control | None = None, share: Fraction = WHOLE_BATCH
+        self,
+        groups: Sequence[Group],
+        steps_done: int,
+        control: RewardControl | None = None,
+        share: Fraction = WHOLE_BATCH,
     ) -> None:
         inputs = list(map(self._inputs, groups))
         scores = self.scorer.score(inputs, Progress(steps_done, self.total_steps), share)
@@ -171,6 +175,9 @@ def sample_rows(groups: Sequence[Group], secrets: Secrets, **more: Any) -> Itera
             "weights_version": rollout.weights_version,
             **({"version_spans": rollout.version_spans} if rollout.version_spans else {}),
             **rollout.for_logs(secrets),
+            **(
+                {PICTURES: list(known.values())} if (known := rollout.pictures or group.prompt.problem.pictures) else {}
+            ),
             **more,
             "completion_ids": rollout.token_ids.tolist(),
         }

@@ -46,6 +46,7 @@ def reward_inputs(
                 rewards=problem.layout.rewards,
                 seed=seed + index,
                 reasoning_markers=markers,
+                images=problem.shown,
             )
         )
     return inputs

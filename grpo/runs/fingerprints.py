@@ -51,6 +51,7 @@ def data_fingerprint(prompt_sets: Sequence["PromptSet"]) -> str:
         describe = _content if prompt_set.source.path == PYTHON_ROWS else by_type
         for prompt in prompt_set.prompts:
             row = [list(prompt.token_ids), prompt.problem.answer, prompt.problem.cells]
+            row += [image.digest for image in prompt.images]
             digest.update(json.dumps(row, skipkeys=True, default=describe).encode())
         digest.update(b"\n")
     values = "+" + hashlib.sha256(" ".join(decimals).encode()).hexdigest() if decimals else ""
@@ -61,6 +62,7 @@ def worked_fingerprint(examples: Sequence[Trajectory]) -> str:
     digest = hashlib.sha256()
     for example in examples:
         branches = [[each.token_ids.tolist(), list(map(int, each.sampled_positions))] for each in example.branches]
+        branches += [[image.digest] for each in example.branches for image in each.images]
         digest.update(json.dumps(branches).encode())
     return digest.hexdigest()
 

@@ -11,11 +11,14 @@ from typing import Any
 from grpo.errors import logger
 from grpo.runs.files import flush, write_text
 from grpo.runs.secrets import Secrets
+from rollout_workers.image_files import decode
 
 Row = dict[str, Any]
 Rows = list[Row]
 
 NAMES = ("metrics.jsonl", "eval.jsonl", "pass_rates.jsonl")
+PICTURES = "pictures"  # the key of a sample's images, and the folder in samples/ that has a small copy of each
+THUMBNAIL = (384, 384)
 
 
 class Logs:
@@ -46,7 +49,7 @@ class Logs:
                 path.unlink()
 
     def add_step(self, step: int, metrics: Mapping[str, Any], samples: Iterable[Row]) -> None:
-        self._write(f"samples/step-{step:06}.jsonl", "w", samples)
+        self._write(f"samples/step-{step:06}.jsonl", "w", map(self._with_pictures, samples))
         row = {"step": step, **_finite(metrics)}
         self._write("metrics.jsonl", "a", [row])
         self.metrics.append(row)
@@ -57,7 +60,7 @@ class Logs:
     def add_evaluation(
         self, step: int, metrics: Mapping[str, Any], samples: Iterable[Row], rates: Sequence[float | None] = ()
     ) -> None:
-        self._write(f"samples/eval-{step:06}.jsonl", "w", samples)
+        self._write(f"samples/eval-{step:06}.jsonl", "w", map(self._with_pictures, samples))
         if any(rate is not None for rate in rates) and list(rates) != self.rates_at(step):
             self.pass_rates.append({"step": step, "rates": list(rates)})
             self._write("pass_rates.jsonl", "a", self.pass_rates[-1:])
@@ -70,6 +73,16 @@ class Logs:
         while self._unflushed:
             if (path := self._unflushed.pop()).exists():
                 flush(path)
+
+    def _with_pictures(self, row: Row) -> Row:
+        names = [f"{PICTURES}/{picture.digest}.jpg" for picture in row.get(PICTURES, ())]
+        for name, picture in zip(names, row.get(PICTURES, ()), strict=True):
+            if not (path := self.folder / "samples" / name).exists():
+                path.parent.mkdir(exist_ok=True)
+                (image := decode(picture.file)).thumbnail(THUMBNAIL)
+                image.save(unfinished := path.with_suffix(".part"), "JPEG", quality=90)
+                unfinished.replace(path)
+        return row | {PICTURES: names} if names else row
 
     def _write(self, name: str, mode: str, rows: Iterable[Row]) -> None:
         """Without a row, no file is made."""

@@ -35,16 +35,28 @@ FAILED = "The weight sync's self-test failed"
 
 class SyncCheck:
     def __init__(
-        self, sync: WeightSync, settings: SyncSettings, temperature: float, vocabulary: int, stale: bool
+        self,
+        sync: WeightSync,
+        settings: SyncSettings,
+        temperature: float,
+        vocabulary: int,
+        stale: bool,
+        opening: Request | None = None,
     ) -> None:
-        """`stale` says that batches may come from older weights. They cannot show a failed sync, so a probe does."""
+        """`stale` says that batches may come from older weights. They cannot show a failed sync, so a probe does.
+
+        In a run with images, the probe's prompt begins with `opening`, which shows one.
+        """
         self.sync, self.pool, self.stale, self.unchecked = sync, sync.pool, stale, settings.unchecked_tensors
         self.dtype = self.pool.spec.engine_spec.dtype
         self.limit = settings.max_logprob_gap or GAP_LIMITS[self.dtype]
         self.sampling = Sampling(PROBE_SAMPLES, PROBE_TOKENS, temperature)
-        length = min(PROBE_LENGTH, self.pool.spec.engine_spec.max_length) - PROBE_TOKENS
+        spec, opening = self.pool.spec.engine_spec, opening or Request((), 0)
+        length = min(PROBE_LENGTH, spec.max_length - len(opening.prompt_ids)) - PROBE_TOKENS
+        tokens = [token for token in range(vocabulary) if not (spec.vision and token in spec.vision.banned)]
         self.cached_prompt, self.new_prompt = (
-            Request(tuple(random.Random(seed).choices(range(vocabulary), k=length)), seed) for seed in (0, 1)
+            Request((*opening.prompt_ids, *random.Random(seed).choices(tokens, k=length)), seed, opening.images)
+            for seed in (0, 1)
         )
 
     def check_batch(self, result: StepResult, lag: int, step: int) -> Metrics:
@@ -145,7 +157,8 @@ class SyncCheck:
         drawn = self.sync.on_all_workers(lambda worker: worker.call(Engine.generate, [request], self.sampling))
         for worker, (group,) in drawn.items():
             self.pool.check_versions(worker, group)
-        return [[Trajectory.from_sample(request.prompt_ids, sample) for sample in group] for (group,) in drawn.values()]
+        ids, images = request.prompt_ids, request.images
+        return [[Trajectory.from_sample(ids, sample, images) for sample in group] for (group,) in drawn.values()]
 
     def _worst_gap(self, groups: list[list[Trajectory]]) -> float:
         """The learner scores all groups in one call, and each distinct sample once. Sound workers draw the same."""

@@ -4,6 +4,7 @@ The verdict's tags carry a hash of all that the judge is shown. A completion can
 the judge quotes from it reads as a verdict. A random tag would do that too, but then no two runs would ask the same.
 """
 
+import base64
 import hashlib
 import inspect
 import json
@@ -13,6 +14,7 @@ from typing import Any
 import httpx2
 
 from rewards.builtin.endpoint import Endpoint
+from rewards.image_marks import encoded, is_image
 from rewards.reasoning import without_reasoning
 
 DEFAULT_PARAMETERS = {"temperature": 0, "max_tokens": 1024}
@@ -59,14 +61,18 @@ class Judge:
         )
 
     async def __call__(self, /, **fields: Any) -> dict[str, Any]:
-        texts = {name: _as_text(value) for name, value in fields.items() if value is not None}
+        images = [each for value in fields.values() for each in _as_images(value)]
+        urls = [f"data:image/png;base64,{base64.b64encode(encoded(image)).decode()}" for image in images]
+        texts = {n: _as_text(value) for n, value in fields.items() if value is not None and not _as_images(value)}
         tag = hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:TAG_LENGTH]
         material = "\n\n".join(f"<{name}-{tag}>\n{text}\n</{name}-{tag}>" for name, text in texts.items())
         question = QUESTION.format(rubric=self.rubric, material=material, max_score=self.max_score, tag=tag)
-        # Some chat templates refuse a system message.
-        reply = _reply(
-            await self.endpoint.post(self.parameters | {"messages": [{"role": "user", "content": question}]})
-        )
+        parts = [
+            *({"type": "image_url", "image_url": {"url": url}} for url in urls),
+            {"type": "text", "text": question},
+        ]
+        message = {"role": "user", "content": parts if urls else question}  # some chat templates refuse a system's
+        reply = _reply(await self.endpoint.post(self.parameters | {"messages": [message]}))
         return {"score": _verdict(reply, tag, self.max_score) / self.max_score, "reply": reply}
 
 
@@ -75,6 +81,10 @@ def _chat_address(url: str) -> str:
     address = httpx2.URL(url)
     base = address.path.rstrip("/").removesuffix("/chat/completions") if address.path.strip("/") else "/v1"
     return str(address.copy_with(path=f"{base}/chat/completions"))
+
+
+def _as_images(value: Any) -> list[Any]:
+    return [item for item in (value if isinstance(value, list) else [value]) if is_image(item)]
 
 
 def _as_text(value: Any) -> str:

@@ -27,6 +27,7 @@ from rewards.environments.records import (
 )
 from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_message, tool_of
 from rewards.forms import as_number
+from rewards.image_marks import files_of
 from rewards.importing import find_function, release_package_name, with_variables
 from rewards.records import RewardSetupError
 from rewards.worker import limit_memory, seed_generators
@@ -99,7 +100,7 @@ class Episode:
             raise ValueError(f"the opening conversation has {len(opening):,} characters, which no model can read")
         seed_all(start.seed)
         _seed_own(generators, start.seed)
-        return json.loads(opening)
+        return [message | files_of(message["content"]) for message in json.loads(opening)]
 
     def call(self, fields: dict[str, Any]) -> dict[str, Any]:
         if self.is_over:  # an earlier call has ended it, and a further one must not earn its reward again
@@ -165,7 +166,7 @@ class Episode:
             text = _text_of(message)
             names = {key: str(message[key]) for key in ("role", "name") if key in message}
             # A lone surrogate would raise in the driver's tokenizer.
-            messages.append(names | {"content": text[:left].encode(errors="replace").decode()})
+            messages.append(names | {"content": text[:left].encode(errors="replace").decode()} | files_of(text[:left]))
             messages[-1] |= {"returned": plain_copy(message["returned"])} if "returned" in message else {}
             cut, left = int(len(text) > left), left - len(text) - 1
         return vars(replace(answer, messages=messages, reward=_reward(answer.reward), cut_observations=cut))

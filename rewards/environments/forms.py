@@ -12,6 +12,7 @@ from typing import Any
 from rewards.environments.records import Message, Reply, Start
 from rewards.environments.tools import Tool, as_text, awaited
 from rewards.forms import SampleForm
+from rewards.image_marks import MARK
 from rewards.records import RewardSetupError
 
 
@@ -80,11 +81,13 @@ class OwnForm(Form):
     def reset(self, start: Start) -> list[Message]:
         own = {"prompt": start.prompt, "answer": start.answer, "messages": start.messages}
         first = awaited(self._reset.call_with(start.columns, own))
-        if first is None or isinstance(first, list):
+        if first is None or _are_messages(first):
             return first or start.messages
-        if not isinstance(first, str):
-            raise TypeError(f"reset returned {reprlib.repr(first)}, and must return a text, a list of messages or None")
-        return with_task(start.messages, first)
+        if not (isinstance(first, str) or MARK.search(as_text(first))):
+            raise TypeError(
+                f"reset returned {reprlib.repr(first)}, and must return a text, an image, a list of messages or None"
+            )
+        return with_task(start.messages, as_text(first))
 
     def step(self, text: str) -> Reply:
         result = awaited(self.environment.step(text))
@@ -96,8 +99,7 @@ class OwnForm(Form):
         observation, reward, done = result
         if done not in (True, False, None):
             raise TypeError(f"step returned {reprlib.repr(done)} for done. The order is (observation, reward, done)")
-        are_messages = isinstance(observation, list) and all(isinstance(item, Mapping) for item in observation)
-        return Reply(observation if are_messages else from_user(observation), reward, bool(done))
+        return Reply(observation if _are_messages(observation) else from_user(observation), reward, bool(done))
 
 
 class TrlForm(Form):
@@ -226,6 +228,11 @@ def _recognise(environment: Any) -> str:
         return "openrlhf"
     # One of the tools of an environment for TRL may be called `step`.
     return "trl" if hasattr(environment, "get_reward") or step.return_annotation in (str, "str") else "own"
+
+
+def _are_messages(value: Any) -> bool:
+    """And not the blocks of one message's content."""
+    return isinstance(value, list) and all(isinstance(m, Mapping) and ("role" in m or "type" not in m) for m in value)
 
 
 def _required(reset: SampleForm, given: tuple[str, ...]) -> tuple[str, ...]:

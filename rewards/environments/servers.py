@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from rewards.environments.builtin_tools import ToolError
 from rewards.environments.tools import Tool
+from rewards.image_marks import marked
 
 
 class RemoteTool(Tool):
@@ -35,7 +36,9 @@ def _block_text(block: dict[str, Any]) -> str:
         return text
     if block.get("type") == "resource_link":
         return f"[link: {block.get('uri')}]"
-    return f"[{block.get('type')} left out: only text can be shown]"
+    if block.get("type") == "image":
+        return marked(block.get("data"))
+    return f"[{block.get('type')} left out: only text and images can be shown]"
 
 
 def address(url: str) -> str:

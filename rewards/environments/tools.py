@@ -12,6 +12,7 @@ from typing import Any
 from rewards.builtin.sandbox import SandboxError
 from rewards.environments.builtin_tools import ToolError
 from rewards.environments.records import Message, Reply, Start, ToolCall
+from rewards.image_marks import is_image, marked
 from rewards.importing import find_function, put_on_path
 from rewards.records import RewardSetupError
 from rewards.worker import as_failure, event_loop
@@ -29,10 +30,26 @@ def awaited(result: Any) -> Any:
 
 
 def as_text(result: Any) -> str:
-    """A list of content blocks, as TRL allows, gives its texts."""
+    """An image gives its mark, and a list of content blocks, as TRL allows, gives its texts and marks."""
+    blocks = result if isinstance(result, list | tuple) else [result]
+    if any(map(_is_image_block, blocks)):
+        return "".join(map(_block_text, blocks))
     if isinstance(result, list) and result and all(isinstance(b, dict) and b.get("type") == "text" for b in result):
-        return "".join(str(block.get("text", "")) for block in result)
+        return "".join(map(_block_text, result))
     return str(result)
+
+
+def _is_image_block(block: Any) -> bool:
+    if not isinstance(block, dict):
+        return is_image(block)
+    return block.get("type") in ("image", "image_url") and bool(block.get("image") or block.get("image_url"))
+
+
+def _block_text(block: Any) -> str:
+    if not _is_image_block(block):
+        return str(block.get("text", "") if isinstance(block, dict) and block.get("type") == "text" else block)
+    image = (block.get("image") or block["image_url"]) if isinstance(block, dict) else block
+    return marked(image.get("url") if isinstance(image, dict) else image)
 
 
 def tool_message(name: str, text: str) -> Message:
@@ -121,9 +138,9 @@ def _verl_schema(tool: Any) -> dict[str, Any]:
 def _verl_text(response: Any) -> str:
     if type(response).__name__ != "ToolResponse":
         return json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
-    if response.image or response.video:
-        raise ValueError("the tool returned an image or a video, and only text can be shown")
-    return response.text or ""
+    if response.video:
+        raise ValueError("the tool returned a video, and only text and images can be shown")
+    return "".join(map(marked, response.image or [])) + (response.text or "")
 
 
 def tool_of(found: Any, form: str, settings: dict[str, Any]) -> Tool:

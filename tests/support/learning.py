@@ -46,6 +46,7 @@ def _open_once(models, folder, real_open=Models._open):
         settings.prefix_tree,
         settings.sparse_attention,
         models.no_packing_reason,
+        spec.trained_vision,
     )
     if key not in _opened:
         _opened[key] = real_open(models, folder)[0], models.no_packing_reason

@@ -64,7 +64,7 @@ class SpecSettings(Section):
 
     @property
     def all_arms(self) -> dict[str, Overrides]:
-        """The arms and the controls. A control is the baseline arm, trained on another reward."""
+        """The arms and the controls. A control is the baseline arm, trained on another reward or other images."""
         baseline = self.arms[self.baseline or next(iter(self.arms))]
         return self.arms | {control: baseline | {"control": control} for control in self.controls}
 

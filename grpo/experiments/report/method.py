@@ -9,6 +9,7 @@ from grpo.config.schema import Config
 from grpo.experiments.report.settings_text import changed_settings, further_settings, last_name, listed
 from grpo.experiments.report.statistics import CONFIDENCE
 from grpo.experiments.report.study import Arm, Run, Study, experiment_settings
+from rewards.controls import SHUFFLED
 
 
 def method_paragraph(study: Study) -> str:
@@ -176,7 +177,9 @@ def _changes(first: Arm, base: Config, arm: Arm, config: Config) -> str:
 
 
 def _control(arm: Arm) -> Iterator[str]:
-    if arm.control:
+    if arm.control == SHUFFLED:
+        yield "as a control, each prompt in training shows another row's image, and each in evaluation its own"
+    elif arm.control:
         reward = "a fair coin" if arm.control == "random" else "one for the form of the answer alone"
         yield f"as a control, the reward in training is {reward}, and that in evaluation is the real one"
 

@@ -49,6 +49,11 @@ class Run:
         return self.config.control if self.config else None
 
     @property
+    def is_blind(self) -> bool:
+        """Whether it is trained on a control's reward."""
+        return bool(self.config and self.config.reward_control)
+
+    @property
     def fork_at(self) -> int:
         """The steps up to this one are another run's, as in an ablation with `fork_at`. Without a fork it is 0."""
         return self.facts.get("fork", {}).get("step", 0)
@@ -199,7 +204,7 @@ def read_run(folder: Path, label: str) -> Run:
     fork = facts.get("fork", {})
     if fork.get("evaluation") and fork["step"] not in [row["step"] for row in evaluations]:
         evaluations = sorted([*evaluations, fork["evaluation"]], key=lambda row: row["step"])
-    if config.control:
+    if config.reward_control:
         metrics = [row if row["step"] <= fork.get("step", 0) else _without_total(row) for row in metrics]
     status = facts["status"].replace("running", "unfinished")
     cause = facts.get("error")

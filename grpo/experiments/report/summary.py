@@ -85,7 +85,7 @@ class RunSummary:
 
 @dataclass(frozen=True)
 class BeyondControl:
-    """How much more an arm gained than a control, which was trained on a reward that is blind to the answer.
+    """How much more an arm gained than a control, which was trained on a blind reward or on the wrong images.
 
     All three differences are over the same seeds, so `beyond` is `gain` minus `control_gain`.
     """
@@ -222,7 +222,7 @@ def training_titles(runs: Sequence[Run]) -> dict[str | None, Titles]:
     """The titles of the training metrics for each data source, and under None for all sources together."""
     found = list(dict.fromkeys(key for run in runs for row in run.metrics for key in row))
     parts = _reward_parts(found)
-    if any(run.control for run in runs):
+    if any(run.is_blind for run in runs):
         parts[BLIND_REWARD] = "blind reward (controls only)"
     titles = {"reward/mean": "reward"} | (parts if len(parts) > 1 else {}) | TRAINING
     return _by_source(titles, found)

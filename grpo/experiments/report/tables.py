@@ -15,6 +15,7 @@ from grpo.experiments.report.study import Study
 from grpo.experiments.report.summary import ArmSummary, BeyondControl, Summary, curve, curve_kinds
 from grpo.runs.logs import key_in, split_key
 from grpo.runs.terminal import columns, printable
+from rewards.controls import SHUFFLED
 
 TERMINAL_COLUMNS = 4
 MOST_DECIMALS = 8
@@ -220,7 +221,9 @@ def for_terminal(summary: Summary) -> list[str]:
     sentences = [legend, *verdicts(summary)]
     if summary.controls:
         since = gains_since(summary)
-        meaning = f"A control is trained on a reward that is blind to the answer. A gain is the change since {since}."
+        wrong = ", or on the wrong images" * any(arm.control == SHUFFLED for arm in summary.arms)
+        meaning = f"A control is trained on a reward that is blind to the answer{wrong}. "
+        meaning += f"A gain is the change since {since}."
         sentences += ["", meaning, *control_sentences(summary)]
     if summary.frontier and summary.frontier.comparisons:
         rows = frontier_rows(summary, summary.frontier)
