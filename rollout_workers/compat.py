@@ -35,6 +35,15 @@ def inspecting_models_in_process() -> Iterator[None]:
         registry._run_in_subprocess = original
 
 
+def accept_flat_siglip_names() -> None:
+    """transformers now saves a new Gemma 3 without the level `vision_model` that vLLM and the published files have."""
+    from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
+
+    for part in ("embeddings", "encoder", "post_layernorm"):
+        renamed = {f"vision_tower.{part}.": f"vision_tower.vision_model.{part}."}
+        Gemma3ForConditionalGeneration.hf_to_vllm_mapper.orig_to_new_substr.update(renamed)
+
+
 def prefers_unusable_attention() -> bool:
     """On a B200, vLLM takes FlashInfer's attention even where it has found that FlashInfer cannot compile."""
     from vllm.platforms import current_platform

@@ -133,6 +133,8 @@ class VllmEngine:
             torch.compiler.set_stance("force_eager")
         inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
         with inspecting, gc_paused():
+            if spec.vision and spec.vision.family == "gemma3":
+                compat.accept_flat_siglip_names()
             self.llm = LLM(**engine_arguments(spec))
         for patch in compat.PATCHES + ((*compat.CPU_PATCHES, share_prefixes) if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)
@@ -152,10 +154,9 @@ class VllmEngine:
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         # A cached prompt's last bits differ from a computed one's, and a worker that was replaced has cached nothing.
         self.reset_cache()
-        parameters = [self._parameters(request, sampling) for request in requests]
-        prompts = list(map(self._prompt, requests))
         # Not `llm.generate`, which would hold every group's output as Python lists until the last one ends.
-        self.llm.enqueue(prompts, parameters, use_tqdm=False)
+        for number, request in enumerate(requests):
+            self.llm.llm_engine.add_request(str(number), self._prompt(request), self._parameters(request, sampling))
         groups: dict[int, list[Sample]] = {}
         while len(groups) < len(requests):
             for result in self._step():

@@ -23,6 +23,7 @@ def image_arguments(spec: VisionSpec) -> dict[str, Any]:
         "mm_processor_kwargs": spec.processor_kwargs,
         "limit_mm_per_prompt": {"video": 0},
         "mm_processor_cache_gb": 0,
+        "mm_device_do_normalize": False,  # the processor has done that
         "skip_mm_profiling": True,
         "disable_chunked_mm_input": FAMILIES[spec.family].sees_ahead,
     }

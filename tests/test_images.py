@@ -106,7 +106,7 @@ def test_an_adapter_is_trained_exported_and_evaluated(seeing, tmp_path, cli, fam
     assert_agrees(run)
     assert any("merger" in name for name in weights(run.model_dir)) == (trained == "projector")
     cli("export", run.output_dir, "merged", cwd=tmp_path)
-    settings = [f"model.name={tmp_path}/merged", "lora=null"]
+    settings = [f"model.name={tmp_path}/merged", "lora.rank=null", "lora.modules_to_save=null"]
     cli("eval", run.output_dir / "config.yaml", *settings, "--out", "rates.jsonl", cwd=tmp_path)
     rows, last = read_jsonl(tmp_path / "rates.jsonl"), read_jsonl(run.output_dir / "samples" / "eval-000002.jsonl")
     assert [row["samples"][0]["completion"] for row in rows] == [each["completion"] for each in last]

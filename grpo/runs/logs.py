@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpo.errors import logger
 from grpo.runs.files import flush, write_text
 from grpo.runs.secrets import Secrets
 from rollout_workers.image_files import decode
+
+if TYPE_CHECKING:
+    from grpo.data.pictures import Picture
 
 Row = dict[str, Any]
 Rows = list[Row]
@@ -75,14 +78,18 @@ class Logs:
                 flush(path)
 
     def _with_pictures(self, row: Row) -> Row:
-        names = [f"{PICTURES}/{picture.digest}.jpg" for picture in row.get(PICTURES, ())]
-        for name, picture in zip(names, row.get(PICTURES, ()), strict=True):
-            if not (path := self.folder / "samples" / name).exists():
-                path.parent.mkdir(exist_ok=True)
-                (image := decode(picture.file)).thumbnail(THUMBNAIL)
-                image.save(unfinished := path.with_suffix(".part"), "JPEG", quality=90)
-                unfinished.replace(path)
-        return row | {PICTURES: names} if names else row
+        """A row that is copied from another run has their names already."""
+        if PICTURES not in row:
+            return row
+        return row | {PICTURES: [each if isinstance(each, str) else self._save(each) for each in row[PICTURES]]}
+
+    def _save(self, picture: "Picture") -> str:
+        if not (path := self.folder / "samples" / (name := f"{PICTURES}/{picture.digest}.jpg")).exists():
+            path.parent.mkdir(exist_ok=True)
+            (image := decode(picture.file)).thumbnail(THUMBNAIL)
+            image.save(unfinished := path.with_suffix(".part"), "JPEG", quality=90)
+            unfinished.replace(path)
+        return name
 
     def _write(self, name: str, mode: str, rows: Iterable[Row]) -> None:
         """Without a row, no file is made."""

@@ -18,7 +18,7 @@ SPECIAL = {
     "idefics3": (["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *ROWS], "<image>"),
     "qwen2_5_vl": (QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>"),
     "qwen3_vl": (QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>"),
-    "gemma3": (["<image_soft_token>", "<start_of_image>", "<end_of_image>"], "<start_of_image>"),
+    "gemma3": (["<image_soft_token>", "<start_of_image>", "<end_of_image>", *("\n" * n for n in (2, 3, 4))], "<start_of_image>"),
 }
 PLACEHOLDER = len(TOKENS)
 TEMPLATE = (
@@ -64,7 +64,7 @@ def _processor(family):
         return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
     if family == "gemma3":
         tokenizer._set_model_specific_special_tokens(
-            dict(zip(("image_token", "boi_token", "eoi_token"), special, strict=True))
+            dict(zip(("image_token", "boi_token", "eoi_token"), special, strict=False))
         )
         images = transformers.Gemma3ImageProcessor(size={"height": 42, "width": 42})
         return transformers.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=9)

@@ -14,7 +14,7 @@ from grpo.loop import Loop
 from grpo.runs.files import atomic_folder, remove_partial_files
 from grpo.runs.fingerprints import TEMPLATE
 from grpo.runs.folder import RunFolder, flatten
-from grpo.runs.logs import Logs, read_rows
+from grpo.runs.logs import PICTURES, Logs, read_rows
 from grpo.runs.terminal import say
 from grpo.stages import Sharing
 from grpo.warm_up import WarmUp
@@ -80,6 +80,7 @@ def _warm_up_name(loop: WarmUp) -> str:
     deciding: list[object] = [spec.train, spec.settings, spec.lora, spec.float32_head, loop.worked.order.shuffle]
     deciding += [facts["fingerprints"].get(key) for key in ("model.name", "model.adapter", "supervised.data", TEMPLATE)]
     deciding += [*map(facts.get, FACTS), loop.evaluator.sampling.stop_token_ids, len(loop.learner.actors), spec.model]
+    deciding += [spec.vision] * bool(spec.vision)
     return f"warm-up-seed-{spec.train.seed}-{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"
 
 
@@ -105,6 +106,8 @@ def _copy_into(loop: Loop, kept: Path) -> bool:
     if not (rows := [row for row in logs.evaluations if row["step"] == 0]):
         return False
     say("The evaluation at step 0 is copied from an earlier run with the same model, settings and seed.")
+    if (kept / PICTURES).is_dir():
+        shutil.copytree(kept / PICTURES, loop.folder.path / "samples" / PICTURES, dirs_exist_ok=True)
     with (kept / SAMPLES).open("rb") as samples:
         loop.logs.add_evaluation(0, rows[0], map(json.loads, samples), logs.rates_at(0))
     loop.display.evaluation(0, rows[0])
@@ -121,3 +124,5 @@ def _keep(run: RunFolder, target: Path) -> None:
         (folder / SAMPLES).touch()
         if (samples := run.path / "samples" / SAMPLES).exists():  # `logging.samples_prompts` may be 0
             shutil.copyfile(samples, folder / SAMPLES)
+        if (pictures := run.path / "samples" / PICTURES).is_dir():
+            shutil.copytree(pictures, folder / PICTURES)
