@@ -247,7 +247,7 @@ def attend_within_images(worker: Any) -> None:
                 seq_lens=lengths.int(),
                 num_reqs=len(samples),
                 block_table_tensor=batch.block_table_tensor[samples],
-                causal=is_causal,
+                causal=is_causal.int(),
             )
         return original(common_prefix_len, batch, **options)
 

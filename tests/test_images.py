@@ -1,15 +1,17 @@
 """Whole runs on images, with tiny random models in real vLLM."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 import grpo
 from tests.support.runs import needs_vllm, read_jsonl, write_jsonl
 from tests.support.seeing import FAMILIES, PLACEHOLDER, noise, plain_inputs, plain_logprobs
+from tests.support.survival import PAUSING_IN_SAVES, Run, outcome
 
 pytestmark = [needs_vllm, pytest.mark.usefixtures("warm_processes")]
 
@@ -150,3 +152,47 @@ def test_a_warm_up_on_images_and_the_control_in_a_report(seeing, tmp_path, cli):
     assert ('src="data:image/jpeg;base64,/9j/' in page, "[image 1]digits?" in page) == (True, True)
     controls = json.loads((tmp_path / "out" / "summary.json").read_text())["controls"]
     assert {each["control"] for each in controls} == {"shuffled-images"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "trained"), [("idefics3", "none"), ("qwen3_vl", "all")])
+def test_a_killed_run_resumes_to_the_bit(seeing, tmp_path, family, trained):
+    """The resumed engine has none of the features in its cache that the steady one has."""
+    config, path = image_config(seeing(family), tmp_path), tmp_path / "config.yaml"
+    config["train"] |= {"steps": 7, "prompts_per_step": 5}
+    del config["output_dir"]
+    path.write_text(json.dumps(config | {"checkpoint": {"every": 2}, "eval": {"drift": True}}))
+    with Run(path, tmp_path / "killed", setting := f"model.train_vision={trained}", program=PAUSING_IN_SAVES) as run:
+        run.pause_at("save-6")
+        run.process.kill()
+    grpo.train(path, [setting, f"output_dir={run.path}"], resume=True)
+    assert outcome(run.path) == outcome(grpo.train(path, [setting, f"output_dir={tmp_path}/steady"]).output_dir)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.dtype=bfloat16"],
+        ["model.dtype=bfloat16", "learner.workers=2", "model.train_vision=all"],
+        ["rollout.in_flight=true", "max_staleness=1", "model.train_vision=projector"],
+        ["rollout.tensor_parallel=2"],
+        ["algorithm.kl.term=exact", "rollout.top_p=0.9"],
+    ],
+    ids=lambda overrides: overrides[-1],
+)
+def test_other_settings(seeing, tmp_path, overrides):
+    model = seeing("idefics3" if "tensor" in overrides[0] else "qwen3_vl")
+    run = grpo.train(image_config(model, tmp_path), overrides)
+    assert all(row["sync/logprob_gap"] < (0.1 if "bfloat16" in overrides[0] else 1e-4) for row in run.metrics)
+
+
+def test_a_teacher_reads_the_images_with_its_own_tower(seeing, tmp_path):
+    """It differs from the student only there."""
+    teacher = shutil.copytree(seeing("idefics3"), tmp_path / "teacher")
+    tensors = weights(teacher)
+    save_file(
+        {n: -t if "connector" in n else t for n, t in tensors.items()}, teacher / "model.safetensors", {"format": "pt"}
+    )
+    run = grpo.train(image_config(seeing("idefics3"), tmp_path), [f"teacher.name={teacher}", "train.steps=1"])
+    assert run.metrics[0]["teacher/kl"] > 0.01

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.speed.jobs import LEARNING, SHORT, STILL, Job, ask, long_work, supervised_run
+from benchmarks.speed.jobs import LEARNING, SHORT, STILL, TRL_MICRO_BATCH, Job, ask, long_work, supervised_run
 from benchmarks.speed.turns import in_turns, ratio
 from benchmarks.speed.watch import Goal, Run, Watched, gpu_readings, later_mean, rows_of, train
 from grpo.preflight.toolchain import has_visible_gpu
@@ -49,13 +49,18 @@ def prepared(*work: str) -> Iterator[Job]:
         yield Job(work, Path(folder, "job"))
 
 
-def compare(title: str, work: tuple[str, ...], other: str, steps: int, rounds: int) -> None:
+def compare(
+    title: str, work: tuple[str, ...], other: str, steps: int, rounds: int, micro_batch: int = TRL_MICRO_BATCH
+) -> None:
     header(title, "grpo", other, f"{other} over grpo, with a 95% interval")
     with prepared(*work, f"train.steps={MOST_AHEAD * (steps + 1)}") as job:
+        job.set_micro_batch(micro_batch)
         alone = {name: list[Run]() for name in ("grpo", other)}  # as two at once would share their libraries' pages
         for name in (name for number in range(rounds) for name in list(alone)[:: (-1) ** number]):
             alone[name].append(job.start(name, steps=2).run())
         if rounds:
+            for key in ("time/sample", "time/learn", "length/mean"):
+                compared(f"alone, {key}", *([later_mean([run], key) for run in side] for side in alone.values()))
             compared("a step alone, s", *([later_mean([run], "time/step") for run in side] for side in alone.values()))
             compared("start-up, s", *([run.start_up for run in side] for side in alone.values()))
             compared("peak memory, GiB", *([run.peak for run in side] for side in alone.values()))
@@ -108,6 +113,19 @@ def steps(
         raise typer.BadParameter(f"{against} is neither TRL nor a checkout of this project.", param_hint="--against")
     for title in works if work == "both" else [work]:
         compare(title, (*works[title], f"model.dtype={dtype}", *(overrides or [])), against, steps, rounds)
+
+
+@app.command()
+def images(
+    pictures: Annotated[Path, typer.Option(exists=True, help="The training file of `fashion`: see docs/recipes.md.")],
+    rounds: Annotated[int, typer.Option(min=1, help="Pairs of runs of two steps, of which the second is timed.")] = 2,
+    prompts: Annotated[int, typer.Option(min=1, help="In a step, each with 8 samples.")] = 4,
+    micro_batch: Annotated[int, typer.Option(help="TRL's: 2, 4 or 8.")] = 8,
+) -> None:
+    """A step of `fashion`, on pictures that neither trainer has seen, so that nothing is in a cache."""
+    work = ("fashion", f"data.train={pictures}", "data.eval=null", f"train.prompts_per_step={prompts}")
+    # Its rate is the recipe's. With a smaller one the policy might stay the reference, whose pass we would skip.
+    compare("images", work, "TRL", 0, rounds, micro_batch)
 
 
 @app.command()

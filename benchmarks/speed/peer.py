@@ -6,6 +6,7 @@ from typing import Any
 
 from grpo.config.loading import load_config
 from grpo.data.order import PromptOrder
+from grpo.data.prompts import Prompt
 from grpo.preflight.memory import GIB, estimate
 from grpo.preflight.plan import make_plan
 from grpo.preflight.types import Plan
@@ -18,6 +19,9 @@ def describe(plan: Plan) -> dict[str, Any]:
     prompts = stream.take(train.steps * train.prompts_per_step)
     tokenizer, dtype = plan.model.tokenizer, plan.engine_spec.dtype
     texts = [tokenizer.decode(prompt.token_ids) for prompt in prompts]
+    rows = [{"prompt": text, "answer": p.problem.answer} for text, p in zip(texts, prompts, strict=True)]
+    if vision := plan.engine_spec.vision:
+        rows = [with_image(plan, prompt) for prompt in prompts]
     for ids, prompt in zip(tokenizer(texts)["input_ids"], prompts, strict=True):
         if ids != list(prompt.token_ids):
             sys.exit(f"TRL would see other tokens for {prompt.problem.origin}.")
@@ -46,10 +50,11 @@ def describe(plan: Plan) -> dict[str, Any]:
     return {
         "estimate": (need.everything if on_cpu else need.shared(plan.engine_spec.turns)) / GIB,
         "hardware": "a CPU." if on_cpu else f"{plan.placement.machines[0].gpu_name}. {plan.gpu_summary()}",
-        "pattern": getattr(config.rewards[0], "pattern", None),
+        "regex": config.rewards[0].arguments() if config.rewards[0].name == "regex" else None,
         "model": plan.engine_spec.model,
         "stops": plan.sampling.stop_token_ids,
-        "rows": [{"prompt": text, "answer": p.problem.answer} for text, p in zip(texts, prompts, strict=True)],
+        "rows": rows,
+        "processor_kwargs": vision and vision.processor_kwargs,
         "dtype": dtype,
         "held_out": [(list(p.token_ids), p.problem.answer) for each in plan.held_out for p in each.prompts],
         "eval_every": config.eval.every,
@@ -57,6 +62,13 @@ def describe(plan: Plan) -> dict[str, Any]:
         "samples": train.prompts_per_step * config.rollout.group_size,
         "settings": settings,
     }
+
+
+def with_image(plan: Plan, prompt: Prompt) -> dict[str, Any]:
+    """TRL takes a chat, and puts the image in front of its text."""
+    ((message,), (picture,)) = plan.conversations.encoder.messages(prompt.problem), prompt.problem.shown
+    asked = message | {"content": message["content"].removeprefix(repr(picture))}
+    return {"prompt": [asked], "image": str(picture), "answer": prompt.problem.answer}
 
 
 def main() -> None:

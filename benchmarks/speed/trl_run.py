@@ -1,7 +1,6 @@
 """One run of TRL's GRPO trainer, logged as ours is: `python -m benchmarks.speed.trl_run JOB FOLDER STEPS [turns]`."""
 
 import json
-import re
 import signal
 import sys
 import time
@@ -12,21 +11,24 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import TrainerCallback
+from datasets import Dataset, Image
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
 from vllm import SamplingParams
 
 from rewards.builtin.math_reward import Math
+from rewards.builtin.text import Regex
+from rollout_workers.vision import part_of
 
 
 class Recorder(TrainerCallback):
     """Learning is all but the sampling and the reward. So it includes the reference's pass, which lies between them."""
 
-    def __init__(self, metrics: Path, stops: list[int], pattern: str | None) -> None:
-        """With a `pattern`, that is the reward."""
-        self.metrics, self.stops, self.pattern, self.math = metrics, stops, pattern, Math(require_box=False)
+    def __init__(self, metrics: Path, stops: list[int], regex: dict[str, Any] | None) -> None:
+        """With the settings of a `regex`, that is the reward."""
+        self.metrics, self.stops, self.math = metrics, stops, Math(require_box=False)
+        self.regex = Regex(**regex) if regex else None
         self.row: dict[str, float] = {}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -37,9 +39,10 @@ class Recorder(TrainerCallback):
         self.row = {"time/sample": time.perf_counter() - self.start}
         return result
 
-    def reward(self, completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
+    def reward(self, completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> Any:
         start = time.perf_counter()
-        samples = zip(completions, completion_ids, answer, strict=True)
+        texts = (each if isinstance(each, str) else each[0]["content"] for each in completions)
+        samples = zip(texts, completion_ids, answer, strict=True)
         rewards = [self.score(*sample) for sample in samples]
         self.row |= {
             "reward/mean": fmean(reward or 0 for reward in rewards),
@@ -49,7 +52,7 @@ class Recorder(TrainerCallback):
         return [float(reward or 0) for reward in rewards]
 
     def score(self, text: str, ids: list[int], gold: str) -> float | None:
-        return bool(re.search(self.pattern, text)) if self.pattern else ids[-1] in self.stops and self.math(text, gold)
+        return self.regex(text, gold) if self.regex else ids[-1] in self.stops and self.math(text, gold)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
@@ -94,7 +97,8 @@ def mend_sync(trainer: Any) -> None:
     llm = trainer.vllm_generation.llm
 
     def sync_weights() -> None:
-        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": trainer.model.state_dict().items()})
+        weights = (item for item in trainer.model.state_dict().items() if not part_of(item[0]))  # no frozen tower
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         llm.reset_prefix_cache()
 
     trainer.vllm_generation.sync_weights = sync_weights
@@ -104,12 +108,20 @@ def main() -> None:
     job, folder = json.loads(Path(sys.argv[1]).read_bytes()), Path(sys.argv[2])
     folder.mkdir()
     job["settings"]["max_steps"] = int(sys.argv[3])
-    recorder = Recorder(folder / "metrics.jsonl", job["stops"], job["pattern"])
+    recorder = Recorder(folder / "metrics.jsonl", job["stops"], job["regex"])
     config, rows = GRPOConfig(output_dir=str(folder), **job["settings"]), Dataset.from_list(job["rows"])
-    if config.use_vllm:  # TRL has no setting for it, and vLLM would sample in the checkpoint's dtype
-        engine = partial(vllm_generation.LLM, dtype=job["dtype"])
-        vllm_generation.LLM = engine
-    trainer = GRPOTrainer(job["model"], recorder.reward, config, rows, callbacks=[recorder])
+    processor, for_images = None, {}
+    if (settings := job["processor_kwargs"]) is not None:
+        rows, processor = (
+            rows.cast_column("image", Image("RGB")),
+            AutoProcessor.from_pretrained(job["model"], **settings),
+        )
+        for_images = {"mm_processor_kwargs": settings, "skip_mm_profiling": True, "mm_processor_cache_gb": 0.25}
+    if config.use_vllm:  # TRL has no setting for these, and vLLM would sample in the checkpoint's dtype
+        vllm_generation.LLM = partial(vllm_generation.LLM, dtype=job["dtype"], **for_images)
+    trainer = GRPOTrainer(job["model"], recorder.reward, config, rows, processing_class=processor, callbacks=[recorder])
+    for name, parameter in trainer.model.named_parameters():
+        parameter.requires_grad_(not part_of(name))  # its tower is frozen, as ours is
     trainer._generate = partial(recorder.timing, trainer._generate)
     if config.use_vllm and config.use_cpu:
         mend_sync(trainer)

@@ -179,6 +179,7 @@ def _describe_source(kind: str, share: PromptSet) -> list[str]:
     fields = dict.fromkeys(
         f"prompt from {'the template' if layout.is_templated else field_name(layout.prompt_field)}, "
         + (f"options from {', '.join(layout.options.columns)}, " if layout.options.fields else "")
+        + (f"images from {layout.image_column}, " if layout.image_column else "")
         + f"answer from {field_name(layout.answer_field) or 'no column'}"
         for layout in layouts
     )

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from grpo.commands import synthetic
-from grpo.commands.reward_check import Finding, Played
+from grpo.commands.reward_check import Finding, Played, with_counts
 from grpo.data.call_style import as_message
 from grpo.data.loading import PromptSet
 from grpo.episodes.conversation import Conversation, Conversations, Dialect
@@ -76,7 +76,7 @@ class EpisodeCheck:
         ]
         for number, context in enumerate(self.contexts):
             lines += ["The chat template rewrites earlier turns, so the next is sampled after this:"] if number else []
-            lines += [f"  | {line}" for line in context.split("\n")]
+            lines += [f"  | {line}" for line in with_counts(context).split("\n")]
         if not self.played:
             return [*lines, "The episode was lost there, so the rewards were not tried."]
         reward = f"{sum(self.rewards):.3g}, at weight {self.settings.weight:g}" if self.rewards else "none"

@@ -1,6 +1,7 @@
 """The part of `grpo check` that tries one source's rewards: is the gold paid, and can a shortcut earn as much?"""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -46,7 +47,12 @@ class Played:
 
 def show_prompt(share: PromptSet, rendered: str) -> list[str]:
     title = f"\nThe first prompt of {share.source.title}, as the model reads it:"
-    return [title, *(f"  | {line}" for line in rendered.split("\n"))]
+    return [title, *(f"  | {line}" for line in with_counts(rendered).split("\n"))]
+
+
+def with_counts(text: str) -> str:
+    """An image is hundreds of one token."""
+    return re.sub(r"(<[\w|]+>)\1{3,}", lambda run: f"{run[1]} × {len(run[0]) // len(run[1])} ", text)
 
 
 class RewardCheck:

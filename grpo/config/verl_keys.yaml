@@ -48,7 +48,9 @@ data:
     none. A prompt over data.max_prompt_tokens is always dropped, and never cut.
   tokenizer: &tokenizer none. A model's tokenizer is always the one that is saved with it.
   return_raw_input_ids return_raw_chat return_full_prompt: none. A reward gets the prompt as it is in the data.
-  image_key video_key image_patch_size return_multi_modal_inputs: none. Prompts are text only.
+  image_key: data.image_field
+  video_key: none. Prompts hold text and images only.
+  image_patch_size return_multi_modal_inputs: model.processor_kwargs
   custom_cls sampler datagen dataloader_num_workers validation_shuffle use_shm:
     none. The data is read and checked before training starts, and no DataLoader is used.
   tool_config_path: &tool_file environment.tools. Put the file's path into that list.

@@ -25,6 +25,7 @@ from grpo.learner.packing import token_budget
 from grpo.preflight.shape import Shape, measure_shape, meta_model_of
 from grpo.preflight.types import Plan, count_prompts
 from rollout_workers.types import Phase, Turns
+from rollout_workers.vision import FEATURE_CACHE_BYTES
 from rollout_workers.vllm_engine import GIB, kv_cache_bytes
 
 # Python, torch and the libraries in main memory; CUDA's context and kernels on a GPU.
@@ -177,11 +178,31 @@ def _learner(plan: Plan) -> dict[str, float]:
         "attention": tokens**2 * pair,
         "logits": tiles or _chunks(plan, size, frozen_ends),
     }
+    if plan.engine_spec.vision:
+        parts["images"] = _images(plan, size, tokens)
     if ranks > 1:  # the embeddings and the head with their gradients, two layers, and the buffers they travel in
         outside = shape.outside * (size * (1 + bool(reference)) + (size + 4) * (not frozen_ends))
         parts["gathered"] = outside + shape.layer * (4 * size + 4)
         parts["gathered"] += size * (teacher.outside + 2 * teacher.layer) if teacher else 0
     return parts | {"allocator": GPU_SLACK * sum(parts.values()) * (device == "cuda"), "process": _process(plan)}
+
+
+def _images(plan: Plan, size: int, trained_tokens: int) -> float:
+    """One layer of the tower on the largest image, and what is kept: for a backward pass, or in the cache."""
+    whole, tower, vision = plan.model.whole_config, plan.model.whole_config.vision_config, plan.engine_spec.vision
+    assert vision
+    images = [image for one in plan.train + plan.held_out for prompt in one.prompts for image in prompt.images]
+    tokens = {image.digest: image.stop - image.start for image in images}
+    if per_tile := getattr(whole, "mm_tokens_per_image", None):
+        patches = (tower.image_size // tower.patch_size) ** 2 / per_tile  # for each token
+    else:
+        patches = (getattr(whole, "scale_factor", None) or tower.spatial_merge_size) ** 2
+    states = 4 * patches * tower.hidden_size
+    layer = max(tokens.values(), default=0) * (6 * states + 2 * size * patches * tower.intermediate_size)
+    if vision.trained == "all":
+        return 3 * layer + trained_tokens * states * (getattr(tower, "depth", 0) or tower.num_hidden_layers)
+    kept = states if vision.trained == "projector" else size * plan.model.config.hidden_size
+    return layer + min(FEATURE_CACHE_BYTES, kept * sum(tokens.values()))
 
 
 def _process(plan: Plan) -> float:
@@ -237,7 +258,8 @@ def _tokens_in_a_pass(plan: Plan, packs: bool, is_sparse: bool) -> tuple[int, bo
     if plan.train and not plan.code.environments:  # a group has one prompt, and all prompts one opening
         prompts = [prompt.token_ids for each in plan.train for prompt in each.prompts]
         columns = zip(*prompts[:: len(prompts) // 1000 + 1], strict=False)
-        opening = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+        image = plan.engine_spec.vision and (plan.engine_spec.vision.placeholder,)  # equal tokens, but other images
+        opening = len(list(takewhile(lambda tokens: len(set(tokens)) == 1 and tokens[:1] != image, columns)))
         update = opening + groups * (max(map(len, prompts)) - opening + config.rollout.group_size * new_tokens)
     worked = config.supervised.batch_size * plan.worked.longest if config.supervised else 0
     if not plan.train and worked:
@@ -287,4 +309,4 @@ def _worker(plan: Plan) -> dict[str, float]:
         "bucket": bucket_bytes(plan),
         "workspace": 0.35 * GIB + repacking if on_cpu else engine_workspace(plan, spec.concurrency),
         "process": _process(plan),
-    }
+    } | ({"images": _images(plan, size, 0)} if spec.vision else {})

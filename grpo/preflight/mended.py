@@ -34,6 +34,8 @@ def mended_faults(plan: Plan, earlier_data: str | None) -> dict[str, str]:
             found[key] = "the model is now shown the options, with their letters"
         elif any(_has_json_arguments(prompt.problem.content) for one in sets for prompt in one.prompts):
             found[key] = "an earlier call's arguments are now given to the chat template as it takes them"
+        elif any(prompt.images for one in sets for prompt in one.prompts):
+            found[key] = "the model is now shown the rows' images"
         elif any(fault == MEDIA or "unreadable `" in fault for one in sets for fault in one.dropped.values()):
             found[key] = "rows with images, or with tests that cannot be run, are now dropped"
     layouts = [

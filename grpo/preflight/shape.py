@@ -14,7 +14,8 @@ from grpo.learner.loading import find_blocks, frozen_linear_weights, meta_model
 from grpo.learner.lora import fully_trained_modules, layers_to_adapt, target_layers
 from grpo.learner.weights import Weights
 from grpo.preflight.model_files import ADAPTER_WEIGHTS, ModelFiles
-from rollout_workers.types import EngineSpec
+from rollout_workers.types import EngineSpec, Trained
+from rollout_workers.vision import is_trained, part_of
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ def meta_model_of(files: ModelFiles) -> Any:
     return meta_model(files.whole_config, files.trusted).requires_grad_(False)
 
 
-def measure_shape(files: ModelFiles, lora: LoraSettings) -> Shape:
+def measure_shape(files: ModelFiles, lora: LoraSettings, vision: Trained = "none") -> Shape:
     model = meta_model_of(files)
     total, linear = model.num_parameters(), sum(weight.numel() for weight in frozen_linear_weights(model, model))
     layers = [sum(parameter.numel() for parameter in block.parameters()) for block in find_blocks(model)[1]]
-    largest_unit, trained = max(size for _, size in Weights(model).units()), total
+    largest_unit = max(size for _, size in Weights(model, vision).units())
+    trained = total - sum(p.numel() for n, p in model.named_parameters() if part_of(n) and not is_trained(n, vision))
     if files.adapter:
         trained = sum(tensor.numel() for tensor in load_file(files.adapter / ADAPTER_WEIGHTS).values())
     elif lora.rank:
@@ -93,6 +95,6 @@ def check_vllm_runs(files: ModelFiles, spec: EngineSpec) -> None:
     reads_images = hasattr(files.whole_config, "vision_config") or files.config.model_type.startswith("qwen3_5")
     if reads_images and not find_spec("torchvision"):
         raise InputError(
-            f"vLLM needs torchvision for {files.name}, even to read only text. Install it as docs/scaling.md shows, "
+            f"vLLM needs torchvision for {files.name}, even to read only text. Install it as docs/install.md shows, "
             f"{instead}."
         )

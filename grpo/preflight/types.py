@@ -48,7 +48,7 @@ class Plan:
 
     @cached_property
     def shape(self) -> Shape:
-        return measure_shape(self.model, self.config.lora)
+        return measure_shape(self.model, self.config.lora, self.engine_spec.trained_vision)
 
     @property
     def pool_spec(self) -> PoolSpec:

@@ -176,7 +176,7 @@ def test_text_parts_give_the_same_prompt_as_a_text(load):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        ([{"role": "user", "content": [{"type": "image", "text": "a"}]}], "part of type 'image'"),
+        ([{"role": "user", "content": [{"type": "video", "text": "a"}]}], "part of type 'video'"),
         ([{"role": "user", "content": None}], "It must be a text"),
         ([ASKED, CALL], "ends with a tool call"),
         ("<s>user:q<end>assistant:", "data.chat to false"),

@@ -124,8 +124,8 @@ def test_copies_of_a_task_and_a_few_clashes_are_not(load):
 @pytest.mark.parametrize(
     "cells",
     [
-        {"image": "cats.JPG"},
-        {"images": [{"bytes": None, "path": "0001"}]},
+        {"photo": "cats.JPG"},
+        {"scans": [{"bytes": None, "path": "0001"}]},
         {"image_url": "https://example.org/1"},
         {"imageUrl": "https://example.org/1"},
         {"prompt": "How many? ![](https://example.org/1.png)"},
@@ -134,7 +134,7 @@ def test_copies_of_a_task_and_a_few_clashes_are_not(load):
         {"prompt": "How many are in <image 1>?"},
     ],
 )
-def test_a_row_with_an_image_is_not_trained_on(load, cells, notes):
+def test_a_row_with_an_image_that_is_not_shown_is_not_trained_on(load, cells, notes):
     text = {"prompt": "What does <image> do in SVG?", "image": "python:3.11", "images": [], "answer": 1}
     assert load([{"prompt": "How many?", "answer": 2} | cells, text]) == [(text["prompt"], 1)]
     assert "Dropped 1 of 2 rows, for an image" in notes[0]

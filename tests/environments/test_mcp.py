@@ -149,7 +149,8 @@ def test_over_http_with_a_key_and_past_a_proxy(http_server, monkeypatch):
             assert said(episode.act(calling("add", a=2, b=3))) == "5"
             wrong = episode.act(calling("add", a="two"))
             assert (said(wrong)[:5], wrong.tool_errors) == ("Error", 1)
-            assert said(episode.act(calling("draw"))) == "a cat\n[image left out: only text can be shown]"
+            (drawn,) = episode.act(calling("draw")).messages
+            assert {f"a cat\n{mark}": file for mark, file in drawn["image_files"].items()} == {drawn["content"]: "Y2F0"}
             episode.act(calling("overload"))
             with pytest.raises(ProcessLostError, match="status 503"):
                 episode.act(calling("add", a=2, b=3))

@@ -1,7 +1,9 @@
 """The `judge` reward, against small servers on loopback and against a real vLLM."""
 
 import asyncio
+import base64
 import contextlib
+import io
 import json
 import os
 import re
@@ -17,6 +19,7 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 import yaml
+from PIL import Image
 
 from grpo import InputError
 from grpo.config.loading import load_config
@@ -36,7 +39,8 @@ class Asked:
     """One request, as a judge reads it."""
 
     def __init__(self, path, headers, body):
-        self.path, self.headers, self.body, self.text = path, headers, body, body["messages"][0]["content"]
+        self.path, self.headers, self.body, content = path, headers, body, body["messages"][0]["content"]
+        *self.images, self.text = [content] if isinstance(content, str) else [*content[:-1], content[-1]["text"]]
         self.tag = re.findall(r"<score-(\w+)>NUMBER", self.text)[-1]
         self.shown = dict(re.findall(rf"<(\w+)-{self.tag}>\n(.*?)\n</\1-{self.tag}>", self.text, re.DOTALL))
 
@@ -86,6 +90,15 @@ def judged(entry, *completions):
             return await asyncio.gather(*calls, return_exceptions=True)
 
     return [result if isinstance(result, Exception) else result["score"] for result in asyncio.run(ask())]
+
+
+def test_the_judge_is_shown_the_images_if_it_asks(server):
+    sample = reward_input("a coat", images=[Image.new("RGB", (3, 2), colour) for colour in ("red", "blue")])
+    for more in ({"show": ["images"]}, {}):
+        assert scores(server.entry | more, [sample])[0].total == 0.7
+    files = (base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in server.seen[0].images)
+    assert [Image.open(io.BytesIO(file)).getpixel((0, 0)) for file in files] == [(255, 0, 0), (0, 0, 255)]
+    assert (server.seen[0].shown.keys(), server.seen[1].images) == ({"prompt", "completion"}, [])
 
 
 def test_a_request_holds_the_rubric_the_sample_and_the_key(server, monkeypatch):

@@ -18,7 +18,10 @@ SPECIAL = {
     "idefics3": (["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *ROWS], "<image>"),
     "qwen2_5_vl": (QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>"),
     "qwen3_vl": (QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>"),
-    "gemma3": (["<image_soft_token>", "<start_of_image>", "<end_of_image>", *("\n" * n for n in (2, 3, 4))], "<start_of_image>"),
+    "gemma3": (
+        ["<image_soft_token>", "<start_of_image>", "<end_of_image>", *("\n" * n for n in (2, 3, 4))],
+        "<start_of_image>",
+    ),
 }
 PLACEHOLDER = len(TOKENS)
 TEMPLATE = (
@@ -38,9 +41,9 @@ def _settings(family, window):
     text = {"vocab_size": PLACEHOLDER + len(SPECIAL[family][0]), "bos_token_id": BOS, "eos_token_id": EOS}
     text |= DECODER | {"pad_token_id": None, "max_position_embeddings": 512}
     if family == "idefics3":
-        vision = VISION | {"image_size": 32, "patch_size": 8}
+        vision = VISION | {"image_size": 32, "patch_size": 8, "num_attention_heads": 2}
         own = {"scale_factor": 2, "image_token_id": PLACEHOLDER, "pad_token_id": 0}
-        return own | {"text_config": text | {"model_type": "llama"}, "vision_config": vision}
+        return own | {"text_config": text | {"model_type": "llama", "num_key_value_heads": 2}, "vision_config": vision}
     if family == "gemma3":
         text |= ALTERNATING | {"query_pre_attn_scalar": 32, "sliding_window": window}
         own = {"image_token_index": PLACEHOLDER, "boi_token_index": PLACEHOLDER + 1, "eoi_token_index": PLACEHOLDER + 2}

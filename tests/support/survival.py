@@ -65,7 +65,7 @@ def outcome(folder):
         "weights": [digest(path) for path in sorted((folder / "model").glob("*.safetensors"))],
         "metrics": [{key: value for key, value in row.items() if not key.startswith("time/")} for row in metrics],
         "evaluations": read_jsonl(folder / "eval.jsonl"),
-        "samples": {path.name: digest(path) for path in (folder / "samples").iterdir()},
+        "samples": {path.name: digest(path) for path in (folder / "samples").rglob("*.*")},
         "last checkpoint": (max((folder / "checkpoints").glob("step-*")) / "SHA256SUMS").read_text(),
     }
 

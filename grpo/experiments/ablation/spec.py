@@ -28,7 +28,7 @@ class SpecSettings(Section):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
         {}, description="Each dotted key has a list, as in {algorithm.kl.beta: [0.01, 0.1]}."
     )
-    controls: list[Control] = Field([], description="A list, as in [random, format].")
+    controls: list[Control] = Field([], description="A list, as in [random, format, shuffled-images].")
     seeds: list[Annotated[int, Field(ge=0)]] = Field([0, 1, 2], min_length=1, description="A list, as in [0, 1, 2].")
     baseline: str | None = Field(None, description="The arm that the others are compared with.")
     fork_at: int | None = Field(None, ge=1, description="The step of the base from which every arm starts.")
