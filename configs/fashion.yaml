@@ -17,7 +17,7 @@ rollout:
   group_size: 8
   max_new_tokens: 6
 train:
-  steps: 20
+  steps: 12
   prompts_per_step: 8
   learning_rate: 2e-5
   schedule: linear

@@ -5,6 +5,7 @@ import hashlib
 import io
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 MARK = re.compile(r"<image:([a-p]{24})>")
@@ -31,6 +32,12 @@ def marked(image: Any) -> str:
     text = base64.b64encode(image).decode() if isinstance(image, bytes) else image.rpartition(",")[2]
     _files[found := mark(hashlib.sha256(text.encode()).hexdigest()[:24].translate(_LETTERS))] = text
     return found
+
+
+def cut_around_marks(text: str, cut: Callable[[str], str]) -> str:
+    """Images have room of their own. If the text is too long, they follow what is left of it."""
+    plain = MARK.sub("", text)
+    return text if (left := cut(plain)) == plain else left + "".join(each[0] for each in MARK.finditer(text))
 
 
 def files_of(text: str) -> dict[str, dict[str, str]]:

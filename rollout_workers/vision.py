@@ -75,15 +75,18 @@ class Processor:
 
     def tiling(self, size: tuple[int, int]) -> Hashable:
         """Sizes for which this is equal are `written` alike. It takes no pixels, so it is fast."""
-        reader, settings = self.loaded.image_processor, self.spec.processor_kwargs
-        if hasattr(reader, "get_number_of_image_patches"):
-            return reader.get_number_of_image_patches(size[1], size[0], {})
-        return size if settings.get("do_pan_and_scan") else None
+        reader = self.loaded.image_processor
+        if not reader.do_resize or getattr(reader, "do_pan_and_scan", False):
+            return size
+        count = getattr(reader, "get_number_of_image_patches", None)
+        return count and count(size[1], size[0], {})
 
     def _grid(self, size: tuple[int, int]) -> Tensor:
         """[3]: the frames, rows and columns of an image's patches."""
         return self._call(PIL.Image.new("RGB", size))["image_grid_thw"][0]
 
     def _call(self, picture: PIL.Image.Image, **options: Any) -> Any:
-        options |= copy.deepcopy(self.spec.processor_kwargs)
+        # Gemma's processor would put its defaults over those that a saved model has for cropping.
+        saved = {name: value for name, value in vars(self.loaded.image_processor).items() if "pan_and_scan" in name}
+        options |= {name: value for name, value in saved.items() if value} | copy.deepcopy(self.spec.processor_kwargs)
         return self.loaded(text=[self.loaded.image_token], images=[[picture]], return_tensors="pt", **options)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 import grpo
-from tests.support.runs import needs_vllm, read_jsonl, write_jsonl
+from tests.support.runs import command, needs_vllm, read_jsonl, write_jsonl
 from tests.support.seeing import FAMILIES, PLACEHOLDER, noise, plain_inputs, plain_logprobs
 from tests.support.survival import PAUSING_IN_SAVES, Run, outcome
 
@@ -29,10 +29,11 @@ def digits(completion, images):
 class Flip:
     def reset(self, images):
         self.image = images[0] if images else Image.new("L", (56, 56), 7)
+        return [self.image, "turn it."] if len(images) < 2 else None
 
     def step(self, text):
         self.image = self.image.rotate(90, expand=True)
-        return [{"type": "text", "text": "turned:"}, {"type": "image", "image": self.image}], 0, False
+        return [{"type": "text", "text": "turned:" * 20}, {"type": "image", "image": self.image}], 0, False
 """
 
 
@@ -147,6 +148,8 @@ def test_a_warm_up_on_images_and_the_control_in_a_report(seeing, tmp_path, cli):
     for name, are_same in (("step-000001.jsonl", False), ("eval-000002.jsonl", True)):
         pairs = zip(*(read_jsonl(run / "samples" / name) for run in (real, control)), strict=True)
         assert {ours["pictures"] == theirs["pictures"] for ours, theirs in pairs if "pictures" in ours} == {are_same}
+    ours, theirs = (read_jsonl(run / "samples" / "step-000001.jsonl") for run in (real, control))
+    assert [each["rewards"]["digits/red"] for each in ours] == [each["rewards"]["digits/red"] for each in theirs]
     assert plain_inputs(real / "model", "", [noise(0)])["pixel_values"].shape[1] == 1  # one tile, as in training
     page = (tmp_path / "out" / "report.html").read_text()
     assert ('src="data:image/jpeg;base64,/9j/' in page, "[image 1]digits?" in page) == (True, True)
@@ -176,15 +179,22 @@ def test_a_killed_run_resumes_to_the_bit(seeing, tmp_path, family, trained):
         ["model.dtype=bfloat16"],
         ["model.dtype=bfloat16", "learner.workers=2", "model.train_vision=all"],
         ["rollout.in_flight=true", "max_staleness=1", "model.train_vision=projector"],
-        ["rollout.tensor_parallel=2"],
         ["algorithm.kl.term=exact", "rollout.top_p=0.9"],
     ],
     ids=lambda overrides: overrides[-1],
 )
 def test_other_settings(seeing, tmp_path, overrides):
-    model = seeing("idefics3" if "tensor" in overrides[0] else "qwen3_vl")
-    run = grpo.train(image_config(model, tmp_path), overrides)
+    run = grpo.train(image_config(seeing("qwen3_vl"), tmp_path), overrides)
     assert all(row["sync/logprob_gap"] < (0.1 if "bfloat16" in overrides[0] else 1e-4) for row in run.metrics)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism(seeing, tmp_path):
+    """As a command, since such an engine's process cannot be used again."""
+    (tmp_path / "config.yaml").write_text(json.dumps(image_config(seeing("idefics3"), tmp_path)))
+    done = command("train", "config.yaml", "rollout.tensor_parallel=2", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert all(row["sync/logprob_gap"] < 1e-4 for row in read_jsonl(tmp_path / "run" / "metrics.jsonl"))
 
 
 def test_a_teacher_reads_the_images_with_its_own_tower(seeing, tmp_path):

@@ -154,7 +154,7 @@ def _file_reader(table: Table, source: Source, code: UserCode) -> ProblemReader:
     if source.image_field and not find_column(source.image_field, table.columns):
         source = source.model_copy(update={"image_field": None})
     layout = find_layout(table, source, code, needs_prompt=needed)
-    used = any(signature.wants_all or "prompt" in signature.wants for signature in signatures)
+    used = any(signature.wants_all or {"prompt", "images"} & {*signature.wants} for signature in signatures)
     without = replace(layout, prompt_field=None)
 
     def read(row: Row) -> Problem:

@@ -328,6 +328,8 @@ class Config(Section):
                 f"algorithm.pass_k ({algorithm.pass_k}) must be below rollout.group_size ({size}), or every advantage "
                 "is zero. Lower the one or raise the other"
             )
+        if self.control == SHUFFLED and (self.teacher or (self.supervised and self.supervised.weight)):
+            raise ValueError(f"with a teacher or supervised.weight, the control {SHUFFLED} learns to look. Remove one")
         if self.reward_control and LABEL in labels:
             raise ValueError(f"with `control`, the metric reward/{LABEL} is taken. Give that reward another label")
         if self.rollout.engine_args and self.rollout.engine == "transformers":

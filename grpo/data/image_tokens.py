@@ -51,7 +51,10 @@ class ImageTokens:
         counts, images = [self._of(picture.size, origin)[1] for picture in pictures], []
         if sum(counts) != len(positions):
             name = self.processor.loaded.tokenizer.convert_ids_to_tokens(self.spec.placeholder)
-            raise InputError(f"{origin} has {name} in its text, which the model takes for an image. Remove it.")
+            raise InputError(
+                f"{origin} has {name} in its text, which the model takes for an image. Remove it or, "
+                "in a run without images, set data.image_field to false."
+            )
         for picture, count in zip(pictures, counts, strict=True):
             own, positions = positions[:count], positions[count:]
             images.append(Image(picture.digest, picture.file, picture.size, own[0], own[-1] + 1, origin))

@@ -37,9 +37,12 @@ def _plain(text: str) -> str:
 
 
 def _digest(text: str, by: str) -> bytes:
+    """Where the images stand in the text plays no part."""
+    if images := "".join(MARK.findall(text)):
+        text = _plain(MARK.sub(" ", text))
     if by == "numbers" and (numbers := _NUMBER.findall(text)):
-        text = repr(sorted(float(number.replace(",", "")) for number in numbers)) + "".join(MARK.findall(text))
-    return hashlib.blake2b(text.encode(), digest_size=12).digest()
+        text = repr(sorted(float(number.replace(",", "")) for number in numbers))
+    return hashlib.blake2b((text + images).encode(), digest_size=12).digest()
 
 
 def evaluated_rows(train: Sequence[Problem], held_out: Sequence[Problem], by: str) -> list[Problem]:

@@ -78,16 +78,17 @@ def pictures_in(texts: Iterable[str], known: Pictures) -> list[Picture]:
     return [known[digest] for text in texts for digest in MARK.findall(text) if digest in known] if known else []
 
 
-def find_image_column(table: Table, source: Source, taken: Iterable[str]) -> str | None:
-    """`taken` are the columns that are read as text. One that names a container's image, as `python:3`, is none."""
+def find_image_column(table: Table, source: Source) -> str | None:
+    """A column that names a container's image, as `python:3`, is none."""
     if source.image_field:
         if not (column := find_column(source.image_field, table.columns)):
             fix = f"Set data.image_field to one of: {', '.join(sorted(table.columns))}."
             raise InputError(f"{table.name} has no column {source.image_field!r}. {fix}")
         return column
     named = (find_column(name, table.columns) for name in IMAGE_COLUMNS if source.image_field is None)
-    columns = [name for name in named if name and not find_column(name, taken)]
-    found = [c for c in columns if any(_is_image(cells.get(c), table.folder) for _, cells in table.rows)]
+    taken = filter(None, [source.answer_field, source.prompt_field])
+    columns = set(filter(None, named)) - {find_column(name, table.columns) for name in taken}
+    found = [c for c in sorted(columns) if any(_is_image(cells.get(c), table.folder) for _, cells in table.rows)]
     if len(found) > 1:
         raise InputError(f"{table.name} has images in {' and in '.join(found)}. Set data.image_field to one of them.")
     return next(iter(found), None)
@@ -95,9 +96,11 @@ def find_image_column(table: Table, source: Source, taken: Iterable[str]) -> str
 
 def _is_image(cell: Any, folder: Path) -> bool:
     if isinstance(cell := _parsed(cell), list | dict):
+        if isinstance(cell, list) and cell and isinstance(cell[0], int | float) and len(cell) > 2:
+            return True  # pixels, which are refused and not passed over
         return any(_is_image(item, folder) for item in (cell if isinstance(cell, list) else map(cell.get, _KEYS)))
     if not isinstance(cell, str):
-        return isinstance(cell, Spooled)
+        return isinstance(cell, Spooled | bytes) and bool(cell)
     kind = mimetypes.guess_type(cell := cell[:1000].strip())[0] or ""
     with contextlib.suppress(OSError, ValueError):
         return (
@@ -165,7 +168,7 @@ class PictureReader:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"its file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
         path.open("rb").close()  # which says so if it may not be read
-        return OnDisk(str(path))
+        return OnDisk(str(path.absolute()))
 
     def _fetched(self, url: str) -> Spooled:
         import httpx2
@@ -207,6 +210,7 @@ def with_marked_parts(cell: Any) -> tuple[Any, list[Picture]]:
 
 def placed(texts: list[str], first: int, pictures: list[Picture], origin: str) -> list[str]:
     """Puts the images' marks at the places that the texts have for them, or else in front of the text `first`."""
+    pictures = [each for each in pictures if not any(repr(each) in text for text in texts)]  # as in a saved prompt
     places = [number for text in texts for number in PLACE.findall(text)]
     if not places:
         return [("".join(map(repr, pictures)) if n == first else "") + text for n, text in enumerate(texts)]

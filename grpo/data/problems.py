@@ -23,6 +23,7 @@ from grpo.data.columns import (
 from grpo.data.numbers import narrow_float_type, refuse_unclear_commas, shortest_decimal, with_decimal_point
 from grpo.data.options import PLACEHOLDERS, Options, find_options, has_letters, lists
 from grpo.data.pictures import (
+    PLACE,
     Picture,
     PictureReader,
     Pictures,
@@ -45,7 +46,7 @@ from rewards.scorer import Scorer
 from rewards.user_code import UserCode
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an unpaired surrogate
-_OPENING_MARKS = re.compile(f"(?:{MARK.pattern})+")
+OPENING_MARKS = re.compile(f"(?:{MARK.pattern})+")
 NO_PICTURES: Pictures = MappingProxyType({})
 
 
@@ -84,6 +85,7 @@ class Problem:
     answer: Any
     cells: dict[str, Any]
     pictures: Pictures = field(default_factory=lambda: NO_PICTURES)  # those that `content` has marks for
+    original: "Problem | None" = None  # if the control has given it other images: the row with its own
 
     @property
     def origin(self) -> str:
@@ -141,7 +143,12 @@ def find_layout(
     signatures = list(scorer.signatures(labels).values()) if is_scored else []
     has_reset = bool(played and played.settings.may_set_the_task)  # which may write the whole first message
     shown = template_columns(source.prompt_template or "")
-    images = find_image_column(table, source, [*shown, *filter(None, [source.answer_field, source.prompt_field])])
+    images = find_image_column(table, source)
+    if images and find_column(images, shown):
+        raise InputError(
+            f"data.prompt_template has {{{images}}}, which would show the model a text in place of the image. Write "
+            "<image> there or, if the text is meant, set data.image_field to false."
+        )
     can_template = (
         bool(shown or (images and source.prompt_template)) and "prompt" not in shown and not source.prompt_field
     )
@@ -259,6 +266,9 @@ def read_problem(layout: TableLayout, row: Row) -> Problem:
             f"{problem.origin}: {field_name(layout.prompt_field)} is {found}. "
             "It must be a text, or a list of messages that each have a text `role` and `content`."
         )
+    is_only_image = layout.is_templated and not template_columns(layout.source.prompt_template or "")
+    if layout.image_column and not pictures and (is_only_image or any(map(PLACE.search, texts(content)))):
+        raise InputError(f"{origin}: the prompt asks for an image, and the row has none. Mend or remove the row.")
     if any(not text.isascii() and _HALF_CHARACTER.search(text) for text in texts(content)):
         raise InputError(f"{problem.origin}: the prompt holds half a character, such as \\ud83d. Mend or remove it.")
     return problem
@@ -309,14 +319,20 @@ def _with_answer_normalised(layout: TableLayout, cells: dict[str, Any]) -> dict[
     return cells | {column: with_decimal_point(cells[column])} if layout.source.decimal_comma else cells
 
 
-def shown_prompt(text: str, problem: Problem) -> str:
+def shown_prompt(text: str, problem: Problem, run_has_images: bool = False) -> str:
     """The prompt's text in the template, with the row's options where that puts them, or else after the text."""
     layout, values = problem.layout, dict(problem.cells)
     template = layout.source.prompt_template or "{prompt}"
-    if problem.pictures or layout.image_column:  # images that open the text go where the template says, or first
-        opening = found[0] if (found := _OPENING_MARKS.match(text)) else ""
-        before, has_place, after = template.partition("<image>")
-        text, template = text.removeprefix(opening), before + opening + after if has_place else opening + template
+    if problem.pictures and (
+        opening := OPENING_MARKS.match(text)
+    ):  # those images go where the template says, or before it
+        text, shown = text[opening.end() :], pictures_in([opening[0]], problem.pictures)
+        has_one_place = PLACE.findall(template) == [""]
+        (template,) = (
+            [PLACE.sub(opening[0], template)] if has_one_place else placed([template], 0, shown, problem.origin)
+        )
+    elif run_has_images or problem.pictures or layout.image_column:
+        template = PLACE.sub("", template)
     if layout.options.fields:
         names, written = template_columns(template), layout.options.written(values)
         listed = [*PLACEHOLDERS, *(layout.options.columns if len(layout.options.fields) == 1 else [])]

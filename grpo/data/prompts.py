@@ -14,6 +14,7 @@ from grpo.config.data import DataSettings, Example, Source, check_template_kwarg
 from grpo.data.call_style import TEMPLATE_ERRORS, WORD, CallStyle, as_message, find_style, is_prefilled
 from grpo.data.columns import Messages, parse_cell, without_nulls
 from grpo.data.image_tokens import ImageTokens, shown_in
+from grpo.data.pictures import PLACE
 from grpo.data.problems import Problem, shown_prompt
 from grpo.data.template import fill_template
 from grpo.data.tool_calls import Schema, ToolFormat, find_format
@@ -126,7 +127,7 @@ class PromptEncoder:
         messages: Messages = [{key: value for key, value in m.items() if value is not None} for m in given]
         messages = without_nulls(messages) if problem.layout.is_arrow else messages
         if message := next((m for m in reversed(messages) if m["role"] == "user"), None):
-            message["content"] = _apply_prompt_template(message["content"], problem)
+            message["content"] = _apply_prompt_template(message["content"], problem, bool(self.images))
             if self._markers and self._markers.are_in(message["content"]):
                 raise InputError(
                     f"{problem.origin}: the prompt has the chat template's {self._markers.end_of_turn} already, and "
@@ -136,7 +137,8 @@ class PromptEncoder:
             messages.insert(0, {"role": "system", "content": system})
         first = 1 if messages[0]["role"] == "system" else 0
         with_calls = with_calls or self._shown_tools(problem) is not None
-        messages[first:first] = [m for example in _examples(problem) for m in _as_turns(*example, with_calls)]
+        examples = _examples(problem, bool(self.images))
+        messages[first:first] = [m for example in examples for m in _as_turns(*example, with_calls)]
         if messages[-1]["role"] == "assistant" and messages[-1].get("tool_calls") and not messages[-1]["content"]:
             raise InputError(f"{problem.origin}: the prompt ends with a tool call. Add its result, or remove it.")
         return messages
@@ -242,18 +244,18 @@ class _TurnMarkers:
         return bool(_MARKER.match(text.lstrip())) or text.rstrip().endswith(self.closing)
 
 
-def _apply_prompt_template(text: str, problem: Problem) -> str:
+def _apply_prompt_template(text: str, problem: Problem, run_has_images: bool = False) -> str:
     layout = problem.layout
     is_wrapped = layout.prompt_field and (layout.source.prompt_template is not None or layout.options.fields)
-    return shown_prompt(text, problem) if is_wrapped else text
+    return shown_prompt(text, problem, run_has_images) if is_wrapped else text
 
 
-def _examples(problem: Problem) -> list[tuple[str, Example]]:
+def _examples(problem: Problem, run_has_images: bool = False) -> list[tuple[str, Example]]:
     """Each worked example, after its question in the prompt template. An example has no columns but its prompt."""
     source, field = problem.layout.source, problem.layout.prompt_field or ("prompt",)
     template, examples = source.prompt_template or "{prompt}", source.examples or []
     template = "{prompt}" if problem.layout.is_templated else re.sub(r"\n?\{(?:choices|options)\}", "", template)
-    template = template.replace("<image>", "") if problem.layout.image_column else template
+    template = PLACE.sub("", template) if run_has_images else template
     try:
         return [(fill_template(template, {"prompt": e.prompt, field[0]: e.prompt}), e) for e in examples]
     except KeyError as error:

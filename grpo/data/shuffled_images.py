@@ -44,4 +44,4 @@ def _swapped(problem: Problem, swaps: dict[str, Picture]) -> Problem:
     if problem.layout.images and (column := problem.layout.images.column) and (cell := cells.get(column)):
         cells = cells | {column: [swaps[p.digest] for p in cell] if isinstance(cell, list) else swaps[cell.digest]}
     pictures = {swaps[digest].digest: swaps[digest] for digest in problem.pictures}
-    return replace(problem, content=with_texts(problem.content, swap), pictures=pictures, cells=cells)
+    return replace(problem, content=with_texts(problem.content, swap), pictures=pictures, cells=cells, original=problem)

@@ -109,9 +109,21 @@ def _read_python_rows(source: Source, held_out: bool, key: str) -> Table:
     name = f"{argument}[{source.label!r}]" if source.label not in (None, "data") else argument
     schema = getattr(getattr(source.rows, "data", None), "schema", None)
     has_transform = hasattr(source.rows, "with_format") and source.rows.format["type"] == "custom"
-    return make_table(
-        name, "row", _python_rows(name, source.rows), Spool(source), schema=None if has_transform else schema
-    )
+    rows, spool = source.rows, Spool(source)
+    if getattr(rows, "features", None) and not has_transform:
+        rows = _undecoded(rows, spool)
+    return make_table(name, "row", _python_rows(name, rows), spool, schema=None if has_transform else schema)
+
+
+def _undecoded(rows: Any, spool: Spool) -> Any:
+    """A data set that gives its images' files. Its own decoding would not name the row of a damaged one."""
+    import datasets
+
+    files = datasets.Image(decode=False)
+    for column, feature in rows.features.items():
+        if spool.takes(column) and isinstance(getattr(feature, "feature", feature), datasets.Image):
+            rows = rows.cast_column(column, files if isinstance(feature, datasets.Image) else datasets.List(files))
+    return rows
 
 
 def _python_rows(name: str, rows: Any) -> Iterator[Row]:

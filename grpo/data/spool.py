@@ -32,14 +32,18 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
+    def takes(self, column: str) -> bool:
+        """Whether a column of that name is for images."""
+        if column not in self._is_image:
+            self._is_image[column] = self._is_on and any(find_column(name, [column]) for name in self._names)
+        return self._is_image[column]
+
     def row(self, cells: Any, where: str) -> Any:
         if not (self._is_on and isinstance(cells, dict)):
             return cells
         try:
             for name, cell in cells.items():
-                if name not in self._is_image:
-                    self._is_image[name] = any(find_column(each, [name]) for each in self._names)
-                if self._is_image[name]:
+                if self.takes(name):
                     cells[name] = self.cell(cell)
                 elif isinstance(cell, list):
                     for part in image_parts(cell):

@@ -34,11 +34,11 @@ def rows_with_media(problems: Sequence[Problem], scorer: Scorer) -> list[Problem
     }
     columns = [name for name in layout.columns if _MEDIA_COLUMN.search(name) or _is_media(first[name], named=False)]
     columns = [name for name in columns if not find_column(name, taken) and layout.images]
-    moving = [name for name in columns if re.search("(?i)video|audio", name)]
+    further = [name for name in columns if re.search(r"(?i)video|audio|\d$", name) and name != layout.image_column]
 
     def has_media(problem: Problem) -> bool:
-        if problem.pictures:  # other columns may well name them again
-            return any(_is_media(problem.cells.get(name), named=True) for name in moving)
+        if problem.pictures:  # a column such as `image_path` only names them again
+            return any(_is_media(problem.cells.get(name), named=True) for name in further)
         marked = any(_has_placeholder(text) for text in texts(problem.content) if "<" in text or "![" in text)
         marked = marked or any(map(MARK.search, texts(problem.content)))  # a saved sample, without its image
         return marked or any(_is_media(problem.cells.get(name), named=True) for name in columns)

@@ -20,7 +20,8 @@ from grpo.data.columns import (
     without_nulls,
 )
 from grpo.data.overlap import RESULT_COLUMNS, asks_held_out
-from grpo.data.problems import Problem, find_layout, read_problem, whole_prompt
+from grpo.data.pictures import PLACE
+from grpo.data.problems import OPENING_MARKS, Problem, find_layout, read_problem, whole_prompt
 from grpo.data.sources import read_source
 from grpo.data.tables import Table
 from grpo.data.template import fill_template, template_columns
@@ -93,7 +94,7 @@ def _like_the_prompts(source: Source, data: DataSettings) -> Source:
             )
     if others and all(other.environment == others[0].environment for other in others):
         found["environment"] = others[0].environment
-    if source.image_field is None and data.image_field is False:
+    if source.image_field is None and ({each.image_field for each in others} or {data.image_field}) == {False}:
         found["image_field"] = False
     found.setdefault("chat_template_kwargs", data.chat_template_kwargs | source.chat_template_kwargs)
     return source.model_copy(update=found)
@@ -172,6 +173,9 @@ def _refuse_rated(table: Table, source: Source) -> None:
 def without_template(content: Any, source: Source) -> Any:
     """A logged chat has the prompt template around its question already, and must not get it twice."""
     template = source.prompt_template or ""
+    if isinstance(content, str) and (marks := OPENING_MARKS.match(content)):
+        source = source.model_copy(update={"prompt_template": PLACE.sub("", template)})
+        return marks[0] + without_template(content[marks.end() :], source)
     if isinstance(content, list):
         last = max((place for place, message in enumerate(content) if message["role"] == "user"), default=None)
         return [

@@ -31,6 +31,7 @@ from grpo.data.tool_calls import PLAIN_FIX, PlainFormat, Schema, ToolFormat, fin
 from grpo.episodes.codec import NOT_TEXT, THINKING, Codec
 from grpo.errors import InputError
 from rewards.environments.records import Action, Message, ToolCall
+from rewards.image_marks import cut_around_marks
 from rewards.reasoning import FINAL_CHANNEL, Markers, described_markers, find_thoughts, opening_of
 
 Render = Callable[[list[Message]], str]  # the chat template, up to where the model writes next
@@ -129,7 +130,8 @@ class Conversation:
 
     def add_replies(self, messages: list[Message], max_tokens: int) -> int:
         """Adds the answers to the last turn, and builds the next context. Returns how many of them were cut."""
-        contents = [self._codec.cut(message["content"], max_tokens) for message in messages]
+        cut = partial(self._codec.cut, max_tokens=max_tokens)
+        contents = [cut_around_marks(message["content"], cut) for message in messages]
         if self._dialect.needs_calls and (results := [message for message in messages if message["role"] == "tool"]):
             self._outline_calls(results)
         for message, content in zip(messages, contents, strict=True):

@@ -34,6 +34,9 @@ def take_images(encoder: PromptEncoder, problem: Problem, messages: list[Message
                 picture = Picture.of(base64.b64decode(text))
             except ValueError as error:
                 raise InputError(f"The environment has returned an image that cannot be used, as {error}.") from None
-            content = content.replace(mark, repr(known.setdefault(picture.digest, picture)))
+            own = repr(known.setdefault(picture.digest, picture))
+            if own in message["content"]:  # `reset` has returned the row's image, which is not to be shown twice
+                content = content.replace(own, "", 1)
+            content = content.replace(mark, own)
         taken.append({key: value for key, value in message.items() if key != FILES} | {"content": content})
     return taken

@@ -1,6 +1,7 @@
 """Decides whether a run shows images, and refuses models that cannot read those that it has."""
 
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from safetensors import safe_open
@@ -25,7 +26,7 @@ TITLES = ", ".join(family.title for family in FAMILIES.values())
 def find_image_tokens(config: Config, model: ModelFiles, problems: Iterable[Problem]) -> ImageTokens | None:
     """None in a run without images. A tool may return one at any time, so a model that can see is then ready to."""
     first = next((problem for problem in problems if problem.pictures), None)
-    may_get_some = any(not each.is_agent for each in config.environments.values())
+    may_get_some = any(not each.is_agent for each in config.environments.values()) and find_spec("torchvision")
     if not (first or (may_get_some and not _why_blind(model) and config.data.image_field is not False)):
         if config.model.train_vision != "none" or config.model.processor_kwargs:
             logger.warning("model.train_vision and model.processor_kwargs have no effect, as the run has no images.")
@@ -45,7 +46,8 @@ def find_image_tokens(config: Config, model: ModelFiles, problems: Iterable[Prob
     )
     _check_settings(processor, model)
     model.processor = processor.loaded
-    if processor.loaded.chat_template and not config.data.chat_template:  # the tokenizer's may know only text
+    needs_template = first or "image" not in str(model.tokenizer.chat_template)  # the tokenizer's may know only text
+    if needs_template and processor.loaded.chat_template and not config.data.chat_template:
         model.tokenizer.chat_template = processor.loaded.chat_template
     return ImageTokens(processor)
 
@@ -126,7 +128,8 @@ def check_sees_alike(other: ModelFiles, model: ModelFiles, spec: VisionSpec) -> 
     if geometry(other) != geometry(model):
         raise InputError(
             f"{other.key}: {other.name} cannot read this run's images as {model.name} does. Choose a "
-            f"{FAMILIES[spec.family].title} model with the same sizes of image and patch."
+            f"{FAMILIES[spec.family].title} model with the same sizes of image and patch. If the run has no "
+            "images, set data.image_field to false."
         )
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from grpo.config.data import DataSettings
 from grpo.config.schema import EvalSettings
 from grpo.data.loading import PromptSet
+from grpo.data.problems import Problem
 from grpo.errors import InputError
 from grpo.learner.learner import Learner
 from grpo.rollout.groups import Group, GroupScorer, Sampler, group_metrics, metrics_by_source
@@ -109,15 +111,20 @@ def check_out(path: Path, data: DataSettings) -> None:
         raise InputError(f"--out: cannot write {path}: {error.strerror}. Name another.") from error
 
 
+def _under_usual_names(problem: Problem) -> dict[str, Any]:
+    columns = {name: cell for name, cell in problem.columns.items() if name != problem.layout.image_column}
+    images = {"images": list(problem.pictures.values())} if problem.pictures else {}
+    return columns | {"prompt": problem.content, "answer": problem.answer} | images
+
+
 def write_pass_rates(path: Path, groups: Sequence[Group], settings: EvalSettings, secrets: Secrets) -> None:
     """Writes each prompt's columns, pass rate and samples, in a form that can be trained on."""
     mixed = len({group.source for group in groups}) > 1
     layouts = (group.prompt.problem.layout for group in groups)
-    alike = not mixed or len({(layout.prompt_field, layout.answer_field) for layout in layouts}) == 1
+    alike = not mixed or len({(each.prompt_field, each.answer_field, each.image_column) for each in layouts}) == 1
     rows = (
         ({"source": group.source} if mixed else {})
-        | group.prompt.problem.columns
-        | ({} if alike else {"prompt": group.prompt.problem.content, "answer": group.prompt.problem.answer})
+        | (group.prompt.problem.columns if alike else _under_usual_names(group.prompt.problem))
         | {
             "pass_rate": count_passes(settings, group.prompt.problem.layout, group.rollouts).rate,
             "samples": [

@@ -114,7 +114,15 @@ class GroupScorer:
         inputs = reward_inputs(group.prompt, last, self.tokenizer, stops, group.seed, wanted)
         pairs = zip(group.rollouts, inputs, strict=True)
         key = layout.environment.key if layout.environment else None
-        return [rollout.reward_input(seen, self.tokenizer, key, wanted) for rollout, seen in pairs]
+        inputs = [rollout.reward_input(seen, self.tokenizer, key, wanted) for rollout, seen in pairs]
+        if not (own := group.prompt.problem.original):
+            return inputs
+        # A reward that looked at the control's images would pay the model for looking at them too.
+        swapped = dict(zip((each.digest for each in group.prompt.problem.shown), own.shown, strict=True))
+        return [
+            replace(seen, columns=own.columns, images=[swapped.get(each.digest, each) for each in seen.images])
+            for seen in inputs
+        ]
 
 
 def group_metrics(groups: Sequence[Group]) -> Metrics:

@@ -8,6 +8,7 @@ import reprlib
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from rewards.environments.records import (
 )
 from rewards.environments.tools import Tool, Toolbox, VerlTool, as_text, read_verl_tools, tool_message, tool_of
 from rewards.forms import as_number
-from rewards.image_marks import files_of
+from rewards.image_marks import cut_around_marks, files_of
 from rewards.importing import find_function, release_package_name, with_variables
 from rewards.records import RewardSetupError
 from rewards.worker import limit_memory, seed_generators
@@ -163,12 +164,12 @@ class Episode:
             if left <= 0:
                 cut = 1
                 break
-            text = _text_of(message)
+            kept = cut_around_marks(text := _text_of(message), itemgetter(slice(left)))
             names = {key: str(message[key]) for key in ("role", "name") if key in message}
             # A lone surrogate would raise in the driver's tokenizer.
-            messages.append(names | {"content": text[:left].encode(errors="replace").decode()} | files_of(text[:left]))
+            messages.append(names | {"content": kept.encode(errors="replace").decode()} | files_of(kept))
             messages[-1] |= {"returned": plain_copy(message["returned"])} if "returned" in message else {}
-            cut, left = int(len(text) > left), left - len(text) - 1
+            cut, left = int(kept != text), left - len(text) - 1
         return vars(replace(answer, messages=messages, reward=_reward(answer.reward), cut_observations=cut))
 
 

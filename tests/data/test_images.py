@@ -17,6 +17,8 @@ import PIL.Image
 import pytest
 
 from grpo import InputError
+from grpo.config.data import PYTHON_ROWS, DataSettings, Source
+from grpo.data.sources import read_source
 from grpo.runs.fingerprints import data_fingerprint
 from rollout_workers.image_files import decode
 from rollout_workers.vision import Processor
@@ -75,6 +77,7 @@ def test_tokens_and_pixels_are_the_processors_own(plan, seeing, family):
     ("family", "settings"),
     [
         ("idefics3", {"do_image_splitting": False}),
+        ("idefics3", {"do_resize": False, "max_image_size": {"longest_edge": 40}}),
         ("qwen2_5_vl", {"max_pixels": 3136, "min_pixels": 784}),
         ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}),
     ],
@@ -97,6 +100,7 @@ def test_the_processor_gets_its_settings_and_lengths_count_its_tokens(plan, seei
         {"prompt": ASKED, "images": [{"bytes": None, "path": "pics/a.png"}]},
         {"prompt": [{"role": "user", "content": f"<image>{ASKED}"}], "images": [{"image": "pics/a.png"}]},
         {"prompt": f"<image 1>{ASKED}", "images": '["pics/a.png"]'},
+        {"prompt": ASKED, "image": str({"bytes": saved(FIRST), "path": None})},  # as in a CSV file from `datasets`
         {"prompt": chat({"type": "image"}), "image": "pics/a.png"},
         {"prompt": chat({"type": "image", "image": "pics/a.png"})},
         {"prompt": json.dumps(chat({"type": "image", "url": url(FIRST)}))},
@@ -172,6 +176,7 @@ def test_files_are_decoded_as_a_viewer_shows_them():
         ({"image": "thin.png"}, "refuses an image of 900 × 2 pixels"),
         ({"image": "http://127.0.0.1:1/a.png"}, "only if data.fetch_images is true"),
         ({"image": 5}, "it is no path"),
+        ({"prompt": "is <image> blue?", "image": ""}, "asks for an image, and the row has none"),
         ({"image": "pics/a.png", "prompt": "<image> or <image>?"}, "places for 2 images, and the row has 1"),
         ({"prompt": chat({"type": "image"})}, "places for 1 images, and the row has 0"),
         ({"prompt": "what is <|video_pad|> or <|image_pad|> ```?"}, "takes for an image"),
@@ -185,6 +190,29 @@ def test_a_bad_image_is_named_with_its_row(plan, tmp_path, cells, message):
     with pytest.raises(InputError, match=r"rows\.jsonl, line 2") as raised:
         plan([{"prompt": ASKED, "image": "pics/a.png"}, {"prompt": ASKED} | cells])
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("cells", "template", "message"),
+    [
+        ({"image": np.zeros((4, 4, 3)).tolist()}, "{prompt}", "it is no path"),
+        ({"image": "pics/a.png"}, "{image} {prompt}", "Write <image> there"),
+        ({"image": "pics/a.png"}, "<image> or <image>? {prompt}", "places for 2 images"),
+        ({"image": "pics/a.png", "image_2": "pics/b c.bmp"}, "{prompt}", "would never see"),
+    ],
+)
+def test_no_image_is_quietly_left_out(plan, cells, template, message):
+    with pytest.raises(InputError, match=message):
+        plan([{"prompt": ASKED} | cells], f"data.prompt_template={json.dumps(template)}")
+
+
+def test_a_data_set_from_python_gives_its_files_undecoded():
+    rows = datasets.Dataset.from_dict(
+        {"prompt": [ASKED] * 2, "image": [{"bytes": saved(FIRST, "JPEG")}, {"bytes": b"no"}]}
+    )
+    (source := Source(path=PYTHON_ROWS)).attach_rows(rows.cast_column("image", datasets.Image()))
+    (table,) = read_source(source, DataSettings(train="a.jsonl"), held_out=False)
+    assert [bytes(cells["image"]["bytes"]) for _, cells in table.rows] == [saved(FIRST, "JPEG"), b"no"]
 
 
 def test_an_address_is_fetched_once_and_only_on_request(plan, tmp_path, monkeypatch):
@@ -229,7 +257,7 @@ def test_the_held_out_split_and_the_fingerprint_go_by_the_pixels(plan, tmp_path)
     for by in ("text", "numbers"):
         found = plan(rows, "data.eval_fraction=0.25", f"data.hold_out_by={by}")
         assert (len(digests(found.held_out)), {*digests(found.held_out)} & {*digests(found.train)}) == (10, set())
-    held_out = write_jsonl(tmp_path / "set" / "eval.jsonl", [{"prompt": "2 of what?", "image": url(noise(3))}])
+    held_out = write_jsonl(tmp_path / "set" / "eval.jsonl", [{"prompt": "2 of what?\n<image>", "image": url(noise(3))}])
     assert len(digests(plan(rows, f"data.eval={held_out}").train)) == 38
     before, moved = plan(rows[::2]), plan(rows[1::2])
     noise(99).save(tmp_path / "set" / "7.png")
