@@ -72,3 +72,10 @@ def shareable_memory() -> Iterator[None]:
 def allow_compiled_variants(count: int) -> None:
     """By default torch compiles eight variants of a function, and runs any further one uncompiled."""
     torch._dynamo.config.recompile_limit = count
+
+
+def allow_repeated_backward() -> None:
+    """By default a compiled backward pass overwrites what the forward pass saved, and so refuses to run twice."""
+    if torch._functorch.config.donated_buffer:
+        torch._functorch.config.donated_buffer = False
+        torch.compiler.reset()

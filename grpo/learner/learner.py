@@ -24,6 +24,7 @@ from grpo.learner.offload import Offloader
 from grpo.learner.optimizer import learning_rate, make_optimizer
 from grpo.learner.packing import MIN_SHARED_PREFIX, MicroBatch, Pack, plan_micro_batches, shared_prefix, token_budget
 from grpo.learner.policy import Policy
+from grpo.learner.probes import Probe, Prober, Sketches
 from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.reference import Reference
 from grpo.learner.supervised import Imitation, imitate
@@ -236,6 +237,15 @@ class Learner:
             metrics = measure_drift(policy, other, trajectories, micro_batches, self.ranks)
         self._reshard()
         return metrics
+
+    def probe(self, groups: Sequence[TrainingGroup], probes: Sequence[Probe], seed: int) -> Sketches:
+        """Sketches the gradient of each of these objectives on one batch. The weights stay as they are."""
+        assert self.reference
+        batch = Batch(probes[0].settings, groups, torch.zeros(0), self.ranks.device)
+        micro_batches = self._pack(batch.trajectories, list(map(batch.members_of, batch.groups)))
+        sketches = Prober(self.reference, groups, micro_batches, probes, seed).run()
+        self._reshard()
+        return sketches
 
     def _reshard(self) -> None:
         for policy in self.loaded:

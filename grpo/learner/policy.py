@@ -73,21 +73,27 @@ class Policy:
         return PolicyOutputs(logprobs, entropy, torch.zeros_like(logprobs))
 
     def compare(
-        self, reference: "Policy", pack: Pack, width: int, entropy_gradient: bool = False
+        self,
+        reference: "Policy",
+        pack: Pack,
+        width: int,
+        entropy_gradient: bool = False,
+        forward_gradient: bool = False,
     ) -> tuple[PolicyOutputs, Tensor, Tensor]:
         """Returns `forward` with the exact KL(π ‖ π_ref), the reference's log-probs, and the exact KL(π_ref ‖ π)."""
 
         def read(chunk: Tensor, reference_chunk: Tensor, rows: Tensor, choices: Tensor) -> list[Tensor]:
             theirs, _, _ = reference.distributions_at(reference_chunk, rows, choices)
             ours, rows, choices = self.distributions_at(chunk, rows, choices)
-            by_row = [_entropy(ours, entropy_gradient), exact_kl(ours, theirs), exact_kl(theirs, ours.detach())]
+            forward = exact_kl(theirs, ours if forward_gradient else ours.detach())
+            by_row = [_entropy(ours, entropy_gradient), exact_kl(ours, theirs), forward]
             return [ours[rows, choices], theirs[rows, choices], *(values[rows] for values in by_row)]
 
         with torch.no_grad():
             reference_states = reference.hidden_states(pack)
         states = self.hidden_states(pack), reference_states
         logprobs, reference_logprobs, entropy, reverse, forward = self._in_chunks(read, pack, width, *states)
-        return PolicyOutputs(logprobs, entropy, reverse), reference_logprobs.detach(), forward.detach()
+        return PolicyOutputs(logprobs, entropy, reverse), reference_logprobs.detach(), forward
 
     @torch.no_grad()
     def divergence(self, other: "Policy | None", pack: Pack) -> tuple[Tensor, Tensor]:

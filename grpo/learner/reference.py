@@ -1,11 +1,14 @@
 """The reference: its log-probs for a KL term in the loss, its penalties for one in the reward, and its metrics."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.plugins import Plugin
 from grpo.learner.batch import Batch, Table
 from grpo.learner.frozen import Frozen, Scores
@@ -23,6 +26,12 @@ class Reference(Frozen):
         super().__init__(models.starting_reference())
         self.models, self.settings, self.kl = models, models.spec.algorithm, models.spec.algorithm.kl
         self.adds_gradient, self.has_moved = self.kl.term != "none", False
+
+    def under(self, settings: AlgorithmSettings) -> Self:
+        """The same model, for another objective."""
+        other = copy.copy(self)
+        other.settings, other.kl, other.adds_gradient = settings, settings.kl, settings.kl.term != "none"
+        return other
 
     def begin(self, batch: Batch) -> None:
         """A baseline needs the penalties of all ranks' samples."""

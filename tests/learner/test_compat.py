@@ -96,3 +96,16 @@ def test_a_bucket_for_cuda_ipc_is_a_copy_that_is_made_without_expandable_segment
         torch._C._accelerator_setAllocatorSettings(before)
     assert (first is second, first.is_contiguous(), first.data_ptr() == tied.data_ptr()) == (True, True, False)
     assert torch.equal(first, tied)
+
+
+def test_a_compiled_backward_pass_can_be_repeated(monkeypatch):
+    monkeypatch.setattr(torch._functorch.config, "donated_buffer", True)
+    inputs = torch.randn(4, 4, requires_grad=True)
+    function = torch.compile(lambda x: (x @ x).sin() @ x, backend="aot_eager")
+    (expected,) = torch.autograd.grad(function(inputs).sum(), inputs)
+    with pytest.raises(RuntimeError, match="donated"):
+        torch.autograd.grad(function(inputs).sum(), inputs, retain_graph=True)
+    compat.allow_repeated_backward()
+    total = function(inputs).sum()
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(total, inputs, retain_graph=True)[0], expected)
