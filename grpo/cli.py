@@ -254,3 +254,26 @@ def kl_lab(
         _print_result(every_term, None if as_json else lambda rows: [as_table(rows)])
     else:
         _print_result(lambda: one_config(config), None if as_json else as_report)
+
+
+@app.command("kl-audit")
+def kl_audit(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN... [KEY=VALUE]...",
+            help="A run, for its newest checkpoint, or checkpoints of one run. Overrides of its config may follow.",
+        ),
+    ],
+    batches: Annotated[
+        int | None, typer.Option(help="How many to draw from each checkpoint. By default, what fits in 9 minutes.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and draw only if --out is given.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Where to draw the picture. By default kl-audit.png, for several checkpoints.")
+    ] = None,
+) -> None:
+    """Measure the bias and the noise of each KL term's gradient on a run's own model."""
+    from grpo.experiments.kl_audit.command import run_audit
+
+    _print_result(lambda: run_audit(arguments, batches, out, as_json), None if as_json else iter)

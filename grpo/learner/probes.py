@@ -134,32 +134,26 @@ class Prober:
         if not micro_batch.is_idle:
             derivatives = torch.stack([each.derivatives(pack.members, outputs) for each in self.objectives])
             weights += self.batch.loss_mask(pack.members) * self.objectives[0].weights[pack.members, None]
-        factors = self._as_multiples(derivatives)
-        needed = factors.any(0).nonzero().flatten().tolist()
-        reads_exact = self.ranks.sum(derivatives[:, 1].count_nonzero((1, 2))).tolist()
-        found = derivatives.new_zeros(len(derivatives), SIZE)
-        for number in (number for number in needed if reads_exact[number]):
-            found[number] = self._backward(torch.stack([outputs.logprobs, outputs.exact_kl]), derivatives[number])
         of_forward_kl = self._backward(forward_kl, weights)
+        of_probes = self._backward_each(outputs.exact_kl, derivatives[:, 1])
         # The other passes are quicker through a head that does not make the reference's logits again.
         del outputs, forward_kl
-        self.policy.backbone.reshard()
-        logprobs = self.policy.forward(pack, self.batch.width).logprobs
-        for number in (number for number in needed if not reads_exact[number]):
-            found[number] = self._backward(logprobs, derivatives[number, 0])
-        return torch.cat([factors @ found, of_forward_kl[None]])
+        of_probes += self._backward_each(self.policy.forward(pack, self.batch.width).logprobs, derivatives[:, 0])
+        return torch.cat([of_probes, of_forward_kl[None]])
 
-    def _as_multiples(self, derivatives: Tensor) -> Tensor:
-        """[probes, probes]: row i makes probe i of the first one of which it is a multiple, on all ranks alike."""
+    def _backward_each(self, outputs: Tensor, derivatives: Tensor) -> Tensor:
+        """[probes, S, T] to [probes, SIZE]. One that is a multiple of an earlier one on all ranks needs no pass."""
         rows = derivatives.flatten(1).double()
         products = self.ranks.sum(rows @ rows.T).cpu()
-        squares, factors, distinct = products.diagonal(), torch.zeros_like(products), list[int]()
+        squares, found, distinct = products.diagonal(), derivatives.new_zeros(len(rows), SIZE), list[int]()
         for row in squares.nonzero().flatten().tolist():
-            parallel = products[row].square() >= (1 - SAME**2) * squares[row] * squares
-            if (first := next((other for other in distinct if parallel[other]), row)) == row:
+            is_parallel = products[row].square() >= (1 - SAME**2) * squares[row] * squares
+            if (first := next((other for other in distinct if is_parallel[other]), None)) is None:
                 distinct.append(row)
-            factors[row, first] = products[row, first] / squares[first]
-        return factors.to(derivatives)
+                found[row] = self._backward(outputs, derivatives[row])
+            else:
+                found[row] = found[first] * float(products[row, first] / squares[first])
+        return found
 
     def _backward(self, outputs: Tensor, derivatives: Tensor) -> Tensor:
         note_progress()

@@ -107,6 +107,7 @@ def test_the_runs_two_gradients_add_up_to_that_of_its_next_step(tiny, options):
     assert_same_gradient(found[-2] + found[-1], sketch_of(learner, gradients[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"lora": {"rank": 2}, "activation_checkpointing": True}], ids=["full", "lora"])
 def test_two_ranks_find_the_inner_products_of_one(tiny, options):
     """Each rank sketches its own shards, so the sketches differ, and agree only in their inner products."""

@@ -9,13 +9,12 @@ from rich.progress import track
 
 from grpo.config.loading import load_config, read_settings
 from grpo.errors import InputError
+from grpo.experiments.pictures import check_figure, title_of
 from grpo.runs.terminal import console, printable, say
 
 if TYPE_CHECKING:  # torch is imported only once the arguments have been accepted
     from grpo.experiments.kl_lab.convergence import Language
 
-FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
-TITLE = "grpo kl-lab"  # in the metadata of the picture
 DEFAULT_BETA = 0.5
 # The language takes the place of these sections, so a config for the lab may leave them out.
 UNUSED = {"model": {"name": "unused"}, "data": {"train": "unused"}, "rewards": ["exact_match"]}
@@ -24,16 +23,8 @@ UNUSED = {"model": {"name": "unused"}, "data": {"train": "unused"}, "rewards": [
 def run_lab(language_file: Path | None, beta: float, figure: Path | None) -> list[dict[str, Any]]:
     if not 0 < beta < math.inf:
         raise InputError(f"--beta is {beta}, and must be above 0.")
-    if figure and (figure.suffix.lower() not in FIGURE_SUFFIXES or not figure.parent.is_dir() or figure.is_dir()):
-        raise InputError(f"--out must name a {' or '.join(FIGURE_SUFFIXES)} file in a folder that exists: {figure}")
-    if (
-        figure
-        and figure.exists()
-        and figure.stem != "kl-lab"
-        and (held := figure.read_bytes())
-        and TITLE.encode() not in held
-    ):
-        raise InputError(f"{figure} is not the lab's picture, so it is not overwritten. Name another with --out.")
+    if figure:
+        check_figure(figure, "lab")
     from grpo.experiments.kl_lab.convergence import arms, converge
 
     language = _language(language_file)
@@ -42,7 +33,7 @@ def run_lab(language_file: Path | None, beta: float, figure: Path | None) -> lis
     if figure:
         from grpo.experiments.kl_lab.figure import draw
 
-        draw(language, outcomes, beta, figure, TITLE)
+        draw(language, outcomes, beta, figure, title_of("lab"))
         say(f"The picture is in {figure}")
     return [outcome.row() for outcome in outcomes]
 
