@@ -79,6 +79,7 @@ def test_a_run_of_version_1_is_audited_for_as_long_as_there_is_time(old_run, cli
             "lora.rank: None in the run",
         ),
         (["run", "rollout.group_size=1", "algorithm.baseline=greedy"], None, "rollout.group_size=2"),
+        (["run", "data.train=<python rows>"], None, "Add data.train=FILE"),
         (["run", "train.sede=1"], None, "train.seed"),
         (["run", "model.name=run/checkpoints/step-000002/model"], None, "model.name has other weights"),
     ],

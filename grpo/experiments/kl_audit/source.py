@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpo.config.data import PYTHON_ROWS
 from grpo.config.loading import load_config
 from grpo.config.schema import Config
 from grpo.config.yaml_text import read_yaml
@@ -75,6 +76,9 @@ def _config(run: Path, overrides: Sequence[str]) -> Config:
     for change in changed_settings(saved, config):
         if change.key.startswith(("lora.", "supervised.steps")):
             raise InputError(f"{change.text}. The checkpoint and its reference depend on it. Remove that override.")
+    for key in ("train", "eval"):
+        if any(each.path == PYTHON_ROWS for each in getattr(config.data, key) or []):
+            raise InputError(f"The run's data.{key} came from Python, and is not saved. Add data.{key}=FILE.")
     if config.rollout.group_size < 2:
         raise InputError("The leave-one-out baseline needs a group, and the run has none. Add rollout.group_size=2.")
     return config
