@@ -63,8 +63,8 @@ def test_an_adapter_that_is_off_adds_nothing_and_stays_trainable():
         assert all(parameter.requires_grad for parameter in layer.lora_A.parameters())
 
 
-def test_the_limit_on_compiled_variants_can_be_raised(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+@torch._dynamo.config.patch(recompile_limit=1)  # monkeypatch would leave the setting deleted
+def test_the_limit_on_compiled_variants_can_be_raised():
     compat.allow_compiled_variants(12)
     graphs = []
     times = torch.compile(lambda x, text: x * len(text), backend=lambda graph, _: graphs.append(graph) or graph)
@@ -98,8 +98,9 @@ def test_a_bucket_for_cuda_ipc_is_a_copy_that_is_made_without_expandable_segment
     assert torch.equal(first, tied)
 
 
-def test_a_compiled_backward_pass_can_be_repeated(monkeypatch):
-    monkeypatch.setattr(torch._functorch.config, "donated_buffer", True)
+@torch._functorch.config.patch(donated_buffer=True)
+@torch.compiler.set_stance("default")
+def test_a_compiled_backward_pass_can_be_repeated():
     inputs = torch.randn(4, 4, requires_grad=True)
     function = torch.compile(lambda x: (x @ x).sin() @ x, backend="aot_eager")
     (expected,) = torch.autograd.grad(function(inputs).sum(), inputs)
