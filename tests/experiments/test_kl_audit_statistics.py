@@ -110,6 +110,7 @@ def test_the_advice_follows_from_the_interval(trials):
     assert "close enough" in advice(next(audits(LANGUAGE, tilted(LANGUAGE, 2), 1, batches=16)))
 
 
+@pytest.mark.slow
 def test_too_few_samples_are_said_to_be_so_and_the_number_that_is_named_settles_it():
     policy = tilted(LANGUAGE, 0.3)
     unsettled = [each for each in audits(LANGUAGE, policy, 8, batches=4, prompts=2) if not each.square.is_clear]

@@ -9,7 +9,7 @@ from grpo import InputError
 from grpo.cli import app
 from grpo.config.algorithm import KLSettings
 from grpo.experiments.kl_lab import convergence
-from grpo.experiments.kl_lab.command import TITLE, run_lab
+from grpo.experiments.kl_lab.command import run_lab
 from grpo.experiments.kl_lab.convergence import Language
 from tests.support.runs import SHARED_DATA
 
@@ -52,7 +52,7 @@ def test_the_command_prints_where_each_term_ends_and_draws_it(tmp_path, steps):
         assert rows["k1-as-loss", level, False]["kl_to_reference"] > 0.99 * rows["none", None, False]["kl_to_reference"]
     assert rows["k3-as-loss", "token", False]["kl_to_optimum"] > rows["k3-as-loss", "sequence", False]["kl_to_optimum"]
     assert imread(tmp_path / "lab.png").std() > 0.05
-    assert TITLE.encode() in (tmp_path / "lab.png").read_bytes()  # by which it may be drawn over
+    assert b"grpo kl-lab" in (tmp_path / "lab.png").read_bytes()  # by which it may be drawn over
     (tmp_path / "photo.png").write_text("mine")
     assert "not overwritten" in CliRunner().invoke(app, ["kl-lab", "--out", "photo.png"]).stderr
 
