@@ -111,6 +111,7 @@ def test_no_remote_call_is_a_name_in_a_string():
         if module not in ("grpo.cluster.actors", "grpo.cluster.placement"):
             assert not [call for call in calls if call.func.attr == "remote"], module
         if part_of(module) in (
+            "grpo.experiments",
             "grpo.launch",
             "grpo.stages",
             "grpo.processes",
