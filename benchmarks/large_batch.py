@@ -30,8 +30,9 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import Source
 from grpo.config.rollout import RecoverySettings
 from grpo.config.training import LearnerSettings, TrainSettings
+from grpo.data.layout import TableLayout
 from grpo.data.order import PromptOrder
-from grpo.data.problems import Problem, TableLayout
+from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from grpo.episodes.conversation import Conversations
 from grpo.episodes.player import Player

@@ -158,13 +158,15 @@ def test_a_warm_up_on_images_and_the_control_in_a_report(seeing, tmp_path, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "trained"), [("idefics3", "none"), ("qwen3_vl", "all")])
-def test_a_killed_run_resumes_to_the_bit(seeing, tmp_path, family, trained):
+@pytest.mark.parametrize(
+    ("family", "trained", "rank"), [("idefics3", "none", None), ("qwen3_vl", "all", None), ("qwen2_5_vl", "all", 4)]
+)
+def test_a_killed_run_resumes_to_the_bit(seeing, tmp_path, family, trained, rank):
     """The resumed engine has none of the features in its cache that the steady one has."""
     config, path = image_config(seeing(family), tmp_path), tmp_path / "config.yaml"
     config["train"] |= {"steps": 7, "prompts_per_step": 5}
     del config["output_dir"]
-    path.write_text(json.dumps(config | {"checkpoint": {"every": 2}, "eval": {"drift": True}}))
+    path.write_text(json.dumps(config | {"checkpoint": {"every": 2}, "eval": {"drift": True}, "lora": {"rank": rank}}))
     with Run(path, tmp_path / "killed", setting := f"model.train_vision={trained}", program=PAUSING_IN_SAVES) as run:
         run.pause_at("save-6")
         run.process.kill()
@@ -195,6 +197,14 @@ def test_tensor_parallelism(seeing, tmp_path):
     done = command("train", "config.yaml", "rollout.tensor_parallel=2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert all(row["sync/logprob_gap"] < 1e-4 for row in read_jsonl(tmp_path / "run" / "metrics.jsonl"))
+
+
+@pytest.mark.slow
+def test_the_audit_measures_a_run_with_images(seeing, tmp_path, cli):
+    run = grpo.train(image_config(seeing("qwen3_vl"), tmp_path), ["model.train_vision=all", "train.steps=6"])
+    rows = json.loads(cli("kl-audit", run.output_dir, "--batches", 12, "--json", cwd=tmp_path).stdout)
+    idle = next(row for row in rows if row["term"] == "k1-as-loss")
+    assert 0.5 < idle["bias_low"] < 1 < idle["bias_high"]
 
 
 def test_a_teacher_reads_the_images_with_its_own_tower(seeing, tmp_path):

@@ -14,8 +14,9 @@ from huggingface_hub import try_to_load_from_cache
 from grpo.config.data import Source
 from grpo.config.schema import Config, ModelSettings
 from grpo.data.columns import expected_columns, is_prompt, value_at
+from grpo.data.layout import TableLayout, find_layout
 from grpo.data.loading import read_prompt_sets, show_tools
-from grpo.data.problems import Problem, TableLayout, find_layout, read_problem
+from grpo.data.problems import Problem, read_problem
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.tables import Row, Table, read_file
 from grpo.data.template import template_columns

@@ -6,8 +6,9 @@ from itertools import chain, groupby, islice, zip_longest
 
 from grpo.config.data import TASKSET_PREFIX, DataSettings, Source, is_rating
 from grpo.data.columns import keep_rows
+from grpo.data.layout import TableLayout, environment_of
 from grpo.data.overlap import evaluated_rows, fingerprint
-from grpo.data.problems import Problem, TableLayout, environment_of, read_problems, texts
+from grpo.data.problems import Problem, read_problems, texts
 from grpo.data.prompts import Prompt, PromptEncoder
 from grpo.data.sources import read_source, read_taskset
 from grpo.data.unseen import refuse_same_prompts, rows_with_media

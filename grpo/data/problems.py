@@ -11,68 +11,28 @@ from typing import Any
 
 from grpo.config.data import Source
 from grpo.data.columns import (
-    FieldPath,
     Messages,
     field_name,
-    find_field,
     is_prompt,
     non_text_part,
     read_content,
     value_at,
 )
-from grpo.data.numbers import narrow_float_type, refuse_unclear_commas, shortest_decimal, with_decimal_point
-from grpo.data.options import PLACEHOLDERS, Options, find_options, has_letters, lists
-from grpo.data.pictures import (
-    PLACE,
-    Picture,
-    PictureReader,
-    Pictures,
-    find_image_column,
-    listed,
-    pictures_in,
-    placed,
-    with_marked_parts,
-)
-from grpo.data.spool import Spool
+from grpo.data.layout import TableLayout, find_layout, is_conversation
+from grpo.data.numbers import shortest_decimal, with_decimal_point
+from grpo.data.options import PLACEHOLDERS, has_letters, lists
+from grpo.data.pictures import PLACE, Picture, Pictures, listed, pictures_in, placed, with_marked_parts
 from grpo.data.tables import Row, Table
-from grpo.data.template import check_template, fill_template, template_columns
-from grpo.data.verifiers import Verifiers, find_verifiers
+from grpo.data.template import fill_template, template_columns
 from grpo.errors import InputError, logger
-from rewards.environments.pool import Environment
 from rewards.environments.records import Description
 from rewards.image_marks import MARK
-from rewards.records import ENVIRONMENT, find_column
-from rewards.scorer import Scorer
+from rewards.records import find_column
 from rewards.user_code import UserCode
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an unpaired surrogate
 OPENING_MARKS = re.compile(f"(?:{MARK.pattern})+")
 NO_PICTURES: Pictures = MappingProxyType({})
-
-
-@dataclass(frozen=True, eq=False)
-class TableLayout:
-    """What the problems of one table have in common: where they come from, and which column holds what."""
-
-    name: str
-    unit: str  # what a problem's number counts: line or row
-    columns: tuple[str, ...]
-    source: Source
-    rewards: tuple[str, ...]  # the labels of the parts of these problems' score, with an environment's if it gives one
-    prompt_field: FieldPath | None
-    answer_field: FieldPath | None
-    is_arrow: bool = False
-    narrow_answers: Any = None  # the Arrow type of the answer's column, if it has floats of fewer than 64 bits
-    environment: Environment | None = None  # the one that these are played in
-    is_rewarded: bool = True  # whether a reward with a weight scores them; only a run with a teacher can do without
-    verifiers: Verifiers = Verifiers()  # noqa: RUF009 (it is a tuple)
-    options: Options = Options()  # noqa: RUF009
-    is_templated: bool = False  # whether the template makes the whole prompt, as no column holds one
-    images: PictureReader | None = None
-
-    @property
-    def image_column(self) -> str | None:
-        return self.images.column if self.images else None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -105,7 +65,7 @@ def read_problems(table: Table, source: Source, code: UserCode) -> list[Problem]
     layout = find_layout(table, source, code)
     if layout.environment:
         _check_environment(layout, layout.environment.description)
-    if _is_conversation(layout.prompt_field) and any(
+    if is_conversation(layout.prompt_field) and any(
         _has_reply(read_content(with_marked_parts(value_at(c, layout.prompt_field))[0])) for _, c in table.rows
     ):
         use = "left out" if layout.answer_field else "taken as the answer"
@@ -133,104 +93,9 @@ def read_problems(table: Table, source: Source, code: UserCode) -> list[Problem]
     return problems
 
 
-def find_layout(
-    table: Table, source: Source, code: UserCode, needs_prompt: bool = True, is_scored: bool = True
-) -> TableLayout:
-    """Worked examples are not scored, so they need none of the columns that the rewards read."""
-    scorer, played = code.scorer, environment_of(source, code.environments)
-    environment = played.description if played else None
-    labels = _labels(source, scorer, environment)
-    signatures = list(scorer.signatures(labels).values()) if is_scored else []
-    has_reset = bool(played and played.settings.may_set_the_task)  # which may write the whole first message
-    shown = template_columns(source.prompt_template or "")
-    images = find_image_column(table, source)
-    if images and find_column(images, shown):
-        raise InputError(
-            f"data.prompt_template has {{{images}}}, which would show the model a text in place of the image. Write "
-            "<image> there or, if the text is meant, set data.image_field to false."
-        )
-    can_template = (
-        bool(shown or (images and source.prompt_template)) and "prompt" not in shown and not source.prompt_field
-    )
-    prompt = find_field(
-        table, source, "prompt_field", needs_prompt and not has_reset and not can_template, needs_prompt
-    )
-    is_templated = can_template and not prompt and (needs_prompt or all(find_column(n, table.columns) for n in shown))
-    if needs_prompt and not prompt and not is_templated:
-        logger.warning(
-            f"{table.name} has no prompt, so the model reads only what the environment gives it. If a column "
-            "should be shown to it, name that as data.prompt_field."
-        )
-    needed = any("answer" in s.needs for s in signatures) and not _is_conversation(prompt)
-    # A reward that asks for `solution` as a column need not be told which column the answer is.
-    used = any("answer" in s.wants for s in signatures)
-    used |= environment is not None and ("answer" in environment.needs or environment.form in ("skyrl", "openrlhf"))
-    answer = find_field(table, source, "answer_field", needed, used and is_scored)
-    if (
-        answer
-        and answer[0].casefold() == "target"
-        and find_column("target", shown)
-        and not (used or source.answer_field)
-    ):
-        answer = None  # as in Countdown, it is part of the question
-    if is_scored:
-        scorer.check_columns(labels, table.columns, table.name)
-    built_in = {reward.name for label, reward in scorer.settings.items() if label in labels}
-    options = find_options(table, prompt, answer, "multiple_choice" in built_in)
-    if source.prompt_template is not None and (prompt or is_templated):
-        columns = {*table.columns, *(name for name in PLACEHOLDERS if options.fields)}
-        check_template(
-            source.prompt_template, columns, prompt[0] if prompt else None, answer[0] if answer else "answer"
-        )
-    if is_scored and answer and source.decimal_comma is None and "math" in built_in:
-        refuse_unclear_commas(table, answer[0])
-    narrow = narrow_float_type(table.schema, answer[0]) if answer else None
-    is_arrow, fetches = table.schema is not None, bool(source.fetch_images)
-    weights = {label: reward.weight for label, reward in scorer.settings.items()}
-    weights |= {ENVIRONMENT: played.settings.weight} if played else {}
-    is_rewarded = any(weights[label] for label in labels)
-    deciding = [label for label in labels if label != ENVIRONMENT or (environment and environment.gives_reward)]
-    verifiers = find_verifiers(
-        scorer, deciding or labels, table.columns, answer or (prompt if _is_conversation(prompt) else None)
-    )
-    return TableLayout(
-        table.name,
-        table.unit,
-        table.columns,
-        source,
-        labels,
-        prompt,
-        answer,
-        is_arrow,
-        narrow,
-        played,
-        is_rewarded,
-        verifiers,
-        options,
-        is_templated,
-        None if source.image_field is False else PictureReader(images, table.folder, Spool(source), fetches),
-    )
-
-
-def environment_of(source: Source, environments: list[Environment]) -> Environment | None:
-    """A source's own environment takes the place of the config's."""
-    if source.environment is None:
-        return next((each for each in environments if each.key == ENVIRONMENT), None)
-    return next(each for each in environments if each.settings == source.environment)
-
-
-def _labels(source: Source, scorer: Scorer, environment: Description | None) -> tuple[str, ...]:
-    labels = tuple(source.rewards or scorer.settings)
-    if environment is None:
-        return labels
-    if environment.may_reward:
-        return tuple(dict.fromkeys([*labels, ENVIRONMENT]))
-    return tuple(label for label in labels if label != ENVIRONMENT)
-
-
 def _check_environment(layout: TableLayout, description: Description) -> None:
     """Refuses data on which no episode could start."""
-    has_answer = layout.answer_field or _is_conversation(layout.prompt_field)
+    has_answer = layout.answer_field or is_conversation(layout.prompt_field)
     for name in description.needs:
         if not (has_answer if name == "answer" else find_column(name, layout.columns)):
             fix = "Set data.answer_field to" if name == "answer" else "Name the parameter after"
@@ -245,7 +110,7 @@ def read_problem(layout: TableLayout, row: Row) -> Problem:
     origin = f"{layout.name}, {layout.unit} {number}"
     cells = layout.images.read(cells, next(iter(layout.prompt_field or ()), None), origin) if layout.images else cells
     (content, pictures), answer = whole_prompt(layout, cells, origin), value_at(cells, layout.answer_field)
-    if _is_conversation(layout.prompt_field) and _has_reply(content):
+    if is_conversation(layout.prompt_field) and _has_reply(content):
         *content, reply = content
         if not layout.answer_field:
             answer = reply["content"] or None
@@ -299,11 +164,6 @@ def with_texts(content: Any, change: Callable[[str], str]) -> Any:
 
 def texts(content: str | Messages | None) -> list[str]:
     return [message["content"] for message in content] if isinstance(content, list) else [content or ""]
-
-
-def _is_conversation(field: FieldPath | None) -> bool:
-    """A `messages` column holds the reply too, where a `prompt` column holds at most its beginning."""
-    return field_name(field).casefold() == "messages"
 
 
 def _has_reply(content: Any) -> bool:

@@ -144,6 +144,18 @@ class PromptEncoder:
         return messages
 
     @functools.cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates for images write nothing of a message whose content is a plain text, and raise no error."""
+
+        def shows(content: Any) -> bool:
+            chat = [{"role": "user", "content": content}]
+            return WORD in self.tokenizer.apply_chat_template(chat, tokenize=False, **self._variables)
+
+        with contextlib.suppress(*TEMPLATE_ERRORS):  # rendering a row reports the error
+            return not shows(WORD) and shows([{"type": "text", "text": WORD}])
+        return False
+
+    @functools.cached_property
     def _call_style(self) -> CallStyle:
         return find_style(self.tokenizer, self._variables)
 
@@ -208,7 +220,15 @@ class PromptEncoder:
             "add_generation_prompt": goes_on and not prefilled,
             "continue_final_message": prefilled,
         }
-        return self.tokenizer.apply_chat_template(with_parts(messages), tokenize=False, **variables | options)
+        messages = with_parts(messages)
+        if self._takes_only_parts:
+            messages = [_as_parts(message) for message in messages]
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables | options)
+
+
+def _as_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _use_own_template(settings: DataSettings, tokenizer: Any) -> None:

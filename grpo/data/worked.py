@@ -19,9 +19,10 @@ from grpo.data.columns import (
     value_at,
     without_nulls,
 )
+from grpo.data.layout import find_layout
 from grpo.data.overlap import RESULT_COLUMNS, asks_held_out
 from grpo.data.pictures import PLACE
-from grpo.data.problems import OPENING_MARKS, Problem, find_layout, read_problem, whole_prompt
+from grpo.data.problems import OPENING_MARKS, Problem, read_problem, whole_prompt
 from grpo.data.sources import read_source
 from grpo.data.tables import Table
 from grpo.data.template import fill_template, template_columns

@@ -266,6 +266,7 @@ class Learner:
     def load(self, folder: str | Path, step: int) -> None:
         reference, kl = self.reference.policy.model if self.reference else None, self.algorithm.kl
         beta, has_moved = load_state(Path(folder), self.model, self.optimizer, reference)
+        self.models.kept_images.clear()  # or the probe could not show a tower that differs from the engines'
         if self.reference:
             self.reference.has_moved = has_moved
         # Only an adaptive β depends on earlier steps. Any other follows from the config, which a resume may change.

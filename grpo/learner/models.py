@@ -77,7 +77,7 @@ class Models:
         self.no_packing_reason: str | None = None
         self.no_sparse_reason: str | None = None  # why a model's trees fall back to the dense mask
         self._is_sparse: dict[str, bool] = {}  # for each folder whose model has been checked
-        self._processor, self._kept_images = Processor(spec.vision) if spec.vision else None, make_cache()
+        self._processor, self.kept_images = Processor(spec.vision) if spec.vision else None, make_cache()
         if spec.reference:  # It is checked now, even if only an evaluation will load it.
             self._open(spec.reference)
         model, parts = self._open(spec.model)
@@ -149,7 +149,7 @@ class Models:
         if fuses(self.spec.settings, self.spec.device, self.spec.dtype):
             fuse_layers(backbone)
         chunk = self.spec.settings.logit_chunk_tokens
-        kept = self._kept_images if folder == self.spec.model else None
+        kept = self.kept_images if folder == self.spec.model else None
         vision = Vision(backbone.model, self._processor, kept) if self._processor else None
         temperature, float32_head = self.spec.temperature, self.spec.float32_head
         return Policy(backbone, temperature, self.dtype, chunk, without_adapter, float32_head, vision)

@@ -157,9 +157,8 @@ class Prober:
 
     def _backward(self, outputs: Tensor, derivatives: Tensor) -> Tensor:
         note_progress()
-        if isinstance(
-            self.policy.backbone, FSDPModule
-        ):  # the pass before has freed the head, which FSDP never sees run
+        # The pass before has freed the head, which FSDP never sees run.
+        if isinstance(self.policy.backbone, FSDPModule):
             self.policy.backbone.unshard()
         outputs.backward(derivatives * self.ranks.size, retain_graph=True)  # FSDP averages over the ranks
         self.policy.backbone.reshard()

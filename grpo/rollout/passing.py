@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from grpo.config.schema import EvalSettings
-from grpo.data.problems import TableLayout
+from grpo.data.layout import TableLayout
 from grpo.episodes.rollout import Rollout
 from grpo.intervals import mean_rate
 from grpo.rollout.groups import Group

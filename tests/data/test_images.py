@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -131,6 +132,14 @@ def test_other_files(plan, tmp_path, kind):
 @pytest.mark.parametrize("template", ["what is it?", "<image>what is it?"])
 def test_a_template_may_be_the_whole_prompt(plan, template):
     assert_shows(plan([{"photo": "pics/a.png"}], f"data.prompt_template={template}", "data.image_field=photo"), [FIRST])
+
+
+def test_a_template_that_reads_only_parts_is_given_every_message_as_parts(plan, seeing, tmp_path):
+    template = shutil.copytree(seeing("qwen2_5_vl"), tmp_path / "model") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("{{ m.content }}", ""))
+    rows, system = [{"prompt": ASKED, "image": "pics/a.png"}, {"prompt": ASKED}], "data.system_prompt=be brief"
+    ours, usual = (plan(rows, system, model=model).train[0].prompts for model in (template.parent, None))
+    assert [prompt.token_ids for prompt in ours] == [prompt.token_ids for prompt in usual]
 
 
 def test_an_image_goes_before_a_template_or_where_it_says(plan):

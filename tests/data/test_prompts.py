@@ -2,7 +2,8 @@ import pytest
 
 from grpo import InputError
 from grpo.config.data import DataSettings
-from grpo.data.problems import TableLayout, read_problem
+from grpo.data.layout import TableLayout
+from grpo.data.problems import read_problem
 from grpo.data.prompts import PromptEncoder
 from grpo.data.template import check_template, fill_template
 from tests.support.tiny import make_tokenizer

@@ -11,7 +11,8 @@ import pytest
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import Source
 from grpo.config.loading import load_config
-from grpo.data.problems import Problem, TableLayout
+from grpo.data.layout import TableLayout
+from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from grpo.errors import InputError, PluginError
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups

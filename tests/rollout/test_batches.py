@@ -8,7 +8,8 @@ import pytest
 
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import Source
-from grpo.data.problems import Problem, TableLayout
+from grpo.data.layout import TableLayout
+from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from grpo.rollout.batches import compute_advantages, for_learner, replace_equal_groups, shaping_metrics
 from grpo.rollout.groups import Group, GroupScorer

@@ -10,8 +10,9 @@ from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import CurriculumSettings, Source
 from grpo.config.schema import EvalSettings
 from grpo.config.training import TrainSettings
+from grpo.data.layout import TableLayout
 from grpo.data.order import PromptOrder, derive_seed
-from grpo.data.problems import Problem, TableLayout
+from grpo.data.problems import Problem
 from grpo.data.prompts import Prompt
 from grpo.data.verifiers import Verifiers
 from grpo.rollout.batches import BatchSource

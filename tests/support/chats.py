@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grpo.config.data import DataSettings
-from grpo.data.problems import TableLayout, read_problem
+from grpo.data.layout import TableLayout
+from grpo.data.problems import read_problem
 from grpo.data.prompts import PromptEncoder
 from grpo.episodes.conversation import Conversations
 from tests.support.tiny import make_model

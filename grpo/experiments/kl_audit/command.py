@@ -6,8 +6,8 @@ from typing import Any
 
 from grpo.cluster.runtime import joined_cluster
 from grpo.errors import InputError, public_errors
+from grpo.experiments.figure_files import check_figure, title_of
 from grpo.experiments.kl_audit.source import MAX_BATCHES, MIN_BATCHES, find_source
-from grpo.experiments.pictures import check_figure, title_of
 from grpo.preflight.preload import preloading
 from grpo.runs.interrupts import Interrupts
 from grpo.runs.progress import Display

@@ -138,18 +138,18 @@ def _auditor(source: Source, plan: Plan, display: Display) -> Iterator[Auditor]:
     with training_processes(plan, spec, logs, PoolCache()) as sync, evaluating(plan, sync.pool, sync) as evaluator:
         weights = [prompt_set.source.weight for prompt_set in plan.train]
         batches = BatchSource(
-            prompts=PromptOrder([each.prompts for each in plan.train], weights, config.train.seed),
+            prompts=PromptOrder([each.trained_on for each in plan.train], weights, config.train.seed),
             sampler=evaluator.sampler,
             sampling=plan.sampling,
             scorer=evaluator.scorer,
             algorithm=config.algorithm,
             train=config.train,
-            control=config.control,
+            control=config.reward_control,
             max_staleness=0,
             has_several_sources=len(plan.train) > 1,
             timed=PhaseTimer(display, sync.pool.unfinished).timed,
         )
         vocabulary = min(len(plan.model.tokenizer), plan.model.config.vocab_size)
-        check = SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary, stale=False)
+        check = SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary, False, plan.image_probe)
         yield Auditor(config, batches, check, display)
     shutil.rmtree(logs)

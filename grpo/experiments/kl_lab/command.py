@@ -9,7 +9,7 @@ from rich.progress import track
 
 from grpo.config.loading import load_config, read_settings
 from grpo.errors import InputError
-from grpo.experiments.pictures import check_figure, title_of
+from grpo.experiments.figure_files import check_figure, title_of
 from grpo.runs.terminal import console, printable, say
 
 if TYPE_CHECKING:  # torch is imported only once the arguments have been accepted
