@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 # These, with the modules that they import, must cover every module of `rewards` that `grpo` imports.
-_DRIVER_MODULES = ("rewards.user_code", "rewards.controls", "rewards.importing", "rewards.forms")
+_DRIVER_MODULES = ("rewards.user_code", "rewards.controls", "rewards.importing", "rewards.forms", "rewards.image_marks")
 
 
 def _load_ours() -> None:

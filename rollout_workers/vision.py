@@ -1,15 +1,19 @@
 """What differs between the families of models that read images, and the one call of their processor."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Hashable
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import PIL.Image
-from torch import Tensor
 
 from rollout_workers.image_files import decode, digest_of
 from rollout_workers.types import Image, Trained, VisionSpec
+
+if TYPE_CHECKING:  # `grpo score` reads rows without the slow import
+    from torch import Tensor
 
 
 class Family(NamedTuple):

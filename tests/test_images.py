@@ -153,6 +153,7 @@ def test_a_warm_up_on_images_and_the_control_in_a_report(seeing, tmp_path, cli):
     assert plain_inputs(real / "model", "", [noise(0)])["pixel_values"].shape[1] == 1  # one tile, as in training
     page = (tmp_path / "out" / "report.html").read_text()
     assert ('src="data:image/jpeg;base64,/9j/' in page, "[image 1]digits?" in page) == (True, True)
+    assert "shown images, with its tower and projector frozen, and its processor set to do_image_splitting" in page
     controls = json.loads((tmp_path / "out" / "summary.json").read_text())["controls"]
     assert {each["control"] for each in controls} == {"shuffled-images"}
 

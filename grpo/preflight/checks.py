@@ -108,6 +108,7 @@ def run_facts(plan: Plan) -> dict[str, Any]:
         "parameters": plan.model.count_parameters(),
         "training_prompts": count_prompts(plan.train),
         **({"worked_examples": len(plan.worked.all)} if plan.worked.tables else {}),
+        **({"trained_vision": plan.engine_spec.trained_vision} if plan.engine_spec.vision else {}),
         "pass_rewards": plan.pass_rewards,
         "fingerprints": fingerprints(plan),
         "versions": {"python": platform.python_version(), **installed},

@@ -231,7 +231,7 @@ def _chunks(plan: Plan, size: int, frozen_head: bool) -> int:
     config, kl = plan.config, plan.config.algorithm.kl
     # An exact KL adds the reference's logits, and more if it has a gradient.
     has_exact_loss = kl.is_exact or (config.teacher and config.teacher.is_exact)
-    copies = 9 if has_exact_loss else 7 if kl.needs_full_vocabulary or plan.teacher else 5
+    copies = 8 if has_exact_loss else 6 if kl.needs_full_vocabulary or plan.teacher else 5
     widened = (4 if frozen_head else 8) * (config.model.float32_head and size < 4)  # a copy, and its gradient
     head = ((size if frozen_head else 4 + 2 * size) + widened) * _head_size(plan)
     return 4 * copies * config.learner.logit_chunk_tokens * plan.model.config.vocab_size + head

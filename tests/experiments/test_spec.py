@@ -52,7 +52,7 @@ def test_a_control_is_the_baseline_arm_at_each_point_of_the_grid(plan):
         "control": {"arm": None, "control": "random"}
     }
     for spec, message in (
-        ({"controls": ["shuffled"]}, "'random' or 'format'"),
+        ({"controls": ["shuffled"]}, "'random', 'format' or 'shuffled-images'"),
         ({"controls": ["random", "random"]}, "twice"),
         ({"controls": ["format"], "arms": {"format": {}}}, "Rename the arm"),
     ):

@@ -180,7 +180,7 @@ def test_a_rewards_texts_are_saved_without_secrets_and_cut_to_length(monkeypatch
     scores = [Score(1, {"f": 1}, {}, {"f": f"raised status 401: 'bad {key[:30]}'"}, texts), Score(0, {"f": 0})]
     sample = Sample([1], [0.0], "stop", 0)
     layout = SimpleNamespace(rewards=("f",), verifiers=Verifiers(("f",)), environment=None)
-    problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout)
+    problem = SimpleNamespace(number=1, content="?", answer=None, columns={"prompt": "?"}, layout=layout, pictures={})
     rollouts = [rollout_of(sample, score, "a") for score in scores]
     groups = [SimpleNamespace(source="s", prompt=SimpleNamespace(problem=problem), rollouts=rollouts)]
     folder = start([OWN | {"settings": {"login": "${JUDGE}"}}], allow_changes=True)

@@ -27,7 +27,7 @@ def method_paragraph(study: Study) -> str:
         sentences += _evaluation(first, config)
         if changes := [f"{arm.name} has {_changes(first, config, arm, own)}" for arm, own in others]:
             sentences.append(f"Compared with {first.name}, {'; '.join(changes)}.")
-    for tell in (_control, _fork, _seeds, _caveats):
+    for tell in (_images, _control, _fork, _seeds, _caveats):
         sentences += _by_arm(study.arms, tell)
     return " ".join([*sentences, *_intervals(study)])
 
@@ -174,6 +174,20 @@ def _changes(first: Arm, base: Config, arm: Arm, config: Config) -> str:
     if (revisions := _facts(arm, "model_revision")) and revisions != _facts(first, "model_revision"):
         found.append(_named(config.model.name, revisions))
     return listed(found or ["the same settings"])
+
+
+def _images(arm: Arm) -> Iterator[str]:
+    trained = {
+        "none": "its tower and projector frozen",
+        "projector": "its tower frozen",
+        "all": "its tower trained too",
+    }
+    given = arm.config.model.processor_kwargs if arm.config else {}
+    processor = (
+        f", and its processor set to {listed(f'{key}={value}' for key, value in given.items())}" if given else ""
+    )
+    for parts in _facts(arm, "trained_vision"):
+        yield f"the model is shown images, with {trained[parts]}{processor}"
 
 
 def _control(arm: Arm) -> Iterator[str]:
