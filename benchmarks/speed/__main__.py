@@ -120,7 +120,7 @@ def images(
     pictures: Annotated[Path, typer.Option(exists=True, help="The training file of `fashion`: see docs/recipes.md.")],
     rounds: Annotated[int, typer.Option(min=1, help="Pairs of runs of two steps, of which the second is timed.")] = 2,
     prompts: Annotated[int, typer.Option(min=1, help="In a step, each with 8 samples.")] = 4,
-    micro_batch: Annotated[int, typer.Option(help="TRL's: 2, 4 or 8.")] = 8,
+    micro_batch: Annotated[int, typer.Option(help="TRL's. 2 is faster than 8 here.")] = 2,
 ) -> None:
     """A step of `fashion`, on pictures that neither trainer has seen, so that nothing is in a cache."""
     work = ("fashion", f"data.train={pictures}", "data.eval=null", f"train.prompts_per_step={prompts}")

@@ -32,7 +32,7 @@ from grpo.learner.lora import add_adapter
 from grpo.learner.packing import build_pack
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks, local_shard
-from grpo.learner.vision import Vision, make_cache
+from grpo.learner.vision import Vision, make_cache, share_frozen_parts
 from grpo.types import Trajectory
 from rollout_workers.models import fix_long_rope
 from rollout_workers.types import Trained, Transport, VisionSpec
@@ -116,6 +116,9 @@ class Models:
     def load_frozen(self, folder: str, adapter: str | None = None, keep_float32: bool = False) -> Policy:
         model, parts = self._open(folder)
         fit_vocabulary(model, len(self.policy.model.get_output_embeddings().weight))
+        # A shard belongs to one model, and on a GPU the reference is offloaded apart from the policy.
+        if self.spec.vision and folder == self.spec.model and self.spec.device == "cpu" and not self.ranks.mesh:
+            share_frozen_parts(model, self.policy.model, self.spec.trained_vision)
         if adapter:
             add_adapter(model, self.spec.lora, self.spec.train.seed, adapter)
         if self.spec.settings.compile:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from grpo.learner.packing import Pack
-from rollout_workers.types import Image
-from rollout_workers.vision import FEATURE_CACHE_BYTES, Processor
+from rollout_workers.types import Image, Trained
+from rollout_workers.vision import FEATURE_CACHE_BYTES, Processor, is_trained, part_of
 
 Kept = LRUCache[str, list[Tensor]]  # by an image's digest
 
@@ -27,15 +27,20 @@ def make_cache() -> Kept:
     return LRUCache(FEATURE_CACHE_BYTES, lambda tensors: sum(tensor.nbytes for tensor in tensors))
 
 
+def share_frozen_parts(reference: Any, policy: Any, trained: Trained) -> None:
+    """Gives the reference the policy's own tensors where the two can never differ."""
+    for name, parameter in policy.named_parameters():
+        if part_of(name) and not is_trained(name, trained):
+            path, _, leaf = name.rpartition(".")
+            setattr(reference.get_submodule(path), leaf, parameter)
+
+
 class Vision:
     def __init__(self, model: Any, processor: Processor, kept: Kept | None) -> None:
         """Models share `kept` if their frozen parts are the policy's. Any other has None."""
         self.base, self.processor, self.family = model.base_model, processor, processor.family
-        self.placeholder, self.banned, self.trained = (
-            processor.spec.placeholder,
-            processor.spec.banned,
-            processor.spec.trained,
-        )
+        spec = processor.spec
+        self.placeholder, self.banned, self.trained = spec.placeholder, spec.banned, spec.trained
         self.kept = None if self.trained == "all" else kept
         self.tower, self.hidden = getattr(self.base, self.family.tower), model.config.get_text_config().hidden_size
         found = (getattr(self.tower if self.family.has_grid else self.base, name) for name in self.family.projectors)

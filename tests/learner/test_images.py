@@ -112,6 +112,8 @@ def test_a_frozen_tower_reads_each_image_once_for_policy_and_reference(seeing, t
     learn(learner, groups, 1)
     assert learn(learner, groups, 2)["kl/mean"] > 1e-3
     assert len(tower_passes) == len(set(tower_passes)) == DISTINCT
+    shared = set(learner.model.parameters()) & set(learner.reference.policy.model.parameters())
+    assert shared == {parameter for parameter in learner.model.parameters() if not parameter.requires_grad}
     # What is kept must be the reference's own too, though the policy's projector has moved.
     learner.policy, first = learner.reference.policy, groups[3].trajectories[0]
     plain = plain_logprobs(AutoModelForImageTextToText.from_pretrained(spec.model), inputs[3], first.rest.tolist())
