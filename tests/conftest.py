@@ -107,6 +107,8 @@ def idle_processes(shared_ray):
 @pytest.fixture(scope="module")
 def warm_processes(idle_processes):
     """Runs build their learners and engines anew, but in the processes of earlier runs. That saves the imports."""
+    import ray
+
     from grpo.cluster.actors import Actor
 
     start_process, in_use = Actor._start_process, set()
@@ -114,8 +116,17 @@ def warm_processes(idle_processes):
     def idle_like(actor):
         return idle_processes[actor.name.partition("-")[0], actor.options.resources.threads]
 
+    def is_alive(handle):
+        """An engine with tensor parallelism ends its process when it is dropped."""
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            ray.get(handle.run.remote(os.getpid))
+            return True
+        return False
+
     def start(actor, scheduling_strategy):
         in_use.add(actor)
+        while idle_like(actor) and not is_alive(idle_like(actor)[-1]):
+            idle_like(actor).pop()
         if not idle_like(actor):
             return start_process(actor, scheduling_strategy)
         handle = idle_like(actor).pop()

@@ -66,11 +66,13 @@ def outcome(model, folder, overrides, monkeypatch):
 
 
 def check_saved(start, saved):
-    before, after = (load_file(folder / "model.safetensors") for folder in (start, saved))
+    before, after = (
+        {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+        for folder in (start, saved)
+    )
     tower = set(filter(re.compile("vision|visual|projector").search, before))
-    is_text_only = json.loads((saved / "config.json").read_text())["model_type"] == "qwen3_5_text"
-    assert after.keys() == before.keys() - (tower if is_text_only else set())
-    assert all(torch.equal(before[name], after[name]) for name in tower & after.keys())
+    assert after.keys() == before.keys()
+    assert all(torch.equal(before[name], after[name]) for name in tower)
     for file in start.glob("*processor_config.json"):
         assert (saved / file.name).read_bytes() == file.read_bytes()
 
