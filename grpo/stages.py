@@ -28,6 +28,7 @@ from grpo.runs.resume import Resume
 from grpo.runs.saver import Saver
 from grpo.sync.check import SyncCheck
 from grpo.sync.pool import PoolCache
+from grpo.sync.weights import WeightSync
 from grpo.trainer import Trainer
 from grpo.warm_up import WarmUp
 
@@ -74,7 +75,7 @@ class Stages:
         self.display.set_steps(config.train.steps, resume.step)
         spec = plan.warmed_up_spec(folder.path / WARM_UP / "model") if config.warm_up_steps else plan.learner_spec
         with self._parts(config, spec, folder) as parts:
-            batches = self._batches(parts.evaluator, parts.timer, folder)
+            batches = make_batches(plan, parts.evaluator, parts.timer, folder.facts)
             worked = self._worked(after=config.warm_up_steps) if spec.supervised_weight else None
             trainer = Trainer(**vars(parts), algorithm=config.algorithm, batches=batches, worked=worked)
             self._begin(
@@ -96,7 +97,7 @@ class Stages:
     @contextlib.contextmanager
     def _parts(self, config: Config, spec: LearnerSpec, folder: RunFolder) -> Iterator[LoopParts]:
         """Starts the processes."""
-        plan, vocabulary = self.plan, min(len(self.plan.model.tokenizer), self.plan.model.config.vocab_size)
+        plan = self.plan
 
         def write_checkpoint(path: Path) -> None:
             sync.on_learner(Learner.save, path)
@@ -111,9 +112,7 @@ class Stages:
                 logging=config.logging,
                 learner=sync.learner,
                 sync=sync,
-                sync_check=SyncCheck(
-                    sync, config.sync, plan.sampling.temperature, vocabulary, config.max_staleness > 0, plan.image_probe
-                ),
+                sync_check=make_sync_check(plan, config, sync),
                 evaluator=evaluator,
                 saver=Saver(config.checkpoint, folder, write_checkpoint),
                 folder=folder,
@@ -128,24 +127,32 @@ class Stages:
         size, seed = config.supervised.batch_size, config.train.seed
         return WorkedBatches(self.plan.worked.all, size, seed, config.data.shuffle, after)
 
-    def _batches(self, evaluator: Evaluator, timer: PhaseTimer, folder: RunFolder) -> BatchSource:
-        plan, config = self.plan, self.plan.config
-        weights = [prompt_set.source.weight for prompt_set in plan.train]
-        order = PromptOrder([each.trained_on for each in plan.train], weights, config.train.seed, config.data.shuffle)
-        curriculum = None
-        if config.data.curriculum.retire_above is not None:
-            data = folder.facts["fingerprints"]["data.train"]
-            curriculum = Curriculum(config.data.curriculum, config.eval, order, config.train.prompts_per_step, data)
-        return (InFlightBatches if config.rollout.in_flight else BatchSource)(
-            prompts=order,
-            sampler=evaluator.sampler,
-            sampling=plan.sampling,
-            scorer=evaluator.scorer,
-            algorithm=config.algorithm,
-            train=config.train,
-            control=config.reward_control,
-            max_staleness=config.max_staleness,
-            has_several_sources=len(plan.train) > 1,
-            timed=timer.timed,
-            curriculum=curriculum,
-        )
+
+def make_batches(plan: Plan, evaluator: Evaluator, timer: PhaseTimer, facts: dict[str, Any]) -> BatchSource:
+    """`facts` is the run's run.json."""
+    config = plan.config
+    weights = [prompt_set.source.weight for prompt_set in plan.train]
+    order = PromptOrder([each.trained_on for each in plan.train], weights, config.train.seed, config.data.shuffle)
+    curriculum = None
+    if config.data.curriculum.retire_above is not None:
+        data = facts["fingerprints"]["data.train"]
+        curriculum = Curriculum(config.data.curriculum, config.eval, order, config.train.prompts_per_step, data)
+    return (InFlightBatches if config.rollout.in_flight else BatchSource)(
+        prompts=order,
+        sampler=evaluator.sampler,
+        sampling=plan.sampling,
+        scorer=evaluator.scorer,
+        algorithm=config.algorithm,
+        train=config.train,
+        control=config.reward_control,
+        max_staleness=config.max_staleness,
+        has_several_sources=len(plan.train) > 1,
+        timed=timer.timed,
+        curriculum=curriculum,
+    )
+
+
+def make_sync_check(plan: Plan, config: Config, sync: WeightSync) -> SyncCheck:
+    """`config` is that of the stage."""
+    vocabulary, is_stale = min(len(plan.model.tokenizer), plan.model.config.vocab_size), config.max_staleness > 0
+    return SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary, is_stale, plan.image_probe)

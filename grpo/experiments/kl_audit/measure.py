@@ -12,7 +12,7 @@ from pathlib import Path
 from grpo.config.algorithm import AlgorithmSettings, DynamicSamplingSettings
 from grpo.config.data import CurriculumSettings
 from grpo.config.schema import Config
-from grpo.data.order import PromptOrder, derive_seed
+from grpo.data.order import derive_seed
 from grpo.errors import InputError, RunError, logger, public_errors
 from grpo.experiments.kl_audit.findings import Measurement, is_at_reference
 from grpo.experiments.kl_audit.source import MIN_BATCHES, Source
@@ -32,6 +32,7 @@ from grpo.runs.fingerprints import same_content
 from grpo.runs.progress import Display
 from grpo.runs.resume import pinned_revisions
 from grpo.runs.terminal import say
+from grpo.stages import make_batches, make_sync_check
 from grpo.sync.check import SyncCheck
 from grpo.sync.pool import PoolCache
 from rewards.user_code import UserCode
@@ -78,7 +79,7 @@ def _on_policy(config: Config) -> Config:
     return config.model_copy(
         update={
             "algorithm": config.algorithm.model_copy(update={"kl": kl, "dynamic_sampling": DynamicSamplingSettings()}),
-            "data": config.data.model_copy(update={"curriculum": CurriculumSettings()}),
+            "data": config.data.model_copy(update={"curriculum": CurriculumSettings(), "shuffle": True}),
             "rollout": config.rollout.model_copy(update={"in_flight": False}),
             "max_staleness": 0,
         }
@@ -136,20 +137,6 @@ def _auditor(source: Source, plan: Plan, display: Display) -> Iterator[Auditor]:
     config, spec = plan.config, plan.warmed_up_spec(source.warmed_up) if source.warmed_up else plan.learner_spec
     logs = Path(tempfile.mkdtemp(prefix="grpo-audit-"))  # it is kept after a failure, whose message names it
     with training_processes(plan, spec, logs, PoolCache()) as sync, evaluating(plan, sync.pool, sync) as evaluator:
-        weights = [prompt_set.source.weight for prompt_set in plan.train]
-        batches = BatchSource(
-            prompts=PromptOrder([each.trained_on for each in plan.train], weights, config.train.seed),
-            sampler=evaluator.sampler,
-            sampling=plan.sampling,
-            scorer=evaluator.scorer,
-            algorithm=config.algorithm,
-            train=config.train,
-            control=config.reward_control,
-            max_staleness=0,
-            has_several_sources=len(plan.train) > 1,
-            timed=PhaseTimer(display, sync.pool.unfinished).timed,
-        )
-        vocabulary = min(len(plan.model.tokenizer), plan.model.config.vocab_size)
-        check = SyncCheck(sync, config.sync, plan.sampling.temperature, vocabulary, False, plan.image_probe)
-        yield Auditor(config, batches, check, display)
+        batches = make_batches(plan, evaluator, PhaseTimer(display, sync.pool.unfinished), source.facts)
+        yield Auditor(config, batches, make_sync_check(plan, config, sync), display)
     shutil.rmtree(logs)
