@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from itertools import pairwise
 
 from grpo.config.data import DataSettings
 from grpo.data.columns import Messages
@@ -16,6 +20,8 @@ from rewards.environments.records import Start
 from rewards.records import ProcessLostError, find_column
 
 SEEDS, LEAST_SEEDS = 16, 2  # for a table, and for each row. Two draws from a few tasks may well be the same.
+SEEMS_ADDED = "its prompt seems to hold the text of the environment's `reset` already"
+WORD = re.compile(r"\s*(?:\w+|\S)")
 
 
 @dataclass(frozen=True)
@@ -48,25 +54,33 @@ class Openings:
         opening = self._reset(problem := example.problem, 0)
         if any(self._reset(problem, seed) != opening for seed in range(1, seeds)):
             raise _unknown(problem, "the environment's `reset` draws another at each call")
-        if bare := self._without_addition(problem, opening):
-            problem, opening = bare, self._reset(bare, 0)
+        text, (before, after) = texts(problem.content)[-1], self._addition(problem, opening)
+        if (bare := _without(text, before, after)) is not None:
+            problem = _with_text(problem, bare)
+            opening = self._reset(problem, 0)
+        elif (guess := _without_alike(text, before, after)) is not None:
+            problem, opening = self._without_guess(problem, opening, guess)
+        elif not (before or after) and _repeats(texts(opening)[-1], texts(self.encoder.messages(problem))[-1]):
+            raise _unknown(problem, SEEMS_ADDED)
         return replace(example, problem=problem, opening=opening)
 
-    def _without_addition(self, problem: Problem, opening: Messages) -> Problem | None:
-        """A logged chat has the environment's text around its prompt already, and must not get it twice."""
-        content, shown = problem.content, texts(self.encoder.messages(problem))[-1]
+    def _without_guess(self, problem: Problem, opening: Messages, guess: str) -> tuple[Problem, Messages]:
+        """For a prompt that resembles the addition, which may depend on the prompt. `guess` is the rest of it."""
+        try:
+            theirs = self._reset(other := _with_text(problem, guess), 0)
+        except InputError:  # `reset` takes the whole prompt and not that part, so the part was no prompt
+            return problem, opening
+        if texts(theirs)[-1].strip() == texts(problem.content)[-1].strip():
+            return other, theirs
+        if "".join(self._addition(other, theirs)).split() != "".join(self._addition(problem, opening)).split():
+            raise _unknown(problem, SEEMS_ADDED)
+        return problem, opening
+
+    def _addition(self, problem: Problem, opening: Messages) -> tuple[str, str]:
+        """What `reset` has put before and after the prompt. A logged chat has it, and must not get it twice."""
+        shown = texts(self.encoder.messages(problem))[-1].strip()
         before, found, after = texts(opening)[-1].partition(shown) if shown else ("", "", "")
-        if not (found and (added := (before + after).strip())):
-            return None
-        text = texts(content)[-1]
-        if text.strip() == added:  # the environment sets the whole task
-            text = ""
-        elif text.startswith(before) and text.rstrip().endswith(after.rstrip()):
-            text = text.rstrip().removeprefix(before).removesuffix(after.rstrip())
-        else:
-            return None
-        content = [*content[:-1], content[-1] | {"content": text}] if isinstance(content, list) else text
-        return replace(problem, content=without_template(content, problem.layout.source))
+        return (before.lstrip(), after.rstrip()) if found else ("", "")
 
     def _reset(self, problem: Problem, seed: int) -> Messages:
         assert problem.layout.environment
@@ -85,6 +99,38 @@ class Openings:
         with contextlib.suppress(ProcessLostError):  # its reward may count on a turn
             episode.finish(snapshot=False)  # so that it gives back what it holds
         return episode.opening
+
+
+def _without(text: str, before: str, after: str) -> str | None:
+    if not (added := (before + after).strip()):
+        return None
+    if text.strip() == added:  # the environment sets the whole task
+        return ""
+    text = text.strip() if before else text.rstrip()
+    return text.removeprefix(before).removesuffix(after) if text.startswith(before) and text.endswith(after) else None
+
+
+def _without_alike(text: str, before: str, after: str) -> str | None:
+    """Without as many words at each end as the addition has, if half of them are the same."""
+    words, first, last = (WORD.findall(each) for each in (text, before, after))
+    start, stop = len(first), len(words) - len(last)
+    ends, added = ([word.strip() for word in each] for each in (words[:start] + words[stop:], first + last))
+    is_alike = added and start < stop and SequenceMatcher(None, ends, added, autojunk=False).ratio() >= 0.5
+    return "".join(words[start:stop]).strip() if is_alike else None
+
+
+def _repeats(rewritten: str, prompt: str) -> bool:
+    """Whether half of what a `reset` that rewrites the prompt has added to it was there before."""
+    new, old = (re.findall(r"\w+", text.casefold()) for text in (rewritten, prompt))
+    after, before = (Counter(pairwise(words)) for words in (new, old))
+    added = after - before
+    return bool(added) and (added & before).total() >= added.total() / 2
+
+
+def _with_text(problem: Problem, text: str) -> Problem:
+    content = problem.content
+    content = [*content[:-1], content[-1] | {"content": text}] if isinstance(content, list) else text
+    return replace(problem, content=without_template(content, problem.layout.source))
 
 
 def _unknown(problem: Problem, cause: str, detail: str = "") -> InputError:

@@ -56,6 +56,47 @@ def test_each_form_gets_the_text_of_reset_once(load, own):
     assert texts == ["<s>user:do hi!\n\nup to 9<end>assistant:⟦12<end>⟧"] * len(rows)
 
 
+@pytest.mark.parametrize(
+    ("result", "opening"),
+    [
+        ("f'use {len(prompt)} letters'", "say hi\n\nuse 6 letters"),
+        ("[{'role': 'user', 'content': f'task {len(prompt)} is: {prompt}'}]", "task 6 is: say hi"),
+    ],
+)
+def test_a_text_of_reset_that_depends_on_the_prompt_comes_once_too(load, result, opening):
+    rows = [{"prompt": prompt, "completion": "12", "size": 9} for prompt in ("say hi", opening)]
+    assert load(rows, result, data={"prompt_template": None}) == [f"<s>user:{opening}<end>assistant:⟦12<end>⟧"] * 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "result"),
+    [
+        ("count up to 3", "'up to 9'"),
+        ("count up to 3\n", "'up to 9'"),
+        ("count up to 3", "f'up to {int(prompt[-1]) * 3}'"),
+    ],
+)
+def test_a_prompt_that_only_resembles_the_text_of_reset_gets_that(load, prompt, result):
+    texts = load([{"prompt": prompt, "completion": "12", "size": 9}], result, data={"prompt_template": None})
+    assert texts == [f"<s>user:{prompt}\n\nup to 9<end>assistant:⟦12<end>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("result", "opening"),
+    [
+        ("'now use these words' + ' a' * prompt.count('i')", "hi\n\nnow use these words a"),
+        ("f'now use {len(prompt)} letters'", "hi\n\nnow use 7 letters"),
+        ("[{'role': 'user', 'content': prompt.upper() + ' now use few words'}]", "HI now use few words"),
+    ],
+)
+def test_a_text_of_reset_is_never_doubled(load, result, opening):
+    try:
+        (text,) = load([{"prompt": opening, "completion": "12", "size": 9}], result, data={"prompt_template": None})
+    except InputError as error:
+        text = str(error)
+    assert text == f"<s>user:{opening}<end>assistant:⟦12<end>⟧" or "seems to hold the text of" in text
+
+
 def test_reset_may_set_the_whole_task(load):
     for row in ({"completion": "12"}, {"messages": [user("up to 9"), REPLY]}):
         assert load([row | {"size": 9}], data={"prompt_template": None}) == ["<s>user:up to 9<end>assistant:⟦12<end>⟧"]
