@@ -60,13 +60,13 @@ class Taskset(Agent):
         seed_all(0)  # so that a resume finds the same tasks
         limit = settings.pop("limit", None)
         taskset = self.vf.load_taskset(self._config(self.settings | settings).taskset)
-        rows = []
+        rows, has_tools = [], shell_signs.has_tools(self.env)
         for task in islice(taskset, limit or (None if taskset.bounded else ENDLESS_LIMIT)):
             data = task.data
             if data.image or data.network_block or "*" not in data.network_allow or data.agent_user:
                 raise self.local.needs_sandbox(f"gives task {data.idx} an image, a user or a network policy")
             if self.lacks_shell:
-                shell_signs.check_data(data)
+                shell_signs.check_data(data, has_tools)
             again = self._task(fields := data.model_dump(mode="json"))
             has_own_config = task.config not in (again.config, task.config_type()())
             if type(task) is not type(again) or data != again.data or has_own_config:

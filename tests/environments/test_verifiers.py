@@ -289,8 +289,18 @@ def test_refusals(written, addition, settings, message):
         ("Job.finalize = lambda self, trace, runtime: [runtime.read(a) for a in 'ab']", "uses `runtime`"),
         ("Job.ran = vf.reward(lambda self, trace: any(m.tool_calls for m in trace.messages))", "uses `tool_calls`"),
         ("DATA = {'workdir': '/app'}", "task 0 has `workdir`"),
+        (
+            "ran = lambda t: t.tool_messages\nJob.ran = vf.reward(lambda self, trace: len(ran(trace)))",
+            "`tool_messages`",
+        ),
+        (
+            "Job.calls = staticmethod(lambda t: t.tool_calls)\n"
+            "Job.ran = vf.reward(lambda self, trace: self.calls(trace))",
+            "uses `tool_calls`",
+        ),
+        ("DATA = {'system_prompt': 'Count the files with the bash tool.'}", "task 0 says 'bash tool'"),
     ],
-    ids=["reward", "setup", "finalize", "calls", "workdir"],
+    ids=["reward", "setup", "finalize", "calls", "workdir", "helper", "method", "prompt"],
 )
 def test_a_taskset_that_may_count_on_a_shell_is_refused(written, addition, sign):
     started = make_environment(verifiers=written(PLAIN + addition))
@@ -300,7 +310,8 @@ def test_a_taskset_that_may_count_on_a_shell_is_refused(written, addition, sign)
 
 @needs_verifiers
 def test_a_runtime_that_is_only_taken_is_no_sign_of_a_shell(written):
-    addition = "Job.setup = lambda self, trace, runtime: print('runtime')"
+    addition = "Job.setup = lambda self, trace, runtime: print('runtime')\n"
+    addition += "DATA = {'system_prompt': 'Use the shell method, using the terminal velocity.'}"
     with make_environment(verifiers=written(PLAIN + addition), settings=JUDGED) as environment:
         assert len(environment.tasks({})) == 1
 
