@@ -1,5 +1,6 @@
 """`grpo kl-audit`: checking its arguments, running it, and showing the result."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ def run_audit(arguments: Sequence[str], batches: int | None, figure: Path | None
     """Returns the rows of the JSON, or else lines of text."""
     if batches is not None and not MIN_BATCHES <= batches <= MAX_BATCHES:
         raise InputError(f"--batches is {batches}, and must be from {MIN_BATCHES} to {MAX_BATCHES}.")
-    overrides = [each for each in arguments if "=" in each and not Path(each).exists()]  # a run's name may have one
+    overrides = [each for each in arguments if "=" in each and not os.path.exists(each)]  # a run's name may too
     with Interrupts(), public_errors(), Display() as display:
         source = find_source([Path(each) for each in arguments if each not in overrides], overrides)
         if figure := figure or (Path("kl-audit.png") if len(source.checkpoints) > 1 and not as_json else None):

@@ -117,7 +117,8 @@ class Audit:
         """k3 − k1 is u − 1, whose expectation is 0. Its mean is below that while the large u have not been drawn."""
         if kl != K3_OF_SEQUENCE and (not isinstance(kl.term, Plugin) or self._is_like(K3_AS_LOSS, kl)):
             return False  # it holds only log u, or its tail is known
-        k3, k1 = ("kl/sequence_k3", "kl/sequence_k1") if kl.by_sequence else ("kl/mean", "kl/k1")
+        on_sums = kl.by_sequence and kl.as_loss  # in the reward, an estimator gets single tokens at either level
+        k3, k1 = ("kl/sequence_k3", "kl/sequence_k1") if on_sums else ("kl/mean", "kl/k1")
         return mean(np.array([batch.metrics[k3] - batch.metrics[k1] for batch in self.batches])).high < 0
 
     def _balance(self) -> Balance:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from grpo.config.algorithm import AlgorithmSettings, KLSettings, RandomPrefixSettings
+from grpo.config.algorithm import AlgorithmSettings, KLSettings, MismatchSettings, RandomPrefixSettings
 from grpo.config.plugins import Plugin
 from grpo.learner.probes import Probe
 from grpo.rollout.batches import compute_advantages
@@ -63,7 +63,8 @@ def probes_for(run: AlgorithmSettings, groups: Sequence[TrainingGroup]) -> list[
 
     That last is a difference, as a penalty that is scaled along with the reward has no gradient of its own.
     """
-    run = run.model_copy(update={"entropy_bonus": 0.0, "random_prefix": RandomPrefixSettings()})
+    plain = {"entropy_bonus": 0.0, "random_prefix": RandomPrefixSettings(), "mismatch": MismatchSettings()}
+    run = run.model_copy(update=plain)
     advantages = compute_advantages(run, groups)
     reward = Probe(run.model_copy(update={"kl": run.kl.model_copy(update={"beta": 0.0})}), advantages)
     return [*(Probe(as_in_table(kl)) for kl in terms_for(run.kl)), reward, Probe(run, advantages, less=reward)]

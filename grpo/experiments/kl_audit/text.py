@@ -32,7 +32,9 @@ def advice(audit: Audit) -> str:
     if not audit.square.is_clear:
         needed = _needed(audit, 2 * audit.square.margin, max(audit.square.value, audit.square.margin / 2))
         return f"{start} the samples do not settle it, as the exact gradient is lost in their noise: {needed}."
-    best = min((each for each in audit.findings if each.kl in UNBIASED), key=lambda each: each.noise)
+    # Unweighted k2 is as good as the weighted one only in a batch's first update.
+    safe = [kl for kl in UNBIASED if kl.importance_weighted or not kl.as_loss]
+    best = min((each for each in audit.findings if each.kl in safe), key=lambda each: each.noise)
     beta = f" at beta {same:.2g}" if (same := audit.same_pull(best)) > 0 else ""
     other = f"{name(best.kl)}{beta}, the least noisy of the unbiased terms ({best.noise:.2f})"
     if own.kl.term == "none":
@@ -43,7 +45,9 @@ def advice(audit: Audit) -> str:
         return f"{start} {has_bias}, and is unbiased in theory, so {choice}."
     if own.bias.low > SMALL:
         return f"{start} {has_bias}, so to regularise the reverse KL, use {other}."
-    if own.bias.high < SMALL and not own.misses_tail:
+    if own.bias.high < SMALL and own.misses_tail:
+        return f"{start} {has_bias}, but that leaves out samples too rare to be drawn, so to be sure, use {other}."
+    if own.bias.high < SMALL:
         return f"{start} {has_bias}, which is close enough to the reverse KL's gradient to keep it."
     width, distance = (own.bias.high**2 - own.bias.low**2) / 2, abs(own.bias.value**2 - SMALL**2)
     needed = _needed(audit, width, max(distance, SMALL**2 / 2))
