@@ -128,7 +128,7 @@ def start_learner(stack: contextlib.ExitStack, options: ActorOptions, given: arg
 
 
 def algorithm(given: argparse.Namespace) -> AlgorithmSettings:
-    return AlgorithmSettings.model_validate({"kl": {"term": given.kl}})
+    return AlgorithmSettings.model_validate({"kl": {"term": given.kl}, "thinning": False})
 
 
 class Steps:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from grpo.cluster.timeline import span
-from grpo.config.schema import LoggingSettings
+from grpo.config.sections import LoggingSettings
 from grpo.config.training import TrainSettings
 from grpo.errors import ActorError, RunError, is_disk_full, logger
 from grpo.learner.actors import LearnerActors

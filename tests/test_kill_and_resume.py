@@ -17,4 +17,5 @@ def test_a_run_that_is_killed_during_a_save_resumes_to_the_bit(tiny, tmp_path, w
     assert not any(run.path.glob("checkpoints/.*"))
     expected = outcome(grpo.train(config, [*settings, f"output_dir={tmp_path}/steady"]).output_dir)
     assert all(row["grad_norm"] > 0.1 for row in expected["metrics"])
+    assert any(row["groups/thinned"] for row in expected["metrics"][4:])
     assert outcome(run.path) == expected

@@ -8,7 +8,7 @@ import math
 import shutil
 from pathlib import Path
 
-from grpo.config.schema import ModelSettings
+from grpo.config.sections import ModelSettings
 from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger, public_errors
 from grpo.runs.checkpoints import ADAPTER_FILE, Checkpoints, DamageError, find_checkpoint

@@ -12,7 +12,8 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from grpo.config.data import Source
-from grpo.config.schema import Config, ModelSettings
+from grpo.config.schema import Config
+from grpo.config.sections import ModelSettings
 from grpo.data.columns import expected_columns, is_prompt, value_at
 from grpo.data.layout import TableLayout, find_layout
 from grpo.data.loading import read_prompt_sets, show_tools

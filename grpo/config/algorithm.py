@@ -224,6 +224,9 @@ class AlgorithmSettings(Section):
     `token-mean` averages over all tokens. `constant` divides their sum by samples × `rollout.max_new_tokens`."""
     entropy_bonus: Training[float] = Field(0.0, ge=0)
     """The policy's entropy at each token, times this, is subtracted from that token's loss."""
+    thinning: Training[bool] = True
+    """Train on only [a weighted share](algorithms.md#thinning) of the groups whose advantages are all zero, and which
+    so carry only the KL term's gradient. It saves time, and the expected gradient stays the same."""
     clip: ClipSettings = Field(default_factory=ClipSettings)
     gate: GateSettings = Field(default_factory=GateSettings)
     old_kl: OldKLSettings = Field(default_factory=OldKLSettings)
@@ -299,6 +302,18 @@ class AlgorithmSettings(Section):
         is_unbiased = self.baseline in ("leave-one-out", "greedy") and not self.advantage
         is_unscaled = self.scale == "none" and not (self.whiten or self.separate_rewards)
         return "before-baseline" if is_unbiased and is_unscaled and not self.kl.is_exact else "after-scaling"
+
+    @property
+    def has_further_term(self) -> bool:
+        """Whether the loss has a term beside the advantages' and the KL term. A user's surrogate may hold one."""
+        return bool(self.entropy_bonus or self.old_kl.penalty or isinstance(self.surrogate, Plugin))
+
+    @property
+    def can_thin(self) -> bool:
+        """Whether the sampler's and the reference's log-probs tell how large a group's gradient is."""
+        is_rescaled = self.kl_before_baseline and (self.scale != "none" or self.advantage)
+        needs_the_policy = self.kl.needs_full_vocabulary or self.has_further_term or self.old_kl.limit
+        return self.kl.term != "none" and not (is_rescaled or needs_the_policy)
 
     @property
     def needs_updates(self) -> bool:

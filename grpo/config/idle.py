@@ -36,6 +36,7 @@ def idle_in_objective(settings: AlgorithmSettings, updates: int) -> dict[str, st
         ),
         (settings.mismatch.correction == "none", ("mismatch",), "without algorithm.mismatch.correction"),
         (not settings.dynamic_sampling.enabled, ("dynamic_sampling.max_retries",), "without dynamic sampling"),
+        (not settings.can_thin, ("thinning",), "for this objective. See docs/algorithms.md"),
         (not settings.overlong.penalty, ("overlong.fraction",), "without algorithm.overlong.penalty"),
     ]
     return {key: reason for applies, keys, reason in reversed(rules) if applies for key in keys}
@@ -46,7 +47,7 @@ def idle_settings(config: Config) -> dict[str, str]:
     algorithm, data = config.algorithm, config.data
     kl, sources = algorithm.kl, data.sources(False) + data.sources(True)
     has_no_pull = kl.term == "none" or not (kl.beta or kl.final_beta)
-    of_a_term = ("algorithm.reference", *(f"algorithm.kl.{key}" for key in ("term", *_OF_A_TERM)))
+    of_a_term = ("algorithm.reference", "algorithm.thinning", *(f"algorithm.kl.{key}" for key in ("term", *_OF_A_TERM)))
     rules: list[tuple[object, tuple[str, ...], str]] = [
         (True, ("algorithm.name",), "by itself, as it only names a preset of other settings"),
         (
@@ -54,6 +55,7 @@ def idle_settings(config: Config) -> dict[str, str]:
             of_a_term,
             "without both a KL term and a β above 0",
         ),
+        (config.teacher, ("algorithm.thinning",), "with a teacher"),
         (config.train.schedule == "constant", ("train.final_rate_fraction",), "with train.schedule=constant"),
         (not (config.lora.rank or config.model.adapter), ("lora.alpha",), "without lora.rank"),
         (config.model.dtype == "float32", ("model.float32_head",), "with model.dtype=float32"),

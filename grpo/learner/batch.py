@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from grpo.config.algorithm import AlgorithmSettings
-from grpo.config.plugins import Plugin
 from grpo.learner.metrics import Means
 from grpo.learner.packing import MicroBatch, Pack
 from grpo.objective.loss import PolicyOutputs, Targets, mismatch_weights, sample_weights
@@ -77,6 +76,7 @@ class Batch:
         # An unscored sample has no tokens in the loss.
         self.loss_tokens = self.lengths * torch.tensor([reward is not None for reward in rewards], device=device)
         self.means, self.recorded = Means(), set[int]()  # the samples whose old log-probs some rank has computed
+        self.counts = torch.ones_like(self.rewards)  # how often each sample counts: after thinning, 0 or 1 / its chance
         self.packed_tokens = 0  # in this rank's packs
 
     def allocate(self, micro_batches: Iterable[MicroBatch]) -> None:
@@ -89,13 +89,11 @@ class Batch:
         return range(group * self.group_size, (group + 1) * self.group_size)
 
     def has_gradient(self, group: int) -> bool:
-        """A group whose advantages are all zero has no gradient, unless the loss has a further term.
+        """A group whose advantages are all zero has no gradient, unless the loss has a further term."""
+        return self.settings.has_further_term or bool(self.advantages[self.members_of(group)].any())
 
-        A user's surrogate may hold one.
-        """
-        settings = self.settings
-        has_further_term = settings.entropy_bonus or settings.old_kl.penalty or isinstance(settings.surrogate, Plugin)
-        return bool(has_further_term or self.advantages[self.members_of(group)].any())
+    def is_kept(self, group: int) -> bool:
+        return bool(self.counts[group * self.group_size])
 
     def has_old(self, micro_batch: MicroBatch) -> bool:
         return not self.recorded.isdisjoint(micro_batch.members)
@@ -103,8 +101,9 @@ class Batch:
     def record_old(self, micro_batch: MicroBatch, pack: Pack, old: PolicyOutputs) -> Tensor:
         """Returns where tokens were sampled. An idle rank has none, but adds to the same metrics as the others."""
         self.recorded.update(micro_batch.members)
-        sampler, sampled = self._sampler(pack.members), self._mask(self.lengths, pack.members) & bool(micro_batch.own)
-        self.means.add({"entropy": old.entropy, "logprob_gap": (sampler - old.logprobs).abs()}, sampled)
+        sampler, sampled = self.sampler_logprobs(pack.members), self.sampled(pack.members) & bool(micro_batch.own)
+        self.means.add({"entropy": old.entropy}, sampled, self.counts[pack.members])
+        self.means.add({"logprob_gap": (sampler - old.logprobs).abs()}, sampled)
         if self.settings.mismatch.correction != "none":
             weights, outside = mismatch_weights(self.settings.mismatch, old.logprobs, sampler, sampled)
             self.means.add({"mismatch/weight": weights, "mismatch/bounded_fraction": outside}, sampled)
@@ -117,10 +116,13 @@ class Batch:
         """The inputs of these samples' loss that have no gradient, before any frozen model has added to them."""
         mask, old = self.loss_mask(members), self._old.read(members, self.width)
         by_token = torch.where(mask, self.advantages[members, None], 0).float()
-        targets = Targets(self._sampler(members), old, torch.zeros_like(old), by_token, mask, weights[members])
+        targets = Targets(self.sampler_logprobs(members), old, torch.zeros_like(old), by_token, mask, weights[members])
         if min_tokens := self.settings.random_prefix.min_tokens:
             return replace(targets, token_weights=token_weights(self.whole_lengths[members], min_tokens, self.width))
         return targets
+
+    def sampled(self, members: Sequence[int]) -> Tensor:
+        return self._mask(self.lengths, members)
 
     def loss_mask(self, members: Sequence[int]) -> Tensor:
         return self._mask(self.loss_tokens, members)
@@ -130,9 +132,9 @@ class Batch:
         tokens = (self.whole_lengths * (self.loss_tokens > 0))[members, None]  # of a mask, only the row sums matter
         weights = torch.zeros_like(self.rewards)
         weights[members] = sample_weights(self.settings.aggregation, tokens, max_new_tokens)
-        return weights
+        return weights * self.counts
 
-    def _sampler(self, members: Sequence[int]) -> Tensor:
+    def sampler_logprobs(self, members: Sequence[int]) -> Tensor:
         rows = np.zeros((len(members), self.width), np.float32)
         for member, row in zip(members, rows, strict=True):
             logprobs = self.trajectories[member].sampler_logprobs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo.cluster.timeline import span
-from grpo.learner.batch import Batch
+from grpo.learner.batch import Batch, Table
 from grpo.learner.packing import Pack
 from grpo.learner.policy import Policy
 from grpo.objective.loss import PolicyOutputs, Targets
@@ -27,6 +27,7 @@ class Frozen:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.equals_old = False  # whether it has the old policy's weights, and so needs no pass
+        self.scored: Table | None = None  # its log-probs of the whole batch, if its passes came before the policy's
 
     def begin(self, batch: Batch) -> None:
         """Makes room for what it will record of the batch."""
@@ -66,7 +67,9 @@ def forward(
     """One pass of the policy. In a micro-batch's first, every frozen model scores it too."""
     scores, compared = {}, next((each for each in frozen if each.is_compared(is_first)), None)
     for each in frozen:
-        if is_first and each is not compared and not each.equals_old:
+        if is_first and each.scored:
+            scores[each] = Scores(each.scored.read(pack.members, width))
+        elif is_first and each is not compared and not each.equals_old:
             with span(each.name), torch.no_grad():
                 scores[each] = Scores(each.policy.forward(pack, width).logprobs)
     with span(f"forward and {compared.name}" if compared else "forward"):

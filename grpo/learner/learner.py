@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import torch
@@ -29,6 +29,7 @@ from grpo.learner.ranks import Ranks, RankSpec, full_tensor
 from grpo.learner.reference import Reference
 from grpo.learner.supervised import Imitation, imitate
 from grpo.learner.teacher import Teacher
+from grpo.learner.thinning import Thinning
 from grpo.learner.weights import SENDERS, NcclSender, Perturbation, Weights, in_buckets
 from grpo.objective.kl import next_beta
 from grpo.objective.loss import PolicyOutputs, policy_loss
@@ -67,7 +68,7 @@ class Learner:
         """
         start = time.perf_counter()
         batch = Batch(self.algorithm, groups, advantages, self.ranks.device, (self.train.seed, step))
-        count = self.train.minibatches
+        thinning, count = self._thin(batch, step), self.train.minibatches
         minibatches = [self._plan_minibatch(batch, batch.groups[first::count]) for first in range(count)]
         batch.allocate(chain(*minibatches))
         for each in self.frozen:
@@ -75,11 +76,17 @@ class Learner:
         self._compute_old_logprobs(batch, minibatches)
         rate, updates = self._set_rate(step), []
         for number, minibatch in list(enumerate(minibatches)) * self.train.epochs:
-            updates.append(self._update(batch, minibatch, examples and examples[number % len(examples) :: count]))
+            own_examples = examples and examples[number % len(examples) :: count]
+            updates.append(self._update(batch, batch.groups[number::count], minibatch, own_examples))
             if updates[-1].over_kl_limit or not updates[-1].finite:
                 break
+        if thinning:
+            thinning.complete_means()
         metrics = update_metrics(updates) | ratio_metrics(updates) | batch.means.over(self.ranks)
-        metrics["tokens/unpacked"] = sum(each.unpacked_tokens for each in batch.trajectories)
+        if self.thins:
+            metrics["groups/thinned"] = sum(not batch.is_kept(group) for group in batch.groups)
+        kept = compress(batch.trajectories, batch.counts.tolist())
+        metrics["tokens/unpacked"] = sum(each.unpacked_tokens for each in kept)
         metrics |= {"learning_rate": rate, "tokens/packed": int(self.ranks.totals([batch.packed_tokens])[0])}
         if self.algorithm.kl.term != "none":
             metrics["kl/beta"] = self.beta
@@ -105,11 +112,27 @@ class Learner:
             parameters["lr"] = rate
         return rate
 
+    @property
+    def thins(self) -> bool:
+        """A teacher's gradient is in every group, and is no mere penalty."""
+        return self.algorithm.thinning and self.algorithm.can_thin and not self.teacher
+
+    def _thin(self, batch: Batch, step: int) -> Thinning | None:
+        """Only where some groups have an advantage. Without any, the KL term's gradient is all that there is."""
+        if not (self.reference and self.thins and 0 < sum(map(batch.has_gradient, batch.groups)) < len(batch.groups)):
+            return None
+        micro_batches = self._pack(batch.trajectories, list(map(batch.members_of, batch.groups)))
+        prefix = shared_prefix(batch.trajectories, micro_batches, MIN_SHARED_PREFIX[self.spec.device])
+        self.reference.score_ahead(batch, micro_batches, prefix)
+        (thinning := Thinning(batch, self.reference)).draw(self.beta, (self.train.seed, step))
+        return thinning
+
     def _plan_minibatch(self, batch: Batch, groups: range) -> list[MicroBatch]:
         """Groups without a gradient get no backward pass. At least one gets it, so gradients are zero and not None."""
         has_further_term = any(each.adds_gradient for each in self.frozen)
-        trained = [group for group in groups if has_further_term or batch.has_gradient(group)] or [groups[0]]
-        others = sorted(set(groups) - set(trained))
+        kept = list(filter(batch.is_kept, groups))
+        trained = [group for group in kept if has_further_term or batch.has_gradient(group)] or [groups[0]]
+        others = sorted(set(kept) - set(trained))
         forward_only = self._pack(batch.trajectories, [batch.members_of(g) for g in others])
         with_backward = self._pack(batch.trajectories, [batch.members_of(g) for g in trained])
         with_backward = with_backward or [MicroBatch([], [])]  # if these groups have no tokens, all ranks idle
@@ -165,8 +188,10 @@ class Learner:
                     each.record(pack.members if micro_batch.own else [], outputs, scores[each], sampled)
         return outputs
 
-    def _update(self, batch: Batch, minibatch: list[MicroBatch], examples: Sequence[Trajectory]) -> Update:
-        members = [member for micro_batch in minibatch for member in micro_batch.members]
+    def _update(
+        self, batch: Batch, groups: range, minibatch: list[MicroBatch], examples: Sequence[Trajectory]
+    ) -> Update:
+        members = [member for group in groups for member in batch.members_of(group)]  # the thinned ones count too
         weights = batch.sample_weights(members, self.spec.max_new_tokens)
         update = Update(tokens=int(batch.loss_tokens[members].sum()))
         with self._sharing_prefix(batch, minibatch):
@@ -182,7 +207,7 @@ class Learner:
                         targets = each.adjust(pack.members, self.beta, targets)
                     loss = policy_loss(self.algorithm, self.beta, outputs, targets)
                     loss = replace(loss, value=loss.value + sum(each.loss(outputs, targets) for each in self.frozen))
-                    update.add(loss, outputs, targets)
+                    update.add(loss, outputs, targets, batch.counts[pack.members])
                     value = loss.value * self.ranks.size  # FSDP averages over the ranks, and the loss is a sum
                 if micro_batch.has_gradient:
                     with span("backward"):

@@ -13,7 +13,7 @@ from grpo.learner.packing import MicroBatch
 from grpo.learner.policy import Policy
 from grpo.learner.ranks import Ranks
 from grpo.learner.supervised import Imitation
-from grpo.objective.kl import k3
+from grpo.objective.kl import k1, k2, k3, sequence_sum
 from grpo.objective.loss import Loss, PolicyOutputs, Targets
 from grpo.types import Trajectory
 
@@ -31,12 +31,14 @@ class Update:
     over_kl_limit: bool = False
     supervised_loss: float | None = None
 
-    def add(self, loss: Loss, outputs: PolicyOutputs, targets: Targets) -> None:
-        tokens = max(self.tokens, 1)
+    def add(self, loss: Loss, outputs: PolicyOutputs, targets: Targets, counts: Tensor) -> None:
+        def share(values: Tensor) -> float:
+            return float((counts[:, None] * values)[targets.mask].sum()) / max(self.tokens, 1)
+
         self.loss += loss.value.item()
-        self.clipped_below += int(loss.clipped_below.sum()) / tokens
-        self.clipped_above += int(loss.clipped_above.sum()) / tokens
-        self.old_kl += float(k3(targets.old, outputs.logprobs.detach())[targets.mask].sum()) / tokens
+        self.clipped_below += share(loss.clipped_below)
+        self.clipped_above += share(loss.clipped_above)
+        self.old_kl += share(k3(targets.old, outputs.logprobs.detach()))
 
     def add_other_ranks(self, ranks: Ranks) -> None:
         sums = [self.loss, self.clipped_below, self.clipped_above, self.old_kl]
@@ -89,15 +91,24 @@ class Means:
         self._sums = defaultdict[str, Tensor | int](int)
         self._counts = defaultdict[str, Tensor | int](int)
 
-    def add(self, values: dict[str, Tensor], counted: Tensor) -> None:
+    def add(self, values: dict[str, Tensor], counted: Tensor, counts: Tensor | None = None) -> None:
+        """`values` and the mask `counted` are [S, T]. Each sample counts once, or as often as the [S] `counts` say."""
+        weights = counted.double() if counts is None else counted * counts[:, None]
         for name, value in values.items():
-            self._sums[name] += torch.where(counted, value, 0).sum(dtype=torch.float64)
-            self._counts[name] += counted.count_nonzero()
+            self._sums[name] += torch.where(counted, weights * value, 0).sum()
+            self._counts[name] += weights.sum()
 
     def over(self, ranks: Ranks) -> dict[str, float]:
         """A collective. A batch without tokens has means of zero."""
         sums, counts = (ranks.totals(list(map(float, each.values()))) for each in (self._sums, self._counts))
         return {name: total / max(count, 1) for name, total, count in zip(self._sums, sums, counts, strict=True)}
+
+
+def add_kl_estimates(means: Means, old: Tensor, reference: Tensor, sampled: Tensor, counts: Tensor) -> None:
+    sequences = [sequence_sum(logprobs.double(), sampled) for logprobs in (old, reference)]
+    for name, estimator in (("k1", k1), ("k2", k2), ("k3", k3)):
+        means.add({"kl/mean" if estimator is k3 else f"kl/{name}": estimator(old, reference)}, sampled, counts)
+        means.add({f"kl/sequence_{name}": estimator(*sequences)}, sampled[:, :1], counts)
 
 
 @torch.no_grad()

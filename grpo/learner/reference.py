@@ -8,14 +8,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from grpo.cluster.timeline import span
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.plugins import Plugin
 from grpo.learner.batch import Batch, Table
 from grpo.learner.frozen import Frozen, Scores
+from grpo.learner.metrics import add_kl_estimates
 from grpo.learner.models import Models
+from grpo.learner.packing import MicroBatch
 from grpo.learner.weights import blend
 from grpo.objective.advantages import advantages, deviation, divide
-from grpo.objective.kl import k1, k2, k3, kl_in_reward, sequence_sum
+from grpo.objective.kl import kl_in_reward
 from grpo.objective.loss import PolicyOutputs, Targets
 
 
@@ -33,6 +36,19 @@ class Reference(Frozen):
         other.settings, other.kl, other.adds_gradient = settings, settings.kl, settings.kl.term != "none"
         return other
 
+    @torch.no_grad()
+    def score_ahead(self, batch: Batch, micro_batches: Sequence[MicroBatch], prefix: Tensor) -> None:
+        """Makes its passes before the policy's are planned. Every rank gets all the log-probs."""
+        if self.models.equals_policy(self.policy):
+            return
+        self.scored = Table(batch.lengths.tolist(), batch.device)
+        with span(self.name), self.policy.sharing(prefix):
+            for micro_batch in micro_batches:
+                pack = micro_batch.pack(batch.trajectories)
+                logprobs = self.policy.forward(pack, batch.width).logprobs
+                self.scored.write(pack.members if micro_batch.own else [], logprobs)
+        self.models.ranks.sum(self.scored.values)
+
     def begin(self, batch: Batch) -> None:
         """A baseline needs the penalties of all ranks' samples."""
         settings, own, none = self.settings, batch.own_lengths, [0] * len(batch.own_lengths)
@@ -48,10 +64,7 @@ class Reference(Frozen):
 
     def record(self, members: list[int], old: PolicyOutputs, scores: Scores, sampled: Tensor) -> None:
         means, tokens = self.batch.means, (old.logprobs, scores.logprobs)
-        sequences = [sequence_sum(logprobs.double(), sampled) for logprobs in tokens]
-        for estimator in (k1, k2, k3):
-            means.add({"kl/mean" if estimator is k3 else f"kl/{estimator.__name__}": estimator(*tokens)}, sampled)
-            means.add({f"kl/sequence_{estimator.__name__}": estimator(*sequences)}, sampled[:, :1])
+        add_kl_estimates(means, *tokens, sampled, self.batch.counts[members or [0]])
         if scores.forward_kl is not None:
             means.add({"kl/exact_reverse": old.exact_kl, "kl/exact_forward": scores.forward_kl}, sampled)
         if members:
@@ -80,6 +93,7 @@ class Reference(Frozen):
 
     def end_step(self, step: int) -> None:
         del self.batch, self._logprobs, self._penalties, self._penalised
+        self.scored = None
         if (every := self.settings.reference.refresh_every) and step % every == 0:
             blend(self.policy.model, self.models.policy.model, self.settings.reference.mix)
             self.has_moved = True

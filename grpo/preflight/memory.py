@@ -167,7 +167,7 @@ def _learner(plan: Plan) -> dict[str, float]:
     if is_one_pass:  # the layers' gradients take the place of their activations
         activations = max(tokens * layer, activations - (4 * shape.trained - head))
     sampled = config.train.prompts_per_step * config.rollout.group_size * config.rollout.max_new_tokens * plan.max_turns
-    tables = 4 * sampled * (2 / ranks + plan.config.algorithm.kl_before_baseline)  # see `Reference.begin`
+    tables = 4 * sampled * (2 / ranks + config.algorithm.kl_before_baseline + config.thins)  # see `Reference`
     parts = {
         "weights": weights / ranks,
         "reference": reference / ranks,

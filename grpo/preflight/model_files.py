@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
 
-from grpo.config.schema import ModelSettings
+from grpo.config.sections import ModelSettings
 from grpo.errors import InputError
 from grpo.preflight.carry_over import carry_over
 from grpo.runs.checkpoints import ADAPTER_FILE, DamageError, is_checkpoint, read_checkpoint

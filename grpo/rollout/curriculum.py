@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from grpo.config.data import CurriculumSettings
-from grpo.config.schema import EvalSettings
+from grpo.config.sections import EvalSettings
 from grpo.data.order import PromptOrder
 from grpo.data.prompts import Prompt
 from grpo.episodes.rollout import Rollout

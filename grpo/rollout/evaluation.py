@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config.data import DataSettings
-from grpo.config.schema import EvalSettings
+from grpo.config.sections import EvalSettings
 from grpo.data.loading import PromptSet
 from grpo.data.problems import Problem
 from grpo.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from grpo.config.schema import EvalSettings
+from grpo.config.sections import EvalSettings
 from grpo.data.layout import TableLayout
 from grpo.episodes.rollout import Rollout
 from grpo.intervals import mean_rate

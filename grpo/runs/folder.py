@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from grpo.cluster.timeline import join_spans, recording
 from grpo.config.error_messages import explain
 from grpo.config.paths import rename_code
+from grpo.config.presets import with_defaults
 from grpo.config.rollout import USUAL_CONCURRENCY
 from grpo.config.schema import Config
 from grpo.config.yaml_text import dump_yaml, read_yaml
@@ -143,7 +144,7 @@ def now() -> str:
 def as_config(settings: Any) -> Config:
     """Validates the content of a saved config.yaml, so that keys which an older release lacked get their defaults.
 
-    Code that was given as a Python object cannot be loaded again, and is represented by its name.
+    Thinning is then off. Code that was given as a Python object cannot be loaded again, and goes by its name.
     """
 
     def loadable(name: str) -> str:
@@ -152,7 +153,7 @@ def as_config(settings: Any) -> Config:
 
     try:
         rename_code(settings := copy.deepcopy(settings), loadable)
-        config = Config.model_validate(settings)
+        config = Config.model_validate(with_defaults({"algorithm": {"thinning": False}}, settings))
     except ValidationError as error:
         raise InputError(f"The run's config.yaml is not valid:\n{explain(error)}") from None
     except (KeyError, TypeError, AttributeError) as error:

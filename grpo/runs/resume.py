@@ -311,6 +311,8 @@ def with_saved_defaults(config: Config, folder: Path, dropped: Collection[str] =
         and "minibatches" not in train.model_fields_set
     ):
         train = train.model_copy(update={"minibatches": min(saved.train.minibatches, train.prompts_per_step)})
+    if "thinning" not in algorithm.model_fields_set:
+        algorithm = algorithm.model_copy(update={"thinning": saved.algorithm.thinning})
     order = "algorithm.kl.enters"
     if algorithm.kl.enters is None and algorithm.kl.term == saved.algorithm.kl.term and comparable(saved)[order]:
         algorithm = algorithm.model_copy(

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from grpo.config.schema import CheckpointSettings
+from grpo.config.sections import CheckpointSettings
 from grpo.errors import logger
 from grpo.runs.checkpoints import ADAPTER_FILE, RunState
 from grpo.runs.files import flush, free_name, staging_folder

@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-from grpo.config.schema import LoggingSettings
+from grpo.config.sections import LoggingSettings
 from grpo.errors import logger
 from rewards.watchdog import Watchdog, kill_process_tree
 

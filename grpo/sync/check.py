@@ -10,7 +10,7 @@ import random
 from fnmatch import fnmatchcase
 from statistics import fmean
 
-from grpo.config.schema import SyncSettings
+from grpo.config.sections import SyncSettings
 from grpo.errors import RunError
 from grpo.learner.learner import Learner
 from grpo.sync.pool import Worker

@@ -92,6 +92,15 @@ def test_runs_that_differ_only_in_their_seed_make_an_arm(tmp_path):
     assert {phase: s for phase, s in summary.time[summary.arms[0].name].items() if s} == {"learn": 8, "eval": 7}
 
 
+def test_thinning_parts_runs_only_where_it_acts(tmp_path):
+    for name, more, arms in (("k3", [], 2), ("none", [NONE], 1)):
+        runs = [
+            write_run(tmp_path / f"{name}{seed}", f"algorithm.thinning={thins}", *more, seed=seed)
+            for seed, thins in enumerate(["false", "true"])
+        ]
+        assert len(summary_of(*runs).arms) == arms
+
+
 def test_a_repeated_seed_is_not_counted_as_another(tmp_path):
     summary = summary_of(write_run(tmp_path / "a"), write_run(tmp_path / "b"))
     assert [(arm.name, arm.seeds) for arm in summary.arms] == [("a", [0]), ("b", [0])]

@@ -45,6 +45,11 @@ def test_the_shipped_specs_are_fair(name, notes):
     assert len({run.path for run in runs}) == len(runs) == seeds * len(configs(runs))
 
 
+def test_an_arm_is_thinned_only_if_the_spec_asks_for_that(plan):
+    runs = plan(arms={"whole": {}, "thinned": {"algorithm.thinning": True}}, seeds=[0])
+    assert [run.config.thins for run in runs] == [False, True]
+
+
 def test_a_control_is_the_baseline_arm_at_each_point_of_the_grid(plan):
     runs = plan(arms=TERMS, baseline="k1", controls=["random"], grid={"algorithm.kl.beta": [0.1, 0.2]}, seeds=[0])
     assert [(run.arm, run.baseline) for run in runs[3:]] == [(f"random,beta={b}", f"k1,beta={b}") for b in (0.1, 0.2)]

@@ -21,6 +21,7 @@ from tests.support.learning import (
     learn,
     learner_spec,
     long_groups,
+    mostly_equal,
     random_episodes,
     random_groups,
 )
@@ -83,6 +84,14 @@ def test_a_feature_gives_the_gradient_and_the_drift_of_a_cpu(tiny, dtype, featur
         assert 700 < metrics[0]["tokens/packed"] <= 300 + sum(each.length for each in groups[0].trajectories)
     found, expected = (learner.drift(groups[0].trajectories, 4, 0.8) for learner in learners)
     assert found == pytest.approx(expected, rel=2 * TOLERANCES[dtype])
+
+
+def test_a_gpu_thins_as_a_cpu_does(tiny):
+    spec = learner_spec(tiny(), {"thinning": True}, sparse_attention=False)
+    batches = [mostly_equal(random_groups(0, prompts=8))]
+    ours, theirs = (train(drifted(each), batches) for each in (replace(spec, device=DEVICE), spec))
+    assert ours[0][0]["groups/thinned"] == theirs[0][0]["groups/thinned"] > 0
+    assert_same_gradient(ours[1][0], theirs[1][0], TOLERANCES["float32"])
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import grpo
 from grpo.config.loading import load_config
-from grpo.config.schema import ModelSettings
+from grpo.config.sections import ModelSettings
 from grpo.config.training import LoraSettings
 from grpo.preflight.adapters import settings_of
 from grpo.preflight.model_files import ModelFiles

@@ -15,7 +15,9 @@ from tests.support.learning import (
     assert_same_gradient,
     build_learner,
     from_turns,
+    learn,
     learner_spec,
+    mostly_equal,
     plan_packs,
     prefixed_episodes,
     random_episodes,
@@ -95,6 +97,13 @@ def test_two_ranks_learn_from_episodes_as_one_does(ranks, tiny, architecture, al
     alone = compare(ranks, 2, learner_spec(tiny(architecture), algorithm, TRAIN, **options), batches)
     episodes = [each for group in batches[1] for each in group.trajectories]
     assert ranks.run(Learner.drift, episodes, 5, 0.8) == pytest.approx(alone.drift(episodes, 5, 0.8), rel=1e-3)
+
+
+@pytest.mark.parametrize("algorithm", [{"thinning": True}, {"thinning": True, "name": "rloo"}])
+def test_three_ranks_thin_as_one_does(ranks, tiny, algorithm):
+    batches = [mostly_equal(random_groups(seed, prompts=8, unscored=0.2)) for seed in (0, 1)]
+    alone = compare(ranks, 3, learner_spec(tiny("llama"), algorithm, TRAIN, micro_batch_tokens=20), batches)
+    assert learn(alone, batches[1], 2)["groups/thinned"] > 2
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": {"rank": 2}, "activation_checkpointing": True}])

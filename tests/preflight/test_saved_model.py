@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from grpo.config.schema import ModelSettings
+from grpo.config.sections import ModelSettings
 from grpo.preflight.model_files import ModelFiles
 from tests.support.learning import make_learner
 from tests.support.runs import plan_for, tiny_config

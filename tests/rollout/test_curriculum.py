@@ -8,7 +8,7 @@ import yaml
 import grpo
 from grpo.config.algorithm import AlgorithmSettings
 from grpo.config.data import CurriculumSettings, Source
-from grpo.config.schema import EvalSettings
+from grpo.config.sections import EvalSettings
 from grpo.config.training import TrainSettings
 from grpo.data.layout import TableLayout
 from grpo.data.order import PromptOrder, derive_seed

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from grpo.config.schema import ModelSettings
+from grpo.config.sections import ModelSettings
 from grpo.data.prompts import Prompt
 from grpo.preflight.model_files import ModelFiles
 from grpo.sync.pool import PoolCache, PoolSpec

@@ -14,7 +14,7 @@ from grpo.config.loading import load_config
 from grpo.data.order import PromptOrder
 from grpo.preflight.checks import run_facts
 from grpo.runs.folder import RunFolder
-from grpo.runs.resume import Resume
+from grpo.runs.resume import Resume, with_saved_defaults
 from tests.support.runs import plan_for, read_jsonl
 
 
@@ -31,7 +31,7 @@ def begin(run, notes):
     def begin(*overrides, allow_changes=False):
         overrides = ["output_dir=run", *overrides]
         notes.clear()
-        with RunFolder(load_config("run/config.yaml", overrides), True) as folder:
+        with RunFolder(with_saved_defaults(load_config("run/config.yaml", overrides), run), True) as folder:
             Resume(folder, allow_changes).begin(run_facts(plan_for("run/config.yaml", overrides)))
         return "\n".join(notes)
 

@@ -15,7 +15,7 @@ from grpo.experiments.report.study import read_run
 from grpo.rollout.evaluation import write_pass_rates
 from grpo.rollout.groups import sample_rows
 from grpo.runs.folder import RunFolder
-from grpo.runs.resume import Resume, how_to_resume
+from grpo.runs.resume import Resume, how_to_resume, with_saved_defaults
 from grpo.runs.secrets import find_secrets, start_user_code
 from rewards.records import Progress, RewardError, RewardSetupError, Score
 from rollout_workers.types import Sample
@@ -35,7 +35,8 @@ def copy_of_version_1(tmp_path, monkeypatch):
 
 def start(rewards=None, error="", allow_changes=False):
     """Resumes `run` as far as its files go, by default from its own config.yaml."""
-    with RunFolder(load_config("run/config.yaml", ["output_dir=run"], rewards), True) as folder:
+    config = with_saved_defaults(load_config("run/config.yaml", ["output_dir=run"], rewards), Path("run"))
+    with RunFolder(config, True) as folder:
         kept = {"parameters": folder.facts["parameters"], "training_prompts": 1}
         Resume(folder, allow_changes).begin(kept)
         with pytest.raises(grpo.RunError), folder.recording_outcome():

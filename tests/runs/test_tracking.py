@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 import grpo
-from grpo.config.schema import LoggingSettings
+from grpo.config.sections import LoggingSettings
 from grpo.experiments.ablation.runs import plan_runs
 from grpo.experiments.ablation.spec import load_spec
 from grpo.runs import tracker_process, trackers

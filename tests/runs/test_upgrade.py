@@ -88,6 +88,16 @@ def test_it_keeps_the_defaults_that_it_was_begun_with(run):
     assert yaml.safe_load((run / "config.yaml").read_text())["algorithm"]["kl"]["enters"] == "before-baseline"
 
 
+def test_a_run_from_before_thinning_goes_on_without_it(run):
+    assert "thinning" not in (run / "config.yaml").read_text()
+    with pytest.raises(grpo.InputError, match=r"algorithm\.thinning: False in the run, True now"):
+        resume("train.steps=3", "algorithm.thinning=true")
+    assert not resume("train.steps=3")["altered"]
+    assert "kl/mean" in (last := read_jsonl(run / "metrics.jsonl")[-1])
+    assert "groups/thinned" not in last
+    assert yaml.safe_load((run / "config.yaml").read_text())["algorithm"]["thinning"] is False
+
+
 def test_a_new_run_saves_which_order_it_has(run):
     with RunFolder(load_config("quickstart", ["algorithm.kl.term=k1-in-reward"]), False) as folder:
         assert folder.settings["algorithm"]["kl"]["enters"] == "after-scaling"

@@ -66,6 +66,7 @@ def learner_spec(
     sync=None,
     **settings,
 ):
+    """Thinning is off unless it is asked for, as most tests compare a single batch's gradient."""
     return LearnerSpec(
         model=str(folder),
         device=device,
@@ -73,7 +74,7 @@ def learner_spec(
         temperature=temperature,
         max_new_tokens=MAX_NEW_TOKENS,
         max_length=32,
-        algorithm=AlgorithmSettings.model_validate(algorithm or {}),
+        algorithm=AlgorithmSettings.model_validate({"thinning": False} | (algorithm or {})),
         train=TrainSettings.model_validate(train or {}),
         settings=LearnerSettings(**settings),
         reference=reference and str(reference),
@@ -107,6 +108,15 @@ def random_groups(seed, prompts=3, size=4, unscored=0.0):
         rewards = tuple(None if i and rng.random() < unscored else rng.random() for i in range(size))
         groups.append(TrainingGroup(trajectories, rewards))
     return groups
+
+
+def mostly_equal(groups):
+    """All but the first get equal rewards. All get the log-probs of a sampler that is about as unsure as the policy."""
+    rng = np.random.default_rng(0)
+    for each in (each for group in groups for each in group.trajectories):
+        each.sampler_logprobs = rng.normal(-4, 0.3, each.length).astype(np.float32)
+    equal = [TrainingGroup(g.trajectories, tuple(None if r is None else 1.0 for r in g.rewards)) for g in groups[1:]]
+    return [groups[0], *equal]
 
 
 def long_groups(seed, prompts, size, prompt_length, longest):

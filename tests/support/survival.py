@@ -23,12 +23,13 @@ from tests.support.runs import GRPO, USERS_ENVIRONMENT, read_jsonl, tiny_config,
 REWARD = """
 import os, random, time
 
-def noisy(completions, trainer_state, **kwargs):
+def noisy(prompts, completions, trainer_state, **kwargs):
     while os.path.exists(pause := f"pause-{trainer_state.global_step + 1}"):
         open(f"{pause}-reached", "w").close()
         time.sleep(0.02)
     huge = os.path.exists(f"overflow-{trainer_state.global_step + 1}")
-    return [(sum(map(str.isdigit, text)) / 6 + random.random()) * (1e17 if huge else 1) for text in completions]
+    values = [(sum(map(str.isdigit, text)) / 6 + random.random()) * (1e17 if huge else 1) for text in completions]
+    return [0.0 if prompt[-1] in "250" else value for prompt, value in zip(prompts, values)]  # for thinning
 """
 STEPS = 12
 PAUSING_IN_SAVES = (sys.executable, "-P", Path(__file__).with_name("grpo_pausing_in_saves.py"))

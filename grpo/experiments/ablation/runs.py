@@ -107,7 +107,9 @@ def plan_runs(spec: Spec) -> list[PlannedRun]:
 
 def _config(spec: Spec, variant: Variant, first: Config, seed: int) -> Config:
     evaluation = _shared_evaluation(_validated(variant, NEED_EVAL_SAMPLES), first, variant.given)
-    config = _validated(variant, evaluation | {"train.seed": seed})
+    # Only some objectives can be thinned, and the arms should not differ in their noise by that.
+    whole = {} if "algorithm.thinning" in variant.given else {"algorithm.thinning": False}
+    config = _validated(variant, evaluation | whole | {"train.seed": seed})
     if _has_secret_in_name(variant, config):
         raise InputError("grid: a value holds a secret, and values name the folders. Write the secret as ${NAME}.")
     if not spec.output_dir:

@@ -56,6 +56,8 @@ def _reinforcement_learning(arm: Arm, config: Config, opening: str) -> Iterator[
     if teacher := config.teacher:
         yield f"The teacher is {_named(teacher.name, _facts(arm, 'teacher_revision') or [teacher.revision])}."
     yield f"The objective is {config.objective()}."
+    if config.thins:
+        yield "Groups whose advantages are all zero are thinned at random, and weighted to keep the expected gradient."
     if config.model.reference:
         yield f"The reference is {_named(config.model.reference, _facts(arm, 'reference_revision'))}."
     steps = _counted([run.planned_steps for run in _described(arm)], "step")

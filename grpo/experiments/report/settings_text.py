@@ -23,7 +23,7 @@ _USERS_CODE = re.compile(r"rewards\.|(.*\.)?environment\.")
 # These have a place in the paragraph's sentences, or do not bear on training.
 _TOLD = re.compile(
     r"algorithm\.(name|baseline|advantage|scale|pass_k|separate_rewards|whiten|surrogate|aggregation|random_prefix\..*)"
-    r"|algorithm\.kl\.(term|place|level|importance_weighted|beta|measure)"
+    r"|algorithm\.(thinning|kl\.(term|place|level|importance_weighted|beta|measure))"
     r"|train\.(steps|passes|prompts_per_step|learning_rate|schedule|warmup_steps)"
     r"|rollout\.(group_size|max_new_tokens|temperature)"
 )

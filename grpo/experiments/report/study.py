@@ -260,9 +260,9 @@ def _group(runs: list[Run], baseline: str | None) -> list[Arm]:
 def _is_another_seed(a: Run, b: Run) -> bool:
     if (a.fork_at, a.is_supervised) != (b.fork_at, b.is_supervised):
         return False
-    return bool(
-        a.config and b.config and a.seed != b.seed and experiment_settings(a.config) == experiment_settings(b.config)
-    )
+    # A run from before thinning is like a later one in which that has no effect.
+    settings = [experiment_settings(c) | {"algorithm.thinning": c.thins} for c in (a.config, b.config) if c]
+    return len(settings) == 2 and a.seed != b.seed and settings[0] == settings[1]
 
 
 def _names(groups: list[list[Run]]) -> list[str]:
