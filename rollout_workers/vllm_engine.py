@@ -85,6 +85,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     # float32 and latent attention have back ends of their own.
     has_backend = spec.dtype == "float32" or hasattr(config, "kv_lora_rank") or "attention_config" in spec.arguments
     needs_backend = not (on_cpu or has_backend) and compat.prefers_unusable_attention()
+    extension = "vllm_gemma3" if spec.vision and spec.vision.family == "gemma3" else "vllm_receiver"
     return {
         "model": spec.model,
         "trust_remote_code": spec.trust_remote_code,
@@ -108,7 +109,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # the actor has the GPUs already
         "enable_sleep_mode": bool(spec.turns) and not on_cpu,
         "weight_transfer_config": {"backend": BACKENDS[spec.transport]},
-        "worker_extension_cls": "rollout_workers.vllm_receiver.WorkerExtension",
+        "worker_extension_cls": f"rollout_workers.{extension}.WorkerExtension",
         **(image_arguments(spec.vision) if spec.vision else {}),
         **({"hf_overrides": {"head_dtype": "float32"}} if spec.float32_head else {}),
         **({"scheduling_policy": "priority"} if spec.in_flight else {}),
@@ -133,8 +134,6 @@ class VllmEngine:
             torch.compiler.set_stance("force_eager")
         inspecting = compat.inspecting_models_in_process() if spec.device == "cpu" else contextlib.nullcontext()
         with inspecting, gc_paused():
-            if spec.vision and spec.vision.family == "gemma3":
-                compat.accept_flat_siglip_names()
             self.llm = LLM(**engine_arguments(spec))
         for patch in compat.PATCHES + ((*compat.CPU_PATCHES, share_prefixes) if spec.device == "cpu" else ()):
             self.llm.collective_rpc(patch)

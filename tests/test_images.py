@@ -192,9 +192,10 @@ def test_other_settings(seeing, tmp_path, overrides):
 
 
 @pytest.mark.slow
-def test_tensor_parallelism(seeing, tmp_path):
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_tensor_parallelism(seeing, tmp_path, family):
     """As a command, since such an engine's process cannot be used again."""
-    (tmp_path / "config.yaml").write_text(json.dumps(image_config(seeing("idefics3"), tmp_path)))
+    (tmp_path / "config.yaml").write_text(json.dumps(image_config(seeing(family), tmp_path)))
     done = command("train", "config.yaml", "rollout.tensor_parallel=2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert all(row["sync/logprob_gap"] < 1e-4 for row in read_jsonl(tmp_path / "run" / "metrics.jsonl"))

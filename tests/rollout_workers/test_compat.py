@@ -36,6 +36,16 @@ def test_attention_and_the_sampler_still_call_the_methods_that_are_replaced():
     assert ".impl.do_kv_cache_update(" in inspect.getsource(attention.unified_kv_cache_update)
 
 
+def test_what_the_patches_for_gemma_3_use():
+    from vllm.model_executor.models.gemma3_mm import Gemma3ForConditionalGeneration
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    assert isinstance(Gemma3ForConditionalGeneration.hf_to_vllm_mapper.orig_to_new_substr, dict)
+    assert {"mm_req_doc_ranges", "causal"} <= CommonAttentionMetadata.__dataclass_fields__.keys()
+    assert "self.is_mm_prefix_lm" in inspect.getsource(GPUModelRunner)
+
+
 def test_a_reload_skips_the_tensors_that_are_named():
     from vllm.model_executor.model_loader.reload import layerwise, meta
 

@@ -47,7 +47,7 @@ def _settings(family, window):
     if family == "gemma3":
         text |= ALTERNATING | {"query_pre_attn_scalar": 32, "sliding_window": window}
         own = {"image_token_index": PLACEHOLDER, "boi_token_index": PLACEHOLDER + 1, "eoi_token_index": PLACEHOLDER + 2}
-        vision = VISION | {"image_size": 42, "patch_size": 14, "vision_use_head": False}
+        vision = VISION | {"image_size": 42, "patch_size": 14, "num_attention_heads": 2, "vision_use_head": False}
         return own | {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 9}
     names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
     # Qwen2.5-VL's windows hold four tokens here, so its tower reorders the rows of a larger image.
