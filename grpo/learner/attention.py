@@ -194,6 +194,7 @@ def _attend_along_paths(
     # Of the ways to pick rows, an embedding has the fastest backward pass.
     rows = (embedding(path_keys.flatten(), states[0].transpose(0, 1).flatten(1)) for states in (key, value))
     keys, values = (each.unflatten(1, (key.shape[1], -1)) for each in rows)
-    by_chunk = [states.unflatten(0, (chunks, -1)).transpose(1, 2) for states in (queries, keys, values)]
-    output = scaled_dot_product_attention(by_chunk[0], by_chunk[1], by_chunk[2], bias, scale=scale, enable_gqa=True)
-    return output.transpose(1, 2).flatten(0, 1)[None, :length]
+    q, k, v = (states.float().unflatten(0, (chunks, -1)).transpose(1, 2) for states in (queries, keys, values))
+    with torch.autocast("cpu", enabled=False):  # torch's kernel takes twice as long in bfloat16
+        output = scaled_dot_product_attention(q, k, v, bias.float(), scale=scale, enable_gqa=True)
+    return output.to(value.dtype).transpose(1, 2).flatten(0, 1)[None, :length]
