@@ -12,9 +12,11 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.speed.jobs import LEARNING, SHORT, STILL, TRL_MICRO_BATCH, Job, ask, long_work, supervised_run
+from benchmarks.speed.curves import Curve, arrival
+from benchmarks.speed.jobs import LEARNING, SHORT, STILL, TRL_MICRO_BATCH, WHOLE, Job, ask, long_work, supervised_run
 from benchmarks.speed.turns import in_turns, ratio
 from benchmarks.speed.watch import Goal, Run, Watched, gpu_readings, later_mean, rows_of, train
+from grpo.cluster.actors import MALLOC_TUNABLES
 from grpo.preflight.toolchain import has_visible_gpu
 
 app = typer.Typer(help="Speed and memory beside TRL, on the CPU except for `gpu`. Without a command, `steps`.")
@@ -123,7 +125,7 @@ def images(
     micro_batch: Annotated[int, typer.Option(help="TRL's. 2 is faster than 8 here.")] = 2,
 ) -> None:
     """A step of `fashion`, on pictures that neither trainer has seen, so that nothing is in a cache."""
-    work = ("fashion", f"data.train={pictures}", "data.eval=null", f"train.prompts_per_step={prompts}")
+    work = ("fashion", f"data.train={pictures}", "data.eval=null", f"train.prompts_per_step={prompts}", WHOLE)
     # Its rate is the recipe's. With a smaller one the policy might stay the reference, whose pass we would skip.
     compare("images", work, "TRL", 0, rounds, micro_batch)
 
@@ -143,7 +145,8 @@ def gpu(
     os.environ.update(CUDA_VISIBLE_DEVICES=first, CUDA_DEVICE_ORDER="PCI_BUS_ID")
     with tempfile.TemporaryDirectory(prefix="grpo-bench-") as folder:
         config = ask("gpu", folder, *["tiny"] * tiny)
-        job = Job([config, "model.dtype=bfloat16", f"train.steps={steps}", *(overrides or [])], Path(folder, "job"))
+        work = [config, "model.dtype=bfloat16", WHOLE, f"train.steps={steps}", *(overrides or [])]
+        job = Job(work, Path(folder, "job"))
         print(f"On {job.facts['hardware']}")
         header("trainer", *(f"{phase}, s" for phase in PHASES), "tokens a sample", "peak GiB", "start-up, s")
         ours, theirs = whole_steps(job, "grpo", "grpo"), []
@@ -196,7 +199,8 @@ def agent(
     steps: Annotated[int, typer.Option(min=2, help="Of the agent's run, after a first that is left out.")] = 5,
 ) -> None:
     """The recipe `calculator` with the built-in loop, and as an agent behind the endpoint."""
-    work = ["calculator", f"data.train={mawps}", "data.eval_fraction=null", STILL, f"train.steps={MOST_AHEAD * steps}"]
+    data = [f"data.train={mawps}", "data.eval_fraction=null"]
+    work = ["calculator", *data, STILL, WHOLE, f"train.steps={MOST_AHEAD * steps}"]
     as_agent = ["environment.tools=null", f"environment.agent={AGENT}", "environment.max_observation_tokens=128"]
     with tempfile.TemporaryDirectory(prefix="grpo-bench-") as folder, contextlib.ExitStack() as stack:
         runs = (train([*work, *more], Path(folder, name), True) for name, more in (("own", []), ("agent", as_agent)))
@@ -234,11 +238,50 @@ def result(
             goal = Goal(accuracy)
             for trainer in TRAINERS:
                 run = job.start(trainer).run(goal)
-                curve = ", ".join(
-                    f"{each['step']}: {each['pass@1']:.1%}" for each in rows_of(run.folder / "eval.jsonl")
-                )
-                row(trainer, seed, goal.is_reached(run.folder), round(run.seconds), curve)
+                row(trainer, seed, goal.is_reached(run.folder), round(run.seconds), curve_of(run))
                 goal = Goal(accuracy, patience * run.seconds)
+
+
+def curve_of(run: Run) -> str:
+    return ", ".join(f"{each['step']}: {each['pass@1']:.1%}" for each in rows_of(run.folder / "eval.jsonl"))
+
+
+@app.command()
+def curves(
+    mawps: Annotated[Path, typer.Option(exists=True, help="The data of `word-problems`: see docs/recipes.md.")],
+    against: Annotated[Path, typer.Option(exists=True, help="The folder of another checkout of this project.")],
+    accuracy: Annotated[list[float] | None, typer.Option(help="By default, 0.35 and 0.38.")] = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
+) -> None:
+    """Whole runs of `word-problems` here and in another checkout, and their times to a held-out accuracy."""
+    header("checkout", "seed", "a step, s", "the whole run, s", "accuracies")
+    sides = {name: list[Curve]() for name in ("grpo", str(against))}
+    for seed in range(seeds):
+        with prepared("word-problems", f"data.train={mawps}", "eval.every=5", f"train.seed={seed}") as job:
+            for name in list(sides)[:: (-1) ** seed]:
+                run = job.start(name).run()
+                row(name, seed, later_mean([run], "time/step"), round(run.seconds), curve_of(run))
+                sides[name].append(Curve.read(run.folder))
+    header("the mean curve reaches", "here, at step", "after seconds", "there, at step", "after seconds")
+    for mark in accuracy or (0.35, 0.38):
+        row(mark, *(value for side in sides.values() for value in arrival(side, mark)))
+
+
+@app.command()
+def noise(
+    work: Annotated[list[str] | None, typer.Argument(help="A config and overrides. By default the quickstart.")] = None,
+    saving: Annotated[list[str] | None, typer.Option(help="A setting of `algorithm`. By default, thinning.")] = None,
+    steps: Annotated[int, typer.Option(min=2, help="The first is left out.")] = 13,
+) -> None:
+    """What a saving does to a step's time and to its gradient's mean square, which is nearly all noise."""
+    with prepared(*(work or LEARNING)) as job:
+        run = job.start("grpo", WHOLE, steps=steps).run()
+        savings = saving or ["algorithm.thinning=true"]
+        found = ask("noise", run.folder, steps, *savings, environment={"GLIBC_TUNABLES": MALLOC_TUNABLES})
+    header("saving", "a step, s", "times the time", "times the noise", "signal to noise for a second")
+    for name, (seconds, square) in found.items():
+        longer, noisier = seconds / found["none"][0], square / found["none"][1]
+        row(name, seconds, longer, noisier, 1 / (longer * noisier))
 
 
 @app.command()

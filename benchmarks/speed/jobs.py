@@ -16,7 +16,8 @@ from grpo.cluster.actors import MALLOC_TUNABLES
 
 LEARNING = ("quickstart", "data.eval=null")
 STILL = "train.learning_rate=1e-12"  # so that both trainers keep drawing the same kind of samples
-SHORT = (*LEARNING, STILL)
+WHOLE = "algorithm.thinning=false"  # so that both learn from every sample
+SHORT = (*LEARNING, STILL, WHOLE)
 # The fastest that were found: see docs/performance.md. TRL is also given our allocator's settings.
 TRL_MICRO_BATCH = 8
 TRL_SETTINGS = {

@@ -71,14 +71,13 @@ def with_image(plan: Plan, prompt: Prompt) -> dict[str, Any]:
     return {"prompt": [asked], "image": str(picture), "answer": prompt.problem.answer}
 
 
-def main() -> None:
-    source, *overrides = sys.argv[1:]
+def planned(source: str, overrides: list[str]) -> Plan:
     config = load_config(source, overrides)
     with start_user_code(config) as code:
         plan = make_plan(config, code, training=True)
     plan.model.fetch_weights()
-    print(json.dumps(describe(plan)))
+    return plan
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(describe(planned(sys.argv[1], sys.argv[2:]))))
