@@ -107,7 +107,11 @@ def test_the_advice_follows_from_the_interval(trials):
     assert "is unbiased in theory" in advised(trials[0], term="k1-in-reward")
     assert "has no KL term" in advised(trials[0], term="none")
     assert "do not settle whether" in advised(trials[0])  # its true bias is 0.26
-    assert "close enough" in advice(next(audits(LANGUAGE, tilted(LANGUAGE, 2), 1, batches=16)))
+    assert not any("k2-as-loss by sequence at" in advised(each, term="k3-in-reward") for each in trials)
+    (near,) = audits(LANGUAGE, tilted(LANGUAGE, 2), 1, batches=16)
+    assert "close enough" in advice(near)
+    near.own = replace(near.own, misses_tail=True)
+    assert "too rare to be drawn" in advice(near)
 
 
 @pytest.mark.slow
