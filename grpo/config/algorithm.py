@@ -315,6 +315,10 @@ class AlgorithmSettings(Section):
         needs_the_policy = self.kl.needs_full_vocabulary or self.has_further_term or self.old_kl.limit
         return self.kl.term != "none" and not (is_rescaled or needs_the_policy)
 
+    def thins(self, with_teacher: bool) -> bool:
+        """A teacher's gradient is in every group, and is no mere penalty."""
+        return self.thinning and self.can_thin and not with_teacher
+
     @property
     def needs_updates(self) -> bool:
         return self.name in NEED_UPDATES

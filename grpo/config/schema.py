@@ -72,7 +72,7 @@ class Config(Section):
 
     @property
     def thins(self) -> bool:
-        return self.algorithm.thinning and self.algorithm.can_thin and not self.teacher
+        return self.algorithm.thins(with_teacher=bool(self.teacher))
 
     @property
     def eval_top_p(self) -> float:

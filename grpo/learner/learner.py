@@ -114,8 +114,7 @@ class Learner:
 
     @property
     def thins(self) -> bool:
-        """A teacher's gradient is in every group, and is no mere penalty."""
-        return self.algorithm.thinning and self.algorithm.can_thin and not self.teacher
+        return self.algorithm.thins(with_teacher=bool(self.teacher))
 
     def _thin(self, batch: Batch, step: int) -> Thinning | None:
         """Only where some groups have an advantage. Without any, the KL term's gradient is all that there is."""
