@@ -18,9 +18,9 @@ import cloudpickle
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from grpo.errors import PluginError
+from rewards.code_names import OBJECT_MARK, SOURCE, check_source, object_name, saved_name
 from rewards.importing import find_function, import_file
 from rewards.records import RewardSetupError
-from rewards.settings import OBJECT_MARK, SOURCE, check_source, object_name, saved_name
 
 _OUR_PACKAGES = ("grpo", "rewards", "rollout_workers")
 _changing_modules = threading.RLock()  # an ablation's runs are threads

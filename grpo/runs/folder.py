@@ -24,7 +24,7 @@ from grpo.runs.checkpoints import FORMAT_VERSION, Checkpoints
 from grpo.runs.files import OutputFolder, new_folder, remove_partial_files, write_text
 from grpo.runs.logs import Logs
 from grpo.runs.secrets import SavedConfig, find_secrets
-from rewards.settings import OBJECT_MARK
+from rewards.code_names import OBJECT_MARK
 
 WARM_UP = "supervised"  # within a run's folder, the run folder of its warm-up
 

@@ -15,8 +15,9 @@ from grpo.config.yaml_text import read_yaml
 from grpo.errors import InputError, logger
 from grpo.runs.fingerprints import TEMPLATE, same_content, saved_template_fingerprint
 from grpo.runs.folder import WARM_UP, RunFolder, as_config, comparable, flatten, now
+from rewards.code_names import OBJECT_MARK
 from rewards.marks import Mark
-from rewards.settings import OBJECT_MARK, Http
+from rewards.settings import Http
 
 ROUNDING_FACTS = ("engine", "versions.", "hardware.")  # of run.json
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from rewards.code_names import object_name
 from rewards.environments.records import Action, Description, Ending, Message, Reply, Start
 from rewards.environments.settings import EnvironmentSettings
 from rewards.pool import Pool, Process, portable
 from rewards.records import ProcessLostError, RewardSetupError
-from rewards.settings import object_name
 
 SPARE_FILES = 256  # for Ray, the rewards and the logs
 FILES_OF_AN_AGENT = 8  # its process, a pipe, and a few connections to the endpoint

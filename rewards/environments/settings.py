@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
 
+from rewards.code_names import check_source, object_name, saved_name
 from rewards.environments.records import BUILT_IN_TOOLS, TOOL_CONFIG_SUFFIXES
 from rewards.marks import Experiment, Rounding, Unknown
 from rewards.secret_fields import is_written_out, url_credentials
-from rewards.settings import WithOwnSettings, check_source, object_name, saved_name
+from rewards.settings import WithOwnSettings
 
 KINDS = ("factory", "agent", "command", "verifiers", "openenv")  # a section has at most one of these
 
